@@ -21,3 +21,12 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.PHONY: bench
+bench: .venv/bench-peers/installed
+	$(if $(DATA),,$(error Name the folder that holds alpaca/ and banking77/: make bench DATA=folder))
+	$(BIN)/python -m benchmarks.side_by_side "$(DATA)" $(ARGS)
+
+.venv/bench-peers/installed: benchmarks/requirements.txt | .venv/installed
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
