@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-cluster lint
 
 install: .venv/installed
 
@@ -15,6 +15,11 @@ quickstart: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# In namespaces of its own: it can reach nothing outside, and all that it starts ends with it.
+test-cluster: install
+	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --fork --kill-child --mount-proc \
+		sh -c '$(BIN)/python -m pytest -o addopts="--import-mode=importlib -ra" tests/cluster & wait $$!'
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,9 +13,21 @@ if TYPE_CHECKING:
     from sweeps.results import Results, load_results
     from sweeps.running import run
     from sweeps.single_trial import train
+    from sweeps.syncing import sync
     from trainables.errors import InputError, SweepError
 
-__all__ = ["InputError", "Results", "SweepError", "data", "export", "load_results", "plan", "run", "train"]
+__all__ = [
+    "InputError",
+    "Results",
+    "SweepError",
+    "data",
+    "export",
+    "load_results",
+    "plan",
+    "run",
+    "sync",
+    "train",
+]
 
 # Loaded on first use, so that `sweepwright --help` imports none of them.
 _HOMES = {
@@ -27,6 +39,7 @@ _HOMES = {
     "load_results": "sweeps.results",
     "plan": "sweeps.planning",
     "run": "sweeps.running",
+    "sync": "sweeps.syncing",
     "train": "sweeps.single_trial",
 }
 

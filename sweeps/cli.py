@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trainables.errors import InputError, SweepError
+from trainables.redaction import without_secrets
 
 if TYPE_CHECKING:
     from sweeps.results import Results
@@ -26,7 +27,7 @@ app = typer.Typer(
 )
 
 Sweep = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a recipe's name.")]
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's folder, or its s3:// address.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.steps=20.")
 ]
@@ -86,7 +87,8 @@ def train(
 def _conclude(results: "Results", as_json: bool) -> None:
     if as_json:
         print(results.model_dump_json(indent=1))
-    raise typer.Exit(0 if results.status == "finished" else 1)
+    in_good_order = results.halted_by == "time_limit" and results.best is not None
+    raise typer.Exit(0 if results.status == "finished" or in_good_order else 1)
 
 
 @app.command()
@@ -112,8 +114,25 @@ def data(
 def report(folder: Folder) -> None:
     """Write DIR/report.html and DIR/trials.csv, also while the sweep runs."""
     from sweeps.report.write import write_report
+    from sweeps.storage import open_storage
 
-    print(write_report(folder))
+    storage = open_storage(folder).to_read()
+    print(write_report(storage.folder, storage.uri))
+    for name in ("trials.csv", "report.html"):
+        storage.store(name)
+
+
+@app.command()
+def sync(
+    folder: Folder,
+    to: Annotated[
+        str | None, typer.Option(metavar="URI", help="An MLflow store. [default: where the sweep tracked]")
+    ] = None,
+) -> None:
+    """Fill an MLflow store from a sweep's folder. Nothing is added twice."""
+    from sweeps import syncing
+
+    print(f"MLflow is up to date. The sweep's run is {syncing.sync(folder, to)}.")
 
 
 @app.command()
@@ -179,6 +198,16 @@ def init(
         print(f"Wrote {path}")
 
 
+@app.command("runtime-env")
+def runtime_env() -> None:
+    """Print a runtime environment with which `ray job submit` takes this Sweepwright along."""
+    import yaml
+
+    from sweeps import ray_job
+
+    print(yaml.safe_dump(ray_job.runtime_env(), sort_keys=False), end="")
+
+
 def _with_resume_value(arguments: list[str]) -> list[str]:
     """typer has no option whose value may be left out, so give a bare `--resume` one."""
     following = [*arguments[1:], "--"]
@@ -196,7 +225,8 @@ def main() -> None:
         app(_with_resume_value(sys.argv[1:]), prog_name="sweepwright")
     except (InputError, SweepError, OSError) as error:
         message = "".join(
-            char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in str(error)
+            char if char.isprintable() or char == "\n" else repr(char)[1:-1]
+            for char in without_secrets(str(error))
         )
         print(message, file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

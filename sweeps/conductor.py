@@ -7,65 +7,96 @@ happens however the user's process ends.
 
 import os
 import shutil
+import signal
 import sys
 import threading
 import traceback
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+from sweeps.cluster import joined
 from sweeps.dealer import Dealer
-from sweeps.folder import LOG, writer_lock
+from sweeps.launch import DISK_FULL, START_VARIABLE, Start
 from sweeps.ledger import Ledger
-from sweeps.local_ray import local_ray
+from sweeps.local_ray import WORKER_ENVIRONMENT, local_ray
+from sweeps.placement import Placement
 from sweeps.prepared import load_prepared
+from sweeps.ray_job import job_runtime_env
 from sweeps.results import SweepStatus
-from sweeps.tracking.store import URI_VARIABLE
+from sweeps.storage import LOG, Storage, open_storage
 from sweeps.tracking.writer import Writer
+from trainables.files import is_disk_full
+from trainables.redaction import without_secrets
 
 
-def conduct(folder: Path, scratch: Path, stop: threading.Event) -> None:
-    prepared = load_prepared(folder)
-    ledger = Ledger(prepared, folder, {arm: prepared.coverage(arm) for arm in prepared.sweep.arms})
+def conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Event) -> None:
+    prepared = load_prepared(storage.folder)
+    ledger = Ledger(prepared, storage, {arm: prepared.coverage(arm) for arm in prepared.sweep.arms})
     ledger.results.warnings[:] = prepared.left_out.values()
-    dealer = Dealer(ledger)
+    dealer = Dealer(ledger, start.deadline)
+    writer = Writer(ledger, start.tracking_uri)
     status: SweepStatus | None = None
-    if not dealer.is_done:
-        ledger.reopen()
-    writer = Writer(ledger, os.environ[URI_VARIABLE])
+
+    def stopping() -> bool:
+        if stop.is_set() and ledger.results.status == "running" and not dealer.is_done:
+            # Before Ray is shut down, because `ray job stop` may wait no more than three seconds.
+            ledger.results.status = "stopped"
+            ledger.save()
+            writer.hurry()
+        return stop.is_set() or dealer.must_halt
+
     try:
         if not dealer.is_done:
-            with local_ray(prepared.placement, scratch):
+            ledger.reopen()
+            with _ray(prepared.placement, scratch):
+                signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
                 from sweeps.tuning import run_on_tune
 
                 writer.start()
-                run_on_tune(dealer, prepared.placement, scratch, stop.is_set)
+                run_on_tune(dealer, prepared.placement, scratch, stopping)
     except Exception as error:
-        traceback.print_exception(error)
+        status, account = "failed", without_secrets("".join(traceback.format_exception(error)))
+        if is_disk_full(RuntimeError(account)):  # Tune may have wrapped it
+            ledger.results.halted_by = "disk_full"
+        ledger.warn(f"The sweep broke off: {account.strip().splitlines()[-1].rstrip('.')}. See {LOG}.")
+        print(account, file=sys.stderr)
+    if ledger.results.halted_by == "same_failure":
         status = "failed"
-        cause = (str(error).strip() or repr(error)).splitlines()[-1]
-        ledger.warn(f"The sweep broke off: {cause}. See {LOG}.")
-    unfinished = not dealer.is_done or any(trial.status == "running" for trial in ledger.results.trials)
-    ledger.close(status or ("stopped" if unfinished else None))
+    ledger.close(status or (None if dealer.is_done else "stopped"))
 
     from sweeps.report.write import write_report
 
     try:
-        write_report(folder)
+        write_report(storage.folder, storage.uri)
     finally:
         writer.finish()
 
 
+def _ray(placement: Placement, scratch: Path) -> AbstractContextManager[None]:
+    if not placement.on_cluster:
+        return local_ray(placement, scratch)
+    given = job_runtime_env().get("env_vars", {})  # Ray refuses a second value for any of these
+    return joined(runtime_env={"env_vars": {k: v for k, v in WORKER_ENVIRONMENT.items() if k not in given}})
+
+
 def main() -> None:
-    folder, scratch = map(Path, sys.argv[1:])
-    stop = threading.Event()
+    start, scratch = Start.model_validate_json(os.environ.pop(START_VARIABLE)), Path(sys.argv[1])
+    storage, stop = open_storage(start.where), threading.Event()
 
     def watch_input(descriptor: int) -> None:
         os.read(descriptor, 1)
         stop.set()
 
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # `ray job stop` signals every process of a job
     threading.Thread(target=watch_input, args=(os.dup(0),), daemon=True).start()
     try:
-        with writer_lock(folder):
-            conduct(folder, scratch, stop)
+        with storage.writing(start.claim_token):
+            conduct(start, storage, scratch, stop)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(DISK_FULL)  # the log may be on that disk too, and Python would change the status to say so
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

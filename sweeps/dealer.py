@@ -1,14 +1,18 @@
 """Which trial runs next, and whether a running one goes on. It knows nothing of Ray."""
 
+import time
 from itertools import count, islice
+from pathlib import Path
 
 from search_spaces.pruning import is_weak
 from search_spaces.space import Point
 from search_spaces.study import Study
+from sweeps.halting import GRACE_SECONDS, NOT_SCORED, all_fail_alike, has_failed, would_overrun
 from sweeps.ledger import Ledger
-from sweeps.results import Trial, TrialStatus
+from sweeps.ray_job import within_upload
+from sweeps.results import Trial
+from sweeps.retries import grant_retry
 from sweeps.sweep import COSTS, from_json
-from trainables.checkpoints import saved_checkpoints
 from trainables.job import Job, Record
 
 # What the untrained model shares with a trial, so that it fits wherever that trial does.
@@ -25,7 +29,7 @@ def point_of(trial: Trial) -> Point:
 class Dealer:
     """The untrained models first, then the arms in turn, and each finalist once its arm's search is over."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, deadline: float | None = None) -> None:
         self._ledger, self._results, self._prepared = ledger, ledger.results, ledger.prepared
         self._search = ledger.prepared.sweep.search
         self._objectives = self._results.objectives
@@ -34,12 +38,28 @@ class Dealer:
             for arm, coverage in ledger.coverages.items()
         }
         self._spent: set[str] = set()  # arms with budget left but no new settings
+        self._deadline, self._since = deadline, time.time()
+        self._out: dict[str, bool] = {}  # what was dealt and has not ended, and whether it has begun
+        self._revive_failed_sweep()
         self._interrupted = [trial for trial in self._results.trials if trial.status == "running"]
         names = {f"untrained/{number}": name for number, name in enumerate(self._prepared.models, 1)}
-        self._untrained = {key: name for key, name in names.items() if self._lacks_scores(name)}
+        self._untrained = {
+            key: Trial(id=key, arm="", settings=self._untrained_point(name))
+            for key, name in names.items()
+            if self._lacks_scores(name)
+        }
         self._untrained_waiting = list(self._untrained)
         for trial in self._results.trials:
             self._teach(trial)
+
+    def _revive_failed_sweep(self) -> None:
+        """Where nothing worked the fault was hardly the trials', and may have been mended since."""
+        if self._results.status == "failed" and all(
+            has_failed(t) or t.status == "running" for t in self._results.trials
+        ):
+            for trial in self._results.trials:
+                trial.status, trial.error, trial.ended_at = "running", None, None
+                trial.retries, trial.adjusted = [], {}
 
     def _lacks_scores(self, model: str) -> bool:
         return ("test_loss" if self._tests else "eval_loss") not in self._results.untrained.get(model, {})
@@ -50,21 +70,48 @@ class Dealer:
 
     @property
     def is_done(self) -> bool:
-        """Nothing more will be dealt, whatever the running trials bring."""
-        if self._untrained_waiting or self._interrupted:
+        """The whole budget is spent."""
+        if self._out or self._untrained_waiting or self._interrupted:
             return False
         return not any(
             self._wants_search(arm) or (self._search.seeds and self._searching(arm)) or self._seeds_left(arm)
             for arm in self._studies
         )
 
+    @property
+    def must_halt(self) -> bool:
+        """The sweep should end now, with any trials that still run left to be resumed."""
+        if self._deadline and not self._results.halted_by and not self.is_done:
+            late = time.time() - self._deadline > (GRACE_SECONDS if any(self._out.values()) else 0)
+            if late or (not self._out and self._out_of_time):
+                self._results.halted_by = "time_limit"
+        return self._results.halted_by is not None
+
+    @property
+    def _out_of_time(self) -> bool:
+        """If one arm has no time for another trial none gets one, so that their budgets stay equal."""
+        if self._deadline is None:
+            return False
+        by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in self._studies)
+        return any(would_overrun(trials, self._deadline, self._since) for trials in by_arm)
+
     def deal(self) -> tuple[str, Job] | None:
-        """A key for `take` and `lose`, and its job. None when nothing can start now."""
+        """A key for `take`, and its job. None when nothing can start now."""
+        if self._results.halted_by or self._out_of_time:
+            return None
         if self._untrained_waiting:
             key = self._untrained_waiting.pop(0)
-            return key, self._untrained_job(key)
-        trial = self._interrupted.pop(0) if self._interrupted else self._next_search() or self._next_confirm()
-        return (trial.id, self._job(trial)) if trial else None
+            job = self._untrained_job(self._untrained[key])
+        elif (
+            trial := self._interrupted.pop(0)
+            if self._interrupted
+            else self._next_search() or self._next_confirm()
+        ):
+            key, job = trial.id, self._job(trial)
+        else:
+            return None
+        self._out[key] = False
+        return key, job
 
     def _wants_search(self, arm: str) -> bool:
         return (
@@ -106,16 +153,40 @@ class Dealer:
         for arm in self._studies:
             if (seeds := self._seeds_left(arm)) and (finalist := self._results.arms[arm].finalist):
                 number = 1 + sum(t.arm == arm and t.stage == "confirm" for t in self._results.trials)
-                settings = point_of(self._results.trial(finalist)) | {"seed": seeds[0]}
+                original = self._results.trial(finalist)
                 trial = Trial(
-                    id=f"{arm}-s{number}", arm=arm, stage="confirm", settings=settings, repeats=finalist
+                    id=f"{arm}-s{number}",
+                    arm=arm,
+                    stage="confirm",
+                    settings=point_of(original) | {"seed": seeds[0]},
+                    repeats=finalist,
+                    adjusted=original.adjusted,
                 )
                 self._ledger.add(trial)
                 return trial
         return None
 
+    def _plain_job(self, trial: Trial, folder: str) -> Job:
+        """With paths that hold on any node."""
+        storage, prepared = self._ledger.storage, self._prepared
+        root = Path() if storage.uri else storage.folder
+        job = prepared.job(point_of(trial) | trial.adjusted, root, folder)
+        checkpoint = storage.latest_checkpoint(folder)
+        source, copy = job.source, prepared.model_copy_dir(trial.settings.get("model") or "")
+        if source and copy and prepared.placement.on_cluster:
+            source = source.model_copy(update={"path": root / copy})
+        return job.model_copy(
+            update={
+                "source": source,
+                "remote": storage.uri,
+                "import_from": within_upload(job.import_from) or job.import_from,
+                "resume_from": checkpoint and root / checkpoint,
+                "deadline": self._deadline,
+            }
+        )
+
     def _job(self, trial: Trial) -> Job:
-        job = self._prepared.job(point_of(trial), self._ledger.folder, trial.folder)
+        job = self._plain_job(trial, trial.folder)
         by_quality = self._objectives[0].metric not in COSTS
         leader = self._ledger.leader(self._ledger.trials(trial.arm, trial.stage))
         selective = leader and by_quality and self._search.keep_models == "best"
@@ -125,47 +196,59 @@ class Dealer:
                 "prunable": self._search.prune and searching and by_quality,
                 "scores_test": trial.stage == "confirm" and self._tests,
                 "to_beat": leader.metrics[job.objective.metric] if leader and selective else None,
-                "resume_from": next(reversed(saved_checkpoints(job.folder)), None),
             }
         )
 
-    def _untrained_job(self, key: str) -> Job:
+    def _untrained_point(self, model: str) -> Point:
         coverages = self._ledger.coverages.values()
-        points = [
-            p
-            for c in coverages
-            for p in [*c.workable, c.baseline]
-            if p and p["model"] == self._untrained[key]
-        ]
-        like = min(points or [{"model": self._untrained[key]}], key=lambda p: p.get("quantization") != "none")
+        points = [p for c in coverages for p in [*c.workable, c.baseline] if p and p["model"] == model]
+        like = min(points or [{"model": model}], key=lambda p: p.get("quantization") != "none")
         # A new adapter changes nothing, and lets the base stay frozen in the compute type.
         point = {"method": "lora", "rank": 1, "steps": 0, "precision": self._prepared.native_precision}
-        point |= {name: like[name] for name in _FOR_UNTRAINED if name in like}
-        job = self._prepared.job(point, self._ledger.folder, key)
+        return point | {name: like[name] for name in _FOR_UNTRAINED if name in like}
+
+    def _untrained_job(self, scoring: Trial) -> Job:
+        job = self._plain_job(scoring, scoring.id)
         return job.model_copy(update={"saves_model": False, "scores_test": self._tests})
 
     def take(self, key: str, record: Record) -> bool:
-        """Note a record. False when its trial is over, by its own word or by pruning."""
-        if key in self._untrained:
+        """Note a record. False when its worker is done with the trial, which may yet be dealt again."""
+        if key not in self._out:  # a worker that died after its last word
+            return False
+        self._out[key] = True
+        trial = self._untrained.get(key) or self._results.trial(key)
+        goes_on = record.status == "running"
+        put_back = self._put_back(trial, record)
+        if key in self._untrained and not put_back:
             self._take_untrained(key, record)
-            return record.status == "running"
-        trial = self._results.trial(key)
-        self._ledger.take(trial, record)
-        if record.rung is not None and self._is_weak(trial, record.rung):
-            self._ledger.end(trial, "pruned")
-        self._teach(trial)
-        return trial.status == "running"
-
-    def lose(self, key: str, status: TrialStatus, error: str) -> None:
-        """The worker died without a last word."""
-        if key in self._untrained:
-            self._take_untrained(key, Record(status="failed", error=error))
-        elif (trial := self._results.trial(key)).status == "running":
-            self._ledger.end(trial, status, error)
+        elif not put_back:
+            self._ledger.take(trial, record)
+            if record.rung is not None and self._is_weak(trial, record.rung):
+                self._ledger.end(trial, "pruned")
             self._teach(trial)
+            goes_on = trial.status == "running"
+        if not goes_on:
+            del self._out[key]
+            if all_fail_alike(self._results) and not self.is_done:
+                self._results.halted_by = "same_failure"
+        return goes_on
+
+    def _put_back(self, trial: Trial, record: Record) -> bool:
+        """Queue the trial again if what ended it was not its own fault, or can be worked around."""
+        if record.interrupted == "disk_full":
+            raise OSError(record.error)
+        point = point_of(trial) | trial.adjusted
+        if record.interrupted != "time_limit" and not grant_retry(trial, point, record, self._prepared):
+            return False
+        if trial.id in self._untrained:
+            self._untrained_waiting.append(trial.id)
+        else:
+            self._interrupted.append(trial)
+            self._ledger.begin(trial)
+        return True
 
     def _take_untrained(self, key: str, record: Record) -> None:
-        model = self._untrained[key]
+        model = self._untrained[key].settings["model"]
         if record.status == "finished":
             scores = {*self._prepared.sweep.directions()} - {*COSTS}
             self._results.untrained[model] = {
@@ -174,8 +257,9 @@ class Dealer:
                 if name in scores or name.startswith("test_")
             }
             self._results.untrained_dirs[model] = key
+            self._ledger.storage.fetch(key)
         elif record.status != "running":
-            self._ledger.warn(f"The untrained {model} could not be scored: {record.error}")
+            self._ledger.warn(f"The untrained {model}{NOT_SCORED}{record.error}")
         self._ledger.save()
 
     def _is_weak(self, trial: Trial, rung: int) -> bool:

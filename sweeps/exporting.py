@@ -8,11 +8,13 @@ from typing import Any
 from sweeps.model_card import LossCheck, model_card
 from sweeps.prepared import FROM_SCRATCH, load_prepared
 from sweeps.results import Results, Stored, Trial, load_results
+from sweeps.storage import open_storage
 from trainables.errors import InputError, SweepError, suggestion
 from trainables.examples import TrialData
 from trainables.files import new_folder
 from trainables.job import open_data
 from trainables.model_files import find_again
+from trainables.remote import is_uri
 from trainables.trial_files import read_scores
 
 FORMATS = ("merged", "adapter")
@@ -37,11 +39,16 @@ def export(
     `format` is `merged`, a whole model, or `adapter`. Raises `SweepError`, and leaves nothing at `to`, if
     stock libraries do not get the trial's loss from what was written.
     """
-    folder, to = Path(folder).expanduser(), Path(to).expanduser()
+    if is_uri(to):
+        raise InputError(f"--to {to}: give a folder on this machine.")
+    storage, to = open_storage(folder).to_read(), Path(to).expanduser()
+    folder = storage.folder
     prepared, results = load_prepared(folder), load_results(folder)
-    chosen = _saved_trial(results, trial, folder)
+    chosen = _saved_trial(results, trial, str(storage))
     _refuse_format(chosen, format)
     _refuse_taken(to)
+    for needed in (str(chosen.model_dir), "tokens", "models"):
+        storage.fetch(needed)
 
     import transformers
 
@@ -50,7 +57,11 @@ def export(
     transformers.utils.logging.disable_progress_bar()
     saved, name = folder / str(chosen.model_dir), chosen.settings.get("model", FROM_SCRATCH)
     note, remote_code = reloading.read_note(saved), prepared.sweep.trust_remote_code
-    base = find_again(prepared.models[name], prepared.model_fingerprints[name]) if note.is_adapter else None
+    base = (
+        find_again(prepared.source(name, folder), prepared.model_fingerprints[name])
+        if note.is_adapter
+        else None
+    )
     data = open_data(prepared.sweep.task, folder / prepared.data_dirs[name])
     # An empty folder is filled, not replaced: it may be the working directory, or a mount.
     with new_folder(to / "export" if to.exists() else to) as written:
@@ -80,7 +91,7 @@ def export(
     return Exported(path=to, trial=chosen.id, format=format, check=check)
 
 
-def _saved_trial(results: Results, wanted: str | None, folder: Path) -> Trial:
+def _saved_trial(results: Results, wanted: str | None, folder: str) -> Trial:
     if not (wanted := wanted or results.best):
         raise InputError(f"No trial in {folder} has finished, so there is nothing to export.")
     trial = results.trial(wanted)
@@ -89,7 +100,7 @@ def _saved_trial(results: Results, wanted: str | None, folder: Path) -> Trial:
         why = "its weights were not kept" if trial.status == "finished" else f"its status is {trial.status}"
         raise InputError(
             f"{trial.id} has no model: {why}. Trials with one: {kept}. "
-            f"To train it again: sweepwright train {shlex.quote(str(folder))} --trial {trial.id}"
+            f"To train it again: sweepwright train {shlex.quote(folder)} --trial {trial.id}"
         )
     return trial
 

@@ -1,28 +1,26 @@
-"""A sweep's folder: who may write to it, and whether a sweep may go on in it."""
+"""A sweep's folder: whether a sweep may go on in it, and what it starts with."""
 
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from sweeps.prepared import Prepared, load_prepared
+from sweeps.prepared import Prepared
+from sweeps.ray_job import refuse_within_upload
+from sweeps.storage import LOG, Storage
 from sweeps.sweep import Resources
 from trainables.errors import InputError
 from trainables.files import new_folder
+from trainables.remote import RemoteError
 
-LOG = "sweep.log"
 _OWN_NAMES = ("results.json", "trials", "untrained", "tokens", "mlflow.db", "report.html", "trials.csv", LOG)
 # The rest of a sweep file decides what is trained, and cannot change once trials exist.
 _MAY_CHANGE: dict[str, Any] = {
     "tracking": True,
     "resources": set(Resources.model_fields) - {"max_memory"},
     "trust_remote_code": True,
-    "search": {"trials", "seeds", "prune", "min_difference", "keep_models"},
+    "search": {"trials", "seeds", "prune", "min_difference", "keep_models", "time_limit"},
     "data": {"train", "eval", "test"},  # compared by content, so the files may move
 }
 
@@ -31,22 +29,25 @@ def default_folder(name: str) -> Path:
     return Path("runs") / (re.sub(r"[^\w.+-]+", "-", name).strip(".-") or "sweep")
 
 
-def earlier_sweep(folder: Path) -> Prepared | None:
-    """What was started in `folder` before. Refuses a folder in which a new sweep would overwrite files."""
-    if "://" in str(folder) or re.match(r"\w{2,}:/", str(folder)):
-        raise InputError(f"--out {folder}: only a folder on this machine can hold a sweep so far.")
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file. Give a folder.")
-    if (folder / "sweep.json").exists():
-        return load_prepared(folder)
-    if taken := [name for name in _OWN_NAMES if (folder / name).exists()]:
-        raise InputError(
-            f"{folder} is not a sweep's folder, yet holds {taken[0]}. Choose another with --out."
-        )
+def earlier_sweep(storage: Storage) -> Prepared | None:
+    """What was started there before. Refuses a place where a new sweep would overwrite files, or be lost."""
+    if not storage.uri:
+        remedy = "Give --out a folder that all nodes share, or s3://BUCKET/FOLDER."
+        refuse_within_upload(storage.folder, f"--out {storage}", remedy)
+    if storage.folder.exists() and not storage.folder.is_dir():
+        raise InputError(f"--out {storage} is a file. Give a folder.")
+    try:
+        if storage.has("sweep.json"):
+            return storage.prepared()
+        taken = next(filter(storage.has, _OWN_NAMES), None)
+    except RemoteError as error:
+        raise InputError(f"--out {error}") from None
+    if taken:
+        raise InputError(f"{storage} is not a sweep's folder, yet holds {taken}. Choose another with --out.")
     return None
 
 
-def refuse_changes(earlier: Prepared, now: Prepared, folder: Path) -> None:
+def refuse_changes(earlier: Prepared, now: Prepared, folder: Storage) -> None:
     if earlier.command != now.command:
         raise InputError(
             f"{folder} was made by sweepwright {earlier.command}. Choose another folder with --out."
@@ -82,42 +83,36 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def writer_lock(folder: Path) -> FileLock:
-    return FileLock(folder / ".writer.lock")
-
-
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """The system drops a lock when its holder dies, so a killed sweep never blocks the next start."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        claim = FileLock(folder / ".driver.lock").acquire(blocking=False)
-    except Timeout as error:
-        raise InputError(
-            f"Another sweepwright is running in {folder}. Wait, or choose another --out."
-        ) from error
-    except OSError as error:
-        raise InputError(f"--out {folder}: {error.strerror}.") from error
-    with claim:
-        with writer_lock(folder):
-            pass  # a killed driver's writer takes a moment to stop
-        yield
-
-
-def settle(prepared: Prepared, folder: Path) -> Prepared:
-    """Save the sweep with its tokens in `folder`, so that it does not depend on the cache."""
+def settle(prepared: Prepared, storage: Storage) -> Prepared:
+    """Save the sweep with its tokens, so that it does not depend on the cache, or on this machine."""
+    folder = storage.folder
     inside = {model: Path("tokens") / tokens.name for model, tokens in prepared.data_dirs.items()}
     settled = prepared.model_copy(update={"data_dirs": inside})
     settled.save(folder)
-    for model, tokens in prepared.data_dirs.items():
-        if not (folder / inside[model]).exists():
-            with new_folder(folder / inside[model]) as copy:
-                shutil.copytree(tokens, copy, copy_function=_link_or_copy, dirs_exist_ok=True)
+    storage.store("sweep.json")
+    copies = {inside[model].as_posix(): tokens for model, tokens in prepared.data_dirs.items()}
+    if prepared.placement.on_cluster:
+        copies |= {
+            name: s.path for model, s in prepared.models.items() if (name := prepared.model_copy_dir(model))
+        }
+    for name, original in copies.items():
+        if not (folder / name).exists():
+            with new_folder(folder / name) as copy:
+                # A model's own folders hold a trainer's checkpoints, or other formats.
+                ignore = _subfolders if name.startswith("models/") else None
+                shutil.copytree(
+                    original, copy, copy_function=_link_or_copy, ignore=ignore, dirs_exist_ok=True
+                )
+        storage.store(name)
     return settled
+
+
+def _subfolders(parent: str, names: list[str]) -> list[str]:
+    return [name for name in names if Path(parent, name).is_dir()]
 
 
 def _link_or_copy(source: str, copy: str) -> None:
     try:
-        os.link(source, copy)
+        os.link(Path(source).resolve(), copy)
     except OSError:  # another file system
         shutil.copy2(source, copy)

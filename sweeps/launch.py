@@ -1,6 +1,7 @@
 """Starting the conductor, and following its results until it ends."""
 
 import contextlib
+import errno
 import os
 import signal
 import subprocess
@@ -9,21 +10,35 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from sweeps.folder import LOG
 from sweeps.local_ray import ray_environment, scratch_folder
 from sweeps.placement import Placement
 from sweeps.results import Results, load_results
-from sweeps.tracking.store import URI_VARIABLE
+from sweeps.storage import LOG
 from trainables.errors import SweepError
+from trainables.fields import Checked
+from trainables.redaction import without_secrets
 
+START_VARIABLE = "SWEEPWRIGHT_START"  # not an argument, since a tracking URI may hold a password
+DISK_FULL = errno.ENOSPC
 _POLL_SECONDS = 0.25
 
 
-def conduct_and_follow(folder: Path, placement: Placement, uri: str, show: Callable[[Results], None]) -> None:
+class Start(Checked):
+    """What the conductor needs besides `sweep.json`, which differs from one start to the next."""
+
+    where: str
+    claim_token: str | None
+    tracking_uri: str | None
+    deadline: float | None
+
+
+def conduct_and_follow(
+    start: Start, folder: Path, placement: Placement, show: Callable[[Results], None]
+) -> None:
     with scratch_folder() as scratch, (folder / LOG).open("ab") as log:
         conductor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sweeps.conductor", str(folder.absolute()), scratch],
-            env=ray_environment(placement) | {URI_VARIABLE: uri},
+            [sys.executable, "-P", "-m", "sweeps.conductor", scratch],
+            env=ray_environment(placement) | {START_VARIABLE: start.model_dump_json()},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -38,10 +53,15 @@ def conduct_and_follow(folder: Path, placement: Placement, uri: str, show: Calla
             _kill_group(conductor)
     if conductor.returncode and stopped.is_set():
         raise KeyboardInterrupt
-    if conductor.returncode:
-        last = (folder / LOG).read_text(errors="replace").strip().splitlines()[-1:]
+    if conductor.returncode == DISK_FULL:
         raise SweepError(
-            f"The sweep's process ended with status {conductor.returncode}: {''.join(last)}\n"
+            f"The disk that holds {folder} is full. What was saved is intact: "
+            "make room, and the same command resumes the sweep."
+        )
+    if conductor.returncode:
+        last = without_secrets((folder / LOG).read_text(errors="replace").strip().rpartition("\n")[2])
+        raise SweepError(
+            f"The sweep's process ended with status {conductor.returncode}: {last}\n"
             f"See {folder / LOG}. The same command resumes the sweep."
         )
 

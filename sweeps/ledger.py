@@ -1,14 +1,13 @@
 """The results as they grow: what each record does to its trial, and which weights are kept."""
 
 import platform
-import shutil
 import time
 from importlib import metadata
-from pathlib import Path
 
 from search_spaces.coverage import Coverage
 from sweeps.prepared import Prepared
 from sweeps.results import Arm, Results, SweepStatus, Trial, TrialStatus, load_results
+from sweeps.storage import Storage
 from sweeps.verdict.conclude import conclude
 from sweeps.verdict.selection import best_of, trials_of
 from trainables.files import replace_text
@@ -40,8 +39,9 @@ def library_versions() -> dict[str, str]:
 
 
 class Ledger:
-    def __init__(self, prepared: Prepared, folder: Path, coverages: dict[str, Coverage]) -> None:
-        self.prepared, self.folder, self.coverages = prepared, folder, coverages
+    def __init__(self, prepared: Prepared, storage: Storage, coverages: dict[str, Coverage]) -> None:
+        self.prepared, self.storage, self.coverages = prepared, storage, coverages
+        self.folder = folder = storage.folder
         if (folder / "results.json").exists():
             self.results = load_results(folder)
         else:
@@ -64,13 +64,21 @@ class Ledger:
     def reopen(self) -> None:
         self.results.status, self.results.ended_at = "running", None
         self.results.verdict, self.results.pareto = None, []
+        self.results.halted_by = None
         self.save()
 
     def add(self, trial: Trial) -> None:
         trial.started_at = time.time()
-        if self.prepared.row_sizes:
-            trial.metrics["predicted_memory_mb"] = self.prepared.footprint(trial.settings).total
         self.results.trials.append(trial)
+        self.begin(trial)
+
+    def begin(self, trial: Trial) -> None:
+        """For a trial's first try, and for each that follows."""
+        self._heard_from.discard(trial.id)
+        if self.prepared.row_sizes:
+            trial.metrics["predicted_memory_mb"] = self.prepared.footprint(
+                trial.settings | trial.adjusted
+            ).total
         self.save()
 
     def take(self, trial: Trial, record: Record) -> None:
@@ -80,9 +88,10 @@ class Ledger:
             self._heard_from.add(trial.id)
             keep_points_up_to(folder, record.step)
         append_points(folder, record.points)
-        trial.steps, trial.total_steps = record.step, record.total_steps
+        if record.total_steps is not None:  # a worker that died says nothing of where it was
+            trial.steps, trial.total_steps = record.step, record.total_steps
         trial.metrics |= record.metrics
-        trial.hardware = record.hardware | {
+        trial.hardware |= record.hardware | {
             "runner": self.prepared.placement.runner if self.prepared.command == "run" else "none",
             "shared_device": str(self.prepared.placement.shares_device).lower(),
         }
@@ -92,10 +101,14 @@ class Ledger:
             replace_text(folder / "sample.txt", record.sample)
         if record.saved_model:
             trial.model_dir = f"{trial.folder}/model"
+        if record.status == "finished":
+            self.storage.fetch(trial.folder)
         if record.status != "running":
             self.end(trial, record.status, record.error)
-        elif time.monotonic() - self._saved_at > _SAVE_SECONDS:
+        elif record.before_checkpoint and self.storage.uri:
             self.save()
+        elif time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self.save(publish_now=False)
 
     def end(self, trial: Trial, status: TrialStatus, error: str | None = None) -> None:
         trial.status, trial.error, trial.ended_at = status, error, time.time()
@@ -111,11 +124,11 @@ class Ledger:
         surplus = self._surplus_models(trial.arm)
         # After a full disk or a lost worker, `train --resume PATH` can still go on from a checkpoint.
         if self.prepared.command == "run" and status not in ("failed", "out_of_memory"):
-            surplus.append(self.folder / trial.folder / "checkpoints")
+            surplus.append(f"{trial.folder}/checkpoints")
         self.save()
         # Only now, so that the results never name weights that are gone.
-        for path in surplus:
-            shutil.rmtree(path, ignore_errors=True)
+        for name in surplus:
+            self.storage.remove(name)
 
     def leader(self, trials: list[Trial]) -> Trial | None:
         return best_of(trials, self.results.objectives[0])
@@ -130,14 +143,14 @@ class Ledger:
             finalist=finalist.id if finalist else None,
         )
 
-    def _surplus_models(self, arm: str) -> list[Path]:
+    def _surplus_models(self, arm: str) -> list[str]:
         if self.prepared.sweep.search.keep_models == "all":
             return []
         kept = [self.leader(self.trials(arm, stage)) for stage in ("search", "confirm")]
         surplus = []
         for trial in self.results.trials:
             if trial.arm == arm and trial.model_dir and trial not in kept:
-                surplus.append(self.folder / trial.model_dir)
+                surplus.append(trial.model_dir)
                 trial.model_dir = None
         return surplus
 
@@ -153,6 +166,7 @@ class Ledger:
         conclude(results, self.folder, self.prepared.sweep.search.min_difference)
         self.save()
 
-    def save(self) -> None:
+    def save(self, *, publish_now: bool = True) -> None:
         self.results.save(self.folder)
+        self.storage.publish(now=publish_now)
         self._saved_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""A Ray of our own that listens on loopback only and contacts nobody."""
+"""Ray's settings, and a Ray of our own that listens on loopback only and contacts nobody."""
 
 import os
 import secrets
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sweeps.placement import Placement
 from trainables.files import cache_root
-from trainables.runners.worker import USER_HOME
+from trainables.runners import USER_HOME
 
 # A Unix socket's path holds 107 bytes, of which Ray's session folder and socket name take about 66.
 _LONGEST_TEMP = 26
@@ -23,37 +23,48 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="sw-", dir=parent, ignore_cleanup_errors=True)
 
 
+# For the workers, wherever they run.
+WORKER_ENVIRONMENT = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process for each run, whose news we do not read
+    "TOKENIZERS_PARALLELISM": "false",
+    # glibc's per-thread cache pins small blocks between freed tensors, and a warm worker's heap grows.
+    "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"),
+}
+
+
 def ray_environment(placement: Placement) -> dict[str, str]:
-    """For the process that will start Ray, which reads most of these when it is imported."""
+    """For the process that will start Ray or join it. Ray reads most of these when it is imported."""
     from huggingface_hub.constants import HF_HOME
 
+    anywhere = WORKER_ENVIRONMENT | {
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_DEDUP_LOGS": "0",
+        "RAY_COLOR_PREFIX": "0",
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        "TUNE_DISABLE_SIGINT_HANDLER": "1",
+        # A train runner that is killed before its workers have left can leave their resources held.
+        "TUNE_FORCE_TRIAL_CLEANUP_S": "1" if placement.runner == "warm" else "60",
+        "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+    }
+    if placement.on_cluster:
+        return dict(os.environ) | anywhere
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    return inherited | {
+    return (inherited | anywhere) | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_CHDIR_TO_TRIAL_DIR": "0",
-        "RAY_DEDUP_LOGS": "0",
-        "RAY_COLOR_PREFIX": "0",
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
-        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-        "TUNE_DISABLE_SIGINT_HANDLER": "1",
-        "TUNE_FORCE_TRIAL_CLEANUP_S": "1",
-        "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
         "HF_HUB_OFFLINE": "1",  # everything was fetched before
         "OMP_NUM_THREADS": str(placement.threads),
-        "TOKENIZERS_PARALLELISM": "false",
-        # glibc's per-thread cache pins small blocks between freed tensors, and a warm worker's heap grows.
-        "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"),
-        "PYTHONUNBUFFERED": "1",
         # Ray's processes get a scratch home, so pin all that is found through the real one.
         USER_HOME: str(Path.home()),
         "HF_HOME": HF_HOME,
         "SWEEPWRIGHT_CACHE": str(cache_root()),
         "PYTHONUSERBASE": site.getuserbase(),
-        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
     }
 
 
@@ -67,7 +78,7 @@ def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
     try:
         ray.init(
             address="local",
-            num_cpus=placement.threads * placement.at_once,
+            num_cpus=placement.threads * placement.workers * placement.at_once,
             num_gpus=placement.whole_gpus,
             resources={"TPU": 0},  # finding one would ask a metadata address too
             include_dashboard=False,

@@ -3,12 +3,13 @@
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from search_spaces.coverage import Coverage, SpaceError
 from sweeps.fitting import room_for
-from sweeps.placement import Machine, choose_device, place
+from sweeps.placement import Machine, Node, place, place_on_cluster
 from sweeps.prepared import FROM_SCRATCH, Prepared
 from sweeps.sweep import Sweep
 from sweeps.sweep_file import SweepFile
@@ -19,7 +20,7 @@ from trainables.job import open_data
 from trainables.methods import METHODS
 from trainables.model_files import empty_model, find_model, model_fingerprint
 from trainables.model_source import ModelSource
-from trainables.settings import Settings
+from trainables.settings import Precision, Settings
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,25 @@ def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dic
 
 
 def prepare(
-    file: SweepFile, earlier: Prepared | None = None, *, planned_for: Machine | None = None
+    file: SweepFile,
+    earlier: Prepared | None = None,
+    *,
+    planned_for: Machine | None = None,
+    cluster: list[Node] | None = None,
+    precision: Precision | None = None,
 ) -> Preparation:
-    """With `planned_for`, no weights are fetched, and arms that do not fit stay in, to be shown."""
+    """With `planned_for`, no weights are fetched, and arms that do not fit stay in, to be shown.
+
+    `precision` is what `auto` means on the workers, where that is not what it means here.
+    """
     from trainables.devices import native_precision
 
-    machine = planned_for or Machine.here()
-    device = choose_device(file.sweep.resources, machine)
+    resources = file.sweep.resources
+    if cluster is None:
+        placed = partial(place, resources, planned_for or Machine.here())
+    else:
+        placed = partial(place_on_cluster, resources, cluster)
+    device = placed(1, 1).device
     models = find_models(file, earlier, weights=False)
     shapes = {name: empty_model(source) for name, source in models.items()}
     sweep = within_context(file.sweep, {name: shape.config for name, shape in shapes.items()})
@@ -89,8 +102,8 @@ def prepare(
         data_dirs={},
         data_fingerprint="",
         has_test=sweep.data.test is not None,
-        native_precision=earlier.native_precision if earlier else native_precision(device),
-        placement=place(sweep.resources, machine, 1, 1),
+        native_precision=earlier.native_precision if earlier else precision or native_precision(device),
+        placement=placed(1, 1),
     )
     _check_targets(_points(_coverages(prepared, file)), shapes)
 
@@ -120,9 +133,7 @@ def prepare(
     largest = room_for(max(prepared.footprint(point).total for point in points), device)
     update = {
         "model_fingerprints": {name: model_fingerprint(source) for name, source in models.items()},
-        "placement": place(
-            sweep.resources, machine, trials, min(largest, sweep.resources.max_memory_mb or largest)
-        ),
+        "placement": placed(trials, min(largest, resources.max_memory_mb or largest)),
     }
     return Preparation(prepared.model_copy(update=update), coverages, notes)
 

@@ -98,11 +98,24 @@ class Prepared(Checked):
             folder=root / folder,
             device=self.placement.device,
             threads=self.placement.threads,
+            shards=sweep.resources.parallel == "auto",
             metrics=sweep.metrics,
             import_from=self.base,
             max_new_tokens=sweep.max_new_tokens,
             objective=quality[0] if quality else Objective(),
         )
+
+    def model_copy_dir(self, model: str) -> str | None:
+        """Where a sweep on a cluster keeps a model that is no hub's, for the workers and for later."""
+        source = self.models.get(model)
+        return f"models/{self.model_fingerprints[model]}" if source and not source.revision else None
+
+    def source(self, model: str, folder: Path) -> ModelSource:
+        """The model where it was found or, if that is gone, the copy in the sweep's `folder`."""
+        source, copy = self.models[model], self.model_copy_dir(model)
+        if copy and not source.path.exists() and (folder / copy).exists():
+            return source.model_copy(update={"path": (folder / copy).absolute()})
+        return source
 
     def save(self, folder: Path) -> None:
         # A tracking URI may hold a password, and is asked for anew at each start.

@@ -10,14 +10,22 @@ from trainables.errors import InputError
 from trainables.files import replace_text
 from trainables.job import Direction
 from trainables.job import Objective as Objective
+from trainables.remote import is_uri
 
 FORMAT = 1
 TrialStatus = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
+Halt = Literal["time_limit", "disk_full", "same_failure"]
 SweepStatus = Literal["running", "finished", "stopped", "failed"]
 
 
 class Stored(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+
+class Retry(Stored):
+    cause: str  # lost, or out_of_memory
+    step: int
+    error: str
 
 
 class Trial(Stored):
@@ -36,6 +44,8 @@ class Trial(Stored):
     repeats: str | None = None  # the finalist that a confirm trial trains again
     rungs: dict[int, float] = {}  # the first objective wherever the trial could have been pruned
     hardware: dict[str, str] = {}  # device, device_name, threads, precision, shared_device…
+    retries: list[Retry] = []
+    adjusted: dict[str, Any] = {}  # settings that were changed to fit in memory
     started_at: float = 0.0
     ended_at: float | None = None
 
@@ -90,6 +100,8 @@ class Results(Stored):
     untrained_dirs: dict[str, str] = {}  # by model: the folder with its scores and predictions
     data_fingerprint: str = ""
     versions: dict[str, str] = {}
+    halted_by: Halt | None = None
+    tracking_uri: str | None = None  # without credentials; None for the folder's own store
     mlflow_run_id: str | None = None
     mlflow_experiment_id: str | None = None
     warnings: list[str] = []  # what went wrong outside any trial, such as tracking
@@ -108,5 +120,9 @@ class Results(Stored):
 
 
 def load_results(folder: Path | str) -> Results:
-    """Read the results of the sweep in `folder`, finished or not."""
+    """Read the results of the sweep in `folder`, finished or not. It may be an s3:// address."""
+    if is_uri(folder):
+        from sweeps.storage import open_storage
+
+        folder = open_storage(folder).to_read().folder
     return load_stored(Results, Path(folder) / "results.json", FORMAT)

@@ -1,13 +1,18 @@
 """`sweepwright run` and `sweeps.run`."""
 
 import os
+import time
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-from sweeps.folder import claimed, default_folder, earlier_sweep, refuse_changes, settle
-from sweeps.launch import conduct_and_follow
+from sweeps.cluster import check_from_workers, surveyed
+from sweeps.folder import default_folder, earlier_sweep, refuse_changes, settle
+from sweeps.launch import Start, conduct_and_follow
 from sweeps.overrides import Overrides, displaced_by
 from sweeps.preparation import prepare
+from sweeps.ray_job import explaining_missing_files, in_job
 from sweeps.results import Results, load_results
+from sweeps.storage import Storage, open_storage
 from sweeps.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.progress import following
@@ -21,41 +26,66 @@ def run(
     """Run a sweep, or resume it if `out` already holds it, and return its results.
 
     `sweep` is a YAML file, a recipe's name or the same content as a mapping. `overrides` are
-    `"key=value"` strings or a mapping from dotted keys. Bad input raises `InputError` before Ray starts.
-    A trial that fails does not raise: look at the statuses.
+    `"key=value"` strings or a mapping from dotted keys. `out` is a folder or an s3:// address. Bad input
+    raises `InputError` before any training. A trial that fails does not raise: look at the statuses.
     """
     return run_in(Terminal(quiet=quiet), sweep, overrides, out)
 
 
 def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: str | Path | None) -> Results:
-    file = read_sweep(sweep, overrides)
-    folder = Path(out).expanduser() if out else default_folder(file.sweep.name)
-    earlier = earlier_sweep(folder)
-    given_uri = file.sweep.tracking.uri
-    typed_in_shell = file.document.origin(("tracking", "uri")) == "command line"
-    uri = store_uri(given_uri, folder, Path.cwd() if typed_in_shell else file.base)
-    with terminal.working("Checking the sweep and tokenizing its data"):
-        preparation = prepare(file, earlier)
-        if earlier:
-            refuse_changes(earlier, preparation.prepared, folder)
-        preparation.notes.extend(_shadowed_overrides(file))
-        if given_uri:
-            check_store(uri)
-        elif os.environ.get("MLFLOW_TRACKING_URI"):
-            preparation.notes.append("MLFLOW_TRACKING_URI is not used. To track there, set tracking.uri.")
-    with claimed(folder):
+    started_at = time.time()
+    with explaining_missing_files():
+        file = read_sweep(sweep, overrides)
+    storage = open_storage(out or default_folder(file.sweep.name))
+    earlier = earlier_sweep(storage)
+    uri, notes = _tracking(file, storage)
+    with ExitStack() as claim:
+        with surveyed() if in_job() else nullcontext() as cluster:
+            with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
+                preparation = prepare(file, earlier, cluster=cluster)
+                if earlier:
+                    refuse_changes(earlier, preparation.prepared, storage)
+                if uri and file.sweep.tracking.uri:
+                    check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
+            claim.enter_context(storage.claimed())
+            if cluster is not None:
+                found = check_from_workers(preparation.prepared.placement, storage, uri, terminal.line)
+                notes += found.notes
+                if not earlier and found.precision != preparation.prepared.native_precision:
+                    preparation = prepare(file, cluster=cluster, precision=found.precision)
+        preparation.notes.extend([*_shadowed_overrides(file), *notes])
         prepared = preparation.prepared
-        if now := earlier_sweep(folder):  # another start may have come between the check and the claim
-            refuse_changes(now, prepared, folder)
-            prepared = prepared.model_copy(update={"id": now.id})
-        prepared = settle(prepared, folder)
-        follow_move(folder)
-        show_start(terminal, preparation, folder, resumed=now is not None)
-        with following(terminal, prepared, folder) as show:
-            conduct_and_follow(folder, prepared.placement, uri, show)
-        results = load_results(folder)
-    show_summary(terminal, results, folder, given_uri)
+        if now := earlier_sweep(storage):  # another start may have come between the check and the claim
+            refuse_changes(now, prepared, storage)
+            prepared = prepared.model_copy(update={"id": now.id, "native_precision": now.native_precision})
+        prepared = settle(prepared, storage)
+        follow_move(storage.folder)
+        show_start(terminal, preparation, storage, resumed=now is not None)
+        limit = prepared.sweep.search.time_limit
+        start = Start(
+            where=storage.uri or str(storage.folder.absolute()),
+            claim_token=storage.claim_token,
+            tracking_uri=uri,
+            deadline=limit and started_at + limit,
+        )
+        with following(terminal, prepared, storage.folder) as show:
+            conduct_and_follow(start, storage.folder, prepared.placement, show)
+        results = load_results(storage.folder)
+        show_summary(terminal, results, storage)
     return results
+
+
+def _tracking(file: SweepFile, storage: Storage) -> tuple[str | None, list[str]]:
+    """The store's URI, and notes on it."""
+    given, notes = file.sweep.tracking.uri, []
+    if not given and os.environ.get("MLFLOW_TRACKING_URI"):
+        notes.append("MLFLOW_TRACKING_URI is not used. To track there, set tracking.uri.")
+    if not given and storage.uri:
+        return None, [*notes, f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."]
+    typed_in_shell = file.document.origin(("tracking", "uri")) == "command line"
+    return store_uri(
+        given, storage.folder, Path.cwd() if typed_in_shell else file.base, "tracking.uri"
+    ), notes
 
 
 def _shadowed_overrides(file: SweepFile) -> list[str]:

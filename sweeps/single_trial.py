@@ -2,18 +2,20 @@
 
 import uuid
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
 
 from search_spaces.space import Point
 from sweeps.dealer import point_of
-from sweeps.folder import LOG, claimed, default_folder, earlier_sweep, settle
+from sweeps.folder import default_folder, earlier_sweep, settle
 from sweeps.ledger import Ledger
 from sweeps.overrides import Overrides, as_strings, displaced_by
 from sweeps.placement import Machine, place
 from sweeps.preparation import prepare
 from sweeps.prepared import Prepared, load_prepared
 from sweeps.results import Results, Trial, load_results
+from sweeps.storage import LOG, Storage, open_storage
 from sweeps.sweep import from_json
 from sweeps.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.terminal.console import Terminal
@@ -22,6 +24,7 @@ from trainables.checkpoints import checkpoint_path, saved_checkpoints, step_of
 from trainables.errors import InputError, suggestion
 from trainables.job import open_data
 from trainables.model_files import empty_model, find_again
+from trainables.remote import is_uri
 from trainables.settings import Settings
 from trainables.targets import target_names
 
@@ -57,17 +60,17 @@ def train_in(
     out: str | Path | None,
     resume: Resume,
 ) -> Results:
+    if out and is_uri(out):
+        raise InputError(f"--out {out}: sweepwright train writes to a folder on this machine.")
     with terminal.working("Checking the settings and the data"):
-        if (
-            isinstance(sweep, str | Path)
-            and Path(sweep).is_dir()
-            and (trial or (Path(sweep) / "sweep.json").exists())
+        if isinstance(sweep, str | Path) and (
+            is_uri(sweep) or (Path(sweep).is_dir() and (trial or (Path(sweep) / "sweep.json").exists()))
         ):
             if arm:
                 raise InputError(
                     f"{sweep} is a sweep's folder, which takes --trial. --arm goes with a sweep file."
                 )
-            prepared, wanted = _repeat(Path(sweep), trial, as_strings(overrides))
+            prepared, wanted = _repeat(open_storage(sweep).to_read(), trial, as_strings(overrides))
             notes: list[str] = []
         elif trial:
             raise InputError(f"--trial goes with a sweep's folder, and {sweep} is not one. Use --arm.")
@@ -75,14 +78,14 @@ def train_in(
             prepared, wanted, notes = _first_of_arm(read_sweep(sweep, overrides), arm)
     name = f"{prepared.sweep.name}-{wanted.id if trial else wanted.arm}"
     folder = Path(out).expanduser() if out else _own_folder(name, resuming=resume is True or _is_step(resume))
-    earlier = earlier_sweep(folder)
+    earlier = earlier_sweep(Storage(folder))
     if earlier and (earlier.command != "train" or resume is False):
         remedy = "Add --resume to go on, or choose" if earlier.command == "train" else "Choose"
         raise InputError(f"{folder} already holds a run. {remedy} another folder with --out.")
     checkpoint = _checkpoint(resume, folder / wanted.folder)
     for note in notes:
         terminal.note(note)
-    with claimed(folder):
+    with Storage(folder).claimed():
         return _train(terminal, prepared, wanted, folder, checkpoint)
 
 
@@ -93,6 +96,11 @@ def _first_of_arm(file: SweepFile, arm: str | None) -> tuple[Prepared, Trial, li
     arm = arm or next(iter(arms))
     if arm not in arms:
         raise InputError(f"There is no arm {arm}. {suggestion(arm, arms)}")
+    resources, notes = file.sweep.resources, []
+    if resources.workers > 1:
+        notes.append(f"resources.workers is {resources.workers}, but sweepwright train is one process.")
+        alone = resources.model_copy(update={"workers": 1})
+        file = replace(file, sweep=file.sweep.model_copy(update={"resources": alone}))
     preparation = prepare(file)
     if reason := preparation.prepared.left_out.get(arm):
         raise InputError(reason)
@@ -119,28 +127,35 @@ def _first_of_arm(file: SweepFile, arm: str | None) -> tuple[Prepared, Trial, li
         point = coverage.workable[0]
     placement = place(prepared.sweep.resources, Machine.here(), 1, 1)
     prepared = _holding_only(prepared.model_copy(update={"placement": placement}), arm, point)
-    return prepared, Trial(id=f"{arm}-01", arm=arm, settings=point), preparation.notes
+    return prepared, Trial(id=f"{arm}-01", arm=arm, settings=point), notes + preparation.notes
 
 
-def _repeat(folder: Path, trial_id: str | None, overrides: list[str]) -> tuple[Prepared, Trial]:
+def _repeat(storage: Storage, trial_id: str | None, overrides: list[str]) -> tuple[Prepared, Trial]:
+    folder = storage.folder
+    for needed in ("tokens", "models"):
+        storage.fetch(needed)
     stored, results = load_prepared(folder), load_results(folder)
     if not (trial_id := trial_id or results.best):
-        raise InputError(f"No trial in {folder} has finished. Name one with --trial.")
+        raise InputError(f"No trial in {storage} has finished. Name one with --trial.")
     original = results.trial(trial_id)
-    one = _holding_only(stored, original.arm, point_of(original))
+    one = _holding_only(stored, original.arm, point_of(original) | original.adjusted)
     # The threads are the original's, since sums taken in another order round differently.
     threads = min(int(original.hardware.get("threads", stored.placement.threads)), Machine.here().cores)
     content = one.sweep.model_dump(mode="json", exclude_defaults=True)
     content["resources"] = {"device": original.hardware.get("device", "auto"), "cpus": threads}
     changed = read_sweep(content, [_within_arm(override, original.arm) for override in overrides]).sweep
+    if changed.resources.workers > 1:
+        raise InputError("resources.workers cannot be set here: sweepwright train is one process.")
     if max(changed.values_of("max_length")) > (longest := max(stored.sweep.values_of("max_length"))):
         raise InputError(
-            f"The tokens in {folder} suit a max_length of up to {longest}. Start from the sweep file."
+            f"The tokens in {storage} suit a max_length of up to {longest}. Start from the sweep file."
         )
     model = original.settings.get("model")
     if changed.values_of("model") != one.sweep.values_of("model"):
         raise InputError("A trial is repeated on its own model. For another, start from the sweep file.")
-    models = {model: find_again(stored.models[model], stored.model_fingerprints[model])} if model else {}
+    models = (
+        {model: find_again(stored.source(model, folder), stored.model_fingerprints[model])} if model else {}
+    )
     update = {
         "sweep": changed,
         "models": models,
@@ -224,10 +239,10 @@ def _train(
         # A checkpoint that does not fit is refused here, before anything in the folder has changed.
         first = next(records)
         # MLflow's parameters cannot change, so a run that goes on with other settings is a new one there.
-        if (earlier := earlier_sweep(folder)) and _same_settings(earlier, prepared, trial.arm):
+        if (earlier := earlier_sweep(Storage(folder))) and _same_settings(earlier, prepared, trial.arm):
             prepared = prepared.model_copy(update={"id": earlier.id})
-        prepared = settle(prepared, folder)
-        ledger = Ledger(prepared, folder, {trial.arm: prepared.coverage(trial.arm)})
+        prepared = settle(prepared, Storage(folder))
+        ledger = Ledger(prepared, Storage(folder), {trial.arm: prepared.coverage(trial.arm)})
         ledger.results.trials.clear()
         ledger.reopen()
         ledger.add(trial)

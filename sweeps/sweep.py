@@ -10,7 +10,7 @@ from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from sweeps.overrides import displaced_by
 from trainables.data.spec import DataSpec
-from trainables.fields import Checked, Count, Seed, Whole
+from trainables.fields import Checked, Count, NoneByName, Seed, Whole
 from trainables.job import LOSS_METRICS, Objective, Task
 from trainables.scoring.spec import Metric
 from trainables.settings import Settings
@@ -38,6 +38,15 @@ def _share(value: object) -> object:
     return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
 
 
+def _seconds(duration: object) -> float:
+    if not re.fullmatch(r"(\d+(\.\d+)? ?(s|m|min|h|d) ?)+|\d+(\.\d+)?", text := str(duration).lower()):
+        raise ValueError(f"{duration} is not a length of time. Give one such as 90m, 2h or 1d12h.")
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+    if not (seconds := sum(float(n) * units[unit] for n, unit in re.findall(r"([\d.]+) ?([smhd]?)", text))):
+        raise ValueError("a time limit must be above zero. Leave it out for none.")
+    return seconds
+
+
 class Search(Checked):
     trials: Count = 8
     objective: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("eval_loss",)
@@ -46,6 +55,7 @@ class Search(Checked):
     seed: Seed = 0
     min_difference: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)] = 0.01
     keep_models: Literal["best", "all"] = "best"
+    time_limit: Annotated[Annotated[float, BeforeValidator(_seconds)] | None, NoneByName] = None  # of a start
 
 
 def _mebibytes(size: object) -> float:
@@ -70,6 +80,9 @@ class Resources(Checked):
     gpus: Annotated[float, Field(ge=0)] | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     runner: Literal["auto", "warm", "train"] = "auto"
+    parallel: Literal["auto", "ddp"] = "auto"
+    at_once: Count | None = None
+    retries: Whole = 3
     max_memory: Annotated[str | None, BeforeValidator(_size)] = None
 
     @property

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import tune
-from ray.exceptions import OutOfMemoryError
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
@@ -14,6 +14,7 @@ from sweeps.placement import Placement
 from trainables.job import Record
 from trainables.runners.train import TrainRunner
 from trainables.runners.warm import WarmRunner
+from trainables.runners.worker import death_record
 
 
 class _DealtSearch(Searcher):  # type: ignore[misc]
@@ -47,6 +48,8 @@ class _DealtPruning(FIFOScheduler):  # type: ignore[misc]
         self._dealer = dealer
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
+        if result["record"] is None:  # the train runner, while it waits
+            return self.CONTINUE
         goes_on = self._dealer.take(trial.config["key"], Record.model_validate_json(result["record"]))
         return self.CONTINUE if goes_on else self.STOP
 
@@ -56,13 +59,9 @@ class _LostWorkers(tune.Callback):  # type: ignore[misc]
         self._dealer = dealer
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        error = trial.get_pickled_error() or trial.get_error()
-        lines = str(getattr(error, "cause", None) or error).strip().splitlines() or [""]
-        killed = isinstance(error, OutOfMemoryError) or "running low on memory" in str(error)
-        cause = "Ray ended it because the machine was low on memory." if killed else lines[0]
-        self._dealer.lose(
-            trial.config["key"], "out_of_memory" if killed else "failed", f"The worker died: {cause}"
-        )
+        # `trial.get_error` looks in Tune's storage, where this file has not arrived yet.
+        told = Path(trial.error_file).read_text(errors="replace").partition("\n")[2]
+        self._dealer.take(trial.config["key"], death_record(RuntimeError(told)))
 
 
 class _OnRequest(tune.Stopper):  # type: ignore[misc]
@@ -81,13 +80,15 @@ def run_on_tune(
 ) -> None:
     worker = {"CPU": float(placement.threads)} | ({"GPU": placement.gpus} if placement.gpus else {})
     warm = placement.runner == "warm"
+    # A train runner must outlive its workers' nodes, to tell of their loss.
+    beside_driver = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     _OnRequest.requested = stop_requested
     # Not tune.Tuner, which pickles the searcher and with it the open results.
     tune.run(
         WarmRunner if warm else TrainRunner,
         name="tune",
-        config={"worker_resources": worker},
-        resources_per_trial=tune.PlacementGroupFactory([worker if warm else {"memory": 1024}]),
+        config={"worker_resources": worker, "workers": placement.workers},
+        resources_per_trial=tune.PlacementGroupFactory([worker if warm else beside_driver]),
         num_samples=-1,
         search_alg=ConcurrencyLimiter(_DealtSearch(dealer), placement.at_once),
         scheduler=_DealtPruning(dealer),

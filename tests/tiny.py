@@ -1,5 +1,8 @@
 """Tiny models with a real tokenizer, built without a download."""
 
+import shutil
+from pathlib import Path
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -60,3 +63,10 @@ def save_tiny_model(folder, architecture="gpt2", **changes):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return ModelSource(name=str(folder), path=folder)
+
+
+def save_faulty_model(folder, **fault):
+    """The tiny Llama, with one of the faults of faulty_model.py. It needs `trust_remote_code`."""
+    source = save_tiny_model(folder, "llama", fault=fault, auto_map={"AutoModelForCausalLM": "faulty.Faulty"})
+    shutil.copy(Path(__file__).with_name("faulty_model.py"), folder / "faulty.py")
+    return source

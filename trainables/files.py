@@ -1,5 +1,6 @@
 """Writes that either happen whole or not at all, and the cache that sweeps share."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -15,6 +16,12 @@ def cache_root() -> Path:
     from huggingface_hub.constants import HF_ASSETS_CACHE
 
     return Path(HF_ASSETS_CACHE).absolute() / "sweepwright"
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By the text, since safetensors, SQLite and torch wrap the system's error in their own."""
+    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "disk is full")
+    return any(sign in str(error) for sign in signs)
 
 
 def replace_text(path: Path, text: str) -> None:

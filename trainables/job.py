@@ -15,6 +15,7 @@ from trainables.trial_files import Point
 Task = Literal["finetune", "pretrain"]
 Direction = Literal["min", "max"]
 Status = Literal["running", "finished", "diverged", "out_of_memory", "failed"]
+Interruption = Literal["lost", "disk_full", "time_limit"]
 LOSS_METRICS = ("eval_loss", "perplexity", "bits_per_byte")
 
 
@@ -37,6 +38,9 @@ class Job(Checked):
     folder: Path
     device: Device = "cpu"
     threads: int = 1
+    shards: bool = True  # whether several workers may use FSDP
+    remote: str | None = None  # the sweep's folder on S3, from which relative paths start
+    deadline: float | None = None  # when to save a checkpoint and give way
 
     metrics: tuple[Metric, ...] = ()
     import_from: Path = Path()
@@ -73,3 +77,5 @@ class Record(BaseModel):
     saved_model: bool = False
     sample: str | None = None
     error: str | None = None
+    before_checkpoint: bool = False  # the curve so far must be safe before the trial goes on
+    interrupted: Interruption | None = None  # a failure that is not the trial's own, so it can go on later

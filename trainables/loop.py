@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import sys
 import time
 import traceback
 from collections.abc import Generator, Iterator
+from functools import partial
 
 import torch
 import transformers
@@ -13,11 +15,15 @@ from trainables import checkpoints
 from trainables.errors import InputError
 from trainables.evaluation import DivergedError, summary
 from trainables.examples import HeldOut
-from trainables.job import Job, Record, Status
+from trainables.files import is_disk_full
+from trainables.job import Job, Record
 from trainables.learner import Shelf
 from trainables.memory import is_out_of_memory, release_memory
+from trainables.redaction import without_secrets
+from trainables.remote import RemoteError
 from trainables.run import Run
 from trainables.schedules import rung_steps
+from trainables.team import Team, is_lost_peer
 from trainables.trial_files import Point, write_scores
 
 RECORD_SECONDS = 1.5
@@ -26,32 +32,43 @@ CHECKPOINT_SECONDS = 600  # without checkpoint_every
 DIVERGED_RATIO = 3
 
 
-def run_trial(job: Job, shelf: Shelf | None = None) -> Generator[Record, None, None]:
+def run_trial(
+    job: Job, shelf: Shelf | None = None, team: Team | None = None
+) -> Generator[Record, None, None]:
     """Every record of a trial. The last has a final status, whatever went wrong. Close it to prune."""
     transformers.utils.logging.disable_progress_bar()
     last = Record()
     try:
-        for last in _attempt(job, shelf or Shelf()):
+        for last in _attempt(job, shelf or Shelf(), team):
             yield last
         return
     except Exception as error:
         if isinstance(error, InputError) and last.total_steps is None and job.resume_from:
             raise  # a checkpoint that does not fit is the user's to mend, not a failed trial
-        status, message = _describe(error)
+        last = last_record(last, error)
     # Only here, outside the handler, has the traceback let go of the run's tensors.
     release_memory(torch.device(job.device))
-    yield last.model_copy(update={"status": status, "error": message, "points": [], "rung": None})
+    yield last
 
 
-def _describe(error: Exception) -> tuple[Status, str]:
+def last_record(before: Record, error: Exception) -> Record:
+    """How a trial ends on `error`, given the record before."""
+    record = before.model_copy(update={"points": [], "rung": None, "saved_model": False})
     if isinstance(error, DivergedError):
-        return "diverged", str(error)
-    traceback.print_exception(error)
-    return "out_of_memory" if is_out_of_memory(error) else "failed", f"{type(error).__name__}: {error}"
+        record.status, record.error = "diverged", str(error)
+        return record
+    print(without_secrets("".join(traceback.format_exception(error))), file=sys.stderr)
+    record.status = "out_of_memory" if is_out_of_memory(error) else "failed"
+    record.error = without_secrets(f"{type(error).__name__}: {error}")
+    if is_disk_full(error):
+        record.interrupted = "disk_full"
+    elif record.status == "failed" and (is_lost_peer(error) or isinstance(error, RemoteError)):
+        record.interrupted = "lost"
+    return record
 
 
-def _attempt(job: Job, shelf: Shelf) -> Iterator[Record]:
-    run = Run(job, shelf)
+def _attempt(job: Job, shelf: Shelf, team: Team | None) -> Iterator[Record]:
+    run = Run(job, shelf, team)
     try:
         yield from train(run)
     except GeneratorExit:
@@ -68,51 +85,59 @@ def train(run: Run) -> Iterator[Record]:
     best, saved_at = _Best(run), time.monotonic()
     while run.step < run.total_steps:
         parts = run.next_parts()
-        # Dividing by the whole step's targets makes the split into parts invisible to the gradient.
-        targets = sum(len(part.targets) for part in parts)
-        run.update(parts, torch.stack([run.backward(part, targets) for part in parts]).sum())
+        run.update(parts, run.gradients(parts))
 
         at_end = run.step == run.total_steps
         evaluates = _every(settings.eval_every, run.step) and not at_end
-        if settings.checkpoint_every:
-            saves = _every(settings.checkpoint_every, run.step) or at_end
-        else:
-            saves = time.monotonic() - saved_at > CHECKPOINT_SECONDS
-        if not (
-            evaluates or saves or at_end or run.step in rungs or run.meter.unread_seconds > RECORD_SECONDS
-        ):
+        # The workers' clocks differ, so the lead's counts.
+        reports, saves, gives_way = run.team.from_lead(partial(_due, run, saved_at))
+        if not (reports or saves or evaluates or at_end or run.step in rungs):
             continue
         points = run.meter.read()
+        run.compare_peaks()
         if lost := [point.step for point in points if "loss" not in point.metrics]:
             run.step = lost[0]
             yield _record(run, [point for point in points if point.step < run.step])
             raise DivergedError(f"The training loss is not finite at step {run.step}.")
-        scores = _interim_scores(run) if evaluates or run.step in rungs else {}
-        if evaluates:
-            best.consider(scores)
-        yield _record(run, points, scores, rung=rungs.get(run.step))
+        scores = {}
+        if evaluates or run.step in rungs:
+            scores = run.on_lead(partial(_interim_scores, run, best if evaluates else None))
+        yield _record(run, points, scores).model_copy(
+            update={"rung": rungs.get(run.step), "before_checkpoint": saves}
+        )
         # After the yield, so that a checkpoint is never ahead of the curve that was delivered.
         if saves:
             run.save_checkpoint()
             saved_at = time.monotonic()
+            if gives_way:
+                yield _record(run, []).model_copy(update={"status": "failed", "interrupted": "time_limit"})
+                return
+            if run.job.remote:
+                yield _record(run, [])  # a record is what sends a checkpoint on its way
     try:
-        last = _finish(run, best)
+        last = run.on_lead(partial(_finish, run, best))
     except Exception as error:
         # Scoring may run out of memory where training did not. Keep what was trained.
-        if run.step and not isinstance(error, DivergedError) and not best.restored:
+        if run.step and run.team.size == 1 and not isinstance(error, DivergedError) and not best.restored:
             with contextlib.suppress(OSError):
                 run.save_checkpoint()
         raise
     yield last
 
 
+def _due(run: Run, saved_at: float) -> tuple[bool, bool, bool]:
+    """Whether it is time for a record, for a checkpoint, and to give way to the sweep's time limit."""
+    at_end, period = run.step == run.total_steps, run.settings.checkpoint_every
+    gives_way = not at_end and run.job.deadline is not None and time.time() > run.job.deadline
+    saves = at_end or _every(period, run.step) if period else time.monotonic() - saved_at > CHECKPOINT_SECONDS
+    return run.meter.unread_seconds > RECORD_SECONDS, saves or gives_way, gives_way
+
+
 def _every(period: int | None, step: int) -> bool:
     return period is not None and step % period == 0
 
 
-def _record(
-    run: Run, points: list[Point], scores: dict[str, float] | None = None, rung: int | None = None
-) -> Record:
+def _record(run: Run, points: list[Point], scores: dict[str, float] | None = None) -> Record:
     if scores:
         points = [*points, Point(step=run.step, time=time.time(), metrics=scores)]
     return Record(
@@ -120,15 +145,17 @@ def _record(
         total_steps=run.total_steps,
         metrics=run.costs() | (scores or {}),
         points=points,
-        rung=rung,
         hardware=run.hardware(),
     )
 
 
-def _interim_scores(run: Run) -> dict[str, float]:
+def _interim_scores(run: Run, best: "_Best | None") -> dict[str, float]:
     """Answers are generated only if the objective needs them."""
     needed = [metric for metric in run.job.metrics if metric.name == run.job.objective.metric]
-    return summary(run.evaluator.scores("eval", needed), "eval")
+    scores = summary(run.evaluator.scores("eval", needed), "eval")
+    if best:
+        best.consider(scores)
+    return scores
 
 
 class _Best:

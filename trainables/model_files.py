@@ -51,6 +51,10 @@ def find_model(
     return source
 
 
+def has_weights(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+
+
 def find_again(source: ModelSource, fingerprint: str) -> ModelSource:
     """The very weights that a sweep trained on, perhaps on another machine."""
     found = find_model(

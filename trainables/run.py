@@ -1,8 +1,10 @@
 """The parts of one training run, put together, and the state that a checkpoint holds."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,7 +21,11 @@ from trainables.learner import Learner, Shelf
 from trainables.memory import PeakMemory
 from trainables.meter import Meter, Work
 from trainables.optimizers import Updater
+from trainables.parallel import in_parallel
 from trainables.schedules import lr_factor
+from trainables.team import Team
+
+Value = TypeVar("Value")
 
 # These may differ between a checkpoint and the run that continues it.
 _MAY_CHANGE = {
@@ -29,8 +35,8 @@ _MAY_CHANGE = {
 
 
 class Run:
-    def __init__(self, job: Job, shelf: Shelf) -> None:
-        self.job, self.settings = job, job.settings
+    def __init__(self, job: Job, shelf: Shelf, team: Team | None = None) -> None:
+        self.job, self.settings, self.team = job, job.settings, team or Team()
         self.device = torch.device(job.device)
         torch.set_num_threads(job.threads)
         if job.device == "cuda":
@@ -42,34 +48,58 @@ class Run:
         model = self.learner.model
         self.forward = forward_for(model, DTYPES[self.settings.precision])
         self.flops = FlopCounter.of(model)
-        self.backend = attach_backend(self.settings.backend, model)
-        self.updater = Updater(model, self.settings, self.device)
         self.evaluator = Evaluator(job, data, self.learner, self.forward)
         self.meter = Meter(self.device)
         self.step = 0
         self.total_steps = total_steps(self.settings, self.rows, self.flops)
         self._earlier_peaks: dict[str, float] = {}
         self._earlier_backend: dict[str, float] = {}
-        torch.manual_seed(self.settings.seed)
-        if job.resume_from:
-            self._restore(job.resume_from)
+        state = job.resume_from and self._read_checkpoint(job.resume_from)
+        if state:
+            self.set_weights(state.pop("weights"))  # before they are cut into shards
+        self.parallel = in_parallel(self.forward, job, self.team)
+        self.backend = attach_backend(self.settings.backend, self.parallel.forward.model)
+        self.updater = Updater(self.parallel.forward.model, self.settings, self.device)
+        # Each worker drops out its own units. The CPU's generator reads only the low 32 bits of a seed.
+        torch.manual_seed((self.settings.seed + 0x9E3779B1 * self.team.rank) % 2**32)
+        if state:
+            self._restore(state)
+        del state
         self.resumed_at = self.step
         self.memory = PeakMemory(self.device, shelf.host_memory_mb)
 
     def next_parts(self) -> list[Part]:
-        """Move on one step, and give its rows."""
+        """Move on one step, and give its rows: those of all workers."""
         self.meter.start()
         self.step += 1
         chosen = rows_of_step(self.step, len(self.rows), self.settings.batch_size, self.settings.seed)
-        return split_into_parts([self.rows[row] for row in chosen], self.settings, self.device)
+        rows, workers = [self.rows[row] for row in chosen], self.team.size
+        if workers > 1:
+            rows.sort(key=lambda row: len(row.ids))  # dealt in this order, the shares come out even
+        shares = [rows[worker::workers] for worker in range(min(workers, len(rows)))]
+        return [part for share in shares for part in split_into_parts(share, self.settings, self.device)]
 
-    def backward(self, part: Part, step_targets: int) -> torch.Tensor:
+    def gradients(self, parts: list[Part]) -> torch.Tensor:
+        """Find the gradients of the step's mean loss, and return that loss."""
+        # Dividing by the whole step's targets makes the split into parts invisible to the gradient.
+        targets = sum(len(part.targets) for part in parts)
+        team, losses = self.team, []
+        for first in range(0, len(parts), team.size):
+            place, is_last = first + team.rank, first + team.size >= len(parts)
+            with nullcontext() if is_last else self.parallel.holding_gradients():
+                # The workers pass together, so one that has no part left repeats one that counts for nothing.
+                has_part = place < len(parts)
+                losses.append(self.backward(parts[place if has_part else -1], targets, counts=has_part))
+        return team.summed(torch.stack(losses).sum())
+
+    def backward(self, part: Part, step_targets: int, *, counts: bool = True) -> torch.Tensor:
         """Add this part's share of the step's mean loss to the gradients, and return that share."""
-        with self.forward.active(), self.backend.active():
+        with self.parallel.forward.active(), self.backend.active():
             with autocast(self.device, self.forward.dtype):
-                loss = self.forward.summed_loss(part) / step_targets
+                loss = self.parallel.summed_loss(part) / step_targets * counts
             self.memory.sample()
-            self.updater.scaler.scale(loss).backward()
+            # DDP and FSDP take the mean of the workers' gradients, and the step wants their sum.
+            self.updater.scaler.scale(loss * self.team.size).backward()
         return loss.detach()
 
     def update(self, parts: list[Part], loss: torch.Tensor) -> None:
@@ -80,7 +110,18 @@ class Run:
             tokens=sum(len(part.ids) for part in parts),
             flops=sum(map(self.flops.count, parts)),
         )
-        self.meter.add(self.step, lr, loss, self.updater.step(lr), work)
+        self.meter.add(self.step, lr, loss, self.parallel.whole(self.updater.step(lr)), work)
+
+    def on_lead(self, work: Callable[[], Value]) -> Value:
+        """For what needs the whole model. All workers call this together, and all get the result."""
+        with self.parallel.gathered():
+            self.compare_peaks()
+            return self.team.from_lead(work)
+
+    def compare_peaks(self) -> None:
+        """The trial's peak is that of the worker that used most. All workers call this together."""
+        peaks = self.team.from_each(self._peaks())
+        self._earlier_peaks = {name: max(found[name] for found in peaks) for name in peaks[0]}
 
     def costs(self) -> dict[str, float]:
         """What the run has cost so far, before any checkpoint that it resumed from too."""
@@ -110,6 +151,8 @@ class Run:
             "precision": self.settings.precision,
             "forward": self.forward.name,
             "peak_memory": self.memory.method,
+            "workers": str(self.team.size),
+            "parallel": self.parallel.name,
         }
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -123,17 +166,22 @@ class Run:
         random = {"cpu": torch.get_rng_state()}
         if self.device.type != "cpu":
             random[self.device.type] = torch.get_device_module(self.device).get_rng_state()
+        random, *others = self.team.from_each(random)
         state = {
             "identity": self._identity(),
             "step": self.step,
-            "weights": self.weights(),
-            "updater": self.updater.state(),
+            "updater": self.parallel.whole(self.updater.state()),
             "random": random,
+            "others_random": others,
             "work": asdict(self.meter.work),
             "peaks": self._peaks(),
             "backend": self._backend_metrics(),
         }
-        checkpoints.save_checkpoint(self.job.folder, self.step, state)
+        self.on_lead(
+            lambda: checkpoints.save_checkpoint(
+                self.job.folder, self.step, state | {"weights": self.weights()}
+            )
+        )
 
     def _identity(self) -> dict[str, Any]:
         trained = self.settings.model_dump(mode="json", exclude=_MAY_CHANGE | {"model"})
@@ -143,7 +191,7 @@ class Run:
             "data": self._data_fingerprint,
         }
 
-    def _restore(self, path: Path) -> None:
+    def _read_checkpoint(self, path: Path) -> dict[str, Any]:
         state = checkpoints.read_state(path)
         if "identity" not in state:
             raise InputError(f"{path} holds weights alone. Resume from a step-….pt file.")
@@ -152,14 +200,20 @@ class Run:
                 raise InputError(f"{path} was trained with {name} {then}, and this run has {now}.")
         if state["step"] > self.total_steps:
             raise InputError(f"{path} is at step {state['step']}, past this run's {self.total_steps} steps.")
+        return state
+
+    def _restore(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
-        self.set_weights(state["weights"])
-        self.updater.restore(state["updater"])
+        self.updater.restore(self.parallel.own_share(state["updater"]))
         self.meter.work = Work(**state["work"])
         self._earlier_peaks, self._earlier_backend = state["peaks"], state["backend"]
-        torch.set_rng_state(state["random"]["cpu"])
-        if self.device.type != "cpu" and self.device.type in state["random"]:
-            torch.get_device_module(self.device).set_rng_state(state["random"][self.device.type])
+        by_worker = [state["random"], *state.get("others_random", [])]
+        if self.team.rank >= len(by_worker):  # the team has grown
+            return
+        random = by_worker[self.team.rank]
+        torch.set_rng_state(random["cpu"])
+        if self.device.type != "cpu" and self.device.type in random:
+            torch.get_device_module(self.device).set_rng_state(random[self.device.type])
 
     def close(self) -> None:
         self.backend.detach()

@@ -86,5 +86,5 @@ def best_trial(results: Results) -> Trial | None:
     return next(filter(None, (finalist_of(results, arm) for arm in ranked_arms(results))), None)
 
 
-def repeat_command(folder: Path, trial: Trial) -> str:
-    return shlex.join(["sweepwright", "train", str(folder.absolute()), "--trial", trial.id])
+def repeat_command(where: str, trial: Trial) -> str:
+    return shlex.join(["sweepwright", "train", where, "--trial", trial.id])

@@ -21,15 +21,18 @@ from sweeps.verdict.selection import ranked_arms
 from trainables.files import replace_text
 
 
-def write_report(folder: Path) -> Path:
-    """Write both files, each atomically, and return the report's path. The sweep may be running."""
+def write_report(folder: Path, uri: str | None = None) -> Path:
+    """Write both files, each atomically, and return the report's path. The sweep may be running.
+
+    `uri` is where the sweep is kept, if `folder` is only a copy.
+    """
     results = load_results(folder)
     replace_text(folder / "trials.csv", trials_csv(results))
-    replace_text(folder / "report.html", _page(results, folder))
+    replace_text(folder / "report.html", _page(results, folder, uri))
     return folder / "report.html"
 
 
-def _page(results: Results, folder: Path) -> str:
+def _page(results: Results, folder: Path, uri: str | None) -> str:
     pages = Environment(
         loader=PackageLoader("sweeps.report", "page"),
         autoescape=True,
@@ -54,7 +57,7 @@ def _page(results: Results, folder: Path) -> str:
         effects={arm: found for arm in arms if (found := effects(results, arm))},
         best=best,
         answers=best and sections.answers(results, folder, best),
-        command=best and sections.repeat_command(folder, best),
+        command=best and sections.repeat_command(uri or str(folder.absolute()), best),
         failures=sections.failures(results),
         trial_row=sections.trial_row,
         style=(assets / "report.css").read_text(encoding="utf-8"),

@@ -9,12 +9,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from sweeps.halting import NOT_SCORED, kind_of_error
 from sweeps.verdict.wording import printable
 
 
 class Terminal:
     def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
         self.console = Console(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
+        self._causes: set[str] = set()
         if not self.console.is_terminal:
             self.console.width = 200
         if not self.is_live:
@@ -30,6 +32,16 @@ class Terminal:
     def prose(self, text: str, style: str = "") -> None:
         """Wrapped between words on a terminal. Paths and commands take `line`, to be copied whole."""
         self.console.print(Text(printable(text), style), soft_wrap=not self.console.is_terminal)
+
+    def cause(self, error: str | None) -> str:
+        """An error's first line, or a reference to it if one of its kind has been given."""
+        known = kind_of_error(error) in self._causes
+        self._causes.add(kind_of_error(error))
+        return "the same cause as above" if known else (error or "").partition("\n")[0][:500]
+
+    def warning(self, warning: str) -> str:
+        what, found, error = warning.partition(NOT_SCORED)
+        return what + found + self.cause(error) if found else warning
 
     def note(self, text: str) -> None:
         self.prose(f"Note: {text}", "yellow")

@@ -9,8 +9,9 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from sweeps.halting import has_failed
 from sweeps.prepared import Prepared
-from sweeps.results import Results, Trial, load_results
+from sweeps.results import Results, Retry, Trial, load_results
 from sweeps.terminal.console import Terminal, clock, table
 from sweeps.verdict.selection import trials_of
 from sweeps.verdict.wording import duration, memory, number, printable, setting
@@ -77,7 +78,7 @@ def _live_view(results: Results, pace: _Pace, height: int) -> RenderableType:
     return Group(table(columns, rows), Text(pace.describe(results), "bold"), *warnings)
 
 
-def _outcome(results: Results, trial: Trial) -> str:
+def _outcome(terminal: Terminal, results: Results, trial: Trial) -> str:
     metric = results.objectives[0].metric
     facts = [_settings(results, trial)]
     if trial.status == "finished":
@@ -85,8 +86,15 @@ def _outcome(results: Results, trial: Trial) -> str:
     if metric in trial.metrics:
         facts.insert(1, f"{metric} {number(trial.metrics[metric])}")
     where = "" if trial.status == "finished" else f" at step {trial.steps}"
-    error = (trial.error or "").partition("\n")[0][:300]
+    error = terminal.cause(trial.error) if has_failed(trial) else trial.error
     return f"{trial.id} {trial.status}{where}: " + ", ".join(filter(None, [*facts, error]))
+
+
+def _retrying(terminal: Terminal, trial: Trial, retry: Retry) -> str:
+    changes = " ".join(f"{name}={setting(value)}" for name, value in trial.adjusted.items())
+    if retry.cause == "out_of_memory":
+        return f"{trial.id} ran out of memory, and is tried again with {changes}"
+    return f"{trial.id} was cut off at step {retry.step}, and is tried again: {terminal.cause(retry.error)}"
 
 
 @contextmanager
@@ -109,17 +117,28 @@ def following(terminal: Terminal, prepared: Prepared, folder: Path) -> Iterator[
         return
     before = load_results(folder).trials if (folder / "results.json").exists() else []
     told = {trial.id for trial in before if trial.status != "running"}
+    retried = {trial.id: len(trial.retries) for trial in before}
     last_line = time.monotonic()
 
     def print_lines(results: Results) -> None:
         nonlocal last_line
         progress = pace.describe(results)
-        lines = [_outcome(results, t) for t in results.trials if t.status != "running" and t.id not in told]
+        lines = [
+            _outcome(terminal, results, t)
+            for t in results.trials
+            if t.status != "running" and t.id not in told
+        ]
+        for trial in results.trials:
+            for retry in trial.retries[retried.get(trial.id, 0) :]:
+                lines.append(_retrying(terminal, trial, retry))
+            retried[trial.id] = len(trial.retries)
         told.update(trial.id for trial in results.trials if trial.status != "running")
         if not lines and time.monotonic() - last_line > _HEARTBEAT_SECONDS:
             running = [trial for trial in results.trials if trial.status == "running" and trial.total_steps]
             lines = [f"{trial.id} at step {trial.steps}/{trial.total_steps}" for trial in running]
-        lines += [f"Warning: {warning}" for warning in results.warnings if warning not in told]
+        lines += [
+            f"Warning: {terminal.warning(warning)}" for warning in results.warnings if warning not in told
+        ]
         told.update(results.warnings)
         for line in lines:
             terminal.line(f"{line} [{progress}]")

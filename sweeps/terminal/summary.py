@@ -4,19 +4,24 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-from sweeps.folder import LOG
+from sweeps.halting import has_failed, kind_of_error
 from sweeps.preparation import Preparation
 from sweeps.results import Results
+from sweeps.storage import LOG, Storage
 from sweeps.terminal.console import Terminal, table
-from sweeps.tracking.store import without_secrets
 from sweeps.tracking.view import runs_link
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.wording import counted
 
 _MOST_CAUSES = 3
+_HALTS = {
+    "time_limit": "Stopped at search.time_limit. The",
+    "disk_full": "A disk is full. What was saved is intact: make room, and the",
+    "same_failure": "Stopped early, since every trial failed in the same way. Once that is mended, the",
+}
 
 
-def show_start(terminal: Terminal, preparation: Preparation, folder: Path, *, resumed: bool) -> None:
+def show_start(terminal: Terminal, preparation: Preparation, folder: Storage, *, resumed: bool) -> None:
     prepared = preparation.prepared
     budgets = ", ".join(f"{arm} {coverage.budget}" for arm, coverage in preparation.coverages.items())
     seeds = prepared.sweep.search.seeds
@@ -27,8 +32,8 @@ def show_start(terminal: Terminal, preparation: Preparation, folder: Path, *, re
         terminal.note(note)
 
 
-def show_summary(terminal: Terminal, results: Results, folder: Path, tracking_uri: str | None) -> None:
-    found = comparison(results)
+def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None:
+    found, folder = comparison(results), storage.folder
     terminal.line()
     if any(trial.status == "finished" for trial in results.trials):
         terminal.console.print(table(found.columns, found.rows))
@@ -40,32 +45,36 @@ def show_summary(terminal: Terminal, results: Results, folder: Path, tracking_ur
         terminal.line(f"A sample from {results.best}:")
         for line in sample.read_text(encoding="utf-8").splitlines():
             terminal.line(f"  {line}", "dim")
-    causes = Counter(t.error for t in results.trials if t.status in ("failed", "out_of_memory"))
-    for cause, trials in causes.most_common(_MOST_CAUSES):
-        terminal.line(f"{counted(trials, 'trial')} failed: {str(cause)[:500]} (see {folder / LOG})", "red")
+    errors = [trial.error for trial in results.trials if has_failed(trial)]
+    for kind, trials in Counter(map(kind_of_error, errors)).most_common(_MOST_CAUSES):
+        cause = terminal.cause(next(error for error in errors if kind_of_error(error) == kind))
+        terminal.line(f"{counted(trials, 'trial')} failed: {cause} (see {storage}/{LOG})", "red")
     for warning in results.warnings:
-        terminal.line(f"Warning: {warning}", "yellow")
-    if results.status == "stopped":
+        terminal.line(f"Warning: {terminal.warning(warning)}", "yellow")
+    if results.halted_by:
+        terminal.line(f"{_HALTS[results.halted_by]} same command resumes the sweep.", "bold")
+    elif results.status == "stopped":
         terminal.line("Stopped. The same command resumes the sweep.", "bold")
-    _show_next(terminal, results, folder, tracking_uri)
+    _show_next(terminal, results, storage)
 
 
-def _show_next(terminal: Terminal, results: Results, folder: Path, tracking_uri: str | None) -> None:
-    where = shlex.quote(str(folder))
+def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:
+    where, tracking_uri = shlex.quote(str(storage)), results.tracking_uri
+    exported = f"{Path(storage.uri).name if storage.uri else storage}-model"
     commands = {f"sweepwright ui {where}": "compare the runs in MLflow"}
     if results.best:
         commands[f"sweepwright train {where} --trial {results.best}"] = (
             "repeat the best trial, or train longer"
         )
-        commands[f"sweepwright export {where} --to {shlex.quote(f'{folder}-model')}"] = (
+        commands[f"sweepwright export {where} --to {shlex.quote(exported)}"] = (
             "write a model that transformers loads"
         )
     terminal.line()
-    terminal.line(f"Report: {folder / 'report.html'}")
+    terminal.line(f"Report: {storage}/report.html")
     if results.best and (model := results.trial(results.best).model_dir):
-        terminal.line(f"Best model: {folder / model}")
+        terminal.line(f"Best model: {storage}/{model}")
     if tracking_uri and tracking_uri.startswith("http") and results.mlflow_experiment_id:
-        terminal.line(f"MLflow: {runs_link(without_secrets(tracking_uri), results.mlflow_experiment_id)}")
+        terminal.line(f"MLflow: {runs_link(tracking_uri, results.mlflow_experiment_id)}")
     terminal.line("Next:")
     for command, purpose in commands.items():
         terminal.line(f"  {command:<{max(map(len, commands))}}  # {purpose}", "cyan")

@@ -6,6 +6,7 @@ from typing import Any
 
 from sweeps.prepared import Prepared
 from sweeps.results import Results, Trial
+from sweeps.storage import Storage
 from sweeps.tracking.model import log_model
 from sweeps.verdict.comparison import comparison
 from trainables.trial_files import read_scores
@@ -14,9 +15,9 @@ _LOGGED = "sweepwright.artifacts"
 
 
 def log_artifacts(
-    client: Any, run_ids: dict[str, str], prepared: Prepared, results: Results, folder: Path
+    client: Any, run_ids: dict[str, str], prepared: Prepared, results: Results, storage: Storage
 ) -> None:
-    parent = run_ids[""]
+    parent, folder = run_ids[""], storage.folder
     table = comparison(results)
     client.set_tag(
         parent, "mlflow.note.content", _markdown(table.headline, table.columns, table.rows, table.notes)
@@ -27,17 +28,22 @@ def log_artifacts(
     for name in ("sweep.json", "results.json", "report.html", "trials.csv"):
         if (folder / name).exists():
             client.log_artifact(parent, str(folder / name))
-    if results.status == "stopped":  # its best trials may yet be beaten, and stopping should be quick
+    if (
+        results.status == "stopped" and not results.halted_by
+    ):  # its best trials may yet be beaten, and stopping should be quick
         return
     for trial in results.trials:
         run_id = run_ids.get(trial.id)
         if trial.model_dir and run_id and _LOGGED not in client.get_run(run_id).data.tags:
+            storage.fetch(trial.model_dir)
             client.log_artifacts(run_id, str(folder / trial.model_dir), "model")
             if (sample := folder / trial.folder / "sample.txt").exists():
                 client.log_artifact(run_id, str(sample))
             _log_predictions(client, run_id, trial, results, folder)
             client.set_tag(run_id, _LOGGED, "true")
     if results.best in run_ids and (best := results.trial(results.best)).model_dir:
+        for needed in (best.model_dir, "tokens"):
+            storage.fetch(str(needed))
         client.set_tag(parent, "best_model", log_model(client, run_ids[best.id], prepared, best, folder))
 
 

@@ -4,11 +4,11 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from sweeps.prepared import Prepared
 from sweeps.results import Results, Trial
+from sweeps.storage import Storage
 from sweeps.tracking.artifacts import log_artifacts
 from sweeps.tracking.store import artifact_root, client_for
 from sweeps.tracking.view import save_view
@@ -31,8 +31,8 @@ class _Run:
 class Mirror:
     """A parent run for the sweep and a child for each trial, found again by their tags."""
 
-    def __init__(self, uri: str, prepared: Prepared, folder: Path) -> None:
-        self._prepared, self._folder = prepared, folder
+    def __init__(self, uri: str, prepared: Prepared, storage: Storage) -> None:
+        self._prepared, self._storage, self._folder = prepared, storage, storage.folder
         self._client = client = client_for(uri)
         name = prepared.sweep.tracking.experiment or prepared.sweep.name
         found = client.get_experiment_by_name(name)
@@ -40,7 +40,9 @@ class Mirror:
             found.experiment_id
             if found
             else client.create_experiment(
-                name, artifact_root(uri, folder), {"mlflow.experimentKind": "custom_model_development"}
+                name,
+                artifact_root(uri, storage.folder, storage.uri),
+                {"mlflow.experimentKind": "custom_model_development"},
             )
         )
         self._runs: dict[str, _Run] = {}
@@ -62,7 +64,7 @@ class Mirror:
         """By trial; the parent's is under the empty name."""
         return {name: run.id for name, run in self._runs.copy().items()}
 
-    def update(self, results: Results) -> None:
+    def update(self, results: Results, *, artifacts: bool = True) -> None:
         parent = self._run("", results.name, results.started_at, {})
         if parent.status == "deleted":
             return
@@ -79,11 +81,11 @@ class Mirror:
             if run.status != "deleted" and (status == "running" or status != run.status):
                 self._update_trial(run, trial, facts)
                 self._set_status(run, status, trial.ended_at)
-        if results.status != "running":
+        self._set_status(parent, results.status, results.ended_at)
+        if results.status != "running" and artifacts:
             self._log(parent, self._summary(results), {}, {"best": results.best or "none"})
             live = {name: run.id for name, run in self._runs.items() if run.status != "deleted"}
-            log_artifacts(self._client, live, self._prepared, results, self._folder)
-        self._set_status(parent, results.status, results.ended_at)
+            log_artifacts(self._client, live, self._prepared, results, self._storage)
 
     def _run(self, key: str, name: str, started_at: float, tags: dict[str, str]) -> _Run:
         if key not in self._runs:
@@ -136,7 +138,12 @@ class Mirror:
             ]
         source = self._prepared.models.get(trial.settings.get("model", ""))
         tags = facts | {f"hardware.{name}": value for name, value in trial.hardware.items()}
-        optional = {"error": trial.error, "baseline": trial.baseline, "revision": source and source.revision}
+        optional: dict[str, Any] = {
+            "error": trial.error,
+            "baseline": trial.baseline,
+            "revision": source and source.revision,
+        }
+        optional |= {"retries": len(trial.retries), "adjusted": trial.adjusted and json.dumps(trial.adjusted)}
         tags |= {name: str(value)[:5000] for name, value in optional.items() if value}
         self._log(run, curves, {} if run.described else {"arm": trial.arm, **trial.settings}, tags)
 

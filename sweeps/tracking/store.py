@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from sweeps.ray_job import refuse_within_upload
 from trainables.errors import InputError
+from trainables.redaction import without_secrets
 
-URI_VARIABLE = "SWEEPWRIGHT_TRACKING_URI"  # to the conductor, so that a password is in no file or argument
 _SQLITE = "sqlite:///"
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -28,26 +29,31 @@ def own_store(folder: Path) -> str:
     return _SQLITE + str(folder.resolve() / "mlflow.db").replace("%", "%25").replace("?", "%3F")
 
 
-def store_uri(given: str | None, folder: Path, base: Path) -> str:
+def store_uri(given: str | None, folder: Path, base: Path, key: str) -> str:
     if given is None:
         return own_store(folder)
     if given.startswith(_SQLITE):
-        return _SQLITE + str(base / given.removeprefix(_SQLITE))
+        path = base / given.removeprefix(_SQLITE)
+        refuse_within_upload(path, f"{key} {given}", "Give a server, or a full path on the head.")
+        return _SQLITE + str(path)
     if "://" not in given and not given.startswith("databricks"):
-        raise InputError(f"tracking.uri: {given} is not a URI. Give http://HOST:PORT or sqlite:///FILE.")
+        raise InputError(f"{key}: {given} is not a URI. Give http://HOST:PORT or sqlite:///FILE.")
     return given
 
 
-def artifact_root(uri: str, folder: Path) -> str | None:
+def artifact_root(uri: str, folder: Path, remote: str | None = None) -> str | None:
     """A server keeps artifacts itself. With a bare database MLflow would put them in ./mlruns."""
     if uri.startswith(("http", "databricks")):
         return None
+    if remote and not uri.startswith(_SQLITE):
+        return f"{remote}/mlartifacts"
     beside = Path(unquote(uri.removeprefix(_SQLITE))).parent if uri.startswith(_SQLITE) else folder.resolve()
     return (beside / "mlartifacts").as_uri()
 
 
-def without_secrets(text: str) -> str:
-    return re.sub(r"://[^/@\s]*@", "://***@", text)
+def public_uri(uri: str) -> str:
+    """What may be stored of it: no user, password or options."""
+    return uri if uri.startswith(_SQLITE) else re.sub(r"://[^/]*@", "://", uri).partition("?")[0]
 
 
 def client_for(uri: str) -> Any:
@@ -65,13 +71,12 @@ def describe_failure(error: Exception) -> str:
     return found[0] if found else without_secrets(text)[:300]
 
 
-def check_store(uri: str) -> None:
+def check_store(uri: str, key: str, remedy: str) -> None:
     try:
         client_for(uri).search_experiments(max_results=1)
     except Exception as error:  # each kind of store has errors of its own
         raise InputError(
-            f"tracking.uri: {without_secrets(uri)} cannot be used: {describe_failure(error)}. "
-            "Mend it, or set tracking.uri=null to track in the sweep's folder."
+            f"{key} {without_secrets(uri)} cannot be used: {describe_failure(error)}. {remedy}"
         ) from error
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from sweeps.folder import writer_lock
 from sweeps.prepared import load_prepared
 from sweeps.results import load_results
+from sweeps.storage import Storage, open_storage, writer_lock
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import QUIET, client_for, follow_move, own_store
 from sweeps.tracking.view import runs_link
@@ -24,16 +24,17 @@ from trainables.errors import InputError, SweepError
 _START_SECONDS = 180
 
 
-def _filled_store(folder: Path) -> str:
+def _filled_store(storage: Storage) -> str:
     """The experiment's id in the folder's own store, which is first brought up to date."""
+    folder = storage.folder
     prepared, uri = load_prepared(folder), own_store(folder)
     try:
         with writer_lock(folder).acquire(blocking=False):
             results = load_results(folder)
-            if results.status == "running":  # its writer is gone, since we hold the lock
+            if results.status == "running" and not storage.uri:  # its writer is gone, since we hold the lock
                 results.status = "stopped"
             follow_move(folder)
-            mirror = Mirror(uri, prepared, folder)
+            mirror = Mirror(uri, prepared, storage)
             mirror.update(results)
             return mirror.experiment_id
     except Timeout:
@@ -56,10 +57,11 @@ def _free_port(wanted: int | None) -> int:
 
 
 @contextlib.contextmanager
-def serving(folder: Path, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+def serving(where: str | Path, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """The link to open, once the server answers, and the server."""
     port = _free_port(port)
-    experiment_id = _filled_store(folder)
+    storage = open_storage(where).to_read()  # SQLite cannot live on S3, so it is beside the local copy
+    folder, experiment_id = storage.folder, _filled_store(storage)
     address, log_path = f"http://127.0.0.1:{port}", folder / "ui.log"
     command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", own_store(folder)]
     # One worker and no job runners: MLflow's defaults start 16 processes and take 2.5 GB.

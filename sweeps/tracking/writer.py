@@ -1,30 +1,48 @@
 """The one writer to MLflow: a thread beside the sweep, so that training never waits for the store."""
 
+import contextlib
 import threading
 import traceback
 
 from sweeps.ledger import Ledger
-from sweeps.results import load_results
+from sweeps.results import Results, load_results
 from sweeps.tracking.mirror import Mirror
-from sweeps.tracking.store import describe_failure, without_secrets
+from sweeps.tracking.store import describe_failure, own_store, public_uri
+from trainables.redaction import without_secrets
 
 _ROUND_SECONDS = 3.0
+_BEHIND = "MLflow is behind"
+
+
+def note_caught_up(results: Results, mirror: Mirror) -> None:
+    for warning in [warning for warning in results.warnings if warning.startswith(_BEHIND)]:
+        results.warnings.remove(warning)
+    run_ids = mirror.run_ids
+    results.mlflow_experiment_id, results.mlflow_run_id = mirror.experiment_id, run_ids.get("")
+    for trial in results.trials:
+        trial.mlflow_run_id = run_ids.get(trial.id)
 
 
 class Writer:
-    def __init__(self, ledger: Ledger, uri: str) -> None:
+    """Without a `uri` it writes nothing."""
+
+    def __init__(self, ledger: Ledger, uri: str | None) -> None:
         self._ledger, self._uri = ledger, uri
+        ledger.results.tracking_uri = public_uri(uri) if uri and uri != own_store(ledger.folder) else None
         self._mirror: Mirror | None = None
-        self._warning: str | None = None
-        self._ending = threading.Event()
+        self._ending, self._wanted = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_up, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
+    def hurry(self) -> None:
+        self._wanted.set()
+
     def finish(self) -> None:
         """The last round, with the artifacts."""
         self._ending.set()
+        self.hurry()
         if self._thread.is_alive():
             self._thread.join()
         self._round(last=True)
@@ -33,32 +51,26 @@ class Writer:
     def _keep_up(self) -> None:
         while not self._ending.is_set():
             self._round(last=False)
-            self._ending.wait(_ROUND_SECONDS)
+            self._wanted.wait(_ROUND_SECONDS)
+            self._wanted.clear()
 
     def _round(self, *, last: bool) -> None:
+        if self._uri is None:
+            return
         ledger = self._ledger
         try:
-            self._mirror = self._mirror or Mirror(self._uri, ledger.prepared, ledger.folder)
+            self._mirror = self._mirror or Mirror(self._uri, ledger.prepared, ledger.storage)
             # From the file, not from the object that the sweep is changing.
-            results = load_results(ledger.folder)
-            if last or results.status == "running":
-                self._mirror.update(results)
+            self._mirror.update(load_results(ledger.folder), artifacts=last)
         except Exception as error:  # each kind of store has errors of its own
             # A call may have taken effect before it failed, so ask the store again next time.
             self._mirror = None
-            if self._warning is None:
-                print(without_secrets(traceback.format_exc()))
-                self._warning = (
-                    f"MLflow at {without_secrets(self._uri)} is behind ({describe_failure(error)}). "
-                    "It catches up when it answers again, or when the same command is run later."
+            if not any(warning.startswith(_BEHIND) for warning in ledger.results.warnings):
+                ledger.warn(
+                    f"{_BEHIND}: {without_secrets(self._uri)} gave {describe_failure(error)}. "
+                    "It catches up when it answers again, or later with sweepwright sync."
                 )
-                ledger.warn(self._warning)
+                with contextlib.suppress(OSError):  # the log's disk may be the one that is full
+                    print(without_secrets(traceback.format_exc()))
             return
-        if self._warning:
-            ledger.results.warnings.remove(self._warning)
-            self._warning = None
-        run_ids = self._mirror.run_ids
-        ledger.results.mlflow_experiment_id = self._mirror.experiment_id
-        ledger.results.mlflow_run_id = run_ids.get("")
-        for trial in ledger.results.trials:
-            trial.mlflow_run_id = run_ids.get(trial.id)
+        note_caught_up(ledger.results, self._mirror)

@@ -1,13 +1,16 @@
-"""A sweep that is stopped, killed or loses a worker, and goes on."""
+"""A sweep that is stopped or killed, and goes on."""
 
+import contextlib
 import signal
 
 import mlflow
+import psutil
 import pytest
 
 import sweeps
-from sweeps.folder import claimed
+from sweeps.storage import Storage
 from tests.commands import alive, curve, family, results_in, start, sweepwright, wait_until, write_sweep
+from tests.tiny import save_faulty_model
 
 STEPS = 120
 
@@ -33,7 +36,7 @@ def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_mo
 
     first = start("run", file, cwd=tmp_path)
     stopped_trial, *_ = wait_until(midway, first)
-    with pytest.raises(sweeps.InputError, match="Another sweepwright is running"), claimed(folder):
+    with pytest.raises(sweeps.InputError, match="Another sweepwright is running"), Storage(folder).claimed():
         pass
     processes = family(first)
     first.send_signal(signal.SIGTERM)
@@ -72,16 +75,46 @@ def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_mo
         assert steps == list(range(1, STEPS + 1))
 
 
-def test_a_sweep_in_which_every_worker_dies_says_so_and_exits_with_1(tiny_model, tmp_path):
-    (tmp_path / "fatal.py").write_text(
-        "import os\n\ndef grade(prediction, row):\n"
-        "    return os._exit(3) if 'SWEEPWRIGHT_USER_HOME' in os.environ else 1\n"  # in a worker only
-    )
-    file = write_sweep(
-        tmp_path, tiny_model("gpt2"), metrics=[{"function": "fatal:grade", "direction": "max"}]
-    )
-    output, errors = sweepwright("run", file, cwd=tmp_path, status=1)
-    results = results_in(tmp_path / "runs" / "tiny")
-    assert (results["status"], results["best"], results["trials"][0]["status"]) == ("failed", None, "failed")
-    assert "The worker died" in output
-    assert "Traceback" not in output + errors
+def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path):
+    model = save_faulty_model(tmp_path / "model", pause=0.03)
+    train = {"steps": 30, "batch_size": 4, "max_length": 64, "precision": "fp32", "checkpoint_every": 10}
+    search = {"trials": 3, "seeds": 2, "prune": False}
+    file = write_sweep(tmp_path, model, trust_remote_code=True, train=train, arms={"lora": {}}, search=search)
+    folder, finished = tmp_path / "runs" / "tiny", {}
+
+    def trials(stage, status):
+        return [t for t in results_in(folder)["trials"] if (t["stage"], t["status"]) == (stage, status)]
+
+    moments = [
+        (signal.SIGKILL, (folder / "sweep.json").exists),
+        (signal.SIGKILL, (folder / "mlflow.db").exists),  # while MLflow makes its tables
+        (signal.SIGINT, lambda: trials("search", "finished")),
+        (signal.SIGKILL, lambda: trials("confirm", "running")),
+        (signal.SIGKILL, lambda: results_in(folder).get("status") == "finished"),  # before the artifacts
+    ]
+    for number, moment in moments:
+        driver = start("run", file, "resources.at_once=1", cwd=tmp_path)
+        wait_until(moment, driver)
+        processes = family(driver)
+        driver.send_signal(number)
+        for process in processes if number == signal.SIGKILL else []:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "sweeps.conductor" in process.cmdline():
+                    process.kill()
+        driver.communicate(timeout=120)
+        assert driver.returncode == (1 if number == signal.SIGINT else -9)
+        wait_until(lambda left=processes: not alive(left), seconds=90)
+        for trial in trials("search", "finished") + trials("confirm", "finished"):
+            finished.setdefault(trial["id"], (trial["metrics"], trial["ended_at"]))
+
+    sweepwright("run", file, cwd=tmp_path)
+    results = results_in(folder)
+    assert {t["id"]: (t["metrics"], t["ended_at"]) for t in results["trials"]} == finished
+    assert sorted(finished) == ["lora-01", "lora-02", "lora-03", "lora-s1", "lora-s2"]
+    store = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    runs = store.search_runs([results["mlflow_experiment_id"]])
+    assert [run.info.status for run in runs] == ["FINISHED"] * 6
+    assert "best_model" in store.get_run(results["mlflow_run_id"]).data.tags
+    for trial in results["trials"]:
+        assert [step for step, _ in curve(folder, trial["id"])] == list(range(1, 31))
+        assert len(store.get_metric_history(trial["mlflow_run_id"], "loss")) == 30

@@ -13,6 +13,7 @@ from sweeps.dealer import Dealer
 from sweeps.folder import refuse_changes, settle
 from sweeps.ledger import Ledger
 from sweeps.preparation import prepare
+from sweeps.storage import Storage
 from sweeps.sweep_file import read_sweep
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_sweep import tiny_sweep
@@ -74,7 +75,7 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
     assert list(preparation.coverages) == ["lora"]
     assert any(note.startswith("full does not fit") for note in preparation.notes)
     prepared = settle(preparation.prepared, tmp_path)
-    ledger = Ledger(prepared, tmp_path, preparation.coverages)
+    ledger = Ledger(prepared, Storage(tmp_path), preparation.coverages)
     dealer = Dealer(ledger)
     jobs = dict(iter(dealer.deal, None))
     assert [trial.baseline for trial in ledger.results.trials] == [True, False, False]

@@ -14,6 +14,7 @@ from trainables.data.reading import Reading, Rows, bounded_lines
 from trainables.data.spec import HubSource
 from trainables.data.table_rows import table_rows
 from trainables.errors import InputError
+from trainables.remote import Remote, RemoteError
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)\b|~\$", re.IGNORECASE)
@@ -46,7 +47,7 @@ def resolve_files(source: str | HubSource, base: Path) -> list[Path] | None:
     """The files of a file, folder or glob, in order; None for a `datasets` folder or a hub data set."""
     if isinstance(source, HubSource):
         return None
-    path = base / Path(source).expanduser()
+    path = _from_s3(source) if source.startswith("s3://") else base / Path(source).expanduser()
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -66,6 +67,16 @@ def resolve_files(source: str | HubSource, base: Path) -> list[Path] | None:
         f"no such file or folder: {path}. A path is relative to the sweep file, "
         "and a hub data set can be written as {hub: NAME}."
     )
+
+
+def _from_s3(uri: str) -> Path:
+    try:
+        path = Remote(uri).mirrored()
+    except RemoteError as error:
+        raise InputError(str(error)) from None
+    if not path.exists():
+        raise InputError(f"{uri} holds nothing. Give a file or a folder; S3 takes no patterns.")
+    return path
 
 
 def _data_files(folder: Path) -> list[Path]:

@@ -1,89 +1,113 @@
-"""The train runner: each trial is a run of Ray Train's `TorchTrainer`, driven from a Tune actor.
+"""The train runner: a Tune actor that hands trial after trial to the workers of Ray Train's `TorchTrainer`.
 
-Records pass through a queue in lockstep, not through `ray.train.report`, which is polled every two seconds
-and would set the loop's pace. A pruned trial is asked to stop rather than killed, so Train releases its
-workers' resources.
+Starting a Train run takes longer than many a trial, so one lasts until a worker fails or has nothing to do.
+A pruned trial's workers are not killed, which can leave their placement group held: they take the next job.
 """
 
 import tempfile
+import threading
 import uuid
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from typing import Any
 
 from ray import train, tune
-from ray.util.queue import Empty, Queue
+from ray.train.backend import Backend, BackendConfig
 
-from trainables.job import Job
-from trainables.runners.worker import enter_worker
+from trainables.job import Record
+from trainables.runners.mailbox import END, GO_ON, Mailbox, open_queues
+from trainables.runners.train_worker import breaks_team, serve
+from trainables.runners.worker import death_record
 
-
-def _train_loop(config: dict[str, Any]) -> None:
-    enter_worker()
-    from trainables.loop import run_trial
-
-    with closing(run_trial(Job.model_validate_json(config["job"]))) as records:
-        for record in records:
-            config["records"].put(record.model_dump_json())
-            if record.status != "running" or not config["go_on"].get():
-                return
+_STEP_SECONDS = 0.5  # Tune can stop an actor only between its steps
+_LEAVING_SECONDS = 30
 
 
-def _fit(config: dict[str, Any], resources: dict[str, float]) -> None:
-    from ray.train.backend import Backend
-    from ray.train.torch import TorchConfig, TorchTrainer
+class _SharedDevices(Backend):  # type: ignore[misc]
+    share_cuda_visible_devices = True  # NCCL links the GPUs of a node only if it sees them
 
-    class OneWorker(TorchConfig):  # type: ignore[misc]
-        """One worker needs no process group, whose store would listen on every interface."""
 
-        backend_cls = Backend
+class _OwnGroup(BackendConfig):  # type: ignore[misc]
+    """The workers make their own process group. Unlike `TorchConfig`, this spares the controller torch."""
 
-    with tempfile.TemporaryDirectory() as storage:
-        TorchTrainer(
-            _train_loop,
-            train_loop_config=config,
-            torch_config=OneWorker(),
-            scaling_config=train.ScalingConfig(
-                num_workers=1, use_gpu="GPU" in resources, resources_per_worker=resources
-            ),
-            run_config=train.RunConfig(name=uuid.uuid4().hex, storage_path=storage),
-        ).fit()
+    backend = None
+    backend_cls = _SharedDevices
+
+
+class _TrainRun(threading.Thread):
+    def __init__(self, queues: Any, workers: int, resources: dict[str, float]) -> None:
+        super().__init__(daemon=True, name=uuid.uuid4().hex)
+        self.orders = Mailbox(queues, f"{self.name}/orders")
+        self.records = Mailbox(queues, f"{self.name}/records")
+        self.error: Exception | None = None
+        self._scaling = train.ScalingConfig(
+            num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources
+        )
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self._fit()
+        except Exception as error:
+            self.error = error
+
+    def _fit(self) -> None:
+        from ray.train.torch import TorchTrainer
+
+        class Trainer(TorchTrainer):  # type: ignore[misc]
+            def _create_default_callbacks(self) -> list[Any]:
+                # That process needs Ray's dashboard. Without one it cleans nothing, and complains for ever.
+                usual = super()._create_default_callbacks()
+                return [one for one in usual if type(one).__name__ != "PlacementGroupCleanerCallback"]
+
+        with tempfile.TemporaryDirectory() as storage:
+            Trainer(
+                serve,
+                train_loop_config={"orders": self.orders, "records": self.records},
+                torch_config=_OwnGroup(),
+                scaling_config=self._scaling,
+                run_config=train.RunConfig(name=self.name, storage_path=storage),
+            ).fit()
 
 
 class TrainRunner(tune.Trainable):  # type: ignore[misc]
     """Holds no CPU itself: on a small cluster its workers would otherwise wait for it for ever."""
 
     def setup(self, config: dict[str, Any]) -> None:
-        self._records = Queue(actor_options={"num_cpus": 0})
-        self._go_on = Queue(actor_options={"num_cpus": 0})
-        self._thread = ThreadPoolExecutor(max_workers=1)
-        self._start(config)
+        self._queues = open_queues()
+        self._runs: list[_TrainRun] = []
+        self._start(config, fresh=True)
 
-    def _start(self, config: dict[str, Any]) -> None:
-        loop_config = {"job": config["job"], "records": self._records, "go_on": self._go_on}
-        self._fitting = self._thread.submit(_fit, loop_config, config["worker_resources"])
-        self._worker_waits = False
+    def _start(self, config: dict[str, Any], *, fresh: bool) -> None:
+        if fresh:
+            self._runs = [run for run in self._runs if run.is_alive()]
+            self._runs.append(_TrainRun(self._queues, config["workers"], config["worker_resources"]))
+        self._runs[-1].orders.put(config["job"])
+        self._config = config
+        self._last: Record | None = None
+        self._workers_wait = False
 
     def step(self) -> dict[str, Any]:
-        if self._worker_waits:
-            self._go_on.put(True)
-        while True:
-            ended = self._fitting.done()
-            try:
-                record = self._records.get(timeout=0.5)
-            except Empty:
-                if ended:
-                    raise self._fitting.exception() or RuntimeError("The worker left no result.") from None
-            else:
-                self._worker_waits = True
-                return {"record": record}
-
-    def cleanup(self) -> None:
-        self._go_on.put(False)
-        self._fitting.exception()
-        self._go_on.get_nowait_batch(self._go_on.size())
+        run = self._runs[-1]
+        if self._workers_wait:
+            run.orders.put(GO_ON)
+        ended = not run.is_alive()
+        record = run.records.get(_STEP_SECONDS)
+        self._workers_wait = record is not None
+        if record is None and ended and run.error is None and self._last is None:
+            self._start(self._config, fresh=True)  # the workers had left for want of a job
+        elif record is None and ended:
+            record = death_record(run.error).model_dump_json()
+        if record is not None:
+            self._last = Record.model_validate_json(record)
+        return {"record": record}
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.cleanup()
-        self._start(new_config)
+        broken = self._last is not None and breaks_team(self._last, new_config["workers"])
+        self._start(new_config, fresh=broken or not self._runs[-1].is_alive())
         return True
+
+    def cleanup(self) -> None:
+        self._runs[-1].orders.put(END)
+        # In the middle of a trial it is the sweep that stops, and Ray frees everything with it.
+        if self._last and (self._last.status != "running" or self._last.rung is not None):
+            for run in self._runs:
+                run.join(_LEAVING_SECONDS)

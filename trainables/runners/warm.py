@@ -1,6 +1,5 @@
 """The warm runner: a Tune actor that runs trial after trial, keeping its imports and one frozen base."""
 
-import gc
 from typing import Any
 
 from ray import tune
@@ -12,18 +11,16 @@ from trainables.runners.worker import enter_worker
 class WarmRunner(tune.Trainable):  # type: ignore[misc]
     def setup(self, config: dict[str, Any]) -> None:
         enter_worker()
-        # torch is loaded in the worker, never in the driver.
-        from trainables.learner import Shelf, import_peft
+        from trainables.learner import Shelf
 
-        import_peft()
-        gc.freeze()  # each trial collects garbage, and need not walk the libraries to do it
         self._shelf = Shelf()
         self._start(config)
 
     def _start(self, config: dict[str, Any]) -> None:
-        from trainables.loop import run_trial
+        from trainables.staging import run_staged
+        from trainables.team import Team
 
-        self._records = run_trial(Job.model_validate_json(config["job"]), self._shelf)
+        self._records = run_staged(Job.model_validate_json(config["job"]), self._shelf, Team())
 
     def step(self) -> dict[str, Any]:
         return {"record": next(self._records).model_dump_json()}
@@ -32,3 +29,6 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
         self._records.close()
         self._start(new_config)
         return True
+
+    def cleanup(self) -> None:
+        self._records.close()

@@ -1,0 +1,69 @@
+"""Running under `ray job submit`: knowing that we are, and what its working directory is no place for."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainables.errors import InputError
+
+_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+_MISSING = (
+    "no such file",
+    "no such sweep file",
+    "no folder",
+    "does not import",
+    "holds no data",
+    "has no weights",
+)
+
+
+def in_job() -> bool:
+    return _JOB_VARIABLE in os.environ
+
+
+def job_runtime_env() -> dict[str, Any]:
+    return json.loads(os.environ.get(_JOB_VARIABLE, "{}")).get("runtime_env") or {}
+
+
+def within_upload(path: Path) -> Path | None:
+    """`path` from the job's working directory, which each node has in a place of its own, if it is in it."""
+    if job_runtime_env().get("working_dir") and path.resolve().is_relative_to(Path.cwd().resolve()):
+        return path.resolve().relative_to(Path.cwd().resolve())
+    return None
+
+
+def refuse_within_upload(path: Path, what: str, remedy: str) -> None:
+    if within_upload(path):
+        raise InputError(f"{what} is inside the job's working directory, which Ray deletes. {remedy}")
+
+
+@contextmanager
+def explaining_missing_files() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if not job_runtime_env().get("working_dir") or not any(sign in str(error) for sign in _MISSING):
+            raise
+        raise InputError(
+            f"{error}\nIf it is on your machine, it did not arrive: ray job submit uploads only the working "
+            "directory, less what .gitignore, .rayignore and the runtime environment's excludes name. "
+            "Submit with RAY_RUNTIME_ENV_IGNORE_GITIGNORE=1, or put large data on S3 or a shared folder."
+        ) from error
+
+
+def runtime_env() -> dict[str, Any]:
+    """For submitting a folder of one's own: the installed Sweepwright goes along as modules."""
+    import search_spaces
+    import sweeps
+    import trainables
+
+    return {
+        "py_modules": [
+            str(Path(str(module.__file__)).parent) for module in (search_spaces, sweeps, trainables)
+        ],
+        "excludes": ["/runs/", "/mlruns/", ".venv/", ".git/", "__pycache__/"],
+        "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "60"},  # by default, ray job stop kills after 3 seconds
+    }

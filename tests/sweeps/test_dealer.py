@@ -1,0 +1,68 @@
+"""The dealer and the real loop, with the time limit, and no Ray between them."""
+
+import time
+
+import pytest
+
+from sweeps.dealer import Dealer
+from sweeps.folder import settle
+from sweeps.ledger import Ledger
+from sweeps.preparation import prepare
+from sweeps.storage import Storage
+from sweeps.sweep_file import read_sweep
+from tests.commands import curve
+from tests.tiny_sweep import tiny_sweep
+from trainables.errors import InputError
+from trainables.loop import run_trial
+
+
+def ledger_in(folder, content):
+    folder.mkdir(exist_ok=True)
+    preparation, storage = prepare(read_sweep(content)), Storage(folder)
+    return Ledger(settle(preparation.prepared, storage), storage, preparation.coverages)
+
+
+def play(dealer, key, job):
+    for record in run_trial(job):
+        if not dealer.take(key, record):
+            return
+
+
+def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_model, tmp_path, monkeypatch):
+    content = tiny_sweep(tiny_model("gpt2"), rank=4) | {"search": {"seeds": 0}}
+    ledger, deadline = ledger_in(tmp_path / "cut", content), time.time() + 1000
+    dealer = Dealer(ledger, deadline)
+    play(dealer, *dealer.deal())
+    key, job = dealer.deal()
+    with monkeypatch.context() as later:
+        later.setattr(time, "time", lambda: deadline + 1)
+        play(dealer, key, job)
+        assert (dealer.deal(), dealer.must_halt, dealer.is_done) == (None, True, False)
+    (trial,) = ledger.results.trials
+    assert (ledger.results.halted_by, trial.status, trial.steps, trial.retries) == (
+        "time_limit",
+        "running",
+        1,
+        [],
+    )
+
+    for folder in ("cut", "whole"):
+        ledger = ledger_in(tmp_path / folder, content)
+        ledger.reopen()
+        dealer, starts = Dealer(ledger), []
+        while dealt := dealer.deal():
+            starts.append(dealt[1].resume_from and dealt[1].resume_from.name)
+            play(dealer, *dealt)
+        assert starts == (["step-00000001.pt"] if folder == "cut" else [None, None])
+    assert curve(tmp_path / "cut", key) == curve(tmp_path / "whole", key)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90m", 5400), ("1d12h", 129600), ("1.5 h", 5400), ("45", 45)])
+def test_a_time_limit_is_read_with_its_units(text, seconds):
+    assert read_sweep("quickstart", [f"search.time_limit={text}"]).sweep.search.time_limit == seconds
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-5m", "2 months", "5ms"])
+def test_a_time_limit_that_is_no_length_of_time_is_refused(text):
+    with pytest.raises(InputError, match="time_limit"):
+        read_sweep("quickstart", [f"search.time_limit={text}"])

@@ -1,0 +1,119 @@
+"""Two workers on gloo, under DDP or FSDP, compute what one does."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.jobs import finish, make_job
+from trainables.checkpoints import checkpoint_path
+from trainables.loop import run_trial
+
+WORKER = """
+import pickle, sys
+from pathlib import Path
+from torch import distributed
+from trainables.learner import Shelf
+from trainables.loop import run_trial
+from trainables.team import Distributed
+
+folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+team, shelf, jobs = Distributed(), Shelf(), pickle.loads((folder / "jobs").read_bytes())
+records = {name: list(run_trial(job, shelf, team)) for name, job in jobs.items()}
+(folder / f"records-{rank}").write_bytes(pickle.dumps(records))
+"""
+# 48 rows in batches of 47 leave a step of one row, so one worker has none.
+CASES = {
+    "lora": ("llama", "ddp", {"method": "lora", "batch_size": 5}),
+    "lora, uneven passes": ("gpt2", "ddp", {"method": "lora", "batch_size": 5, "micro_batch_size": 2}),
+    "nf4": ("llama", "ddp", {"method": "lora", "quantization": "nf4"}),
+    "one row": ("llama", "ddp", {"method": "lora", "batch_size": 47, "steps": 3}),
+    "muon": ("llama", "ddp", {"method": "full", "optimizer": "muon", "steps": 2, "lr": 1e-4}),
+    "full": ("llama", "fsdp", {"method": "full", "batch_size": 5, "clip": 0.5, "checkpoint_every": 4}),
+    "full, tied": ("gpt2", "fsdp", {"method": "full", "batch_size": 5, "micro_batch_size": 2}),
+    "full, one row": ("qwen2", "fsdp", {"method": "full", "batch_size": 47, "steps": 3}),
+    "full, padded": ("granite", "fsdp", {"method": "full", "gradient_checkpointing": True}),
+    "full, best": ("llama", "fsdp", {"method": "full", "eval_every": 2, "end_on": "best", "lr": 0.02}),
+    "full, fp16": ("llama", "fsdp", {"method": "full", "precision": "fp16", "steps": 3}),
+}
+
+
+def losses(records):
+    points = [point for record in records for point in record.points]
+    return {point.step: point.metrics["loss"] for point in points if "loss" in point.metrics}
+
+
+def moved(job, name, **changes):
+    return job.model_copy(update={"folder": job.folder.with_name(name), **changes})
+
+
+@pytest.fixture(scope="module")
+def trained(tiny_model, tmp_path_factory):
+    """The jobs, and the records of each worker."""
+
+    def job(architecture, **settings):
+        return make_job(tiny_model(architecture), tmp_path_factory.mktemp("job"), **{"dropout": 0} | settings)
+
+    jobs = {name: job(architecture, **settings) for name, (architecture, _, settings) in CASES.items()}
+    jobs["diverging"] = job("llama", method="full", lr=1e6, clip=None)
+    for method in ("lora", "full"):
+        jobs[f"{method} with dropout"] = whole = job("gpt2", method=method, dropout=0.2, checkpoint_every=4)
+        jobs[f"{method} resumed"] = moved(whole, "resumed", resume_from=checkpoint_path(whole.folder, 4))
+    folder = tmp_path_factory.mktemp("team")
+    (folder / "jobs").write_bytes(pickle.dumps(jobs))
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(Path(__file__).parents[2])}
+    workers = [subprocess.Popen([sys.executable, "-c", WORKER, folder, r], env=environment) for r in "01"]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return jobs, [pickle.loads((folder / f"records-{rank}").read_bytes()) for rank in "01"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_workers_give_the_losses_and_weights_of_one(trained, case):
+    jobs, (records, _) = trained
+    job, last = jobs[case], records[case][-1]
+    alone, expected = finish(moved(job, "alone"))
+    assert (last.status, last.hardware["parallel"]) == ("finished", CASES[case][1]), last.error
+    close = 2e-3 if job.settings.precision == "fp16" or case == "muon" else 1e-4  # Muon rounds to bf16
+    assert losses(records[case]) == pytest.approx(expected, rel=close)
+    for name in ("eval_loss", "train_tokens", "trainable_parameters"):
+        assert last.metrics[name] == pytest.approx(alone.metrics[name], rel=close)
+    norms = [p.metrics["grad_norm"] for r in records[case] for p in r.points if "grad_norm" in p.metrics]
+    assert norms[0] == pytest.approx(first_norm(moved(job, "again")), rel=10 * close)
+    ours, theirs = (
+        load_file(next(job.folder.with_name(name).glob("model/*.safetensors"))) for name in ("trial", "alone")
+    )
+    torch.testing.assert_close(ours, theirs, atol=job.settings.lr * (5 if close > 1e-4 else 0.5), rtol=0)
+
+
+def first_norm(job):
+    """Adam hides a gradient that is wrong by a factor; its norm does not."""
+    return next(p.metrics["grad_norm"] for r in run_trial(job) for p in r.points if "grad_norm" in p.metrics)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_team_resumes_to_the_same_losses_with_dropout_on(trained, method):
+    _, (records, _) = trained
+    whole, resumed = losses(records[f"{method} with dropout"]), losses(records[f"{method} resumed"])
+    assert resumed == {step: whole[step] for step in range(5, 9)}
+
+
+def test_one_worker_goes_on_from_a_sharded_teams_checkpoint(trained):
+    jobs, (records, _) = trained
+    _, rest = finish(moved(jobs["full"], "rest", resume_from=checkpoint_path(jobs["full"].folder, 4)))
+    assert rest == pytest.approx({step: losses(records["full"])[step] for step in range(5, 9)}, rel=1e-4)
+
+
+def test_the_workers_agree_on_divergence(trained):
+    _, by_worker = trained
+    assert [records["diverging"][-1].status for records in by_worker] == ["diverged"] * 2

@@ -1,0 +1,47 @@
+"""How the train runner and its workers talk.
+
+`ray.train.report` would not do: it is polled every two seconds, which would set the loop's pace, and
+nothing can answer it.
+"""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+GO_ON, END = "go on", "end"  # any other order is a job
+
+
+class _Queues:
+    def __init__(self) -> None:
+        self._queues: dict[str, asyncio.Queue[str]] = defaultdict(asyncio.Queue)
+
+    async def put(self, name: str, item: str) -> None:
+        self._queues[name].put_nowait(item)
+
+    async def get(self, name: str, seconds: float | None) -> str | None:
+        try:
+            return await asyncio.wait_for(self._queues[name].get(), seconds)
+        except TimeoutError:
+            return None
+
+
+def open_queues() -> Any:
+    """On the caller's node, so that they outlive a worker's."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return ray.remote(_Queues).options(num_cpus=0, label_selector=here).remote()
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    queues: Any
+    name: str
+
+    def put(self, item: str) -> None:
+        ray.get(self.queues.put.remote(self.name, item))
+
+    def get(self, seconds: float | None) -> str | None:
+        item: str | None = ray.get(self.queues.get.remote(self.name, seconds))
+        return item

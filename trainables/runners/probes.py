@@ -1,0 +1,49 @@
+"""What the driver asks of a cluster's nodes before it trains on them."""
+
+import contextlib
+import socket
+import uuid
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from trainables.remote import Remote, is_uri
+from trainables.settings import Device, Precision
+
+
+def precision_here(device: Device) -> Precision:
+    from trainables.devices import native_precision
+
+    return native_precision(device)
+
+
+def reach(where: str, marker: str, server: str | None) -> tuple[str | None, bool]:
+    """What keeps this node from the storage, and whether it can connect to the tracking server."""
+    return _storage_problem(where, marker), server is None or _connects(server)
+
+
+def _storage_problem(where: str, marker: str) -> str | None:
+    """Why this node cannot read the driver's file `marker` in `where`, or write beside it."""
+    reply = f"{marker}-{uuid.uuid4().hex}"
+    try:
+        if is_uri(where):
+            remote = Remote(where)
+            if remote.read(marker) is None:
+                return "it finds another store there, without the driver's files"
+            remote.write(reply, b"")
+            remote.remove(reply)
+        elif Path(where, marker).exists():
+            Path(where, reply).touch()
+            Path(where, reply).unlink()
+        else:
+            return "it does not share that folder with the head"
+    except OSError as error:
+        return str(error)
+    return None
+
+
+def _connects(server: str) -> bool:
+    address = urlsplit(server)
+    port = address.port or (443 if address.scheme == "https" else 80)
+    with contextlib.suppress(OSError), socket.create_connection((address.hostname, port), timeout=5):
+        return True
+    return False

@@ -1,0 +1,78 @@
+"""What each Ray Train worker does: join its team, then train the jobs that come."""
+
+import os
+import socket
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING
+
+import psutil
+import ray
+
+from trainables.job import Job, Record
+from trainables.runners.mailbox import END, GO_ON, Mailbox
+from trainables.runners.worker import enter_worker
+
+if TYPE_CHECKING:
+    from trainables.team import Team
+
+# Tune may keep an idle runner for good. Its workers leave, since a trial may be waiting for their place.
+IDLE_SECONDS = 30
+
+
+def breaks_team(record: Record, workers: int) -> bool:
+    """After such a record the others may wait in a collective, or the device may be in no state to go on."""
+    if record.interrupted == "time_limit":
+        return False
+    return record.status == "failed" or (record.status == "out_of_memory" and workers > 1)
+
+
+def serve(config: dict[str, Mailbox]) -> None:
+    enter_worker()
+    from trainables.learner import Shelf
+    from trainables.staging import run_staged
+
+    orders, outbox = config["orders"], config["records"]
+    team, shelf = _join_team(), Shelf()
+    order = team.from_lead(partial(orders.get, None))
+    while order not in (None, END):
+        with closing(run_staged(Job.model_validate_json(str(order)), shelf, team)) as records:
+            for record in records:
+                broken = breaks_team(record, team.size)
+                if team.leads or broken:
+                    outbox.put(record.model_dump_json())
+                if broken:
+                    raise RuntimeError(record.error)  # Ray Train then ends the others, and frees their place
+                may_be_last = record.status != "running" or record.rung is not None
+                order = team.from_lead(partial(orders.get, IDLE_SECONDS if may_be_last else None))
+                if order != GO_ON:
+                    break
+
+
+def _join_team() -> "Team":
+    """Ray Train's own set-up would listen on every interface, and leave gloo to guess one."""
+    import torch
+    from ray.train import collective, get_context
+    from torch import distributed
+
+    from trainables.team import Distributed, Team
+
+    rank, size = get_context().get_world_rank(), get_context().get_world_size()
+    if on_gpu := bool(ray.get_gpu_ids()) and torch.cuda.is_available():
+        from ray.train.torch import get_device
+
+        torch.cuda.set_device(get_device())
+    if size == 1:
+        return Team()
+    address = ray.util.get_node_ip_address()
+    for interface, addresses in psutil.net_if_addrs().items():
+        if address in [known.address for known in addresses]:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, 0), family=family) if rank == 0 else None
+    host, port = collective.broadcast_from_rank_zero(listener and listener.getsockname()[:2])
+    descriptor = listener.detach() if listener else None
+    store = distributed.TCPStore(host, port, size, rank == 0, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=size)
+    return Distributed()

@@ -1,0 +1,88 @@
+"""A trial on a worker that shares no disk with the driver: its inputs come here, and its files go back."""
+
+import tempfile
+from collections.abc import Generator
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+from trainables.checkpoints import best_path
+from trainables.files import cache_root
+from trainables.job import Job, Record
+from trainables.learner import Shelf
+from trainables.loop import last_record, run_trial
+from trainables.model_files import find_model, has_weights
+from trainables.model_source import ModelSource
+from trainables.remote import Remote
+from trainables.team import Team
+
+
+def run_staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]:
+    """`run_trial`, where each record comes only once the files written before it are stored."""
+    record = Record()
+    try:
+        with closing(_staged(job, shelf, team)) as records:
+            for record in records:
+                yield record
+        return
+    except Exception as error:
+        failure = last_record(record, error)
+    yield failure
+
+
+def _staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]:
+    if job.source and job.source.revision and not has_weights(job.source.path):
+        job = job.model_copy(update={"source": _from_hub(job.source)})
+    if job.remote is None:
+        yield from run_trial(job, shelf, team)
+        return
+    remote = _remote(job.remote)
+    cache_root().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="trial-", dir=cache_root()) as scratch:
+        root = Path(scratch)
+        local = _fetched(job, remote, root)
+        stored = _versions(root)
+        with closing(run_trial(local, shelf, team)) as records:
+            for record in records:
+                if team.leads:
+                    stored = _store_changes(remote, root, stored)
+                yield record
+
+
+@cache
+def _from_hub(source: ModelSource) -> ModelSource:
+    return find_model(
+        source.name, cache_root(), revision=source.revision, trust_remote_code=source.trust_remote_code
+    )
+
+
+_remote = cache(Remote)
+
+
+def _fetched(job: Job, remote: Remote, root: Path) -> Job:
+    paths: dict[str, object] = {
+        "data_dir": remote.cached(job.data_dir.as_posix()),
+        "folder": root / job.folder,
+    }
+    if job.source and not job.source.path.is_absolute():
+        paths["source"] = job.source.model_copy(update={"path": remote.cached(job.source.path.as_posix())})
+    if job.resume_from:
+        wanted = (job.resume_from.as_posix(), best_path(job.folder).as_posix())
+        remote.download(root, job.resume_from.parent.as_posix(), wanted.__contains__)
+        paths["resume_from"] = root / job.resume_from
+    return job.model_copy(update=paths)
+
+
+def _versions(root: Path) -> dict[str, int]:
+    files = (path for path in root.rglob("*") if path.is_file())
+    return {path.relative_to(root).as_posix(): path.stat().st_mtime_ns for path in files}
+
+
+def _store_changes(remote: Remote, root: Path, stored: dict[str, int]) -> dict[str, int]:
+    now = _versions(root)
+    for name in sorted(now):  # best.pt before the checkpoint that relies on it
+        if now[name] != stored.get(name):
+            remote.upload(root, name)
+    for name in stored.keys() - now.keys():
+        remote.remove(name)
+    return now
