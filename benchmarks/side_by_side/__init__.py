@@ -1,0 +1,1 @@
+"""Sweepwright beside its peers: `make bench`."""

@@ -1,0 +1,58 @@
+"""A sweep of fixed settings, written out for the peers: the product's tokens, masks, order and rates.
+
+python -m benchmarks.side_by_side.peer_plan SWEEP...   (writes SWEEP's name with .plan)
+"""
+
+import json
+import sys
+from itertools import chain, zip_longest
+from pathlib import Path
+
+import numpy as np
+
+from sweeps.preparation import prepare
+from sweeps.sweep_file import read_sweep
+from trainables.batches import rows_of_step
+from trainables.examples import Example
+from trainables.host_memory import host_memory_mb
+from trainables.job import open_data
+from trainables.model_files import empty_model
+from trainables.schedules import lr_factor
+from trainables.targets import target_names
+
+# The peers' fastest split of a step, by the sweep's name. A packed pass pays for attention across its rows.
+ROWS_A_PASS = {"alpaca": 2, "intents": 8}
+
+
+def labelled(example: Example) -> dict:
+    labels = np.where(example.supervised, example.ids, -100)
+    return {"input_ids": example.ids.tolist(), "labels": labels.tolist()}
+
+
+def plan_of(sweep: Path) -> dict:
+    prepared = prepare(read_sweep(sweep, ())).prepared
+    by_arm = [prepared.coverage(arm).listed for arm in prepared.sweep.arms]
+    trials = [point for point in chain(*zip_longest(*by_arm)) if point]  # the arms take turns
+    job = prepared.job(trials[-1], sweep.parent, "unused")
+    settings, data = job.settings, open_data(job.task, job.data_dir)
+    rows, steps = data.training(settings.max_length, settings.loss_on), range(1, settings.steps + 1)
+    order = [rows_of_step(step, len(rows), settings.batch_size, settings.seed) for step in steps]
+    return {
+        "model": str(job.source.path),
+        "targets": target_names(empty_model(job.source), settings.targets),
+        "rows_a_pass": ROWS_A_PASS[prepared.sweep.name],
+        "trials": trials,
+        "rates": [lr_factor(settings, step, len(steps)) for step in steps],
+        "train": [labelled(rows[row]) for row in chain(*order)],
+        "eval": [labelled(example) for example in data.scoring("eval", settings.max_length)],
+    }
+
+
+def main() -> None:
+    for sweep in map(Path, sys.argv[1:]):
+        sweep.with_suffix(".plan").write_text(json.dumps(plan_of(sweep)))
+    host_memory_mb()  # the product measures its libraries once on a machine; here that is outside the clock
+
+
+if __name__ == "__main__":
+    main()
