@@ -2,6 +2,7 @@
 
 import platform
 from contextlib import AbstractContextManager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ def device_name(device: Device) -> str:
     return _processor_fact("model name") or platform.processor() or platform.machine()
 
 
+@cache
 def _processor_fact(key: str) -> str:
     facts = Path("/proc/cpuinfo")
     lines = facts.read_text().splitlines() if facts.exists() else []

@@ -6,14 +6,15 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from trainables.batches import split_into_parts
 from trainables.devices import autocast
-from trainables.examples import HeldOut, TrialData
-from trainables.forward import PaddedForward
+from trainables.examples import Example, HeldOut, Question, TrialData
+from trainables.forward import PackedForward, PaddedForward
 from trainables.job import Job
 from trainables.learner import Learner
-from trainables.passes import generation_rows
+from trainables.passes import answer_room, generation_rows
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.metrics import score
 from trainables.scoring.spec import Metric
@@ -33,9 +34,10 @@ class Evaluator:
         self._device = torch.device(job.device)
 
     def scores(self, split: HeldOut, metrics: Sequence[Metric]) -> SplitScores:
-        scores = SplitScores(rows=self._losses(split))
+        losses, likeliest = self._losses(split)
+        scores = SplitScores(rows=losses)
         if metrics:
-            self._add_task_metrics(scores, split, metrics)
+            self._add_task_metrics(scores, split, metrics, likeliest)
         return scores
 
     def sample(self) -> str:
@@ -54,18 +56,23 @@ class Evaluator:
         finally:
             self._learner.model.train()
 
-    def _losses(self, split: HeldOut) -> dict[str, RowScores]:
+    def _losses(self, split: HeldOut) -> tuple[dict[str, RowScores], list[NDArray[np.bool_]]]:
+        """Also, for each row, which of its supervised tokens the model would have chosen itself."""
         settings = self._job.settings
         examples = self._data.scoring(split, settings.max_length)
         totals: list[float] = []
         counts: list[int] = []
+        likeliest: list[NDArray[np.bool_]] = []
         with self._inference(), self._forward.active():
             for start in range(0, len(examples), _ROWS_IN_MEMORY):
                 rows = [examples[row] for row in range(start, min(start + _ROWS_IN_MEMORY, len(examples)))]
                 parts = split_into_parts(rows, settings, self._device)
-                losses = torch.cat([self._forward.token_losses(part) for part in parts]).cpu().double()
+                found = [self._forward.token_scores(part) for part in parts]
+                losses, chosen = (torch.cat(column).cpu() for column in zip(*found, strict=True))
                 by_row = [count for part in parts for count in part.targets_by_row]
-                totals += np.add.reduceat(losses.numpy(), np.cumsum([0, *by_row[:-1]])).tolist()
+                starts = np.cumsum([0, *by_row[:-1]])
+                totals += np.add.reduceat(losses.double().numpy(), starts).tolist()
+                likeliest += np.split(chosen.numpy(), starts[1:])
                 counts += by_row
         if not math.isfinite(sum(totals)):
             raise DivergedError(f"The loss on the {split} split is {sum(totals)}.")
@@ -73,20 +80,29 @@ class Evaluator:
         return {
             "eval_loss": RowScores(totals=totals, weights=list(counts)),
             "bits_per_byte": RowScores(totals=[total / math.log(2) for total in totals], weights=sizes),
-        }
+        }, likeliest
 
-    def _add_task_metrics(self, scores: SplitScores, split: HeldOut, metrics: Sequence[Metric]) -> None:
+    def _add_task_metrics(
+        self,
+        scores: SplitScores,
+        split: HeldOut,
+        metrics: Sequence[Metric],
+        likeliest: list[NDArray[np.bool_]],
+    ) -> None:
         job, learner = self._job, self._learner
         questions = list(self._data.questions(split))
+        examples = self._data.scoring(split, job.settings.max_length)
+        begun = [_known_answer(*row) for row in zip(questions, examples, likeliest, strict=True)]
         with self._inference():
             answers = generate(
                 learner.model,
                 learner.tokenizer,
                 [question.prompt_ids for question in questions],
                 self._data.stop_ids,
-                # By default, room for the longest reference and a little more.
-                job.max_new_tokens or int(1.25 * max(scores.rows["eval_loss"].weights)) + 1,
+                job.max_new_tokens or answer_room(max(scores.rows["eval_loss"].weights)),
                 batch_size=generation_rows(job.settings),
+                begun=begun,
+                reader=self._forward.cache_of if isinstance(self._forward, PackedForward) else None,
             )
         found = {metric.name: score(metric, answers, questions, job.import_from) for metric in metrics}
         for name, values in found.items():
@@ -103,6 +119,17 @@ class Evaluator:
             )
             for row, (question, answer) in enumerate(zip(questions, answers, strict=True))
         ]
+
+
+def _known_answer(question: Question, example: Example, likeliest: NDArray[np.bool_]) -> list[int]:
+    """Greedy decoding follows the reference for as long as each of its tokens was the likeliest."""
+    start = len(question.prompt_ids)
+    if example.ids[:start].tolist() != question.prompt_ids:
+        return []  # the loss was taken on a shortened prompt
+    follows = np.zeros(len(example.ids) + 1, dtype=bool)
+    follows[np.flatnonzero(example.supervised)] = likeliest
+    known: list[int] = example.ids[start : start + follows[start:].argmin()].tolist()
+    return known
 
 
 def summary(scores: SplitScores, split: HeldOut) -> dict[str, float]:

@@ -5,7 +5,7 @@
 
 from typing import NamedTuple
 
-from trainables.passes import CHUNK_LOGITS, SHORT_ROW, generation_rows
+from trainables.passes import QUERY_TILE, SHORT_ROW, chunk_logits, generation_rows
 from trainables.settings import Device, Settings
 from trainables.workload import Workload
 
@@ -77,17 +77,22 @@ def _saved_per_token(work: Workload, device: Device) -> float:
     settings, model, size = work.settings, work.model, _bytes(work.settings)
     full, gated = settings.method == "full", any("gate" in name for name in model.matrices)
     stream = 4 if full else size
-    # An RMS norm is several operations: it keeps its input in fp32 and, if it learns, its output.
-    norms = 2 * model.width * (4 + 4 * full if gated else stream)
-    exact = 4 if device == "cpu" and work.mean_length <= SHORT_ROW else size
+    # Where we have no stand-in, an RMS norm keeps its input in fp32 and, if it learns, its output.
+    stock = gated and not model.packed
+    norms = 2 * model.width * (4 + 4 * full if stock else stream)
+    drops = bool(model.attention_dropout if settings.dropout is None else settings.dropout)
     key_value_heads = model.key_value_heads if device == "cpu" else model.heads
-    attention: float = 2 * (model.heads + key_value_heads) * model.head_size * exact
-    if model.attention_dropout if settings.dropout is None else settings.dropout:
+    attention: float = 2 * (model.heads + key_value_heads) * model.head_size * size
+    keys = work.mean_square_length / work.mean_length  # in the row of the average token
+    if drops:
         attention += 2 * model.width * size
-        if device != "cuda":  # no fused kernel has dropout there: weights, mask and product, for each pair
-            attention += 3 * 4 * model.heads * work.mean_square_length / work.mean_length
+    if device == "cpu" and model.packed and (drops or work.mean_length <= SHORT_ROW):
+        # Each tile's weights, and their noise.
+        attention += 4 * (1 + drops) * model.heads * min(keys, (keys + QUERY_TILE) / 2)
+    elif drops and device != "cuda":  # no fused kernel has dropout there: weights, mask and product
+        attention += 3 * 4 * model.heads * keys
     widest = max((m.inputs for m in model.matrices.values()), default=0)
-    block = norms + attention + (3 if gated else 1) * widest * size + _trained_inputs(work) / model.layers
+    block = norms + attention + (1 + gated + stock) * widest * size + _trained_inputs(work) / model.layers
     if settings.gradient_checkpointing:
         return model.layers * model.width * stream + 2 * block
     return (model.layers + 1) * block
@@ -124,14 +129,16 @@ def _scratch(work: Workload, device: Device, tokens: float) -> float:
     full, head = settings.method == "full", model.vocabulary * model.width
     targets = tokens * work.target_share * model.vocabulary
     if model.packed:
-        chunk = min(targets, CHUNK_LOGITS[device] * (4 if full else 1))
+        chunk = min(targets, chunk_logits(device, full))
         logits = chunk * (2 * size if device == "cpu" else size + 8)
     else:
         logits = 2 * size * tokens * model.vocabulary + 12 * targets
     largest = max((m.inputs * m.outputs for m in model.matrices.values()), default=0)
     unpacked = 8 * (settings.quantization != "none") + 12 * (settings.method == "dora")
-    # A head that learns has a second gradient, until that is added to the first.
-    return logits + unpacked * largest + 4 * head * full
+    # A head that learns has a second gradient, until that is added to the first. In a step of one pass on the
+    # CPU's packed path, only its 16-bit copy is made.
+    once = device == "cpu" and model.packed and tokens >= work.batch_rows * work.mean_length
+    return logits + unpacked * largest + (2 * (size == 2) if once else 4) * head * full
 
 
 def _generating(work: Workload) -> float:

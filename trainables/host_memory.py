@@ -32,12 +32,17 @@ def status_mb(name: str) -> float:
     return int(STATUS.read_text().partition(f"{name}:")[2].split()[0]) / 1024
 
 
-def host_memory_mb() -> float:
-    """Call with the libraries imported and no model loaded. Zero where the system does not tell."""
-    if not STATUS.exists() or "RssAnon:" not in STATUS.read_text():
+def anonymous_mb() -> float:
+    """Resident memory that no file backs. Zero where the system does not tell."""
+    return status_mb("RssAnon") if STATUS.exists() and "RssAnon:" in STATUS.read_text() else 0.0
+
+
+def host_memory_mb(kept_mb: float = 0.0) -> float:
+    """Call with the libraries imported and no model loaded. `kept_mb` is the coming trial's own."""
+    if not anonymous_mb():
         return 0.0
     (first_anonymous, first_mapped), (anonymous, mapped) = _at_first_trial(), _libraries_alone()
-    now = status_mb("RssAnon")
+    now = anonymous_mb() - kept_mb
     reused = min(max(now - first_anonymous, 0), _REUSED_MB)
     # Mapped pages that came later are library code that trials have touched, and that this one needs too.
     return max(0.0, now - reused - anonymous + first_mapped - mapped)

@@ -1,6 +1,7 @@
 """The model of one trial: a base, the method applied to it, and how it is saved."""
 
 import json
+import shutil
 import tempfile
 import warnings
 from functools import cached_property
@@ -14,7 +15,7 @@ from trainables.architectures import model_config
 from trainables.devices import DTYPES
 from trainables.examples import TrialData
 from trainables.files import new_folder
-from trainables.host_memory import host_memory_mb
+from trainables.host_memory import anonymous_mb, host_memory_mb
 from trainables.job import Job
 from trainables.memory import MIB, release_memory
 from trainables.methods import METHODS
@@ -34,11 +35,13 @@ def import_peft() -> Any:
 
 
 class Shelf:
-    """Keeps one frozen base between the trials of a warm worker."""
+    """Keeps one frozen base and one tokenizer between the trials of a warm worker."""
 
     def __init__(self) -> None:
         self._kept: tuple[object, Base] | None = None
         self.host_memory_mb = 0.0  # as it was when the process last held no model
+        self._tokenizer: tuple[object, Any] | None = None
+        self.tokenizer_mb = 0.0
 
     def take(self, key: object) -> Base | None:
         """The shelf is empty afterwards, so a base that a trial cannot use is not in its memory."""
@@ -47,6 +50,17 @@ class Shelf:
 
     def put(self, key: object, base: Base) -> None:
         self._kept = (key, base)
+
+    def tokenizer(self, data: TrialData, trusted: bool) -> Any:
+        key = (data.tokenizer_dir, data.tokenizer_fingerprint, trusted)
+        if self._tokenizer is None or self._tokenizer[0] != key:
+            self._tokenizer = None
+            release_memory(torch.device("cpu"))
+            before = anonymous_mb()
+            loaded = transformers.AutoTokenizer.from_pretrained(data.tokenizer_dir, trust_remote_code=trusted)
+            release_memory(torch.device("cpu"))
+            self._tokenizer, self.tokenizer_mb = (key, loaded), max(0.0, anonymous_mb() - before)
+        return self._tokenizer[1]
 
 
 class Learner:
@@ -79,8 +93,9 @@ class Learner:
 
     @cached_property
     def tokenizer(self) -> Any:
-        trusted = bool(self._job.source and self._job.source.trust_remote_code)
-        return transformers.AutoTokenizer.from_pretrained(self._data.tokenizer_dir, trust_remote_code=trusted)
+        return self._shelf.tokenizer(
+            self._data, bool(self._job.source and self._job.source.trust_remote_code)
+        )
 
     def _load(self) -> Base:
         job, settings = self._job, self._job.settings
@@ -91,7 +106,7 @@ class Learner:
             return base
         release_memory(device)
         if device.type == "cpu":
-            self._shelf.host_memory_mb = host_memory_mb()
+            self._shelf.host_memory_mb = host_memory_mb(self._shelf.tokenizer_mb)
         if job.source is None:
             torch.manual_seed(settings.seed)
             config = model_config(settings, len(self.tokenizer), self.tokenizer.eos_token_id)
@@ -151,7 +166,8 @@ class Learner:
                 (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
             else:
                 self.model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+            for file in self._data.tokenizer_dir.iterdir():  # transformers saved these
+                (shutil.copytree if file.is_dir() else shutil.copyfile)(file, folder / file.name)
             (folder / MODEL_NOTE).write_text(json.dumps(note, indent=1) + "\n")
 
     def shelve(self) -> None:

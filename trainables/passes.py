@@ -3,7 +3,18 @@
 from trainables.settings import Settings
 
 CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**26}
-SHORT_ROW = 384  # up to here the CPU's attention kernel is faster backward in fp32 than in bf16, often twice
+SHORT_ROW = 384  # up to here the CPU keeps a row's attention weights for the backward pass
+QUERY_TILE = 64
+
+
+def chunk_logits(device: str, head_learns: bool) -> int:
+    """Each chunk adds a whole matrix to the head's gradient, so a head that learns takes fewer chunks."""
+    return CHUNK_LOGITS[device] * (4 if head_learns else 1)
+
+
+def answer_room(longest_reference: float) -> int:
+    """Without max_new_tokens, an answer may take as many tokens as the longest reference and a few more."""
+    return int(1.25 * longest_reference) + 1
 
 
 def generation_rows(settings: Settings) -> int:

@@ -12,6 +12,7 @@ from sweeps.prepared import FROM_SCRATCH, Prepared
 from sweeps.results import Trial
 from trainables import serving
 from trainables.job import open_data
+from trainables.passes import answer_room
 from trainables.trial_files import read_scores
 
 _NAME = "model"  # so that runs:/RUN_ID/model finds it
@@ -49,7 +50,7 @@ def _serving(prepared: Prepared, trial: Trial, folder: Path) -> serving.Serving:
         base_fingerprint=prepared.model_fingerprints.get(name),
         first_id=int(data.scoring("eval", trial.settings["max_length"])[0].ids[0]),
         stop_ids=data.stop_ids,
-        max_new_tokens=prepared.sweep.max_new_tokens or int(1.25 * longest) + 1,
+        max_new_tokens=prepared.sweep.max_new_tokens or answer_room(longest),
     )
 
 

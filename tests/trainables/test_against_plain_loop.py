@@ -2,17 +2,21 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.jobs import finish, make_job, padded_batch
 from tests.tiny import SHAPES
-from trainables import attention, head_loss
+from trainables import attention, fused_lora, head_loss, layers, passes, short_attention
 from trainables.batches import Part, rows_of_step
-from trainables.forward import PACKED_ARCHITECTURES
+from trainables.examples import Example
+from trainables.forward import PACKED_ARCHITECTURES, forward_for
 from trainables.learner import Shelf, import_peft
+from trainables.prefixes import Sharing
 from trainables.run import Run
 
 CPU = torch.device("cpu")
@@ -54,7 +58,8 @@ def test_every_packed_architecture_is_among_those_tested():
 def test_loss_and_gradients_equal_a_padded_transformers_step(
     tiny_model, tmp_path, monkeypatch, architecture, method
 ):
-    monkeypatch.setitem(head_loss.CHUNK_LOGITS, "cpu", 320 * 2)  # several chunks
+    monkeypatch.setitem(passes.CHUNK_LOGITS, "cpu", 320 * 2)  # several chunks
+    monkeypatch.setattr(short_attention, "QUERY_TILE", 5)
     job = make_job(
         tiny_model(architecture), tmp_path, method=method, dropout=0, batch_size=5, micro_batch_size=3
     )
@@ -147,13 +152,175 @@ def test_the_one_call_attention_of_gpus_equals_the_row_by_row_one(options):
     torch.testing.assert_close(*found)
 
 
+def branching_rows():
+    """Rows that part late or early, repeat another with other loss, lie inside another, or stand alone."""
+    stem = list(range(10, 22))
+    texts = [[*stem, 1, 2, 3], [*stem, 1, 4], [*stem, 1, 4], stem[:7], [5, *stem], [*stem[:3], 6, 7, 8], stem]
+    starts = [1, 1, 9, 2, 4, 1, 11]
+    return [Example(np.array(ids), np.arange(len(ids)) >= at) for ids, at in zip(texts, starts, strict=True)]
+
+
+@pytest.mark.parametrize("short_row", [0, 384], ids=["long", "short"])
+@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("architecture", PACKED_ARCHITECTURES)
+def test_rows_that_begin_alike_are_computed_once_to_the_same_effect(
+    tiny_model, tmp_path, monkeypatch, architecture, method, short_row
+):
+    monkeypatch.setattr(attention, "SHORT_ROW", short_row)
+    job = make_job(tiny_model(architecture), tmp_path, method=method, dropout=0, gradient_checkpointing=True)
+    run, batch = started(job), padded_batch(branching_rows())
+    plain, part, looked_up = plain_model(job, run.weights()), Part.of(branching_rows(), CPU), []
+    output = plain(**batch)
+    output.loss.backward()
+    run.learner.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: looked_up.append(ids[0])
+    )
+
+    loss = run.backward(part, len(part.targets))
+
+    assert looked_up[0].numel() == 14 + 12 + 2
+    torch.testing.assert_close(loss, output.loss.detach())
+    found = {name: parameter.grad for name, parameter in run.learner.trainable.items()}
+    wanted = {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.requires_grad}
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-6)
+    logits = output.logits[:, :-1][batch["labels"][:, 1:] >= 0]
+    with run.forward.active():
+        losses = run.forward.token_losses(part)
+    torch.testing.assert_close(
+        losses, torch.nn.functional.cross_entropy(logits, part.targets, reduction="none")
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "noise"), [("gpt2", "dropout"), ("llama", "dropout"), ("llama", "adapter_dropout")]
+)
+def test_under_dropout_equal_rows_get_noise_of_their_own(tiny_model, tmp_path, architecture, noise):
+    run = started(make_job(tiny_model(architecture), tmp_path, **{noise: 0.3}))
+    with run.forward.active():
+        first, second = run.forward.token_losses(Part.of([run.rows[0]] * 2, CPU)).chunk(2)
+    assert not torch.allclose(first, second)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.75])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    output = layers.Dropout(rate)(torch.ones(400_001))
+    assert output.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    dropped = (output[:-1] == 0).view(-1, 4).float()  # the four values of one draw
+    expected = torch.full((4, 4), rate**2).fill_diagonal_(rate)
+    torch.testing.assert_close(dropped.T @ dropped / len(dropped), expected, atol=0.005, rtol=0)
+
+
+def test_attention_with_dropout_equals_the_formula_with_the_same_noise(monkeypatch):
+    torch.manual_seed(0)
+    noise = layers.dropout_noise(torch.empty(3, 9, 9), 0.3)
+    monkeypatch.setattr(short_attention, "dropout_noise", lambda like, rate: noise)
+    query, key, value = inputs = [torch.randn(1, 3, 9, 8, requires_grad=True) for _ in range(3)]
+    scores = query @ key.mT / 8**0.5 + torch.full((9, 9), -torch.inf).triu(1)
+    expected = ((scores.softmax(-1) * noise) @ value).transpose(1, 2)
+    rows = attention.PackedRows([9], CPU)
+    output, _ = attention.packed_attention(None, *inputs, None, packed_rows=rows, dropout=0.3)
+    torch.testing.assert_close(
+        *([x, *torch.autograd.grad(x.square().sum(), inputs)] for x in (output, expected))
+    )
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_the_variable_length_kernel_is_asked_for_the_same_attention(monkeypatch, window):
+    """The kernel needs a GPU. Here torch checks the arguments, and its documented formula stands in."""
+    kernel, calls = attention.varlen_attn, []
+
+    def formula(query, key, value, starts, key_starts, *longest, **options):
+        calls.append(
+            kernel(*(t.to("meta") for t in (query, key, value, starts, key_starts)), *longest, **options)
+        )
+        assert (starts.dtype, longest) == (torch.int32, (8, 8))
+        places, (left, right) = torch.arange(len(query)), options["window_size"]
+        row, back = torch.bucketize(places, starts, right=True), places[:, None] - places
+        visible = (row[:, None] == row) & (back >= -right) & ((back <= left) | (left < 0))
+        by_head = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(
+            *by_head, visible, scale=options["scale"], enable_gqa=options["enable_gqa"]
+        ).transpose(0, 1)
+
+    inputs = [torch.randn(1, heads, 14, 8) for heads in (4, 2, 2)]
+    options = {"packed_rows": attention.PackedRows([5, 1, 8], CPU), "sliding_window": window, "scaling": 0.7}
+    expected, _ = attention.packed_attention(None, *inputs, None, **options)
+    monkeypatch.setattr(attention, "has_varlen_kernel", lambda _: True)
+    monkeypatch.setattr(attention, "varlen_attn", formula)
+    torch.testing.assert_close(attention.packed_attention(None, *inputs, None, **options)[0], expected)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("architecture", PACKED_ARCHITECTURES)
+def test_a_pass_as_a_gpu_takes_it_reads_no_value_from_a_tensor(
+    tiny_model, tmp_path, monkeypatch, architecture
+):
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+            return operator(*args, **kwargs or {})
+
+    run = started(make_job(tiny_model(architecture), tmp_path))
+    run.learner.model.config.pad_token_id = 0
+    monkeypatch.setattr(Sharing, "of", lambda *_: None)
+    monkeypatch.setitem(attention.PackedRows.__init__.__kwdefaults__, "one_call", True)
+    (part,) = run.next_parts()
+    with Watching():
+        loss = run.backward(part, 1)
+    assert loss > 0
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "figquant"])
+def test_the_fused_adapter_on_a_quantized_base_equals_pefts(tiny_model, tmp_path, monkeypatch, quantization):
+    job = make_job(tiny_model("llama"), tmp_path, quantization=quantization)
+    run = started(job)
+    assert len(fused_lora.fusable_layers(run.learner.model)) == 14
+    fused = first_step(run)
+    monkeypatch.setattr(fused_lora, "fusable_layers", lambda _: [])
+    torch.testing.assert_close(fused, first_step(started(job)), rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_deep_copy_learns_apart_from_its_original(tiny_model, tmp_path, method):
+    run = started(make_job(tiny_model("llama"), tmp_path, method=method))
+    _, expected = first_step(run)
+    run.learner.model.zero_grad()
+    run.step = 0
+    other, (part,) = forward_for(copy.deepcopy(run.learner.model), torch.float32), run.next_parts()
+    with other.active():
+        (other.summed_loss(part) / len(part.targets)).backward()
+    torch.testing.assert_close({name: other.model.get_parameter(name).grad for name in expected}, expected)
+    assert all(parameter.grad is None for parameter in run.learner.model.parameters())
+
+
+def test_a_tie_is_not_the_likeliest_token():
+    hidden, weight = torch.tensor([[0.0], [1.0], [1.0]]), torch.tensor([[1.0], [2.0]])
+    scores = head_loss.token_scores(hidden, weight, torch.tensor([1, 1, 0]), None, torch.float32)
+    assert scores.likeliest.tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_heads_16_bit_gradient_adds_up_over_chunks_and_pieces(monkeypatch, dtype):
+    monkeypatch.setitem(passes.CHUNK_LOGITS, "cpu", 100)
+    monkeypatch.setattr(head_loss, "CACHED_WEIGHTS", 8 * 7)
+    torch.manual_seed(0)
+    inputs = [(0.5 * torch.randn(rows, 8)).requires_grad_() for rows in (20, 50)]
+    targets, counts = torch.randint(50, (20,)), torch.randint(1, 4, (20,))
+    exact = (
+        torch.nn.functional.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="none") @ counts.float()
+    )
+    found = head_loss.summed_loss(*inputs, targets, None, dtype, counts)
+    torch.testing.assert_close(*(torch.autograd.grad(x, inputs) for x in (found, exact)), atol=0.05, rtol=0)
+
+
 def test_bf16_losses_survive_logits_far_from_zero():
     torch.manual_seed(0)
     hidden, weight = torch.randn(64, 32).bfloat16(), (0.3 * torch.randn(500, 32)).bfloat16()
     hidden[:, 0], weight[:, 0] = -100, 1  # as in GPT-2
     targets = torch.randint(500, (64,))
     exact = torch.nn.functional.cross_entropy(hidden.double() @ weight.double().T, targets, reduction="none")
-    found = head_loss.token_losses(hidden, weight, targets, None, torch.bfloat16)
+    found = head_loss.token_scores(hidden, weight, targets, None, torch.bfloat16).losses
     torch.testing.assert_close(found.double(), exact, atol=0.02, rtol=0)
 
 
@@ -165,13 +332,12 @@ def test_the_heads_gradient_does_not_overflow_in_fp16():
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_flops_agree_with_torchs_own_count_of_the_linear_layers(tiny_model, tmp_path, method):
-    run = started(make_job(tiny_model("llama"), tmp_path, method=method))
-    (part,) = run.next_parts()
-    with FlopCounterMode(display=False) as counter:
+    run = started(make_job(tiny_model("llama"), tmp_path, method=method, loss_on="all"))
+    part = Part.of([run.rows[0]], CPU)  # one row with loss throughout, so that no work is saved
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         run.backward(part, 1)
-    products = sum(
-        n for op, n in counter.get_flop_counts()["Global"].items() if str(op) in ("aten.mm", "aten.addmm")
-    )
+    products = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "bmm" not in str(op))
     ours = run.flops.per_token * len(part.ids) + run.flops.per_target * len(part.targets)
     # Under a frozen embedding, autograd skips the gradient into the first block's q, k and v.
     assert ours == (products if method == "full" else pytest.approx(products, rel=0.07))

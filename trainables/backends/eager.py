@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainables.backends.backend import Backend, gradient_products, recomputing
+from trainables.fused_lora import fusable_layers, is_fused
 
 
 class Eager(Backend):
@@ -20,10 +21,16 @@ class Eager(Backend):
             for layer in model.modules()
             if isinstance(layer, nn.Linear | Conv1D)
         ]
+        self._hooks += [layer.register_forward_pre_hook(self._count_fused) for layer in fusable_layers(model)]
 
     def _count(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
         if self._counting and inputs:
             self.products += 1 if recomputing() else 1 + gradient_products(inputs[0], layer.weight)
+
+    def _count_fused(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        """It calls none of its three layers. Backward, the adapter takes 3 products and the input 2."""
+        if self._counting and is_fused(layer):
+            self.products += 3 if recomputing() else 6 + 2 * inputs[0].requires_grad
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -64,6 +64,8 @@ class FourBitLinear(QuantizedLayer, bnb.nn.Linear4bit):  # type: ignore[misc]
 
 
 class Int8Linear(QuantizedLayer, bnb.nn.Linear8bitLt):  # type: ignore[misc]
+    multiplies_dense = False  # it rounds its inputs too
+
     def __init__(
         self, stored: Stored, shape: tuple[int, int], quantization: Quantization, dtype: torch.dtype
     ) -> None:

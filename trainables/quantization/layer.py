@@ -15,6 +15,8 @@ Stored = dict[str, Tensor]
 class QuantizedLayer(ABC):
     """Mixed into a frozen `nn.Linear` built from what `quantize` stored. The caller gives it its bias."""
 
+    multiplies_dense = True  # its output is the plain product with `dequantize()`
+
     @abstractmethod
     def __init__(
         self, stored: Stored, shape: tuple[int, int], quantization: Quantization, dtype: torch.dtype

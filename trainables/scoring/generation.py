@@ -6,13 +6,16 @@ computing rows that have ended.
 
 import inspect
 import sys
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 import torch
 
 _SAMPLE_TEMPERATURE = 0.8
+
+# From rows of ids to the model's cache of them, as if they were padded on the left.
+Reader = Callable[[list[list[int]]], Any]
 
 
 def generate(
@@ -22,22 +25,34 @@ def generate(
     stop_ids: list[int],
     max_new_tokens: int,
     batch_size: int,
+    *,
+    begun: Sequence[list[int]] | None = None,
+    reader: Reader | None = None,
 ) -> list[str]:
-    """Each prompt's greedy answer, up to a stop token, `max_new_tokens` or the end of the model's context."""
-    context = _context(model)
+    """Each prompt's greedy answer, up to a stop token, `max_new_tokens` or the end of the model's context.
+
+    `begun` holds the tokens with which each answer is known to begin. `reader` reads the prompts faster.
+    """
+    context, stops = _context(model), set(stop_ids)
     if getattr(model, "_is_stateful", False):
         batch_size = 1  # a recurrent model may read padding as text
-    answers = [""] * len(prompts)
-    by_length = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
-    # Rows share a batch only if they have the same room, so that padding takes none of it.
-    for room, group in groupby(by_length, lambda row: min(max_new_tokens, context - len(prompts[row]))):
+    answers, texts, rooms = [], {}, {}
+    for row, (prompt, known) in enumerate(zip(prompts, begun or [[]] * len(prompts), strict=True)):
+        room = max(0, min(max_new_tokens, context - len(prompt)))
+        answers.append(list(takewhile(lambda token: token not in stops, known[:room])))
+        if len(answers[row]) == len(known) < room:
+            texts[row], rooms[row] = prompt + known, room - len(known)
+    by_length = sorted(texts, key=lambda row: -len(texts[row]))
+    # Rows share a batch only if the context leaves them the same room, so that padding takes none of it.
+    for _, group in groupby(by_length, lambda row: min(max_new_tokens, context - len(texts[row]))):
         rows = list(group)
         for start in range(0, len(rows), batch_size):
             batch = rows[start : start + batch_size]
-            new_ids = _greedy(model, [prompts[row] for row in batch], set(stop_ids), room)
-            for row, ids in zip(batch, new_ids, strict=True):
-                answers[row] = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    return answers
+            decoding = _Decoding(model, [texts[row] for row in batch], reader)
+            for row, ids in zip(batch, _greedy(decoding, stops, [rooms[row] for row in batch]), strict=True):
+                answers[row] += ids
+            del decoding  # and its cache, before the next is made
+    return [tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in answers]
 
 
 @torch.no_grad()
@@ -59,34 +74,35 @@ def sample_text(model: Any, tokenizer: Any, prompt_ids: list[int], new_tokens: i
     return str(tokenizer.decode(ids[start:], clean_up_tokenization_spaces=False))
 
 
-def _greedy(model: Any, prompts: list[list[int]], stop_ids: set[int], room: int) -> list[list[int]]:
-    answers: list[list[int]] = [[] for _ in prompts]
-    unfinished = answers
-    decoding = _Decoding(model, prompts)
-    for _ in range(room):
+def _greedy(decoding: "_Decoding", stop_ids: set[int], rooms: list[int]) -> list[list[int]]:
+    answers: list[list[int]] = [[] for _ in rooms]
+    unfinished = list(range(len(rooms)))
+    while unfinished:
         tokens = decoding.next_logits().argmax(-1)
         decoding.append(tokens)
-        chosen = tokens.tolist()
-        going = [place for place, token in enumerate(chosen) if token not in stop_ids]
-        if not going:
-            break
-        for place in going:
-            unfinished[place].append(chosen[place])
-        if len(going) < len(unfinished):
-            unfinished = [unfinished[place] for place in going]
+        going = []
+        for place, (row, token) in enumerate(zip(unfinished, tokens.tolist(), strict=True)):
+            if token not in stop_ids:
+                answers[row].append(token)
+                if len(answers[row]) < rooms[row]:
+                    going.append(place)
+        if 0 < len(going) < len(unfinished):
             decoding.keep(going)
+        unfinished = [unfinished[place] for place in going]
     return answers
 
 
 class _Decoding:
     """A batch of growing rows, padded on the left, and the model's cache of them."""
 
-    def __init__(self, model: Any, prompts: list[list[int]]) -> None:
+    def __init__(self, model: Any, prompts: list[list[int]], reader: Reader | None = None) -> None:
         self._model = model
         self._accepted = inspect.signature(model.forward).parameters
         # Models that bring their own code still use the older name.
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self._cache: Any = None
+        if reader and min(map(len, prompts)) > 1:
+            self._cache = reader([ids[:-1] for ids in prompts])
         width = max(map(len, prompts))
         self._ids = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=model.device)
         mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]

@@ -3,8 +3,16 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.jobs import make_job
 from tests.tiny import SHAPES, tiny_tokenizer
+from trainables.forward import PACKED_ARCHITECTURES, forward_for
+from trainables.job import open_data
+from trainables.learner import Shelf
+from trainables.loop import train
+from trainables.run import Run
+from trainables.scoring import generation
 from trainables.scoring.generation import generate, sample_text
+from trainables.scoring.spec import Metric
 
 CONTEXT = 24
 PROMPTS = [list(range(30 + length, 30 + 2 * length)) for length in (3, 1, 12, 7, 20, 7, 23, 2, 24, 30)]
@@ -57,6 +65,41 @@ def test_a_batch_gives_the_answers_of_one_row_at_a_time_without_a_cache(architec
     assert generate(model, Numbers(), PROMPTS, stop_ids, 8, batch_size=4) == expected
     assert torch.equal(torch.get_rng_state(), state)
     assert len({len(answer.split()) for answer in expected}) > 2
+
+
+@pytest.mark.parametrize("architecture", PACKED_ARCHITECTURES)
+@torch.no_grad()
+def test_known_beginnings_and_packed_prompts_change_no_answer(architecture):
+    model, stop_ids = lively_model(architecture), list(range(0, 300, 7))
+    prompts = [*PROMPTS, PROMPTS[2][:9], [*PROMPTS[2][:8], 5, 6]]
+    expected = [one_at_a_time(model, prompt, stop_ids, 8) for prompt in prompts]
+    # These run on past a stop token, and past the limit.
+    endless = [list(map(int, one_at_a_time(model, prompt, [], 10).split())) for prompt in prompts]
+    reader = forward_for(model, torch.float32).cache_of
+    for known in (0, 2, 10):
+        begun = [ids[: known + row % 2] for row, ids in enumerate(endless)]
+        assert generate(model, Numbers(), prompts, stop_ids, 8, 4, begun=begun, reader=reader) == expected
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "granite"])
+def test_a_trial_generates_only_the_answers_that_leave_the_reference(
+    tiny_model, tmp_path, monkeypatch, architecture
+):
+    job = make_job(tiny_model(architecture), tmp_path, method="full", steps=60, dropout=0)
+    run, data = Run(job, Shelf()), open_data(job.task, job.data_dir)
+    list(train(run))
+    greedy, decoded = generation._greedy, []
+    monkeypatch.setattr(generation, "_greedy", lambda *given: decoded.extend(given[2]) or greedy(*given))
+    scores = run.evaluator.scores("eval", [Metric(name="exact_match")])
+    stock = AutoModelForCausalLM.from_pretrained(job.folder / "model")
+    room = int(1.25 * max(scores.rows["eval_loss"].weights)) + 1
+    for question, found in zip(data.questions("eval"), scores.predictions, strict=True):
+        prompt = torch.tensor([question.prompt_ids])
+        ids = stock.generate(prompt, do_sample=False, max_new_tokens=room, eos_token_id=data.stop_ids)
+        assert found.prediction == run.learner.tokenizer.decode(
+            ids[0, prompt.shape[1] :], skip_special_tokens=True
+        )
+    assert len(decoded) == scores.rows["exact_match"].totals.count(0) < len(scores.predictions)
 
 
 @torch.no_grad()
