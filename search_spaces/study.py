@@ -17,10 +17,11 @@ from search_spaces.space import Pick, Point
 
 _SAMPLER_TRIES = 8
 _RANDOM_TRIES = 5000
+_GOLDEN_SECTION = 0.382
 
 
 class Study:
-    """The baseline, the method's known good setting, a few points spread over the space, then TPE.
+    """The baseline, the method's known good setting, a few steps towards the best rate, then TPE.
 
     Optuna's own start is ten random trials, which is more than most whole budgets. The study is rebuilt
     from the results on resuming, so it keeps no storage of its own.
@@ -31,6 +32,7 @@ class Study:
         self._seed = zlib.crc32(f"{seed}/{name}".encode())
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._study = optuna.create_study(study_name=name, directions=["minimize"] * objectives)
+        self._finished: list[tuple[float, Point]] = []  # with the first objective's cost
 
     def propose(self, tried: Sequence[Point]) -> Point | None:
         """Settings that can be trained and are not in `tried`, or None when there are none left."""
@@ -53,7 +55,8 @@ class Study:
         if turn == 0:
             yield good
         elif turn <= spread or not self._study.get_trials(False, [TrialState.COMPLETE]):
-            yield space.point(self._spread(turn))
+            in_cell = [point for point in tried if coverage.grid[cell].items() <= point.items()]
+            yield space.point(self._spread(turn, in_cell))
         else:
             sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=(self._seed + number) % 2**32)
             self._study.sampler = sampler
@@ -64,7 +67,7 @@ class Study:
             yield space.point(lambda _, distribution, __: distribution.at(chance.random()))
         yield from islice(coverage.corners(), _RANDOM_TRIES)
 
-    def _spread(self, turn: int) -> Pick:
+    def _spread(self, turn: int, tried: Sequence[Point]) -> Pick:
         def pick(name: str, distribution: Distribution, chosen: Point) -> Any:
             good = self._space.known_good(name, distribution, chosen)
             if distribution.is_listed:
@@ -73,12 +76,29 @@ class Study:
                 order = [value for value in distribution.values if lap or value != good]
                 random.Random(f"{self._seed}/{name}/{lap}").shuffle(order)
                 return order[place if lap else place - 1]
-            # Steps of the golden section fall into the widest gap that is left. Others get their own stride.
-            stride = 0.382 if name == "lr" else random.Random(name).uniform(0.27, 0.45)
             jitter = random.Random(f"{self._seed}/{name}/{turn}").uniform(-0.04, 0.04)
+            if name == "lr" and (share := self._beside_best_rate(distribution, chosen, tried)) is not None:
+                return distribution.at(min(max(share + jitter / 2, 0), 0.999))
+            # Steps of the golden section fall into the widest gap that is left. Others get their own stride.
+            stride = _GOLDEN_SECTION if name == "lr" else random.Random(name).uniform(0.27, 0.45)
             return distribution.at((distribution.share_of(good) + turn * stride + jitter) % 1)
 
         return pick
+
+    def _beside_best_rate(self, rates: Distribution, chosen: Point, tried: Sequence[Point]) -> float | None:
+        """A step of golden-section search, as a share of the range. None until a trial has finished.
+
+        The loss has one valley along the rate, so the best rate lies between the leader's two neighbours.
+        """
+        alike = [p for p in tried if p["method"] == chosen["method"] and p.get("lr") in rates]
+        finished = [(cost, point["lr"]) for cost, point in self._finished if point in alike]
+        if not finished:
+            return None
+        best, shares = rates.share_of(min(finished)[1]), [rates.share_of(point["lr"]) for point in alike]
+        above = min((share for share in shares if share > best), default=1) - best
+        below = best - max((share for share in shares if share < best), default=0)
+        # Known good rates are safe ones, so a near tie is settled upwards.
+        return best + _GOLDEN_SECTION * (above if above >= 0.9 * below else -below)
 
     def _sampled(self, build: Callable[[Pick], Point]) -> Point:
         trial = self._study.ask()
@@ -101,6 +121,8 @@ class Study:
 
     def learn(self, point: Point, costs: Sequence[float] | None, pruned_at: int | None = None) -> None:
         """Record an outcome, lower being better. No costs means that it blew up: a place to avoid."""
+        if costs and pruned_at is None:
+            self._finished.append((costs[0], point))
         varied = {name: d for name, d in self._space.varied(point).items() if d.kind != "grid"}
         if any(point[name] not in distribution for name, distribution in varied.items()):
             return  # a baseline outside the space

@@ -1,6 +1,6 @@
-"""Save a Llama with random weights and SmolLM2's tokenizer.
+"""Save a Llama with random weights: the tests' tiny one, or TinyLlama's shape with SmolLM2's tokenizer.
 
-python -m benchmarks.side_by_side.random_llama 1b|tiny FOLDER
+python -m benchmarks.side_by_side.random_llama tiny|1b|one-layer FOLDER
 """
 
 import sys
@@ -10,23 +10,32 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.side_by_side.workloads import SMOL
+from tests.tiny import save_tiny_model
 from trainables.files import new_folder
 
-_NAMES = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads"),
-)
-SHAPES = {"1b": (2048, 5632, 22, 32, 4), "tiny": (32, 128, 2, 2, 2)}  # the first is TinyLlama's
+
+def save_large_llama(folder: Path, layers: int) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=2048,
+        intermediate_size=5632,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def main() -> None:
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    shape = dict(zip(_NAMES, SHAPES[sys.argv[1]], strict=True))
-    torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **shape)
     with new_folder(Path(sys.argv[2])) as folder:
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        if sys.argv[1] == "tiny":
+            save_tiny_model(folder, "llama", max_position_embeddings=512)
+        else:
+            save_large_llama(folder, {"1b": 22, "one-layer": 1}[sys.argv[1]])
 
 
 if __name__ == "__main__":

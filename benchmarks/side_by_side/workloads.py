@@ -45,7 +45,10 @@ class Workloads:
 
     def many_trials(self, model: Path) -> dict:
         content = self._intents(steps=1, eval_rows=4, cpus=CORES)
-        content |= {"model": str(model), "arms": {"lora": {"method": "lora", "batch_size": 2}}}
+        content |= {
+            "model": str(model),
+            "arms": {"lora": {"method": "lora", "batch_size": 2, "max_length": 512}},
+        }
         return content | {"search": _UNPRUNED | {"trials": self.sizes.many_trials}}
 
     def alpaca(self, **changes) -> dict:

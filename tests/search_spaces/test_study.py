@@ -33,9 +33,27 @@ def test_the_baseline_comes_first_then_the_known_good_setting():
     assert all(1e-4 <= point["lr"] <= 2e-2 and point["rank"] in (4, 8, 16, 32) for point in rest)
 
 
-def test_the_first_trials_reach_both_ends_of_the_range_and_every_choice():
+@pytest.mark.parametrize("best", [2e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 1e-2])
+def test_five_trials_come_close_to_the_best_rate_wherever_it_lies(best):
+    def miss(point):
+        return abs(math.log(point["lr"] / best))
+
     for seed in range(10):
-        tried = search({"method": "lora"}, 8, seed=seed)[:5]
+        # Five rates spaced evenly over this range could be off by a factor of 1.7.
+        assert min(map(miss, search({"method": "lora"}, 8, cost=miss, seed=seed)[:5])) < math.log(1.5)
+
+
+def test_each_cell_of_a_grid_follows_its_own_best_rate():
+    def miss(point):
+        return abs(math.log(point["lr"] / {2: 3e-4, 4: 8e-3}[point["rank"]]))
+
+    tried = search({"rank": choice(2, 4, kind="grid")}, 10, cost=miss)
+    assert all(min(miss(p) for p in tried if p["rank"] == rank) < math.log(1.5) for rank in (2, 4))
+
+
+def test_until_a_trial_finishes_they_reach_both_ends_of_the_range_and_every_choice():
+    for seed in range(10):
+        tried = search({"method": "lora"}, 8, cost=lambda point: None, seed=seed)[:5]
         assert min(p["lr"] for p in tried) < 5e-4 < 5e-3 < max(p["lr"] for p in tried)
         assert {point["rank"] for point in tried} == {4, 8, 16, 32}
 
