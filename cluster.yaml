@@ -24,6 +24,8 @@ available_node_types:
       # Give a group of your own, since Ray's would open SSH to the world. It should admit all traffic
       # from itself, SSH from your address, and nothing else.
       SecurityGroupIds: &groups [sg-REPLACE]
+      # A profile that may use your bucket, start and end instances, and pass them the workers' role.
+      IamInstanceProfile: {Name: REPLACE}
       BlockDeviceMappings: &disks
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true}}
   gpu:
@@ -36,7 +38,7 @@ available_node_types:
       ImageId: *image
       SecurityGroupIds: *groups
       BlockDeviceMappings: *disks
-      # A profile that may read and write your bucket. Ray gives the head one that may.
+      # A profile that may read and write your bucket.
       IamInstanceProfile: {Name: REPLACE}
 
 file_mounts:

@@ -1,6 +1,7 @@
 """The `sweepwright` command. Each command imports what it needs, so that `--help` answers at once."""
 
 import contextlib
+import gc
 import io
 import json
 import signal
@@ -198,6 +199,14 @@ def init(
         print(f"Wrote {path}")
 
 
+@app.command("check-gpu")
+def check_gpu() -> None:
+    """Check and time the loop on this machine's GPU. It needs no Ray, MLflow or download."""
+    from trainables.gpu_check import check
+
+    raise typer.Exit(0 if check("cuda") else 1)
+
+
 @app.command("runtime-env")
 def runtime_env() -> None:
     """Print a runtime environment with which `ray job submit` takes this Sweepwright along."""
@@ -218,6 +227,9 @@ def _with_resume_value(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
+    gc.set_threshold(
+        50_000, 50
+    )  # by default, a fifth of importing torch and transformers is spent collecting
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a sweep
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-ups run

@@ -3,6 +3,7 @@
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import yaml
 
 from sweeps.placement import Node, Placement
 from sweeps.storage import Storage
-from trainables.errors import InputError
+from trainables.errors import InputError, SweepError
 from trainables.redaction import without_secrets
 from trainables.runners import probes
 from trainables.settings import Precision
@@ -74,7 +75,11 @@ class Findings:
 
 
 def check_from_workers(
-    placement: Placement, storage: Storage, tracking_uri: str | None, say: Callable[[str], None]
+    placement: Placement,
+    storage: Storage,
+    tracking_uri: str | None,
+    deadline: float | None,
+    say: Callable[[str], None],
 ) -> Findings:
     """Waits for a node that can train, then asks each such node whether it reaches the storage."""
     import ray
@@ -86,7 +91,9 @@ def check_from_workers(
         if not ray.wait([task], timeout=_PATIENCE_SECONDS)[0]:
             say(f"Waiting for {waiting_for}.")
         try:
-            return ray.get(task)
+            return ray.get(task, timeout=deadline and max(deadline - time.time(), 1))
+        except ray.exceptions.GetTimeoutError:
+            raise SweepError(f"search.time_limit passed while waiting for {waiting_for}.") from None
         except ray.exceptions.RayTaskError as error:
             raise InputError(
                 f"Sweepwright does not run on the workers: {str(error).strip().splitlines()[-1]}. "

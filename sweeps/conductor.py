@@ -1,104 +1,59 @@
 """The process that runs a prepared sweep, and is the only writer of its results.
 
 It is apart from the user's process because Ray is configured through the environment at import, prints
-from many threads and takes over signals. It stops in good order when its standard input closes, which
-happens however the user's process ends.
+from many threads and takes over signals. It is started early, and imports while the sweep is being checked.
+A line on its standard input sets it going. It stops in good order when that closes, which happens however
+the user's process ends.
 """
 
+import contextlib
+import gc
+import importlib
 import os
 import shutil
 import signal
 import sys
 import threading
-import traceback
-from contextlib import AbstractContextManager
 from pathlib import Path
 
-from sweeps.cluster import joined
-from sweeps.dealer import Dealer
-from sweeps.launch import DISK_FULL, START_VARIABLE, Start
-from sweeps.ledger import Ledger
-from sweeps.local_ray import WORKER_ENVIRONMENT, local_ray
-from sweeps.placement import Placement
-from sweeps.prepared import load_prepared
-from sweeps.ray_job import job_runtime_env
-from sweeps.results import SweepStatus
-from sweeps.storage import LOG, Storage, open_storage
-from sweeps.tracking.writer import Writer
+from sweeps.start import DISK_FULL, Start
 from trainables.files import is_disk_full
-from trainables.redaction import without_secrets
-
-
-def conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Event) -> None:
-    prepared = load_prepared(storage.folder)
-    ledger = Ledger(prepared, storage, {arm: prepared.coverage(arm) for arm in prepared.sweep.arms})
-    ledger.results.warnings[:] = prepared.left_out.values()
-    dealer = Dealer(ledger, start.deadline)
-    writer = Writer(ledger, start.tracking_uri)
-    status: SweepStatus | None = None
-
-    def stopping() -> bool:
-        if stop.is_set() and ledger.results.status == "running" and not dealer.is_done:
-            # Before Ray is shut down, because `ray job stop` may wait no more than three seconds.
-            ledger.results.status = "stopped"
-            ledger.save()
-            writer.hurry()
-        return stop.is_set() or dealer.must_halt
-
-    try:
-        if not dealer.is_done:
-            ledger.reopen()
-            with _ray(prepared.placement, scratch):
-                signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
-                from sweeps.tuning import run_on_tune
-
-                writer.start()
-                run_on_tune(dealer, prepared.placement, scratch, stopping)
-    except Exception as error:
-        status, account = "failed", without_secrets("".join(traceback.format_exception(error)))
-        if is_disk_full(RuntimeError(account)):  # Tune may have wrapped it
-            ledger.results.halted_by = "disk_full"
-        ledger.warn(f"The sweep broke off: {account.strip().splitlines()[-1].rstrip('.')}. See {LOG}.")
-        print(account, file=sys.stderr)
-    if ledger.results.halted_by == "same_failure":
-        status = "failed"
-    ledger.close(status or (None if dealer.is_done else "stopped"))
-
-    from sweeps.report.write import write_report
-
-    try:
-        write_report(storage.folder, storage.uri)
-    finally:
-        writer.finish()
-
-
-def _ray(placement: Placement, scratch: Path) -> AbstractContextManager[None]:
-    if not placement.on_cluster:
-        return local_ray(placement, scratch)
-    given = job_runtime_env().get("env_vars", {})  # Ray refuses a second value for any of these
-    return joined(runtime_env={"env_vars": {k: v for k, v in WORKER_ENVIRONMENT.items() if k not in given}})
 
 
 def main() -> None:
-    start, scratch = Start.model_validate_json(os.environ.pop(START_VARIABLE)), Path(sys.argv[1])
-    storage, stop = open_storage(start.where), threading.Event()
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # `ray job stop` signals every process of a job
+    gc.disable()  # importing makes much to walk, and no garbage
+    with contextlib.suppress(Exception):  # it fails again below, where there is a log to tell
+        importlib.import_module("sweeps.conducting")
+    gc.freeze()
+    gc.enable()
+    status, scratch = 0, Path(sys.argv[1])
+    try:
+        if line := sys.stdin.buffer.readline():
+            _run(Start.model_validate_json(line), scratch, stop)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        status = DISK_FULL  # the log may be on that disk too
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(status)  # Ray is down and every file closed; taking the libraries apart would cost seconds
+
+
+def _run(start: Start, scratch: Path, stop: threading.Event) -> None:
+    with start.log.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
 
     def watch_input(descriptor: int) -> None:
         os.read(descriptor, 1)
         stop.set()
 
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # `ray job stop` signals every process of a job
     threading.Thread(target=watch_input, args=(os.dup(0),), daemon=True).start()
-    try:
-        with storage.writing(start.claim_token):
-            conduct(start, storage, scratch, stop)
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(DISK_FULL)  # the log may be on that disk too, and Python would change the status to say so
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    from sweeps.conducting import conduct
+
+    conduct(start, scratch, stop)
 
 
 if __name__ == "__main__":

@@ -79,10 +79,15 @@ class Dealer:
         )
 
     @property
+    def has_begun(self) -> bool:
+        """Some worker is at work."""
+        return any(self._out.values())
+
+    @property
     def must_halt(self) -> bool:
         """The sweep should end now, with any trials that still run left to be resumed."""
         if self._deadline and not self._results.halted_by and not self.is_done:
-            late = time.time() - self._deadline > (GRACE_SECONDS if any(self._out.values()) else 0)
+            late = time.time() - self._deadline > (GRACE_SECONDS if self.has_begun else 0)
             if late or (not self._out and self._out_of_time):
                 self._results.halted_by = "time_limit"
         return self._results.halted_by is not None

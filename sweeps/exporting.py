@@ -1,5 +1,6 @@
 """`sweepwright export` and `sweeps.export`: a trial's model for stock libraries, checked by reloading it."""
 
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -71,6 +72,7 @@ def export(
         else:
             shutil.copytree(saved, written, dirs_exist_ok=True)
         if base and format == "adapter":
+            _name_base(written / "adapter_config.json", base.base_name)
             model = reloading.stock_adapter(written, base)
         else:
             model = reloading.stock_model(written, remote_code)
@@ -122,6 +124,13 @@ def _refuse_taken(to: Path) -> None:
         raise InputError(f"--to {to} already exists. Give a folder that is new, or empty.")
     if not (above := next(path for path in to.absolute().parents if path.exists())).is_dir():
         raise InputError(f"--to {to}: {above} is a file.")
+
+
+def _name_base(config: Path, name: str) -> None:
+    """A worker of a cluster knew a model from a folder by a path of its own."""
+    config.write_text(
+        json.dumps(json.loads(config.read_bytes()) | {"base_model_name_or_path": name}, indent=2)
+    )
 
 
 def _stop_where_training_did(generation: Any, data: TrialData, folder: Path) -> None:

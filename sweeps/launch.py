@@ -1,7 +1,6 @@
 """Starting the conductor, and following its results until it ends."""
 
 import contextlib
-import errno
 import os
 import signal
 import subprocess
@@ -11,46 +10,48 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sweeps.local_ray import ray_environment, scratch_folder
-from sweeps.placement import Placement
 from sweeps.results import Results, load_results
-from sweeps.storage import LOG
+from sweeps.start import DISK_FULL, Start
 from trainables.errors import SweepError
-from trainables.fields import Checked
 from trainables.redaction import without_secrets
 
-START_VARIABLE = "SWEEPWRIGHT_START"  # not an argument, since a tracking URI may hold a password
-DISK_FULL = errno.ENOSPC
 _POLL_SECONDS = 0.25
 
 
-class Start(Checked):
-    """What the conductor needs besides `sweep.json`, which differs from one start to the next."""
-
-    where: str
-    claim_token: str | None
-    tracking_uri: str | None
-    deadline: float | None
+@contextlib.contextmanager
+def waiting_conductor(*, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
+    """It touches nothing, and starts no Ray, before `conduct_and_follow`."""
+    with (
+        scratch_folder() as scratch,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "sweeps.conductor", scratch],
+            env=ray_environment(on_cluster=on_cluster),
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C reaches us alone, and we pass it on in order
+        ) as conductor,
+    ):
+        try:
+            yield conductor
+        finally:
+            _kill_group(conductor)
 
 
 def conduct_and_follow(
-    start: Start, folder: Path, placement: Placement, show: Callable[[Results], None]
+    conductor: subprocess.Popen[bytes], start: Start, folder: Path, show: Callable[[Results], None]
 ) -> None:
-    with scratch_folder() as scratch, (folder / LOG).open("ab") as log:
-        conductor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sweeps.conductor", scratch],
-            env=ray_environment(placement) | {START_VARIABLE: start.model_dump_json()},
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C reaches us alone, and we pass it on in order
-        )
-        try:
-            with _stopping_on_signals(conductor) as stopped:
-                _follow(conductor, folder, show)
-        finally:
-            _ask_to_stop(conductor)
-            conductor.wait()
-            _kill_group(conductor)
+    assert conductor.stdin is not None
+    start.log.touch()
+    try:
+        with _stopping_on_signals(conductor) as stopped:
+            with contextlib.suppress(BrokenPipeError):  # its status tells, below
+                conductor.stdin.write(start.model_dump_json().encode() + b"\n")
+            _follow(conductor, folder, show)
+    finally:
+        _ask_to_stop(conductor)
+        conductor.wait()
     if conductor.returncode and stopped.is_set():
         raise KeyboardInterrupt
     if conductor.returncode == DISK_FULL:
@@ -59,10 +60,10 @@ def conduct_and_follow(
             "make room, and the same command resumes the sweep."
         )
     if conductor.returncode:
-        last = without_secrets((folder / LOG).read_text(errors="replace").strip().rpartition("\n")[2])
+        last = without_secrets(start.log.read_text(errors="replace").strip().rpartition("\n")[2])
         raise SweepError(
             f"The sweep's process ended with status {conductor.returncode}: {last}\n"
-            f"See {folder / LOG}. The same command resumes the sweep."
+            f"See {start.log}. The same command resumes the sweep."
         )
 
 

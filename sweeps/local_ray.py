@@ -34,7 +34,7 @@ WORKER_ENVIRONMENT = {
 }
 
 
-def ray_environment(placement: Placement) -> dict[str, str]:
+def ray_environment(*, on_cluster: bool) -> dict[str, str]:
     """For the process that will start Ray or join it. Ray reads most of these when it is imported."""
     from huggingface_hub.constants import HF_HOME
 
@@ -44,13 +44,11 @@ def ray_environment(placement: Placement) -> dict[str, str]:
         "RAY_COLOR_PREFIX": "0",
         "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
         "TUNE_DISABLE_SIGINT_HANDLER": "1",
-        # A train runner that is killed before its workers have left can leave their resources held.
-        "TUNE_FORCE_TRIAL_CLEANUP_S": "1" if placement.runner == "warm" else "60",
         "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
         "PYTHONUNBUFFERED": "1",
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
     }
-    if placement.on_cluster:
+    if on_cluster:
         return dict(os.environ) | anywhere
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     return (inherited | anywhere) | {
@@ -59,7 +57,6 @@ def ray_environment(placement: Placement) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "HF_HUB_OFFLINE": "1",  # everything was fetched before
-        "OMP_NUM_THREADS": str(placement.threads),
         # Ray's processes get a scratch home, so pin all that is found through the real one.
         USER_HOME: str(Path.home()),
         "HF_HOME": HF_HOME,
@@ -74,7 +71,7 @@ def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
 
     # Ray asks three clouds' metadata addresses where it runs, unless this file in its home says so.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    os.environ["HOME"] = str(scratch)
+    os.environ |= {"HOME": str(scratch), "OMP_NUM_THREADS": str(placement.threads)}
     try:
         ray.init(
             address="local",

@@ -111,9 +111,9 @@ class Prepared(Checked):
         return f"models/{self.model_fingerprints[model]}" if source and not source.revision else None
 
     def source(self, model: str, folder: Path) -> ModelSource:
-        """The model where it was found or, if that is gone, the copy in the sweep's `folder`."""
+        """The copy in the sweep's `folder`, if it has one: a job's working directory does not last."""
         source, copy = self.models[model], self.model_copy_dir(model)
-        if copy and not source.path.exists() and (folder / copy).exists():
+        if copy and (folder / copy).exists():
             return source.model_copy(update={"path": (folder / copy).absolute()})
         return source
 

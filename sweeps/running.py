@@ -7,12 +7,14 @@ from pathlib import Path
 
 from sweeps.cluster import check_from_workers, surveyed
 from sweeps.folder import default_folder, earlier_sweep, refuse_changes, settle
-from sweeps.launch import Start, conduct_and_follow
+from sweeps.launch import conduct_and_follow, waiting_conductor
 from sweeps.overrides import Overrides, displaced_by
 from sweeps.preparation import prepare
+from sweeps.prepared import Prepared
 from sweeps.ray_job import explaining_missing_files, in_job
 from sweeps.results import Results, load_results
-from sweeps.storage import Storage, open_storage
+from sweeps.start import Start
+from sweeps.storage import LOG, Storage, open_storage
 from sweeps.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.progress import following
@@ -36,10 +38,12 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
     started_at = time.time()
     with explaining_missing_files():
         file = read_sweep(sweep, overrides)
+    deadline = file.sweep.search.time_limit and started_at + file.sweep.search.time_limit
     storage = open_storage(out or default_folder(file.sweep.name))
     earlier = earlier_sweep(storage)
     uri, notes = _tracking(file, storage)
-    with ExitStack() as claim:
+    with ExitStack() as stack:
+        conductor = stack.enter_context(waiting_conductor(on_cluster=in_job()))
         with surveyed() if in_job() else nullcontext() as cluster:
             with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
                 preparation = prepare(file, earlier, cluster=cluster)
@@ -47,9 +51,10 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
                     refuse_changes(earlier, preparation.prepared, storage)
                 if uri and file.sweep.tracking.uri:
                     check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
-            claim.enter_context(storage.claimed())
-            if cluster is not None:
-                found = check_from_workers(preparation.prepared.placement, storage, uri, terminal.line)
+            stack.enter_context(storage.claimed())
+            if cluster is not None and not _has_finished(earlier, file, storage):
+                placement = preparation.prepared.placement
+                found = check_from_workers(placement, storage, uri, deadline, terminal.line)
                 notes += found.notes
                 if not earlier and found.precision != preparation.prepared.native_precision:
                     preparation = prepare(file, cluster=cluster, precision=found.precision)
@@ -61,18 +66,30 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
         prepared = settle(prepared, storage)
         follow_move(storage.folder)
         show_start(terminal, preparation, storage, resumed=now is not None)
-        limit = prepared.sweep.search.time_limit
         start = Start(
             where=storage.uri or str(storage.folder.absolute()),
+            log=storage.folder.absolute() / LOG,
             claim_token=storage.claim_token,
             tracking_uri=uri,
-            deadline=limit and started_at + limit,
+            deadline=deadline,
         )
         with following(terminal, prepared, storage.folder) as show:
-            conduct_and_follow(start, storage.folder, prepared.placement, show)
+            conduct_and_follow(conductor, start, storage.folder, show)
         results = load_results(storage.folder)
         show_summary(terminal, results, storage)
     return results
+
+
+def _has_finished(earlier: Prepared | None, file: SweepFile, storage: Storage) -> bool:
+    """Then no worker is needed, and asking for one could start a machine."""
+    if not earlier or not (storage.folder / "results.json").exists():
+        return False
+    then, now = earlier.sweep.search, file.sweep.search
+    return (
+        load_results(storage.folder).status == "finished"
+        and now.trials <= then.trials
+        and now.seeds <= then.seeds
+    )
 
 
 def _tracking(file: SweepFile, storage: Storage) -> tuple[str | None, list[str]]:
@@ -83,9 +100,8 @@ def _tracking(file: SweepFile, storage: Storage) -> tuple[str | None, list[str]]
     if not given and storage.uri:
         return None, [*notes, f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."]
     typed_in_shell = file.document.origin(("tracking", "uri")) == "command line"
-    return store_uri(
-        given, storage.folder, Path.cwd() if typed_in_shell else file.base, "tracking.uri"
-    ), notes
+    base = Path.cwd() if typed_in_shell else file.base
+    return store_uri(given, storage, base, "tracking.uri"), notes
 
 
 def _shadowed_overrides(file: SweepFile) -> list[str]:

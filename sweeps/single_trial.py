@@ -25,6 +25,7 @@ from trainables.errors import InputError, suggestion
 from trainables.job import open_data
 from trainables.model_files import empty_model, find_again
 from trainables.remote import is_uri
+from trainables.scoring.metrics import check_metric
 from trainables.settings import Settings
 from trainables.targets import target_names
 
@@ -142,6 +143,7 @@ def _repeat(storage: Storage, trial_id: str | None, overrides: list[str]) -> tup
     # The threads are the original's, since sums taken in another order round differently.
     threads = min(int(original.hardware.get("threads", stored.placement.threads)), Machine.here().cores)
     content = one.sweep.model_dump(mode="json", exclude_defaults=True)
+    content["metrics"] = [metric.model_dump(mode="json") for metric in stored.sweep.metrics]
     content["resources"] = {"device": original.hardware.get("device", "auto"), "cpus": threads}
     changed = read_sweep(content, [_within_arm(override, original.arm) for override in overrides]).sweep
     if changed.resources.workers > 1:
@@ -158,6 +160,8 @@ def _repeat(storage: Storage, trial_id: str | None, overrides: list[str]) -> tup
     )
     update = {
         "sweep": changed,
+        # A job's working directory is gone, or on another machine. The user's own code may be here.
+        "base": stored.base if stored.base.is_dir() else Path.cwd(),
         "models": models,
         "data_dirs": {name: (folder / tokens).absolute() for name, tokens in stored.data_dirs.items()},
         "placement": place(changed.resources, Machine.here(), 1, 1),
@@ -169,7 +173,10 @@ def _repeat(storage: Storage, trial_id: str | None, overrides: list[str]) -> tup
         raise InputError(f"These settings cannot be trained: {error}.") from error
     point = space.point(space.known_good)
     job = prepared.job(point, folder, original.folder)
-    open_data(job.task, job.data_dir).training(job.settings.max_length, job.settings.loss_on)
+    data = open_data(job.task, job.data_dir)
+    data.training(job.settings.max_length, job.settings.loss_on)
+    for metric in job.metrics:
+        check_metric(metric, data.questions("eval"), job.import_from)
     if job.source and "targets" in point:
         target_names(empty_model(job.source), job.settings.targets)
     return prepared, Trial(id=original.id, arm=original.arm, settings=point)

@@ -4,10 +4,12 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -18,8 +20,10 @@ from trainables.errors import InputError
 from trainables.files import cache_root
 from trainables.remote import Remote, RemoteError, is_uri
 
+Value = TypeVar("Value")
 LOG = "sweep.log"
 _PUBLISH_SECONDS = 10
+_OUTAGE_SECONDS = 300
 # What the driver writes as the sweep goes. The results come last, so that they name nothing that is missing.
 _PUBLISHED = (
     "trials/*/curves.jsonl",
@@ -123,6 +127,22 @@ class RemoteStorage(Storage):
         self._lease: Lease | None = None
         self._published: dict[Path, tuple[int, int]] = {}
         self._published_at = 0.0
+        self._patience = 0.0
+        self._down_since: float | None = None
+
+    def _patiently(self, work: Callable[[], Value]) -> Value:
+        """A sweep that runs for days should outlast a short outage."""
+        while True:
+            try:
+                result = work()
+            except RemoteError:
+                self._down_since = self._down_since or time.monotonic()
+                if time.monotonic() - self._down_since >= self._patience:
+                    raise
+                time.sleep(2)
+            else:
+                self._down_since = None
+                return result
 
     def has(self, name: str) -> bool:
         return self._remote.has(name)
@@ -148,7 +168,7 @@ class RemoteStorage(Storage):
 
     def fetch(self, name: str) -> None:
         skipped = f"{name}/model/", f"{name}/checkpoints/", f"{name}/curves.jsonl", f"{name}/sample.txt"
-        self._remote.download(self.folder, name, lambda file: not file.startswith(skipped))
+        self._patiently(lambda: self._remote.download(self.folder, name, lambda f: not f.startswith(skipped)))
 
     def store(self, name: str) -> None:
         if (self.folder / name).is_file():
@@ -164,8 +184,10 @@ class RemoteStorage(Storage):
         return {path: (status.st_mtime_ns, status.st_size) for path, status in found}
 
     def publish(self, *, now: bool = True) -> None:
-        if not now and time.monotonic() - self._published_at < _PUBLISH_SECONDS:
-            return
+        if now or time.monotonic() - self._published_at > _PUBLISH_SECONDS:
+            self._patiently(self._publish)
+
+    def _publish(self) -> None:
         assert self._lease is not None
         for path, version in self._versions().items():
             if self._published.get(path) != version or path.name == "results.json":
@@ -176,13 +198,12 @@ class RemoteStorage(Storage):
 
     def remove(self, name: str) -> None:
         super().remove(name)
-        for file in self._remote.list(name):
-            self._remote.remove(file)
+        for file in self._patiently(partial(self._remote.list, name)):
+            self._patiently(partial(self._remote.remove, file))
 
     def latest_checkpoint(self, trial_folder: str) -> Path | None:
-        saved = [
-            name for name in self._remote.list(f"{trial_folder}/checkpoints") if fnmatch(name, "*/step-*.pt")
-        ]
+        files = self._patiently(partial(self._remote.list, f"{trial_folder}/checkpoints"))
+        saved = [name for name in files if fnmatch(name, "*/step-*.pt")]
         return Path(max(saved)) if saved else None
 
     @contextmanager
@@ -215,6 +236,7 @@ class RemoteStorage(Storage):
     @contextmanager
     def writing(self, claim_token: str | None) -> Iterator[None]:
         self._lease, self._published = Lease(self._remote, claim_token), self._versions()
+        self._patience = _OUTAGE_SECONDS
         with super().writing(claim_token), self._lease.kept():
             yield
 

@@ -23,9 +23,10 @@ def sync(folder: str | Path, to: str | None = None) -> str:
         given = to or results.tracking_uri
         if storage.uri and not given:
             raise InputError(f"{storage} has no store of its own. Name one with --to, or use sweepwright ui.")
-        uri = store_uri(given, storage.folder, Path.cwd(), "--to")
+        uri = store_uri(given, storage, Path.cwd(), "--to")
         follow_move(storage.folder)
-        check_store(uri, "--to" if to else "The sweep's store", "Name another with --to.")
+        if given:
+            check_store(uri, "--to" if to else "The sweep's store", "Name another with --to.")
         if results.status == "running":  # its driver is gone, since we hold the claim
             results.status = "stopped"
         try:

@@ -1,5 +1,6 @@
 """Ray Tune runs the dealer's trials. Tune's own snapshots are never restored: the results are the state."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ class _DealtSearch(Searcher):  # type: ignore[misc]
     def suggest(self, trial_id: str) -> Any:
         if dealt := self._dealer.deal():
             return {"key": dealt[0], "job": dealt[1].model_dump_json()}
-        return Searcher.FINISHED if self._dealer.is_done else None
+        # Told to wait while no trial runs, Tune would ask again for ten minutes, deaf to its stopper.
+        return Searcher.FINISHED if self._dealer.is_done or self._dealer.must_halt else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         """The dealer has heard already, from the scheduler or the callback."""
@@ -82,12 +84,14 @@ def run_on_tune(
     warm = placement.runner == "warm"
     # A train runner must outlive its workers' nodes, to tell of their loss.
     beside_driver = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    # A train runner that is killed before its workers have left can leave their resources held.
+    os.environ["TUNE_FORCE_TRIAL_CLEANUP_S"] = "1" if warm else "60"
     _OnRequest.requested = stop_requested
     # Not tune.Tuner, which pickles the searcher and with it the open results.
     tune.run(
         WarmRunner if warm else TrainRunner,
         name="tune",
-        config={"worker_resources": worker, "workers": placement.workers},
+        config={"worker_resources": worker, "workers": placement.workers, "on_cluster": placement.on_cluster},
         resources_per_trial=tune.PlacementGroupFactory([worker if warm else beside_driver]),
         num_samples=-1,
         search_alg=ConcurrencyLimiter(_DealtSearch(dealer), placement.at_once),

@@ -64,11 +64,15 @@ def curve(folder, trial_id, name="loss"):
 
 def wait_until(condition, process=None, seconds=300):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while True:
+        asked_at = time.monotonic()
+        if found := condition():
+            return found
         assert process is None or process.poll() is None, process.communicate()
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
-    return found
+        time.sleep(
+            0.05 + min(10 * (time.monotonic() - asked_at), 0.5)
+        )  # a costly question must not take the CPU
 
 
 def family(process):

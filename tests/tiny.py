@@ -70,3 +70,9 @@ def save_faulty_model(folder, **fault):
     source = save_tiny_model(folder, "llama", fault=fault, auto_map={"AutoModelForCausalLM": "faulty.Faulty"})
     shutil.copy(Path(__file__).with_name("faulty_model.py"), folder / "faulty.py")
     return source
+
+
+def faulty_arms(folder, **faults):
+    return {
+        arm: {"model": str(save_faulty_model(folder / arm, **fault).path)} for arm, fault in faults.items()
+    }

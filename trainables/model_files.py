@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import json
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,13 @@ def find_model(
 
 
 def has_weights(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+    """All of them: a download may have been cut off between two shards."""
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{whole}.index.json"
+        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {whole}
+        if all((folder / file).exists() for file in files):
+            return True
+    return False
 
 
 def find_again(source: ModelSource, fingerprint: str) -> ModelSource:

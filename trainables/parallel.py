@@ -28,12 +28,12 @@ class Alone:
         """Around each pass of a step but its last."""
         return nullcontext()
 
-    def gathered(self) -> AbstractContextManager[None]:
-        """Inside, the lead's `Learner` has the present weights, whole."""
+    def gathered(self, *, to_compute: bool) -> AbstractContextManager[None]:
+        """Inside, the lead's `Learner` has the present weights, whole: on the device if `to_compute`."""
         return nullcontext()
 
     def whole(self, state: Any) -> Any:
-        """Tensors as one worker would hold them, so that any team can resume from a checkpoint."""
+        """For the lead, tensors as one worker would hold them, so that any team can resume from them."""
         return state
 
     def own_share(self, state: Any) -> Any:
@@ -59,7 +59,7 @@ class Replicated(Alone):
         self._pass = nn.parallel.DistributedDataParallel(
             _Pass(forward),
             init_sync=False,  # every worker began from the same files and seed
-            broadcast_buffers=False,
+            forward_sync_buffers=False,
             find_unused_parameters=not packs(forward.model),  # such as experts that no token chose
         )
 
@@ -97,12 +97,12 @@ class Sharded(Alone):
         return loss
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
+    def gathered(self, *, to_compute: bool) -> Iterator[None]:
         for name, shard in self.forward.model.named_parameters():
             weight = shard.detach().full_tensor()
             if self._whole is not None:
-                self._whole.get_parameter(name).data = weight
-        if self._whole is not None:
+                self._whole.get_parameter(name).data = weight.cpu()
+        if self._whole is not None and to_compute:
             self._whole.to(self._device)
         yield
         if self._whole is not None:
@@ -112,8 +112,11 @@ class Sharded(Alone):
         from torch.distributed.tensor import DTensor
 
         def joined(shard: DTensor) -> torch.Tensor:
-            # An optimizer's moments would not fit one device together.
-            return shard.full_tensor().cpu() if shard.ndim else shard.full_tensor()
+            tensor = shard.full_tensor()
+            if not shard.ndim:
+                return tensor
+            # An optimizer's moments would not fit one device together, nor a node's memory many times over.
+            return shard if self._whole is None else tensor.cpu()
 
         return tree_map_only(DTensor, joined, state)
 

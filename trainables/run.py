@@ -112,9 +112,9 @@ class Run:
         )
         self.meter.add(self.step, lr, loss, self.parallel.whole(self.updater.step(lr)), work)
 
-    def on_lead(self, work: Callable[[], Value]) -> Value:
+    def on_lead(self, work: Callable[[], Value], *, computes: bool = True) -> Value:
         """For what needs the whole model. All workers call this together, and all get the result."""
-        with self.parallel.gathered():
+        with self.parallel.gathered(to_compute=computes):
             self.compare_peaks()
             return self.team.from_lead(work)
 
@@ -177,11 +177,11 @@ class Run:
             "peaks": self._peaks(),
             "backend": self._backend_metrics(),
         }
-        self.on_lead(
-            lambda: checkpoints.save_checkpoint(
-                self.job.folder, self.step, state | {"weights": self.weights()}
-            )
-        )
+
+        def save() -> None:
+            checkpoints.save_checkpoint(self.job.folder, self.step, state | {"weights": self.weights()})
+
+        self.on_lead(save, computes=False)
 
     def _identity(self) -> dict[str, Any]:
         trained = self.settings.model_dump(mode="json", exclude=_MAY_CHANGE | {"model"})

@@ -1,19 +1,24 @@
 """A trial on a worker that shares no disk with the driver: its inputs come here, and its files go back."""
 
-import tempfile
-from collections.abc import Generator
-from contextlib import closing
+import shutil
+import socket
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from trainables.checkpoints import best_path
+from trainables.errors import InputError
 from trainables.files import cache_root
 from trainables.job import Job, Record
 from trainables.learner import Shelf
 from trainables.loop import last_record, run_trial
 from trainables.model_files import find_model, has_weights
 from trainables.model_source import ModelSource
-from trainables.remote import Remote
+from trainables.remote import Remote, RemoteError
 from trainables.team import Team
 
 
@@ -37,9 +42,7 @@ def _staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]
         yield from run_trial(job, shelf, team)
         return
     remote = _remote(job.remote)
-    cache_root().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="trial-", dir=cache_root()) as scratch:
-        root = Path(scratch)
+    with _scratch_folder() as root:
         local = _fetched(job, remote, root)
         stored = _versions(root)
         with closing(run_trial(local, shelf, team)) as records:
@@ -49,11 +52,34 @@ def _staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]
                 yield record
 
 
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A killed worker leaves its checkpoints behind. Its lock dies with it, so the next one clears up."""
+    parent = cache_root() / "staging"
+    parent.mkdir(parents=True, exist_ok=True)
+    for other in parent.glob("*.lock"):
+        with suppress(Timeout), FileLock(other, blocking=False):
+            if other.with_suffix("").exists():  # else its owner is about to take the lock
+                shutil.rmtree(other.with_suffix(""), ignore_errors=True)
+                other.unlink(missing_ok=True)
+    folder = parent / uuid.uuid4().hex
+    with FileLock(f"{folder}.lock"):
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
 @cache
 def _from_hub(source: ModelSource) -> ModelSource:
-    return find_model(
-        source.name, cache_root(), revision=source.revision, trust_remote_code=source.trust_remote_code
-    )
+    try:
+        return find_model(
+            source.name, cache_root(), revision=source.revision, trust_remote_code=source.trust_remote_code
+        )
+    except InputError as error:  # the driver has fetched it, so it is worth another try
+        raise RemoteError(f"On {socket.gethostname()}, {error}") from error
 
 
 _remote = cache(Remote)

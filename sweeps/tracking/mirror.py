@@ -10,7 +10,7 @@ from sweeps.prepared import Prepared
 from sweeps.results import Results, Trial
 from sweeps.storage import Storage
 from sweeps.tracking.artifacts import log_artifacts
-from sweeps.tracking.store import artifact_root, client_for
+from sweeps.tracking.store import artifact_root, client_for, create_own_store, own_store
 from sweeps.tracking.view import save_view
 from trainables.trial_files import read_points
 
@@ -33,6 +33,8 @@ class Mirror:
 
     def __init__(self, uri: str, prepared: Prepared, storage: Storage) -> None:
         self._prepared, self._storage, self._folder = prepared, storage, storage.folder
+        if uri == own_store(storage.folder):
+            create_own_store(storage.folder)
         self._client = client = client_for(uri)
         name = prepared.sweep.tracking.experiment or prepared.sweep.name
         found = client.get_experiment_by_name(name)
@@ -41,7 +43,7 @@ class Mirror:
             if found
             else client.create_experiment(
                 name,
-                artifact_root(uri, storage.folder, storage.uri),
+                artifact_root(uri, storage.folder),
                 {"mlflow.experimentKind": "custom_model_development"},
             )
         )

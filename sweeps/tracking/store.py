@@ -3,14 +3,20 @@
 import logging
 import os
 import re
+import shutil
 import sqlite3
 from contextlib import closing
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from filelock import FileLock
+
 from sweeps.ray_job import refuse_within_upload
+from sweeps.storage import Storage
 from trainables.errors import InputError
+from trainables.files import cache_root, new_folder
 from trainables.redaction import without_secrets
 
 _SQLITE = "sqlite:///"
@@ -29,24 +35,27 @@ def own_store(folder: Path) -> str:
     return _SQLITE + str(folder.resolve() / "mlflow.db").replace("%", "%25").replace("?", "%3F")
 
 
-def store_uri(given: str | None, folder: Path, base: Path, key: str) -> str:
+def store_uri(given: str | None, storage: Storage, base: Path, key: str) -> str:
     if given is None:
-        return own_store(folder)
+        return own_store(storage.folder)
     if given.startswith(_SQLITE):
         path = base / given.removeprefix(_SQLITE)
         refuse_within_upload(path, f"{key} {given}", "Give a server, or a full path on the head.")
         return _SQLITE + str(path)
     if "://" not in given and not given.startswith("databricks"):
         raise InputError(f"{key}: {given} is not a URI. Give http://HOST:PORT or sqlite:///FILE.")
+    if storage.uri and not given.startswith(("http", "databricks")):
+        raise InputError(
+            f"{key}: a bare database keeps its artifacts in the sweep's folder, and {storage} is on S3. "
+            "Give an MLflow server that uses this database."
+        )
     return given
 
 
-def artifact_root(uri: str, folder: Path, remote: str | None = None) -> str | None:
+def artifact_root(uri: str, folder: Path) -> str | None:
     """A server keeps artifacts itself. With a bare database MLflow would put them in ./mlruns."""
     if uri.startswith(("http", "databricks")):
         return None
-    if remote and not uri.startswith(_SQLITE):
-        return f"{remote}/mlartifacts"
     beside = Path(unquote(uri.removeprefix(_SQLITE))).parent if uri.startswith(_SQLITE) else folder.resolve()
     return (beside / "mlartifacts").as_uri()
 
@@ -63,6 +72,19 @@ def client_for(uri: str) -> Any:
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
     return mlflow.MlflowClient(uri)
+
+
+def create_own_store(folder: Path) -> None:
+    """A copy of an empty store from the cache: making one takes seconds, and a kill leaves it half made."""
+    if (folder / "mlflow.db").exists():
+        return
+    empty = cache_root() / "empty-mlflow-v1" / metadata.version("mlflow")
+    empty.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{empty}.lock"):
+        if not empty.exists():
+            with new_folder(empty) as filling:
+                client_for(own_store(filling)).search_experiments(max_results=1)
+    shutil.copyfile(empty / "mlflow.db", folder / ".mlflow.db.partial").replace(folder / "mlflow.db")
 
 
 def describe_failure(error: Exception) -> str:

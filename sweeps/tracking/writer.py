@@ -34,7 +34,8 @@ class Writer:
         self._thread = threading.Thread(target=self._keep_up, daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def hurry(self) -> None:
         self._wanted.set()

@@ -13,7 +13,6 @@ import yaml
 
 from tests.cluster.servers import BRIDGE
 from tests.commands import family, wait_until
-from tests.mlflow_server import answers
 
 HEAD = "10.77.0.10"
 # What Ray's launcher leaves on a head. It also keeps Ray from asking which cloud it is on.
@@ -68,10 +67,10 @@ class Cluster:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # or the servers, which share two cores with them, starve the workers
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
         }
         self._start(HEAD, "--head", "--num-cpus=0", f"--dashboard-host={HEAD}", f"--temp-dir={self.disk}/ray")
-        wait_until(lambda: answers(f"http://{HEAD}:8265/api/healthz"), self.nodes[HEAD])
 
     def add_worker(self):
         self._count += 1

@@ -82,7 +82,7 @@ def test_the_jobs_api_refuses_a_request_without_the_token(cluster):
         urllib.request.urlopen(f"http://{HEAD}:8265/api/jobs/", timeout=30)
 
 
-def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking, tmp_path):
+def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking, tmp_path, monkeypatch):
     clone = tmp_path / "clone"
     for name in ("search_spaces", "sweeps", "trainables"):
         shutil.copytree(ROOT / name, clone / name)
@@ -134,6 +134,7 @@ def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking,
     kept = {trial["model_dir"] for trial in results["trials"]} - {None}
     assert {name.rpartition("/")[0] for name in files if "/model/" in name} == kept
 
+    monkeypatch.chdir(clone)
     # Here, with no Ray and unbroken, the trial that moved gives the same losses.
     (again,) = sweeps.train(
         uri, ["resources.cpus=1"], trial=moved["id"], out=tmp_path / "again", quiet=True
@@ -205,7 +206,6 @@ def test_a_folder_of_ones_own_is_stopped_and_resumed_on_two_nodes_at_once(cluste
     [
         ([], "inside the job's working directory"),
         (["--out", "{disk}/out"], "does not share that folder with the head"),
-        (["--out", "s3://no-such-bucket/out"], "s3://no-such-bucket/out"),
         (["--out", "{disk}/out", "resources.gpus=1"], "cluster has room for 0"),
         (["--out", "{disk}/out", "data.train=ignored.csv"], "less what .gitignore"),
     ],
@@ -224,6 +224,15 @@ def test_what_cannot_work_on_a_cluster_is_refused_before_training(
     assert message in log
     assert "exit code 2" in log
     assert "Traceback" not in log
+
+
+def test_wrong_credentials_for_s3_are_refused_at_once_and_not_shown(s3, tiny_model, tmp_path):
+    command = ["run", write_sweep(tmp_path, tiny_model("gpt2")), "--out", f"s3://{BUCKET}/denied"]
+    _, refusal = sweepwright(
+        *command, cwd=tmp_path, status=2, env={"AWS_SECRET_ACCESS_KEY": "a-wrong-secret"}
+    )
+    assert f"s3://{BUCKET}/denied" in refusal
+    assert "a-wrong-secret" not in refusal
 
 
 def test_a_killed_drivers_claim_on_s3_lapses_and_another_machine_goes_on(s3, tmp_path):

@@ -87,7 +87,6 @@ def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path):
 
     moments = [
         (signal.SIGKILL, (folder / "sweep.json").exists),
-        (signal.SIGKILL, (folder / "mlflow.db").exists),  # while MLflow makes its tables
         (signal.SIGINT, lambda: trials("search", "finished")),
         (signal.SIGKILL, lambda: trials("confirm", "running")),
         (signal.SIGKILL, lambda: results_in(folder).get("status") == "finished"),  # before the artifacts
@@ -118,3 +117,13 @@ def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path):
     for trial in results["trials"]:
         assert [step for step, _ in curve(folder, trial["id"])] == list(range(1, 31))
         assert len(store.get_metric_history(trial["mlflow_run_id"], "loss")) == 30
+
+
+def test_a_time_limit_that_passes_before_any_trial_ends_the_sweep_in_good_order(tiny_model, tmp_path):
+    file, folder = write_sweep(tmp_path, tiny_model("gpt2")), tmp_path / "runs" / "tiny"
+    output, _ = sweepwright("run", file, "search.time_limit=1s", cwd=tmp_path, status=1)
+    results = results_in(folder)
+    assert (results["status"], results["halted_by"], results["trials"]) == ("stopped", "time_limit", [])
+    assert "Stopped at search.time_limit" in output
+    store = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    assert store.get_run(results["mlflow_run_id"]).info.status == "KILLED"

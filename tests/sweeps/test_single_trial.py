@@ -8,6 +8,7 @@ from sweeps.preparation import prepare
 from sweeps.prepared import load_prepared
 from sweeps.sweep_file import read_sweep
 from tests.commands import write_sweep
+from tests.tiny_sweep import tiny_sweep
 from trainables.model_source import ModelSource
 
 ARMS = {"a": {"lr": {"loguniform": [1e-4, 1e-2]}, "baseline": {"lr": 2e-4, "alpha": 16}}, "b": {}}
@@ -54,3 +55,14 @@ def test_a_changed_chat_template_is_a_different_sweep(tiny_model, tmp_path):
     (folder / "chat_template.jinja").write_text(turns + "{% if add_generation_prompt %}assistant>{% endif %}")
     with pytest.raises(sweeps.InputError, match="chat template have changed"):
         refuse_changes(earlier, prepare(read_sweep(file, ["data.chat=true"])).prepared, tmp_path)
+
+
+def test_a_trial_with_a_metric_of_ones_own_can_be_repeated(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sizes.py").write_text("def length(prediction, row):\n    return len(prediction)\n")
+    metrics = ["exact_match", {"function": "sizes:length", "direction": "max"}]
+    (first,) = sweeps.train(
+        tiny_sweep(tiny_model("gpt2")) | {"metrics": metrics}, out="first", quiet=True
+    ).trials
+    (again,) = sweeps.train("first", trial=first.id, out="again", quiet=True).trials
+    assert again.metrics["length"] == first.metrics["length"]

@@ -33,13 +33,14 @@ class _OwnGroup(BackendConfig):  # type: ignore[misc]
 
 
 class _TrainRun(threading.Thread):
-    def __init__(self, queues: Any, workers: int, resources: dict[str, float]) -> None:
+    def __init__(self, queues: Any, config: dict[str, Any]) -> None:
         super().__init__(daemon=True, name=uuid.uuid4().hex)
         self.orders = Mailbox(queues, f"{self.name}/orders")
         self.records = Mailbox(queues, f"{self.name}/records")
         self.error: Exception | None = None
+        self._on_cluster, resources = config["on_cluster"], config["worker_resources"]
         self._scaling = train.ScalingConfig(
-            num_workers=workers, use_gpu="GPU" in resources, resources_per_worker=resources
+            num_workers=config["workers"], use_gpu="GPU" in resources, resources_per_worker=resources
         )
         self.start()
 
@@ -52,19 +53,21 @@ class _TrainRun(threading.Thread):
     def _fit(self) -> None:
         from ray.train.torch import TorchTrainer
 
-        class Trainer(TorchTrainer):  # type: ignore[misc]
+        class LocalTrainer(TorchTrainer):  # type: ignore[misc]
             def _create_default_callbacks(self) -> list[Any]:
                 # That process needs Ray's dashboard. Without one it cleans nothing, and complains for ever.
                 usual = super()._create_default_callbacks()
                 return [one for one in usual if type(one).__name__ != "PlacementGroupCleanerCallback"]
 
+        # Workers that Train restarted by itself would not know their job. The dealer deals it again.
+        never_again = train.FailureConfig(max_failures=0, max_preemption_failures=0)
         with tempfile.TemporaryDirectory() as storage:
-            Trainer(
+            (TorchTrainer if self._on_cluster else LocalTrainer)(
                 serve,
                 train_loop_config={"orders": self.orders, "records": self.records},
                 torch_config=_OwnGroup(),
                 scaling_config=self._scaling,
-                run_config=train.RunConfig(name=self.name, storage_path=storage),
+                run_config=train.RunConfig(name=self.name, storage_path=storage, failure_config=never_again),
             ).fit()
 
 
@@ -79,7 +82,7 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
     def _start(self, config: dict[str, Any], *, fresh: bool) -> None:
         if fresh:
             self._runs = [run for run in self._runs if run.is_alive()]
-            self._runs.append(_TrainRun(self._queues, config["workers"], config["worker_resources"]))
+            self._runs.append(_TrainRun(self._queues, config))
         self._runs[-1].orders.put(config["job"])
         self._config = config
         self._last: Record | None = None

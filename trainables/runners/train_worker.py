@@ -34,7 +34,7 @@ def serve(config: dict[str, Mailbox]) -> None:
 
     orders, outbox = config["orders"], config["records"]
     team, shelf = _join_team(), Shelf()
-    order = team.from_lead(partial(orders.get, None))
+    order = team.from_lead(partial(orders.get, IDLE_SECONDS))
     while order not in (None, END):
         with closing(run_staged(Job.model_validate_json(str(order)), shelf, team)) as records:
             for record in records:

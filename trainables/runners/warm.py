@@ -4,7 +4,7 @@ from typing import Any
 
 from ray import tune
 
-from trainables.job import Job
+from trainables.job import Job, Record
 from trainables.runners.worker import enter_worker
 
 
@@ -20,10 +20,14 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
         from trainables.staging import run_staged
         from trainables.team import Team
 
-        self._records = run_staged(Job.model_validate_json(config["job"]), self._shelf, Team())
+        self._job = Job.model_validate_json(config["job"])
+        self._records = run_staged(self._job, self._shelf, Team())
 
     def step(self) -> dict[str, Any]:
-        return {"record": next(self._records).model_dump_json()}
+        record = next(self._records)
+        if record.status == "failed" and self._job.device == "cuda":
+            _check_device(record)
+        return {"record": record.model_dump_json()}
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._records.close()
@@ -32,3 +36,14 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
 
     def cleanup(self) -> None:
         self._records.close()
+
+
+def _check_device(failure: Record) -> None:
+    """Some CUDA errors last as long as the process. Raising has Tune replace it, for the next trials."""
+    import torch
+
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        raise RuntimeError(str(failure.error).partition("\n")[0]) from None

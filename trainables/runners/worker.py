@@ -27,5 +27,6 @@ def death_record(error: BaseException | None) -> Record:
     told = str(cause or "").strip() or "It left without a word."
     if "running low on memory" in told:
         return Record(status="out_of_memory", error="Ray ended the worker: its machine was low on memory.")
-    message = without_secrets(f"The worker died: {told.splitlines()[0]}")
+    first, last = told.splitlines()[0], told.splitlines()[-1]
+    message = without_secrets(f"The worker died: {last if 'ray::' in first else first}")  # a traceback's end
     return Record(status="failed", interrupted="lost", error=message)
