@@ -50,7 +50,7 @@ def _forward(layer: Any, input: Tensor) -> Any:
     if torch.compiler.is_compiling():  # the compiler fuses peft's code by itself
         return type(layer).forward(layer, input)
     down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
-    return _AdaptedProduct.apply(input, down, up, layer.base_layer, layer.scaling[_ADAPTER])
+    return _AdaptedProduct.apply(input, down, up, layer.base_layer, layer.scaling[_ADAPTER])  # type: ignore[no-untyped-call]
 
 
 class _AdaptedProduct(torch.autograd.Function):

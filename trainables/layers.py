@@ -59,7 +59,7 @@ class RMSNorm(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self.weight * (states * _inverse_rms(states.float(), self.epsilon)).to(states.dtype)
-        normed: Tensor = _RMSNorm.apply(states, self.weight, self.epsilon)
+        normed: Tensor = _RMSNorm.apply(states, self.weight, self.epsilon)  # type: ignore[no-untyped-call]
         return normed
 
 
@@ -97,7 +97,7 @@ class GatedMLP(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         gate, up = self.gate_proj(states), self.up_proj(states)
         plain = torch.compiler.is_compiling() or not torch.is_grad_enabled() or gate.dtype != up.dtype
-        gated = functional.silu(gate) * up if plain else _SwiGLU.apply(gate, up)
+        gated = functional.silu(gate) * up if plain else _SwiGLU.apply(gate, up)  # type: ignore[no-untyped-call]
         output: Tensor = self.down_proj(gated)
         return output
 

@@ -2,7 +2,7 @@
 
 from trainables.settings import Settings
 
-CHUNK_LOGITS = {"cpu": 2**23, "mps": 2**25, "cuda": 2**26}
+CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**26}
 SHORT_ROW = 384  # up to here the CPU keeps a row's attention weights for the backward pass
 QUERY_TILE = 64
 

@@ -39,18 +39,18 @@ def attend(
 ) -> Tensor:
     """[tokens, heads, size] in and out."""
     with torch.autocast("cpu", enabled=False):
-        output: Tensor = _Attention.apply(query, key, value, plan, scale, dropout)
+        output: Tensor = _Attention.apply(query, key, value, plan, scale, dropout)  # type: ignore[no-untyped-call]
     return output
 
 
 def _by_head(tokens: Tensor, key_heads: int) -> Tensor:
     """To fp32 [key heads, tokens × group, size], so that the heads of a group share one product."""
-    grouped = tokens.unflatten(1, (key_heads, -1)).transpose(0, 1)
+    grouped: Tensor = tokens.unflatten(1, (key_heads, -1)).transpose(0, 1)
     return grouped.to(torch.float32, memory_format=torch.contiguous_format, copy=True).flatten(1, 2)
 
 
 def _by_token(heads: Tensor, tokens: int, dtype: torch.dtype) -> Tensor:
-    grouped = heads.unflatten(1, (tokens, -1)).transpose(0, 1)
+    grouped: Tensor = heads.unflatten(1, (tokens, -1)).transpose(0, 1)
     return grouped.to(dtype, memory_format=torch.contiguous_format, copy=True).flatten(1, 2)
 
 

@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.jobs import make_job
+from tests.jobs import LABELS, make_job
 from tests.tiny import SHAPES, tiny_tokenizer
 from trainables.forward import PACKED_ARCHITECTURES, forward_for
 from trainables.job import open_data
@@ -85,7 +85,8 @@ def test_known_beginnings_and_packed_prompts_change_no_answer(architecture):
 def test_a_trial_generates_only_the_answers_that_leave_the_reference(
     tiny_model, tmp_path, monkeypatch, architecture
 ):
-    job = make_job(tiny_model(architecture), tmp_path, method="full", steps=60, dropout=0)
+    monkeypatch.setitem(LABELS, "parcel", LABELS["card"])  # so that a short run gets some answers right
+    job = make_job(tiny_model(architecture), tmp_path, method="full", steps=40, batch_size=12, lr=1e-2)
     run, data = Run(job, Shelf()), open_data(job.task, job.data_dir)
     list(train(run))
     greedy, decoded = generation._greedy, []
