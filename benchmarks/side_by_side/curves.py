@@ -6,14 +6,35 @@ from functools import cache
 from pathlib import Path
 from statistics import stdev
 
+import numpy as np
+
+from search_spaces.presets import PRESETS
+
 FILE = Path(__file__).with_name("curves.jsonl")
 STEPS, EVAL_ROWS, EVAL_EVERY = 18, 32, 6
-ARMS = ("full", "lora")
+RATES = {"full": 11, "lora": 21}  # how many, across the preset's range
+ARMS, EXTRA_SEEDS = tuple(RATES), range(1, 5)
 MOST_TRIALS = 30  # of each arm, in a search
+
+
+def grid(arm: str) -> list[dict]:
+    searched = PRESETS[arm].searched
+    rates = [float(f"{lr:.3g}") for lr in np.geomspace(*searched["lr"].values, RATES[arm])]
+    ranks = [{"rank": rank} for rank in searched["rank"].values] if "rank" in searched else [{}]
+    return [{"method": arm, "lr": lr, **rank, "seed": 0} for rank in ranks for lr in rates]
 
 
 def recorded() -> list[dict]:
     return [json.loads(line) for line in FILE.read_text().splitlines()[1:]]
+
+
+def check_complete() -> None:
+    wanted = sum(len(grid(arm)) + len(EXTRA_SEEDS) for arm in ARMS)
+    if len(recorded()) != wanted:
+        raise RuntimeError(
+            f"{FILE} holds {len(recorded())} of {wanted} trials. "
+            "Run python -m benchmarks.side_by_side.record_curves DATA."
+        )
 
 
 def loss_at(trial: dict, step: int) -> float:
@@ -42,6 +63,7 @@ def best_of(arm: str) -> dict:
 @cache
 def seed_noise(arm: str) -> float:
     """The standard deviation of the best setting's final loss over its seeds."""
+    check_complete()
     best = best_of(arm)["settings"]
     return stdev(loss_at(t, STEPS) for t in recorded() if t["settings"] | {"seed": 0} == best)
 

@@ -72,16 +72,18 @@ class Measures:
         twelve = self._log.get("twelve", "product" if tool == "product" else "expert", round_)
         if twelve is None:
             raise RuntimeError(f"The replay takes its times from round {round_} of `twelve`. Run that first.")
+        curves.check_complete()
         times = replay.Times.of(twelve, CORES, self._sizes.intent_eval_rows)
         seconds = [replay.seconds_to_answer(tool, times, s, CORES) for s in range(self._sizes.search_seeds)]
         return {"times": asdict(times), "seconds": seconds}
 
     def pruning(self, *_) -> dict:
+        curves.check_complete()
         return replay.pruning_record(CORES, range(self._sizes.search_seeds))
 
     def live(self, _: str, out: Path, __: int) -> dict:
         """The replayed search for real, stopped once every arm has its answer."""
-        out = out / "sweep"
+        out, good_enough = out / "sweep", {arm: curves.good_enough(arm) for arm in curves.ARMS}
         self._tools.forget_tokens()
         process = self._tools.product("run", self._workloads.search(), out)
 
@@ -90,7 +92,7 @@ class Measures:
             good = [
                 trial
                 for trial in trials
-                if trial.status == "finished" and trial.metrics["eval_loss"] <= curves.good_enough(trial.arm)
+                if trial.status == "finished" and trial.metrics["eval_loss"] <= good_enough[trial.arm]
             ]
             by_arm = [[trial.ended_at for trial in good if trial.arm == arm] for arm in curves.ARMS]
             return max(map(min, by_arm)) if all(by_arm) else None

@@ -12,33 +12,20 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.side_by_side import curves
 from benchmarks.side_by_side.sizes import USUAL
 from benchmarks.side_by_side.workloads import Workloads
-from search_spaces.presets import PRESETS
 from sweeps.preparation import prepare
 from sweeps.sweep_file import read_sweep
 from trainables.devices import device_name
 from trainables.learner import Shelf
 from trainables.loop import run_trial
 
-RATES = {"full": 11, "lora": 21}
-EXTRA_SEEDS = range(1, 5)
-
-
-def grid(arm: str) -> list[dict]:
-    searched = PRESETS[arm].searched
-    rates = [float(f"{lr:.3g}") for lr in np.geomspace(*searched["lr"].values, RATES[arm])]
-    ranks = [{"rank": rank} for rank in searched["rank"].values] if "rank" in searched else [{}]
-    return [{"method": arm, "lr": lr, **rank, "seed": 0} for rank in ranks for lr in rates]
-
 
 def wanted(arm: str) -> Iterator[dict]:
     """The grid, and then other seeds of its best setting."""
-    yield from grid(arm)
-    yield from (curves.best_of(arm)["settings"] | {"seed": seed} for seed in EXTRA_SEEDS)
+    yield from curves.grid(arm)
+    yield from (curves.best_of(arm)["settings"] | {"seed": seed} for seed in curves.EXTRA_SEEDS)
 
 
 def record(data: Path, scratch: Path) -> Iterator[dict]:
@@ -58,7 +45,7 @@ def record(data: Path, scratch: Path) -> Iterator[dict]:
                 "versions": {name: metadata.version(name) for name in ("torch", "transformers", "peft")},
             }
         )
-    for arm in RATES:
+    for arm in curves.ARMS:
         for settings in wanted(arm):
             if any(trial["settings"] == settings for trial in curves.recorded()):
                 continue
