@@ -341,3 +341,12 @@ def test_flops_agree_with_torchs_own_count_of_the_linear_layers(tiny_model, tmp_
     ours = run.flops.per_token * len(part.ids) + run.flops.per_target * len(part.targets)
     # Under a frozen embedding, autograd skips the gradient into the first block's q, k and v.
     assert ours == (products if method == "full" else pytest.approx(products, rel=0.07))
+
+
+def test_compiling_the_stand_in_layers_leaves_the_gradients_unchanged(tiny_model, tmp_path):
+    found = []
+    for backend in ("eager", "compile"):
+        run = started(make_job(tiny_model("llama"), tmp_path, backend=backend))
+        found.append((*first_step(run), run.backend.products))
+        run.close()
+    torch.testing.assert_close(*found, rtol=1e-4, atol=2e-6)
