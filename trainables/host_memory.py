@@ -57,7 +57,7 @@ def _at_first_trial() -> tuple[float, float]:
 def _libraries_alone() -> tuple[float, float]:
     """Measured in a new process, once for each set of versions."""
     versions = [sys.version.split()[0], *map(metadata.version, ("torch", "transformers", "peft"))]
-    path = cache_root() / "libraries-v1" / "_".join(versions)
+    path = cache_root() / "libraries-v2" / "_".join(versions)
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         if not path.exists():

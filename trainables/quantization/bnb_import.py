@@ -1,6 +1,10 @@
-"""Importing bitsandbytes without a request to the model hub."""
+"""Importing bitsandbytes quickly, and without a request to the model hub."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
 
 
 def import_bitsandbytes() -> None:
@@ -18,8 +22,29 @@ def import_bitsandbytes() -> None:
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]  # makes `import kernels` raise
     try:
-        import bitsandbytes  # noqa: F401
+        with _compiling_on_first_call():
+            import bitsandbytes  # noqa: F401
     finally:
         del sys.modules["kernels"]
         if kernels is not None:
             sys.modules["kernels"] = kernels
+
+
+@contextmanager
+def _compiling_on_first_call() -> Iterator[None]:
+    """bitsandbytes calls torch.compile as it is imported, which loads a compiler that few trials need."""
+    import torch
+
+    stock = torch.compile
+
+    def deferred(function: Callable[..., Any] | None = None, **options: Any) -> Callable[..., Any]:
+        if function is None:
+            return partial(deferred, **options)
+        compiled = cache(partial(stock, function, **options))
+        return lambda *arguments, **named: compiled()(*arguments, **named)
+
+    vars(torch)["compile"] = deferred
+    try:
+        yield
+    finally:
+        vars(torch)["compile"] = stock
