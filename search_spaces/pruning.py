@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import median
 
 FEWEST_PEERS = 2
-MARGIN = 0.05
+MARGIN = 0.15  # at 5%, the high rates that start slowly and end best were lost in one search in twelve
 
 
 def is_weak(cost: float, peers: Sequence[float]) -> bool:

@@ -17,7 +17,7 @@ from trainables.files import cache_root, replace_text
 
 STATUS = Path("/proc/self/status")
 # This much of what earlier trials leave (cached kernels, holes in the heap) serves the next, so is its own.
-# Fitted with benchmarks/trial_overhead.py.
+# Fitted with the `warm` measure of `make bench`.
 _REUSED_MB = 60
 _PROBE = """
 import torch, trainables.loop

@@ -32,8 +32,6 @@ TOOLS = {
     "large_llama": ("product", "nf4", "figquant"),
 }
 ONE_ROUND = ("pruning", "live", "warm", "level")  # but for the live check, these repeat within their run
-# Once, unless --rounds says otherwise: a peak hardly varies, and stock alone would take most of the time.
-ONE_ROUND_BY_DEFAULT = ("long_rows", "large_llama", "stock")
 UNTIMED = ("pruning", "long_rows", "large_llama")
 
 
@@ -49,7 +47,7 @@ def options() -> argparse.Namespace:
         which.add_argument(flag, dest="only", action="store_const", const=names, help=text)
     parser.add_argument("--tools", nargs="+", choices=sorted({*sum(TOOLS.values(), ())}), help="run these")
     parser.add_argument("--again", action="store_true", help="repeat what is measured already")
-    parser.add_argument("--rounds", type=int, help="also of stock and of the memory measures")
+    parser.add_argument("--rounds", type=int, help="by default three")
     size = parser.add_mutually_exclusive_group()
     for flag, chosen, text in (
         ("--quick", sizes.QUICK, "tiny workloads, which only show that every part runs"),
@@ -73,7 +71,6 @@ def schedule(chosen: argparse.Namespace) -> list[tuple[str, str, int]]:
         if measure in chosen.only and (round_ == 1 or measure not in ONE_ROUND)
         for tool in tools
         if not chosen.tools or tool in chosen.tools
-        if round_ == 1 or chosen.rounds or not {measure, tool} & {*ONE_ROUND_BY_DEFAULT}
     ]
 
 
