@@ -66,4 +66,7 @@ class Settings(Checked):
 
     def pass_tokens(self, device: str) -> int:
         """Without a micro_batch_size, a step is split into passes of up to about this many tokens."""
-        return {"cpu": 1024, "mps": 2048, "cuda": 4096}[device]
+        if device == "cpu":
+            # Small passes stay in the processor's cache, but each one casts every weight that learns.
+            return 1024 if self.method == "full" else 512
+        return 4096 if device == "cuda" else 2048

@@ -51,7 +51,7 @@ def options() -> argparse.Namespace:
     size = parser.add_mutually_exclusive_group()
     for flag, chosen, text in (
         ("--quick", sizes.QUICK, "tiny workloads, which only show that every part runs"),
-        ("--long", sizes.LONG, "trials of 36 steps and 128 eval rows, and 64 Alpaca rows"),
+        ("--long", sizes.LONG, "trials of 36 steps and 128 eval rows"),
     ):
         size.add_argument(flag, dest="sizes", action="store_const", const=chosen, help=text)
     parser.set_defaults(sizes=sizes.USUAL)

@@ -11,7 +11,7 @@ class Sizes:
     intent_eval_rows: int = 32
     full_rates: tuple[float, ...] = (2e-5, 1e-4, 3e-4)
     lora_rates: tuple[float, ...] = (2e-4, 3e-4, 5e-4, 8e-4, 1.2e-3, 2e-3, 3e-3, 4e-3, 6e-3)
-    alpaca_steps: int = 2
+    alpaca_steps: int = 4
     alpaca_batch: int = 16
     long_row: int = 2048
     large_llama: str = "1b"
@@ -22,7 +22,7 @@ class Sizes:
 
 
 USUAL = Sizes(name="bench")
-LONG = replace(USUAL, name="bench-long", intent_steps=36, intent_eval_rows=128, alpaca_steps=4)
+LONG = replace(USUAL, name="bench-long", intent_steps=36, intent_eval_rows=128)
 QUICK = Sizes(
     name="bench-quick",
     rounds=1,
