@@ -2,28 +2,16 @@
 
 import time
 from itertools import count, islice
-from pathlib import Path
 
 from search_spaces.pruning import is_weak
-from search_spaces.space import Point
 from search_spaces.study import Study
 from sweeps.halting import GRACE_SECONDS, NOT_SCORED, all_fail_alike, has_failed, would_overrun
 from sweeps.ledger import Ledger
-from sweeps.ray_job import within_upload
 from sweeps.results import Trial
 from sweeps.retries import grant_retry
-from sweeps.sweep import COSTS, from_json
+from sweeps.sweep import COSTS
+from sweeps.trial_jobs import point_of, portable_job, untrained_point
 from trainables.job import Job, Record
-
-# What the untrained model shares with a trial, so that it fits wherever that trial does.
-_FOR_UNTRAINED = (
-    *("model", "precision", "max_length", "batch_size", "micro_batch_size", "loss_on"),
-    *("quantization", "double_quantization", "group_size", "figquant_mode"),
-)
-
-
-def point_of(trial: Trial) -> Point:
-    return {name: from_json(value) for name, value in trial.settings.items()}
 
 
 class Dealer:
@@ -44,7 +32,7 @@ class Dealer:
         self._interrupted = [trial for trial in self._results.trials if trial.status == "running"]
         names = {f"untrained/{number}": name for number, name in enumerate(self._prepared.models, 1)}
         self._untrained = {
-            key: Trial(id=key, arm="", settings=self._untrained_point(name))
+            key: Trial(id=key, arm="", settings=untrained_point(ledger, name))
             for key, name in names.items()
             if self._lacks_scores(name)
         }
@@ -107,16 +95,15 @@ class Dealer:
         if self._untrained_waiting:
             key = self._untrained_waiting.pop(0)
             job = self._untrained_job(self._untrained[key])
-        elif (
-            trial := self._interrupted.pop(0)
-            if self._interrupted
-            else self._next_search() or self._next_confirm()
-        ):
+        elif trial := self._next_trial():
             key, job = trial.id, self._job(trial)
         else:
             return None
         self._out[key] = False
         return key, job
+
+    def _next_trial(self) -> Trial | None:
+        return self._interrupted.pop(0) if self._interrupted else self._next_search() or self._next_confirm()
 
     def _wants_search(self, arm: str) -> bool:
         return (
@@ -171,27 +158,8 @@ class Dealer:
                 return trial
         return None
 
-    def _plain_job(self, trial: Trial, folder: str) -> Job:
-        """With paths that hold on any node."""
-        storage, prepared = self._ledger.storage, self._prepared
-        root = Path() if storage.uri else storage.folder
-        job = prepared.job(point_of(trial) | trial.adjusted, root, folder)
-        checkpoint = storage.latest_checkpoint(folder)
-        source, copy = job.source, prepared.model_copy_dir(trial.settings.get("model") or "")
-        if source and copy and prepared.placement.on_cluster:
-            source = source.model_copy(update={"path": root / copy})
-        return job.model_copy(
-            update={
-                "source": source,
-                "remote": storage.uri,
-                "import_from": within_upload(job.import_from) or job.import_from,
-                "resume_from": checkpoint and root / checkpoint,
-                "deadline": self._deadline,
-            }
-        )
-
     def _job(self, trial: Trial) -> Job:
-        job = self._plain_job(trial, trial.folder)
+        job = portable_job(self._ledger, trial, trial.folder, self._deadline)
         by_quality = self._objectives[0].metric not in COSTS
         leader = self._ledger.leader(self._ledger.trials(trial.arm, trial.stage))
         selective = leader and by_quality and self._search.keep_models == "best"
@@ -204,16 +172,8 @@ class Dealer:
             }
         )
 
-    def _untrained_point(self, model: str) -> Point:
-        coverages = self._ledger.coverages.values()
-        points = [p for c in coverages for p in [*c.workable, c.baseline] if p and p["model"] == model]
-        like = min(points or [{"model": model}], key=lambda p: p.get("quantization") != "none")
-        # A new adapter changes nothing, and lets the base stay frozen in the compute type.
-        point = {"method": "lora", "rank": 1, "steps": 0, "precision": self._prepared.native_precision}
-        return point | {name: like[name] for name in _FOR_UNTRAINED if name in like}
-
     def _untrained_job(self, scoring: Trial) -> Job:
-        job = self._plain_job(scoring, scoring.id)
+        job = portable_job(self._ledger, scoring, scoring.id, self._deadline)
         return job.model_copy(update={"saves_model": False, "scores_test": self._tests})
 
     def take(self, key: str, record: Record) -> bool:

@@ -7,7 +7,6 @@ from itertools import chain, count
 from pathlib import Path
 
 from search_spaces.space import Point
-from sweeps.dealer import point_of
 from sweeps.folder import default_folder, earlier_sweep, settle
 from sweeps.ledger import Ledger
 from sweeps.overrides import Overrides, as_strings, displaced_by
@@ -20,6 +19,7 @@ from sweeps.sweep import from_json
 from sweeps.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.training import TrainingLog
+from sweeps.trial_jobs import point_of
 from trainables.checkpoints import checkpoint_path, saved_checkpoints, step_of
 from trainables.errors import InputError, suggestion
 from trainables.job import open_data

@@ -46,7 +46,7 @@ def _serving(prepared: Prepared, trial: Trial, folder: Path) -> serving.Serving:
     scores = read_scores(folder / trial.folder, "eval")
     longest = max(scores.rows["eval_loss"].weights) if scores else trial.settings["max_length"]
     return serving.Serving(
-        base=prepared.models.get(name),
+        base=prepared.source(name, folder) if name in prepared.models else None,
         base_fingerprint=prepared.model_fingerprints.get(name),
         first_id=int(data.scoring("eval", trial.settings["max_length"])[0].ids[0]),
         stop_ids=data.stop_ids,

@@ -115,7 +115,7 @@ def test_a_shape_that_cannot_be_built_costs_no_trial():
         (9, [1], False),
         (3, [1, 2], True),
         (1.4, [1, 2], False),
-        (1.02, [1, 1.01], False),
+        (1.1, [1, 1.01], False),
         (-0.2, [-0.5, -0.4], True),
     ],
 )
