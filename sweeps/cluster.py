@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from sweeps.local_ray import leave_ray
 from sweeps.placement import Node, Placement
 from sweeps.storage import Storage
 from trainables.errors import InputError, SweepError
@@ -37,7 +38,7 @@ def joined(**options: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        ray.shutdown()
+        leave_ray()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from sweeps.cluster import joined
@@ -25,11 +25,12 @@ from trainables.redaction import without_secrets
 
 def conduct(start: Start, scratch: Path, stop: threading.Event) -> None:
     storage = open_storage(start.where)
-    with storage.writing(start.claim_token):
-        _conduct(start, storage, scratch, stop)
+    # Ray is left last, when the results are safe and no thread of ours can get in the way of its shutdown.
+    with storage.writing(start.claim_token), ExitStack() as ray:
+        _conduct(start, storage, scratch, stop, ray)
 
 
-def _conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Event) -> None:
+def _conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Event, ray: ExitStack) -> None:
     prepared = load_prepared(storage.folder)
     ledger = Ledger(prepared, storage, {arm: prepared.coverage(arm) for arm in prepared.sweep.arms})
     ledger.results.warnings[:] = prepared.left_out.values()
@@ -39,7 +40,7 @@ def _conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Even
 
     def stopping() -> bool:
         if stop.is_set() and ledger.results.status == "running" and not dealer.is_done:
-            # Before Ray is shut down, because `ray job stop` may wait no more than three seconds.
+            # Before Tune winds down, because `ray job stop` may wait no more than three seconds.
             ledger.results.status = "stopped"
             ledger.save()
             writer.start()
@@ -52,9 +53,9 @@ def _conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Even
         if not dealer.is_done:
             ledger.reopen()
         if not dealer.is_done and not dealer.must_halt:
-            with _ray(prepared.placement, scratch):
-                signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
-                run_on_tune(dealer, prepared.placement, scratch, stopping)
+            ray.enter_context(_ray(prepared.placement, scratch))
+            signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
+            run_on_tune(dealer, prepared.placement, scratch, stopping)
     except Exception as error:
         status, account = "failed", without_secrets("".join(traceback.format_exception(error)))
         if is_disk_full(RuntimeError(account)):  # Tune may have wrapped it

@@ -1,5 +1,6 @@
 """Ray's settings, and a Ray of our own that listens on loopback only and contacts nobody."""
 
+import gc
 import os
 import secrets
 import site
@@ -87,4 +88,18 @@ def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        leave_ray()
+
+
+def leave_ray() -> None:
+    """If another thread collects one of Ray's handles while Ray shuts down, Ray ends the whole process."""
+    import ray
+
+    collecting = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
         ray.shutdown()
+    finally:
+        if collecting:
+            gc.enable()

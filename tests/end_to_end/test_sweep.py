@@ -28,9 +28,9 @@ from tests.jobs import TEMPLATES, stock_eval_loss, write_intents
 from trainables.learner import import_peft
 
 ARMS = {
-    "full": {"method": "full", "lr": {"loguniform": [1e-3, 1e-2]}, "baseline": {"lr": 1e-6}},
     # In this order, the later rates meet better trials at the first rung.
-    "lora": {"rank": 4, "lr": {"grid": [1e-2, 8e-3, 6e-3, 1e-6, 1e30]}},
+    "full": {"method": "full", "lr": {"grid": [8e-3, 6e-3, 4e-3, 1e-6, 1e30]}},
+    "lora": {"rank": 4, "lr": {"loguniform": [1e-3, 1e-2]}, "baseline": {"lr": 1e-6}},
     "qlora": {
         "quantization": "nf4",
         "rank": 4,
@@ -75,16 +75,16 @@ def test_each_arm_gets_its_budget_and_each_trial_a_true_status(sweep):
         if trial["stage"] == "search":
             statuses[trial["arm"]].append(trial["status"])
     assert sweep.results["status"] == "finished"
-    assert len(statuses["full"]) == 5
-    assert statuses["lora"][3:] == ["pruned", "diverged"]
+    assert len(statuses["lora"]) == 5
+    assert statuses["full"][3:] == ["pruned", "diverged"]
     assert {sweep.trials[f"qlora-0{n}"]["settings"]["precision"] for n in (1, 2, 3)} == {
         "fp32",
         "bf16",
         "fp16",
     }
     assert (statuses["huge"], statuses["broken"]) == (["out_of_memory"], ["failed"])
-    assert sweep.trials["lora-04"]["steps"] in (4, 8)
-    assert (sweep.trials["full-01"]["settings"]["lr"], sweep.trials["full-01"]["status"]) == (
+    assert sweep.trials["full-04"]["steps"] in (4, 8)
+    assert (sweep.trials["lora-01"]["settings"]["lr"], sweep.trials["lora-01"]["status"]) == (
         1e-6,
         "finished",
     )
@@ -172,7 +172,7 @@ def test_the_output_is_plain_lines_then_the_comparison_and_what_to_type(sweep):
     assert "Traceback" not in sweep.output
     assert "Local Ray instance".lower() not in sweep.output.lower()
     assert "local Ray instance" in (sweep.folder / "sweep.log").read_text()
-    assert "lora-04 pruned at step" in sweep.output
+    assert "full-04 pruned at step" in sweep.output
     assert "sweepwright ui runs/tiny" in sweep.output
 
 
@@ -193,7 +193,7 @@ def test_a_trial_repeated_without_ray_has_the_same_losses(sweep, tmp_path):
 def test_ray_train_gives_the_losses_of_the_warm_runner_and_prunes_too(sweep, tmp_path):
     # A copy of the sweep in which three trials were interrupted, to be done again by the other runner.
     folder = Path(shutil.copytree(sweep.folder, tmp_path / "copy"))
-    results, again = sweeps.load_results(folder), ["lora-01", "lora-04", "lora-05"]
+    results, again = sweeps.load_results(folder), ["lora-02", "full-04", "full-05"]
     for trial in map(results.trial, again):
         trial.status, trial.metrics, trial.rungs, trial.model_dir = "running", {}, {}, None
         shutil.rmtree(folder / trial.folder)
@@ -207,8 +207,8 @@ def test_ray_train_gives_the_losses_of_the_warm_runner_and_prunes_too(sweep, tmp
     assert [(trial.status, trial.hardware["runner"]) for trial in trials] == [
         (sweep.trials[name]["status"], "train") for name in again
     ]
-    assert curve(folder, "lora-01") == curve(sweep.folder, "lora-01")
-    assert trials[0].metrics["eval_loss"] == sweep.trials["lora-01"]["metrics"]["eval_loss"]
+    assert curve(folder, "lora-02") == curve(sweep.folder, "lora-02")
+    assert trials[0].metrics["eval_loss"] == sweep.trials["lora-02"]["metrics"]["eval_loss"]
     assert addresses <= {"127.0.0.1", "::1"}
     wait_until(lambda: not alive(processes), seconds=20)
 

@@ -74,7 +74,7 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
     preparation = prepare(read_sweep(wide, ["resources.max_memory=716MB"]))
     assert list(preparation.coverages) == ["lora"]
     assert any(note.startswith("full does not fit") for note in preparation.notes)
-    prepared = settle(preparation.prepared, tmp_path)
+    prepared = settle(preparation.prepared, Storage(tmp_path))
     ledger = Ledger(prepared, Storage(tmp_path), preparation.coverages)
     dealer = Dealer(ledger)
     jobs = dict(iter(dealer.deal, None))
