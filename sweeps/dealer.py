@@ -82,7 +82,7 @@ class Dealer:
 
     @property
     def _out_of_time(self) -> bool:
-        """If one arm has no time for another trial none gets one, so that their budgets stay equal."""
+        """If one arm has no time for another trial none gets one, so that none gets far ahead."""
         if self._deadline is None:
             return False
         by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in self._studies)
