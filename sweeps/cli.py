@@ -8,7 +8,7 @@ import signal
 import sys
 import webbrowser
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -200,11 +200,13 @@ def init(
 
 
 @app.command("check-gpu")
-def check_gpu() -> None:
+def check_gpu(
+    device: Annotated[Literal["cuda", "cpu"], typer.Option(help="cpu only tries the check itself.")] = "cuda",
+) -> None:
     """Check and time the loop on this machine's GPU. It needs no Ray, MLflow or download."""
     from trainables.gpu_check import check
 
-    raise typer.Exit(0 if check("cuda") else 1)
+    raise typer.Exit(0 if check(device) else 1)
 
 
 @app.command("runtime-env")
