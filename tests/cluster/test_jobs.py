@@ -109,17 +109,15 @@ def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking,
         early += line
     with_two_workers(cluster)
 
-    def two_midway():
-        return {name.split("/")[1] for name in stored(s3, "intents") if name.endswith("step-00000020.pt")}
+    def both_nodes_train():
+        saved = [name.split("/")[1] for name in stored(s3, "intents") if "/checkpoints/" in name]
+        late = [name for name in stored(s3, "intents") if name.endswith("step-00000060.pt")]
+        return len(set(saved)) == 2 and not late
 
-    # Both nodes train, and one of them has a checkpoint to its name.
-    wait_until(
-        lambda: len(set(cluster.processes("ray::RayTrainWorker"))) == 2 and len(two_midway()) == 2, job
-    )
+    wait_until(both_nodes_train, job)
+    cluster.kill(list(cluster.nodes)[-1])
     _, refusal = sweepwright("sync", uri, cwd=tmp_path, status=2)
     assert "Another sweepwright is running" in refusal
-    wait_until(two_midway, job)
-    cluster.kill(list(cluster.nodes)[-1])
     log = early + ended(job)
 
     results = json.loads(read(s3, "intents/results.json"))
