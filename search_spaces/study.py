@@ -15,7 +15,7 @@ from search_spaces.coverage import Coverage
 from search_spaces.distributions import Distribution
 from search_spaces.space import Pick, Point
 
-_SAMPLER_TRIES = 8
+_NEARBY_TRIES = 30
 _RANDOM_TRIES = 5000
 _GOLDEN_SECTION = 0.382
 
@@ -52,6 +52,7 @@ class Study:
         space = self._space.with_values(coverage.grid[cell])
         good = space.point(space.known_good)
         spread = max(2, min(coverage.budget // 2, 2 + len(space.varied(good))))
+        chance = random.Random(f"{self._seed}/{number}")
         if turn == 0:
             yield good
         elif turn <= spread or not self._study.get_trials(False, [TrialState.COMPLETE]):
@@ -60,9 +61,10 @@ class Study:
         else:
             sampler = optuna.samplers.TPESampler(n_startup_trials=0, seed=(self._seed + number) % 2**32)
             self._study.sampler = sampler
-            for _ in range(_SAMPLER_TRIES):
-                yield self._sampled(space.point)
-        chance = random.Random(f"{self._seed}/{number}")
+            yield (sampled := self._sampled(space.point))
+            # In a long search TPE keeps to settings that were tried, and asking again gives the same.
+            for tries in range(1, _NEARBY_TRIES + 1):
+                yield space.point(_near(sampled, tries / _NEARBY_TRIES, chance))
         for _ in range(_RANDOM_TRIES):
             yield space.point(lambda _, distribution, __: distribution.at(chance.random()))
         yield from islice(coverage.corners(), _RANDOM_TRIES)
@@ -139,6 +141,18 @@ class Study:
         self._study.add_trial(
             optuna.trial.create_trial(params=params, distributions=distributions, **outcome)
         )
+
+
+def _near(centre: Point, reach: float, chance: random.Random) -> Pick:
+    """Moves each setting by up to `reach` of its range."""
+
+    def pick(name: str, distribution: Distribution, _: Point) -> Any:
+        if name not in centre or centre[name] not in distribution:  # the method has moved
+            return distribution.at(chance.random())
+        share = min(distribution.share_of(centre[name]), 0.999)
+        return distribution.at(chance.uniform(max(share - reach, 0), min(share + reach, 0.999)))
+
+    return pick
 
 
 def _for_optuna(distribution: Distribution) -> BaseDistribution:

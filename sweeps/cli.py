@@ -1,5 +1,6 @@
 """The `sweepwright` command. Each command imports what it needs, so that `--help` answers at once."""
 
+import atexit
 import contextlib
 import gc
 import io
@@ -229,20 +230,18 @@ def _with_resume_value(arguments: list[str]) -> list[str]:
 
 
 def main() -> None:
-    gc.set_threshold(
-        50_000, 50
-    )  # by default, a fifth of importing torch and transformers is spent collecting
+    # By default a fifth of importing torch and transformers is spent collecting, and most of leaving.
+    gc.set_threshold(50_000, 50)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a sweep
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-ups run
     try:
         app(_with_resume_value(sys.argv[1:]), prog_name="sweepwright")
     except (InputError, SweepError, OSError) as error:
-        message = "".join(
-            char if char.isprintable() or char == "\n" else repr(char)[1:-1]
-            for char in without_secrets(str(error))
-        )
-        print(message, file=sys.stderr)
+        from sweeps.verdict.wording import printable
+
+        print(*map(printable, without_secrets(str(error)).split("\n")), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as ending:
         sys.exit(1 if ending.code == 130 else ending.code)  # typer's status for Ctrl-C

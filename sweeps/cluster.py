@@ -103,7 +103,6 @@ def check_from_workers(
 
     task = run(probes.precision_here, placement.device, num_cpus=placement.threads, num_gpus=placement.gpus)
     precision = answer(task, f"a node with {placement.describe_worker()} free")
-    where = storage.uri or str(storage.folder.absolute())
     server = tracking_uri if tracking_uri and _is_shared_server(tracking_uri) else None
     notes = []
     with surveyed() as nodes, storage.marker() as marker:
@@ -111,7 +110,7 @@ def check_from_workers(
         for node in nodes:
             if node.id and node.room(placement.threads, placement.gpus):
                 there = {"num_cpus": 0, "scheduling_strategy": _on(node.id)}
-                asked[node] = run(probes.reach, where, marker, server, **there)
+                asked[node] = run(probes.reach, storage.address, marker, server, **there)
         for node, task in asked.items():
             try:
                 problem, tracks = answer(task, f"an answer from the node {node.address}")

@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from sweeps.ray_job import job_runtime_env
 from sweeps.results import SweepStatus
 from sweeps.start import Start
 from sweeps.storage import LOG, Storage, open_storage
+from sweeps.tracking.model import load_mlflow
 from sweeps.tracking.writer import Writer
 from sweeps.tuning import run_on_tune
 from trainables.files import is_disk_full
@@ -45,7 +47,8 @@ def _conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Even
             ledger.save()
             writer.start()
             writer.hurry()
-        if dealer.has_begun:  # no sooner, since MLflow's imports would slow the workers' own
+        ledger.save_if_due()
+        if dealer.has_begun:  # no sooner, since opening the store would slow the workers' start
             writer.start()
         return stop.is_set() or dealer.must_halt
 
@@ -53,7 +56,10 @@ def _conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Even
         if not dealer.is_done:
             ledger.reopen()
         if not dealer.is_done and not dealer.must_halt:
-            ray.enter_context(_ray(prepared.placement, scratch))
+            # Ray's start is mostly waiting, and Tune imports MLflow whether or not we track.
+            with ThreadPoolExecutor(1) as meanwhile:
+                meanwhile.submit(load_mlflow)
+                ray.enter_context(_ray(prepared.placement, scratch))
             signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
             run_on_tune(dealer, prepared.placement, scratch, stopping)
     except Exception as error:

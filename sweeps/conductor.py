@@ -7,7 +7,6 @@ the user's process ends.
 """
 
 import contextlib
-import gc
 import importlib
 import os
 import shutil
@@ -16,20 +15,22 @@ import sys
 import threading
 from pathlib import Path
 
+from sweeps.fork_server import start_fork_server
+from sweeps.ray_job import in_job
 from sweeps.start import DISK_FULL, Start
 from trainables.files import is_disk_full
+from trainables.runners.worker import importing
 
 
 def main() -> None:
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # `ray job stop` signals every process of a job
-    gc.disable()  # importing makes much to walk, and no garbage
-    with contextlib.suppress(Exception):  # it fails again below, where there is a log to tell
+    with importing(), contextlib.suppress(Exception):  # it fails again below, where there is a log to tell
         importlib.import_module("sweeps.conducting")
-    gc.freeze()
-    gc.enable()
     status, scratch = 0, Path(sys.argv[1])
     try:
+        if not in_job():
+            start_fork_server(scratch)
         if line := sys.stdin.buffer.readline():
             _run(Start.model_validate_json(line), scratch, stop)
     except OSError as error:

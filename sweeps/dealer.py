@@ -25,6 +25,7 @@ class Dealer:
             arm: Study(arm, coverage, len(self._objectives), self._search.seed)
             for arm, coverage in ledger.coverages.items()
         }
+        self._tried = {arm: [*map(point_of, ledger.trials(arm, "search"))] for arm in self._studies}
         self._spent: set[str] = set()  # arms with budget left but no new settings
         self._deadline, self._since = deadline, time.time()
         self._out: dict[str, bool] = {}  # what was dealt and has not ended, and whether it has begun
@@ -121,13 +122,14 @@ class Dealer:
         for arm in sorted(
             filter(self._wants_search, self._studies), key=lambda a: len(ledger.trials(a, "search"))
         ):
-            tried = [point_of(trial) for trial in ledger.trials(arm, "search")]
+            tried = self._tried[arm]
             point = self._studies[arm].propose(tried)
             if point is None:
                 self._spent.add(arm)
                 continue
             baseline = point == ledger.coverages[arm].baseline
             trial = Trial(id=f"{arm}-{len(tried) + 1:02d}", arm=arm, settings=point, baseline=baseline)
+            tried.append(point)
             ledger.add(trial)
             return trial
         return None

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from trainables.errors import SweepError
 from trainables.redaction import without_secrets
 
 _POLL_SECONDS = 0.25
+_CPU_SHARE = 0.01  # the most that following takes from the trials, however long the results grow
 
 
 @contextlib.contextmanager
@@ -72,13 +74,14 @@ def _follow(conductor: subprocess.Popen[bytes], folder: Path, show: Callable[[Re
         path = folder / "results.json"
         return path.stat().st_mtime_ns if path.exists() else None
 
-    seen = version()
+    seen, pause = version(), _POLL_SECONDS
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            conductor.wait(_POLL_SECONDS)
+            conductor.wait(pause)
         if (now := version()) != seen:
-            seen = now
+            seen, since = now, time.process_time()
             show(load_results(folder))
+            pause = max(_POLL_SECONDS, (time.process_time() - since) / _CPU_SHARE)
         if conductor.returncode is not None:
             return
 

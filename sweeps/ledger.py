@@ -5,6 +5,7 @@ import time
 from importlib import metadata
 
 from search_spaces.coverage import Coverage
+from sweeps.halting import has_failed
 from sweeps.prepared import Prepared
 from sweeps.results import Arm, Results, SweepStatus, Trial, TrialStatus, load_results
 from sweeps.storage import Storage
@@ -56,7 +57,7 @@ class Ledger:
         for arm in coverages:
             self._review(arm)
         self._heard_from: set[str] = set()
-        self._saved_at = 0.0
+        self._saved_at, self._changed = 0.0, False
 
     def trials(self, arm: str, stage: str) -> list[Trial]:
         return trials_of(self.results, stage, arm)
@@ -79,7 +80,10 @@ class Ledger:
             trial.metrics["predicted_memory_mb"] = self.prepared.footprint(
                 trial.settings | trial.adjusted
             ).total
-        self.save()
+        if trial.retries:
+            self.save()
+        else:  # its worker should not wait for this; a trial that a kill forgets is dealt again
+            self._changed = True
 
     def take(self, trial: Trial, record: Record) -> None:
         folder = self.folder / trial.folder
@@ -105,10 +109,11 @@ class Ledger:
             self.storage.fetch(trial.folder)
         if record.status != "running":
             self.end(trial, record.status, record.error)
-        elif record.before_checkpoint and self.storage.uri:
+        elif record.before_checkpoint:
             self.save()
-        elif time.monotonic() - self._saved_at > _SAVE_SECONDS:
-            self.save(publish_now=False)
+        else:
+            self._changed = True
+            self.save_if_due()
 
     def end(self, trial: Trial, status: TrialStatus, error: str | None = None) -> None:
         trial.status, trial.error, trial.ended_at = status, error, time.time()
@@ -123,7 +128,7 @@ class Ledger:
         self.results.best = leader.id if leader else None
         surplus = self._surplus_models(trial.arm)
         # After a full disk or a lost worker, `train --resume PATH` can still go on from a checkpoint.
-        if self.prepared.command == "run" and status not in ("failed", "out_of_memory"):
+        if self.prepared.command == "run" and not has_failed(trial):
             surplus.append(f"{trial.folder}/checkpoints")
         self.save()
         # Only now, so that the results never name weights that are gone.
@@ -166,7 +171,11 @@ class Ledger:
         conclude(results, self.folder, self.prepared.sweep.search.min_difference)
         self.save()
 
+    def save_if_due(self) -> None:
+        if self._changed and time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self.save(publish_now=False)
+
     def save(self, *, publish_now: bool = True) -> None:
         self.results.save(self.folder)
         self.storage.publish(now=publish_now)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._changed = time.monotonic(), False

@@ -7,9 +7,12 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
+from sweeps.fork_server import forking_runtime_env
 from sweeps.placement import Placement
 from trainables.files import cache_root
 from trainables.runners import USER_HOME
@@ -55,6 +58,13 @@ def ray_environment(*, on_cluster: bool) -> dict[str, str]:
     return (inherited | anywhere) | {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Workers that are started ahead lack Tune's runtime environment, and would never be used.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",
+        # The raylet's first try to reach its own object store comes too early, and it would wait a second.
+        "RAY_raylet_client_connect_timeout_milliseconds": "50",
+        "RAY_raylet_client_num_connect_attempts": "400",
         "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "HF_HUB_OFFLINE": "1",  # everything was fetched before
@@ -81,6 +91,7 @@ def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
             resources={"TPU": 0},  # finding one would ask a metadata address too
             include_dashboard=False,
             object_store_memory=100 * 2**20,  # only records pass through it
+            runtime_env=forking_runtime_env(scratch),
             _temp_dir=str(scratch),
         )
     finally:
@@ -88,7 +99,16 @@ def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
     try:
         yield
     finally:
+        _end_autoscaler()
         leave_ray()
+
+
+def _end_autoscaler() -> None:
+    """It has had nothing to do, and Ray would wait a second for it to stop."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(word.endswith("monitor.py") and "autoscaler" in word for word in child.cmdline()):
+                child.kill()
 
 
 def leave_ray() -> None:

@@ -67,7 +67,7 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
         follow_move(storage.folder)
         show_start(terminal, preparation, storage, resumed=now is not None)
         start = Start(
-            where=storage.uri or str(storage.folder.absolute()),
+            where=storage.address,
             log=storage.folder.absolute() / LOG,
             claim_token=storage.claim_token,
             tracking_uri=uri,

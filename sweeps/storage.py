@@ -44,6 +44,10 @@ def writer_lock(folder: Path) -> FileLock:
     return FileLock(folder / ".writer.lock")
 
 
+def _marker_name() -> str:
+    return f".probe-{uuid.uuid4().hex}"
+
+
 class Storage:
     """A folder that the driver and the workers all see, so nothing needs copying."""
 
@@ -55,6 +59,11 @@ class Storage:
 
     def __str__(self) -> str:
         return self.uri or str(self.folder)
+
+    @property
+    def address(self) -> str:
+        """What opens it from any working directory."""
+        return self.uri or str(self.folder.absolute())
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -107,7 +116,7 @@ class Storage:
     @contextmanager
     def marker(self) -> Iterator[str]:
         """The name of a file that only those see who share this storage."""
-        path = self.folder / f".probe-{uuid.uuid4().hex}"
+        path = self.folder / _marker_name()
         path.touch()
         try:
             yield path.name
@@ -242,7 +251,7 @@ class RemoteStorage(Storage):
 
     @contextmanager
     def marker(self) -> Iterator[str]:
-        name = f".probe-{uuid.uuid4().hex}"
+        name = _marker_name()
         self._remote.write(name, b"")
         try:
             yield name

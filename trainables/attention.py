@@ -34,9 +34,8 @@ class PackedRows:
         self.lengths, self.sharing, self._device = lengths, sharing, device
         # A GPU pays for each launch, a CPU for each padded token.
         self.one_call = device.type != "cpu" if one_call is None else one_call
-        self.remembered: list[tuple[Tensor, Tensor]] | None = (
-            None  # a list here gets each block's keys, values
-        )
+        # A list here gets each block's keys and values.
+        self.remembered: list[tuple[Tensor, Tensor]] | None = None
         self.asking = sharing.new_by_row if sharing else lengths  # the tokens of each row that have a query
         self._tiles: dict[tuple[int, int | None], list[short_attention.Tile]] = {}
         self._masks: dict[tuple[object, ...], Tensor] = {}
@@ -161,10 +160,8 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, rows: PackedRows, options
         longest,
         longest,
         scale=options.scale,
-        window_size=(
-            window - 1 if window and window < longest else -1,
-            0,
-        ),  # its count omits the token itself
+        # The kernel's count omits the token itself.
+        window_size=(window - 1 if window and window < longest else -1, 0),
         enable_gqa=key.shape[1] != query.shape[1],
     )
     assert isinstance(output, Tensor)

@@ -26,6 +26,7 @@ class PaddedForward:
     """The model's own forward pass."""
 
     name = "padded"
+    shares_beginnings = False  # in training
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.model = model
@@ -62,7 +63,7 @@ class PackedForward(PaddedForward):
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__(model, dtype)
         self._cap = getattr(model.config, "final_logit_softcapping", None)
-        self._drops = any(map(_drops, model.modules()))
+        self.shares_beginnings = not any(map(_drops, model.modules()))
         self._adapted = fused_lora.fusable_layers(model)
         replace_layers(model)
 
@@ -106,7 +107,7 @@ class PackedForward(PaddedForward):
         return cache
 
     def _rows(self, ids: Tensor, lengths: list[int]) -> PackedRows:
-        noisy = self._drops and self.model.training
+        noisy = self.model.training and not self.shares_beginnings
         return PackedRows(lengths, ids.device, None if noisy else Sharing.of(ids, lengths))
 
     def _predicting(self, part: Part) -> tuple[Tensor, Predictions]:

@@ -77,6 +77,9 @@ class Run:
         if workers > 1:
             rows.sort(key=lambda row: len(row.ids))  # dealt in this order, the shares come out even
         shares = [rows[worker::workers] for worker in range(min(workers, len(rows)))]
+        if self.forward.shares_beginnings and self.device.type == "cpu":
+            for share in shares:
+                share.sort(key=lambda row: row.ids.tobytes())  # rows that begin alike meet in one pass
         return [part for share in shares for part in split_into_parts(share, self.settings, self.device)]
 
     def gradients(self, parts: list[Part]) -> torch.Tensor:

@@ -8,6 +8,7 @@ from sweeps.prepared import Prepared
 from sweeps.results import Results, Trial
 from sweeps.storage import Storage
 from sweeps.tracking.model import log_model
+from sweeps.tracking.store import link_artifacts
 from sweeps.verdict.comparison import comparison
 from trainables.trial_files import read_scores
 
@@ -34,9 +35,10 @@ def log_artifacts(
         return
     for trial in results.trials:
         run_id = run_ids.get(trial.id)
-        if trial.model_dir and run_id and _LOGGED not in client.get_run(run_id).data.tags:
+        if trial.model_dir and run_id and _LOGGED not in (run := client.get_run(run_id)).data.tags:
             storage.fetch(trial.model_dir)
-            client.log_artifacts(run_id, str(folder / trial.model_dir), "model")
+            if not link_artifacts(folder / trial.model_dir, run.info.artifact_uri, "model"):
+                client.log_artifacts(run_id, str(folder / trial.model_dir), "model")
             if (sample := folder / trial.folder / "sample.txt").exists():
                 client.log_artifact(run_id, str(sample))
             _log_predictions(client, run_id, trial, results, folder)

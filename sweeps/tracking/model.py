@@ -10,13 +10,23 @@ from typing import Any
 import trainables
 from sweeps.prepared import FROM_SCRATCH, Prepared
 from sweeps.results import Trial
+from sweeps.tracking.store import import_mlflow, link_artifacts
 from trainables import serving
 from trainables.job import open_data
 from trainables.passes import answer_room
 from trainables.trial_files import read_scores
 
 _NAME = "model"  # so that runs:/RUN_ID/model finds it
+_WEIGHTS = "data/trial/model"
 _REQUIRED = ("accelerate", "bitsandbytes", "peft", "psutil", "pydantic", "torch", "transformers", "xxhash")
+
+
+def load_mlflow() -> None:
+    """Do ahead what is slow only the first time: the imports, and MLflow's list of installed packages."""
+    import_mlflow()
+    from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
+
+    warn_dependency_requirement_mismatches(["mlflow"])
 
 
 def log_model(client: Any, run_id: str, prepared: Prepared, trial: Trial, folder: Path) -> str:
@@ -32,7 +42,9 @@ def log_model(client: Any, run_id: str, prepared: Prepared, trial: Trial, folder
             warnings.filterwarnings("ignore", ".*An input example")  # MLflow would load the model to try it
             described = _describe(Path(scratch), model, _serving(prepared, trial, folder))
             client.log_model_artifacts(model.model_id, str(described))
-        client.log_model_artifacts(model.model_id, str(folder / str(trial.model_dir)), "data/trial/model")
+        weights = folder / str(trial.model_dir)
+        if not link_artifacts(weights, model.artifact_location, _WEIGHTS):
+            client.log_model_artifacts(model.model_id, str(weights), _WEIGHTS)
         if not (run.outputs and run.outputs.model_outputs):
             client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         client.finalize_logged_model(model.model_id, "READY")

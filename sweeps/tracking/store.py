@@ -60,18 +60,41 @@ def artifact_root(uri: str, folder: Path) -> str | None:
     return (beside / "mlartifacts").as_uri()
 
 
+def link_artifacts(source: Path, location: str, name: str) -> bool:
+    """Log a folder of weights by hard links, which take no time or room. False where it must be copied."""
+    if not location.startswith("file:///"):
+        return False
+    target = Path(unquote(location.removeprefix("file://")), name)
+    shutil.rmtree(target, ignore_errors=True)  # of a call that was cut off
+    try:
+        shutil.copytree(source, target, copy_function=_link_if_weights)
+    except OSError:  # another disk, or one without links
+        shutil.rmtree(target, ignore_errors=True)
+        return False
+    return True
+
+
+def _link_if_weights(source: str, target: str) -> None:
+    """People edit a configuration in place, and that should not reach MLflow's copy."""
+    (os.link if source.endswith(".safetensors") else shutil.copyfile)(source, target)
+
+
 def public_uri(uri: str) -> str:
     """What may be stored of it: no user, password or options."""
     return uri if uri.startswith(_SQLITE) else re.sub(r"://[^/]*@", "://", uri).partition("?")[0]
 
 
-def client_for(uri: str) -> Any:
+def import_mlflow() -> Any:
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
     import mlflow
 
     logging.getLogger("mlflow").setLevel(logging.ERROR)
-    return mlflow.MlflowClient(uri)
+    return mlflow
+
+
+def client_for(uri: str) -> Any:
+    return import_mlflow().MlflowClient(uri)
 
 
 def create_own_store(folder: Path) -> None:

@@ -2,6 +2,8 @@
 
 import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from trainables.job import Record
 from trainables.redaction import without_secrets
@@ -11,14 +13,29 @@ from trainables.runners import USER_HOME
 def enter_worker() -> None:
     if home := os.environ.get(USER_HOME):
         os.environ["HOME"] = home
-    gc.disable()  # importing makes much to walk, and no garbage
-    # torch is loaded in the worker, never in the driver.
-    import trainables.staging  # noqa: F401
-    from trainables.learner import import_peft
+    if why := os.environ.get("SWEEPWRIGHT_NOT_FORKED"):  # by sweeps/fork_client.py
+        print(f"This worker imports its libraries itself, which is slower: {why}.")
+    with importing():
+        from trainables.learner import import_peft
 
-    import_peft()
-    gc.freeze()  # each trial collects garbage, and need not walk the libraries to do it
-    gc.enable()
+        import_loop()
+        import_peft()
+
+
+def import_loop() -> None:
+    """Nothing here may set up a GPU, as bitsandbytes and so peft do: workers are forked after this."""
+    import trainables.staging  # noqa: F401
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Importing makes much for the garbage collector to walk, now and later, and no garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def death_record(error: BaseException | None) -> Record:
