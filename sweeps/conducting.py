@@ -18,7 +18,7 @@ from sweeps.ray_job import job_runtime_env
 from sweeps.results import SweepStatus
 from sweeps.start import Start
 from sweeps.storage import LOG, Storage, open_storage
-from sweeps.tracking.model import load_mlflow
+from sweeps.tracking.store import import_mlflow
 from sweeps.tracking.writer import Writer
 from sweeps.tuning import run_on_tune
 from trainables.files import is_disk_full
@@ -58,7 +58,7 @@ def _conduct(start: Start, storage: Storage, scratch: Path, stop: threading.Even
         if not dealer.is_done and not dealer.must_halt:
             # Ray's start is mostly waiting, and Tune imports MLflow whether or not we track.
             with ThreadPoolExecutor(1) as meanwhile:
-                meanwhile.submit(load_mlflow)
+                meanwhile.submit(import_mlflow)
                 ray.enter_context(_ray(prepared.placement, scratch))
             signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
             run_on_tune(dealer, prepared.placement, scratch, stopping)

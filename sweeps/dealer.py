@@ -26,6 +26,7 @@ class Dealer:
             for arm, coverage in ledger.coverages.items()
         }
         self._tried = {arm: [*map(point_of, ledger.trials(arm, "search"))] for arm in self._studies}
+        self._last_arm = ""  # of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
         self._deadline, self._since = deadline, time.time()
         self._out: dict[str, bool] = {}  # what was dealt and has not ended, and whether it has begun
@@ -107,10 +108,7 @@ class Dealer:
         return self._interrupted.pop(0) if self._interrupted else self._next_search() or self._next_confirm()
 
     def _wants_search(self, arm: str) -> bool:
-        return (
-            arm not in self._spent
-            and len(self._ledger.trials(arm, "search")) < self._results.arms[arm].budget
-        )
+        return arm not in self._spent and len(self._tried[arm]) < self._results.arms[arm].budget
 
     def _searching(self, arm: str) -> bool:
         return self._wants_search(arm) or any(
@@ -119,9 +117,9 @@ class Dealer:
 
     def _next_search(self) -> Trial | None:
         ledger = self._ledger
-        for arm in sorted(
-            filter(self._wants_search, self._studies), key=lambda a: len(ledger.trials(a, "search"))
-        ):
+        # Of the arms whose turn it is, the free worker's last comes first: it may still hold that base.
+        waiting = filter(self._wants_search, self._studies)
+        for arm in sorted(waiting, key=lambda arm: (len(self._tried[arm]), arm != self._last_arm)):
             tried = self._tried[arm]
             point = self._studies[arm].propose(tried)
             if point is None:
@@ -196,6 +194,7 @@ class Dealer:
             goes_on = trial.status == "running"
         if not goes_on:
             del self._out[key]
+            self._last_arm = trial.arm
             if all_fail_alike(self._results) and not self.is_done:
                 self._results.halted_by = "same_failure"
         return goes_on

@@ -7,13 +7,12 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-
-import psutil
 
 from sweeps.fork_server import forking_runtime_env
 from sweeps.placement import Placement
+from trainables import HEAP_SETTINGS
 from trainables.files import cache_root
 from trainables.runners import USER_HOME
 
@@ -33,8 +32,7 @@ WORKER_ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process for each run, whose news we do not read
     "TOKENIZERS_PARALLELISM": "false",
-    # glibc's per-thread cache pins small blocks between freed tensors, and a warm worker's heap grows.
-    "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"),
+    **HEAP_SETTINGS,
 }
 
 
@@ -83,6 +81,7 @@ def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
     # Ray asks three clouds' metadata addresses where it runs, unless this file in its home says so.
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ |= {"HOME": str(scratch), "OMP_NUM_THREADS": str(placement.threads)}
+    _leave_out_idle_helpers()
     try:
         ray.init(
             address="local",
@@ -99,16 +98,14 @@ def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        _end_autoscaler()
         leave_ray()
 
 
-def _end_autoscaler() -> None:
-    """It has had nothing to do, and Ray would wait a second for it to stop."""
-    for child in psutil.Process().children():
-        with suppress(psutil.Error):
-            if any(word.endswith("monitor.py") and "autoscaler" in word for word in child.cmdline()):
-                child.kill()
+def _leave_out_idle_helpers() -> None:
+    """`ray.init` has no switch for these two, which do nothing here and cost it 2 s to start and stop."""
+    from ray._private.node import Node
+
+    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # the autoscaler; usage statistics
 
 
 def leave_ray() -> None:

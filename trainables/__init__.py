@@ -11,3 +11,6 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
 # Huge pages make the page faults of large CPU tensors cheap.
 if sys.platform == "linux":
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+# For a process that trains. glibc's per-thread cache pins small blocks between freed tensors.
+HEAP_SETTINGS = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")}

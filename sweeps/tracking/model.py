@@ -3,6 +3,8 @@
 import shutil
 import tempfile
 import warnings
+from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import trainables
 from sweeps.prepared import FROM_SCRATCH, Prepared
 from sweeps.results import Trial
-from sweeps.tracking.store import import_mlflow, link_artifacts
+from sweeps.tracking.store import link_artifacts
 from trainables import serving
 from trainables.job import open_data
 from trainables.passes import answer_room
@@ -21,12 +23,13 @@ _WEIGHTS = "data/trial/model"
 _REQUIRED = ("accelerate", "bitsandbytes", "peft", "psutil", "pydantic", "torch", "transformers", "xxhash")
 
 
-def load_mlflow() -> None:
-    """Do ahead what is slow only the first time: the imports, and MLflow's list of installed packages."""
-    import_mlflow()
-    from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
+@cache
+def prepare_logging() -> None:
+    """For a first model, MLflow lists all installed packages. This has it do so ahead."""
+    with suppress(ImportError):  # not a public name, and nothing depends on it
+        from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
 
-    warn_dependency_requirement_mismatches(["mlflow"])
+        warn_dependency_requirement_mismatches(["mlflow"])
 
 
 def log_model(client: Any, run_id: str, prepared: Prepared, trial: Trial, folder: Path) -> str:

@@ -7,6 +7,7 @@ import traceback
 from sweeps.ledger import Ledger
 from sweeps.results import Results, load_results
 from sweeps.tracking.mirror import Mirror
+from sweeps.tracking.model import prepare_logging
 from sweeps.tracking.store import describe_failure, own_store, public_uri
 from trainables.redaction import without_secrets
 
@@ -52,6 +53,8 @@ class Writer:
     def _keep_up(self) -> None:
         while not self._ending.is_set():
             self._round(last=False)
+            if self._mirror:
+                prepare_logging()
             self._wanted.wait(_ROUND_SECONDS)
             self._wanted.clear()
 
