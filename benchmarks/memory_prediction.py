@@ -2,13 +2,16 @@
 
     python benchmarks/memory_prediction.py banking77/train.csv [--models NAME ...] [--cases NAME ...]
 
-The CSV needs the columns text and category. The trials run in turn in this process, as in a warm worker.
+The CSV needs the columns text and category. Each trial is one `sweepwright train`.
 The model `llama-377m` is built here, with random weights and SmolLM2's tokenizer.
 """
 
 import argparse
+import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -53,9 +56,10 @@ def measure(model, settings, options):
         "resources": {"cpus": 1, "device": options.device},
     }
     with tempfile.TemporaryDirectory() as out:
-        (trial,) = sweeps.train(sweep, out=out, quiet=True).trials
-    if trial.status != "finished":
-        raise SystemExit(f"{model} {settings}: {trial.error}")
+        Path(out, "sweep.yaml").write_text(json.dumps(sweep))
+        command = [sys.executable, "-m", "sweeps", "train", f"{out}/sweep.yaml", "--out", f"{out}/run"]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        (trial,) = sweeps.load_results(f"{out}/run").trials
     seconds = sweeps.plan(sweep)["arms"]["one"]["seconds_per_trial"]
     return (
         trial.metrics["predicted_memory_mb"],

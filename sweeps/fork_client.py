@@ -1,6 +1,6 @@
 """What a local Ray runs in place of Python. The fork server runs the worker, and this lives as long as that.
 
-    python -I -S fork_client.py SOCKET WORKER_SCRIPT ARGUMENT...
+    python -P -S fork_client.py SOCKET WORKER_SCRIPT ARGUMENT...
 
 It runs without site-packages, to start in milliseconds, so it can import nothing of ours.
 """

@@ -17,8 +17,10 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from threadpoolctl import threadpool_limits
+
 from sweeps import fork_client
-from trainables.runners.worker import import_loop, importing
+from trainables.runners.worker import import_before_fork, importing
 
 _SOCKET = "fork"
 _CUDA_NOT_INITIALIZED = 3
@@ -32,9 +34,12 @@ def start_fork_server(scratch: Path) -> None:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(scratch / _SOCKET))
         listener.listen()  # those who come early wait here
+        parent = os.getpid()
         if not os.fork():
             try:
-                _serve(listener)
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+                if os.getppid() == parent:  # else it has died before that call
+                    _serve(listener)
             finally:
                 os._exit(1)
 
@@ -43,17 +48,16 @@ def forking_runtime_env(scratch: Path) -> dict[str, str]:
     """Has Ray ask the server for its workers, if one was started."""
     if not (scratch / _SOCKET).exists():
         return {}
-    client = [sys.executable, "-I", "-S", fork_client.__file__, str(scratch / _SOCKET)]
+    client = [sys.executable, "-P", "-S", fork_client.__file__, str(scratch / _SOCKET)]
     return {"py_executable": shlex.join(client)}
 
 
 def _serve(listener: socket.socket) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         with importing():
-            import_loop()
-        obstacle = "importing the libraries has set up CUDA" if _cuda_is_set_up() else None
+            import_before_fork()
+        obstacle = _gpu_obstacle()
     except Exception as error:  # a worker meets it again, and reports it
         obstacle = f"importing the libraries raised {type(error).__name__}"
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no child is waited for
@@ -64,13 +68,18 @@ def _serve(listener: socket.socket) -> None:
                 _become(client, obstacle)
 
 
-def _cuda_is_set_up() -> bool:
-    """Then no forked process could use it. Asking the driver this way does not set it up."""
+def _gpu_obstacle() -> str | None:
+    """No forked process can use a GPU whose driver its parent has set up."""
+    import torch
+
+    if torch.version.hip:
+        return "ROCm may not survive a fork"
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED)
+        return None
+    untouched = driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_NOT_INITIALIZED
+    return None if untouched else "importing the libraries has set up CUDA"
 
 
 def _become(client: socket.socket, obstacle: str | None) -> NoReturn:
@@ -99,6 +108,8 @@ def _take_place_of(pid: int, streams: list[int], environment: dict[str, str]) ->
         os.dup2(stream, number)
         os.close(stream)
     os.environ.update(environment)
+    # NumPy's BLAS read this when it was loaded, before the threads were decided.
+    threadpool_limits(int(os.environ.get("OMP_NUM_THREADS", 0)) or None, "blas")
     os.setpgid(0, os.getpgid(pid))  # Ray may end a worker's whole group
     with contextlib.suppress(OSError):  # Ray has the kernel end a worker first when memory runs out
         Path("/proc/self/oom_score_adj").write_text(Path(f"/proc/{pid}/oom_score_adj").read_text())

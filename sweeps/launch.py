@@ -16,8 +16,8 @@ from sweeps.start import DISK_FULL, Start
 from trainables.errors import SweepError
 from trainables.redaction import without_secrets
 
-_POLL_SECONDS = 0.25
-_CPU_SHARE = 0.01  # the most that following takes from the trials, however long the results grow
+_POLL_SECONDS, _LONGEST_PAUSE = 0.25, 5
+_CPU_SHARE = 0.01  # what following may take from the trials as the results grow
 
 
 @contextlib.contextmanager
@@ -79,9 +79,9 @@ def _follow(conductor: subprocess.Popen[bytes], folder: Path, show: Callable[[Re
         with contextlib.suppress(subprocess.TimeoutExpired):
             conductor.wait(pause)
         if (now := version()) != seen:
-            seen, since = now, time.process_time()
+            seen, since = now, time.thread_time()
             show(load_results(folder))
-            pause = max(_POLL_SECONDS, (time.process_time() - since) / _CPU_SHARE)
+            pause = min(max(_POLL_SECONDS, (time.thread_time() - since) / _CPU_SHARE), _LONGEST_PAUSE)
         if conductor.returncode is not None:
             return
 

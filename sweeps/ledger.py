@@ -71,6 +71,8 @@ class Ledger:
     def add(self, trial: Trial) -> None:
         trial.started_at = time.time()
         self.results.trials.append(trial)
+        if self.prepared.command == "run":
+            self.storage.remove(trial.folder)  # of a trial with this id that was killed before it was saved
         self.begin(trial)
 
     def begin(self, trial: Trial) -> None:
@@ -80,9 +82,10 @@ class Ledger:
             trial.metrics["predicted_memory_mb"] = self.prepared.footprint(
                 trial.settings | trial.adjusted
             ).total
-        if trial.retries:
+        # MLflow follows the working copy, and must not hear of a trial that S3 would forget in a kill.
+        if trial.retries or self.storage.uri:
             self.save()
-        else:  # its worker should not wait for this; a trial that a kill forgets is dealt again
+        else:  # its worker need not wait for this
             self._changed = True
 
     def take(self, trial: Trial, record: Record) -> None:

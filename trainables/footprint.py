@@ -113,14 +113,15 @@ def _trained_inputs(work: Workload) -> float:
     if settings.method == "full":
         return size * (shared if size == 4 else apart)
     low_rank = settings.rank * sum(m.copies for m in trained.values())
-    inputs = (
-        2 * apart
-        if settings.adapter_dropout
-        else apart
-        if settings.method == "dora" and size == 2
-        else shared
-    )
-    return size * (inputs + low_rank) + (2 * size * outputs if settings.method == "dora" else 0)
+    by_peft = _is_pefts_dora(work)
+    inputs = 2 * apart if settings.adapter_dropout else apart if by_peft and size == 2 else shared
+    return size * (inputs + low_rank + (settings.method == "dora") * (1 + by_peft) * outputs)
+
+
+def _is_pefts_dora(work: Workload) -> bool:
+    settings = work.settings
+    fused = work.model.packed and not settings.adapter_dropout and settings.quantization != "int8"
+    return settings.method == "dora" and not (fused and settings.backend != "compile")
 
 
 def _scratch(work: Workload, device: Device, tokens: float) -> float:
@@ -134,7 +135,7 @@ def _scratch(work: Workload, device: Device, tokens: float) -> float:
     else:
         logits = 2 * size * tokens * model.vocabulary + 12 * targets
     largest = max((m.inputs * m.outputs for m in model.matrices.values()), default=0)
-    unpacked = 8 * (settings.quantization != "none") + 12 * (settings.method == "dora")
+    unpacked = 8 * (settings.quantization != "none") + 12 * _is_pefts_dora(work)
     # A head that learns has a second gradient, until that is added to the first. In a step of one pass on the
     # CPU's packed path, only its 16-bit copy is made.
     once = device == "cpu" and model.packed and tokens >= work.batch_rows * work.mean_length

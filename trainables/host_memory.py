@@ -1,6 +1,6 @@
 """Resident memory that belongs to the process around a trial, and not to the trial.
 
-A Ray worker holds about 140 MiB of Ray, a notebook holds whatever its user loaded, and earlier trials leave
+A Ray worker holds Ray, a notebook holds whatever its user loaded, and earlier trials leave
 a little behind. All of that is what the process holds beyond one that has imported only our libraries.
 """
 
@@ -16,9 +16,6 @@ from filelock import FileLock
 from trainables.files import cache_root, replace_text
 
 STATUS = Path("/proc/self/status")
-# This much of what earlier trials leave (cached kernels, holes in the heap) serves the next, so is its own.
-# Fitted with the `warm` measure of `make bench`.
-_REUSED_MB = 60
 _PROBE = """
 import torch, trainables.loop
 from trainables import host_memory, learner, memory
@@ -41,16 +38,15 @@ def host_memory_mb(kept_mb: float = 0.0) -> float:
     """Call with the libraries imported and no model loaded. `kept_mb` is the coming trial's own."""
     if not anonymous_mb():
         return 0.0
-    (first_anonymous, first_mapped), (anonymous, mapped) = _at_first_trial(), _libraries_alone()
-    now = anonymous_mb() - kept_mb
-    reused = min(max(now - first_anonymous, 0), _REUSED_MB)
+    mapped_here, (anonymous, mapped) = _mapped_at_first_trial(), _libraries_alone()
     # Mapped pages that came later are library code that trials have touched, and that this one needs too.
-    return max(0.0, now - reused - anonymous + first_mapped - mapped)
+    # A forked worker has fewer than a new process, so the sum may be below zero.
+    return anonymous_mb() - kept_mb - anonymous + mapped_here - mapped
 
 
 @cache
-def _at_first_trial() -> tuple[float, float]:
-    return status_mb("RssAnon"), status_mb("RssFile")
+def _mapped_at_first_trial() -> float:
+    return status_mb("RssFile")
 
 
 @cache

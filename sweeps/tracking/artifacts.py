@@ -37,7 +37,7 @@ def log_artifacts(
         run_id = run_ids.get(trial.id)
         if trial.model_dir and run_id and _LOGGED not in (run := client.get_run(run_id)).data.tags:
             storage.fetch(trial.model_dir)
-            if not link_artifacts(folder / trial.model_dir, run.info.artifact_uri, "model"):
+            if not link_artifacts(folder, trial.model_dir, run.info.artifact_uri, "model"):
                 client.log_artifacts(run_id, str(folder / trial.model_dir), "model")
             if (sample := folder / trial.folder / "sample.txt").exists():
                 client.log_artifact(run_id, str(sample))

@@ -45,9 +45,8 @@ def log_model(client: Any, run_id: str, prepared: Prepared, trial: Trial, folder
             warnings.filterwarnings("ignore", ".*An input example")  # MLflow would load the model to try it
             described = _describe(Path(scratch), model, _serving(prepared, trial, folder))
             client.log_model_artifacts(model.model_id, str(described))
-        weights = folder / str(trial.model_dir)
-        if not link_artifacts(weights, model.artifact_location, _WEIGHTS):
-            client.log_model_artifacts(model.model_id, str(weights), _WEIGHTS)
+        if not link_artifacts(folder, str(trial.model_dir), model.artifact_location, _WEIGHTS):
+            client.log_model_artifacts(model.model_id, str(folder / str(trial.model_dir)), _WEIGHTS)
         if not (run.outputs and run.outputs.model_outputs):
             client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         client.finalize_logged_model(model.model_id, "READY")

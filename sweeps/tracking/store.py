@@ -60,15 +60,15 @@ def artifact_root(uri: str, folder: Path) -> str | None:
     return (beside / "mlartifacts").as_uri()
 
 
-def link_artifacts(source: Path, location: str, name: str) -> bool:
-    """Log a folder of weights by hard links, which take no time or room. False where it must be copied."""
-    if not location.startswith("file:///"):
+def link_artifacts(folder: Path, weights: str, location: str, name: str) -> bool:
+    """Log a trial's model by hard links, if `location` is in the sweep's folder. False: copy it."""
+    source, target = folder / weights, Path(unquote(location.removeprefix("file://")), name).resolve()
+    if not location.startswith("file://") or not target.is_relative_to(folder.resolve() / "mlartifacts"):
         return False
-    target = Path(unquote(location.removeprefix("file://")), name)
     shutil.rmtree(target, ignore_errors=True)  # of a call that was cut off
     try:
         shutil.copytree(source, target, copy_function=_link_if_weights)
-    except OSError:  # another disk, or one without links
+    except OSError:  # a file system without links
         shutil.rmtree(target, ignore_errors=True)
         return False
     return True

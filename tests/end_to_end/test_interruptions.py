@@ -50,7 +50,7 @@ def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_mo
     second = start("run", file, cwd=tmp_path)
     wait_until(lambda: "finished" in statuses() and midway(), second)
     processes = family(second)
-    for process in [second, *(p for p in processes if "sweeps.conductor" in p.cmdline())]:
+    for process in [second, *psutil.Process(second.pid).children()]:
         process.kill()
     second.communicate()
     wait_until(lambda: not alive(processes), seconds=90)
@@ -94,12 +94,11 @@ def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path):
     for number, moment in moments:
         driver = start("run", file, "resources.at_once=1", cwd=tmp_path)
         wait_until(moment, driver)
-        processes = family(driver)
+        processes, conductors = family(driver), psutil.Process(driver.pid).children()
         driver.send_signal(number)
-        for process in processes if number == signal.SIGKILL else []:
+        for conductor in conductors if number == signal.SIGKILL else []:
             with contextlib.suppress(psutil.NoSuchProcess):
-                if "sweeps.conductor" in process.cmdline():
-                    process.kill()
+                conductor.kill()
         driver.communicate(timeout=120)
         assert driver.returncode == (1 if number == signal.SIGINT else -9)
         wait_until(lambda left=processes: not alive(left), seconds=90)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -53,6 +54,9 @@ def sweep(tmp_path_factory, tiny_model):
         **TEMPLATES,
     }
     (work / "fragile.py").write_text(
+        "import pathlib, psutil\n"
+        "parent = ' '.join(psutil.Process().parent().cmdline())\n"
+        "pathlib.Path(__file__).with_name('parent.txt').write_text(parent)\n"
         "def multiply(a, b):\n    assert a.shape[1] < 64, 'too wide'\n    return a @ b\n"
     )
     search = {"trials": 5, "seeds": 2}
@@ -165,6 +169,11 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(sweep):
     wait_until(lambda: not alive(sweep.processes), seconds=20)
     assert [path.name for path in sweep.home.iterdir() if path.name != ".cache"] == []
     assert not (sweep.work / "mlruns").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_no_worker_had_to_import_the_libraries_itself(sweep):
+    assert (sweep.work / "parent.txt").read_text().split()[-2:-1] == ["sweeps.conductor"]
 
 
 def test_the_output_is_plain_lines_then_the_comparison_and_what_to_type(sweep):

@@ -68,6 +68,15 @@ def test_the_sampler_closes_in_on_the_best_rate_and_shuns_divergence():
     assert sum(lr > 3e-3 for lr in late) / len(late) < 0.25
 
 
+def test_a_long_search_stays_near_the_best_rate_once_the_closest_are_all_tried():
+    def miss(point):
+        return abs(math.log(point["lr"] / 1.1e-3))
+
+    rates = [point["lr"] for point in search({"method": "lora", "rank": 8}, 250, cost=miss)]
+    assert len(set(rates)) == 250
+    assert median(miss({"lr": lr}) for lr in rates[-50:]) < 0.7  # at random, 1.3
+
+
 def test_a_seed_fixes_the_search():
     assert search({}, 8, seed=1) == search({}, 8, seed=1) != search({}, 8, seed=2)
 

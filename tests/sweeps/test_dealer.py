@@ -1,5 +1,6 @@
-"""The dealer and the real loop, with the time limit, and no Ray between them."""
+"""The dealer and the real loop, with no Ray between them."""
 
+import math
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from sweeps.dealer import Dealer
 from sweeps.folder import settle
 from sweeps.ledger import Ledger
 from sweeps.preparation import prepare
+from sweeps.results import load_results
 from sweeps.storage import Storage
 from sweeps.sweep_file import read_sweep
 from tests.commands import curve
@@ -26,6 +28,29 @@ def play(dealer, key, job):
     for record in run_trial(job):
         if not dealer.take(key, record):
             return
+
+
+def test_arms_keep_level_and_a_worker_stays_on_its_arm_where_they_tie(tiny_model, tmp_path):
+    content = tiny_sweep(tiny_model("gpt2"), steps=1, lr={"loguniform": [1e-3, 1e-2]})
+    content |= {"arms": {"a": {}, "b": {"quantization": "nf4"}}, "search": {"trials": 4, "seeds": 0}}
+    ledger = ledger_in(tmp_path, content)
+    dealer = Dealer(ledger)
+    while dealt := dealer.deal():
+        play(dealer, *dealt)
+    assert "".join(trial.arm for trial in load_results(tmp_path).trials) == "abbaabba"
+
+
+def test_a_trial_is_in_the_results_before_it_has_a_checkpoint(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeps.ledger._SAVE_SECONDS", math.inf)
+    content = tiny_sweep(tiny_model("gpt2"), rank=4, checkpoint_every=2) | {"search": {"seeds": 0}}
+    dealer = Dealer(ledger_in(tmp_path, content))
+    play(dealer, *dealer.deal())
+    key, job = dealer.deal()
+    for record in run_trial(job):
+        if (job.folder / "checkpoints").exists():
+            break
+        dealer.take(key, record)
+    assert [(trial.id, trial.steps) for trial in load_results(tmp_path).trials] == [(key, 2)]
 
 
 def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_model, tmp_path, monkeypatch):

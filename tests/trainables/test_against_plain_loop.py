@@ -281,6 +281,43 @@ def test_the_fused_adapter_on_a_quantized_base_equals_pefts(tiny_model, tmp_path
     torch.testing.assert_close(fused, first_step(started(job)), rtol=1e-4, atol=2e-6)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"quantization": "nf4"}, {"gradient_checkpointing": True}, {"precision": "bf16"}],
+    ids=str,
+)
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])
+def test_fused_dora_equals_pefts(tiny_model, tmp_path, monkeypatch, architecture, settings):
+    def step(**more):
+        job = make_job(tiny_model(architecture), tmp_path, method="dora", dropout=0, **settings | more)
+        run, chance = started(job), torch.Generator().manual_seed(2)
+        for name, weight in run.learner.model.named_parameters():
+            if name.endswith("base_layer.bias") or "lora_A" in name:
+                weight.detach().copy_(0.1 * torch.randn(weight.shape, generator=chance))
+        loss, gradients = first_step(run)
+        flat = torch.cat([gradient.flatten() for gradient in gradients.values()])
+        return len(fused_lora.fusable_layers(run.learner.model)), loss, flat
+
+    layers_fused, loss, gradient = step()
+    monkeypatch.setattr(fused_lora, "fusable_layers", lambda _: [])
+    _, exact_loss, exact = step(precision="fp32")
+    tolerance = 0.03 if "precision" in settings else 1e-4
+    assert layers_fused == {"gpt2": 8, "qwen2": 14}[architecture]
+    assert loss.item() == pytest.approx(exact_loss.item(), rel=tolerance / 10)
+    assert (gradient - exact).norm() < tolerance * exact.norm()
+
+
+def test_rows_that_begin_alike_share_a_pass_unless_dropout_is_on(tiny_model, tmp_path):
+    def passes_of(dropout):
+        run = started(make_job(tiny_model("gpt2"), tmp_path, dropout=dropout, micro_batch_size=2))
+        beginnings = dict(zip(rows_of_step(1, 4, 4, 0), (5, 6, 5, 6), strict=True))
+        run.rows = [Example(np.array([beginnings[row], 7, 8]), np.ones(3, dtype=bool)) for row in range(4)]
+        return [part.ids[::2].tolist() for part in run.next_parts()]
+
+    assert passes_of(0) == [[5, 5], [6, 6]]
+    assert passes_of(0.1) == [[5, 6], [5, 6]]
+
+
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_a_deep_copy_learns_apart_from_its_original(tiny_model, tmp_path, method):
     run = started(make_job(tiny_model("llama"), tmp_path, method=method))

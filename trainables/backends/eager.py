@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainables.backends.backend import Backend, gradient_products, recomputing
-from trainables.fused_lora import fusable_layers, is_fused
+from trainables.fused_lora import fusable_layers, is_dora, is_fused
 
 
 class Eager(Backend):
@@ -30,7 +30,8 @@ class Eager(Backend):
     def _count_fused(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         """It calls none of its three layers. Backward, the adapter takes 3 products and the input 2."""
         if self._counting and is_fused(layer):
-            self.products += 3 if recomputing() else 6 + 2 * inputs[0].requires_grad
+            forward = 6 if is_dora(layer) else 3  # its norms take three more
+            self.products += forward if recomputing() else forward + 3 + 2 * inputs[0].requires_grad
 
     @contextmanager
     def active(self) -> Iterator[None]:

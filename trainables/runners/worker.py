@@ -16,15 +16,17 @@ def enter_worker() -> None:
     if why := os.environ.get("SWEEPWRIGHT_NOT_FORKED"):  # by sweeps/fork_client.py
         print(f"This worker imports its libraries itself, which is slower: {why}.")
     with importing():
+        import trainables.staging  # noqa: F401
         from trainables.learner import import_peft
 
-        import_loop()
         import_peft()
 
 
-def import_loop() -> None:
-    """Nothing here may set up a GPU, as bitsandbytes and so peft do: workers are forked after this."""
-    import trainables.staging  # noqa: F401
+def import_before_fork() -> None:
+    """torch and transformers. Not bitsandbytes or peft, which set up any GPU as they are imported."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
+
+    import trainables.forward  # noqa: F401
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+import shutil
+
 import mlflow
 import pytest
 
@@ -16,13 +18,17 @@ def test_the_best_model_is_logged_once_and_gives_the_trials_answers_after_a_move
 ):
     sweep = tiny_sweep(tiny_model(), method=method, quantization=quantization, steps=25, lr=0.005)
     sweep |= {"metrics": ["exact_match"], "tracking": {"register": "it's intents"}}
-    folder = tmp_path / "first"
+    folder = tmp_path / "first 100% é"
     results = sweeps.train(sweep, out=folder, quiet=True)
     for _ in range(2):
         mirror = Mirror(own_store(folder), load_prepared(folder), Storage(folder))
         mirror.update(results)
     folder = folder.rename(tmp_path / "moved")
     follow_move(folder)
+
+    (weights,) = folder.glob("trials/*/model/*.safetensors")
+    assert [copy.samefile(weights) for copy in folder.glob("mlartifacts/**/*.safetensors")] == [True, True]
+    shutil.rmtree(weights.parent)
 
     client = client_for(own_store(folder))
     (logged,) = client.search_logged_models([mirror.experiment_id])
