@@ -11,7 +11,7 @@ from trainables.workload import Workload
 
 _MIB = 2**20
 # Measured on the CPU: Python with the libraries, and the holes that freed tensors leave in the heap.
-_RUNTIME_MB = {"cpu": 610, "cuda": 20, "mps": 0}
+_RUNTIME_MB = {"cpu": 490, "cuda": 20, "mps": 0}
 _HOLES = {"cpu": 1.1, "cuda": 1.0, "mps": 1.0}
 
 

@@ -140,14 +140,14 @@ def play(searches: list, budget: int, times: Times, workers: int) -> Iterator[tu
         now += (step - trial.step) * times.step[trial.arm] + times.evaluation[trial.arm]
         heapq.heappush(events, (now, next(order), search, trial, step))
 
-    def deal(now: float, first: bool) -> None:
-        search = min(searches, key=lambda search: len(search.trials))
+    def deal(now: float, last=None) -> None:
+        search = min(searches, key=lambda search: (len(search.trials), search is not last))
         if len(search.trials) < budget:
             search.trials.append(trial := search.propose())
-            go_on(search, trial, now if first else now + times.between[trial.arm])
+            go_on(search, trial, now + times.between[trial.arm] if last else now)
 
     for _ in range(workers):
-        deal(times.start, first=True)
+        deal(times.start)
     while events:
         now, _, search, trial, step = heapq.heappop(events)
         trial.step, trial.losses[step] = step, curves.loss_at(trial.curve, step)
@@ -162,7 +162,7 @@ def play(searches: list, budget: int, times: Times, workers: int) -> Iterator[tu
             continue
         search.learn(trial)
         yield now, trial
-        deal(now, first=False)
+        deal(now, search)
 
 
 def seconds_to_answer(tool: str, times: Times, seed: int, workers: int) -> float:

@@ -71,7 +71,7 @@ def test_a_tighter_limit_takes_smaller_passes_then_checkpointing_then_the_arm(se
 
 
 def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
-    preparation = prepare(read_sweep(wide, ["resources.max_memory=716MB"]))
+    preparation = prepare(read_sweep(wide, ["resources.max_memory=584MB"]))
     assert list(preparation.coverages) == ["lora"]
     assert any(note.startswith("full does not fit") for note in preparation.notes)
     prepared = settle(preparation.prepared, Storage(tmp_path))
@@ -81,27 +81,27 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
     assert [trial.baseline for trial in ledger.results.trials] == [True, False, False]
     for trial in ledger.results.trials:
         assert trial.settings["micro_batch_size"] == jobs[trial.id].settings.micro_batch_size < 32
-        assert trial.metrics["predicted_memory_mb"] < 716
+        assert trial.metrics["predicted_memory_mb"] < 584
 
     loaded = "p.load_prepared(pathlib.Path(sys.argv[1]))"
     program = f"import sys, pathlib, sweeps.prepared as p; {loaded}.coverage('lora')"
     subprocess.run(
         [sys.executable, "-c", f"{program}; assert 'torch' not in sys.modules", tmp_path], check=True
     )
-    with pytest.raises(sweeps.InputError, match="max_memory was 716MB and is now 755MB"):
-        refuse_changes(prepared, prepare(read_sweep(wide, ["resources.max_memory=755MB"])).prepared, tmp_path)
+    with pytest.raises(sweeps.InputError, match="max_memory was 584MB and is now 623MB"):
+        refuse_changes(prepared, prepare(read_sweep(wide, ["resources.max_memory=623MB"])).prepared, tmp_path)
 
 
 def test_a_corner_that_does_not_fit_is_left_out_of_its_arm(wide):
     sweep = wide | {"arms": {"both": {"method": {"choice": ["full", "lora"]}}}}
-    preparation = prepare(read_sweep(sweep, ["resources.max_memory=716MB"]))
+    preparation = prepare(read_sweep(sweep, ["resources.max_memory=584MB"]))
     assert [point["method"] for point in preparation.coverages["both"].workable] == ["lora"]
     assert any("corner of its space: method full needs" in note for note in preparation.notes)
 
 
 @pytest.mark.parametrize(
     ("limit", "message"),
-    [("716MB", "full does not fit"), ("0.1GB", "lora does not fit.*\nRaise it"), ("6", "such as 6GB")],
+    [("584MB", "full does not fit"), ("0.1GB", "lora does not fit.*\nRaise it"), ("6", "such as 6GB")],
 )
 def test_training_that_cannot_fit_is_refused_before_it_starts(wide, tmp_path, limit, message):
     with pytest.raises(sweeps.InputError, match=message):
@@ -111,7 +111,7 @@ def test_training_that_cannot_fit_is_refused_before_it_starts(wide, tmp_path, li
 
 def test_the_command_shows_each_arm_and_prints_json_alone(wide, tmp_path):
     (tmp_path / "sweep.yaml").write_text(json.dumps(wide))
-    arguments = ["plan", str(tmp_path / "sweep.yaml"), "resources.max_memory=716MB"]
+    arguments = ["plan", str(tmp_path / "sweep.yaml"), "resources.max_memory=584MB"]
     assert "does not fit" in CliRunner().invoke(app, arguments).stdout
     plan = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
     lora = plan["arms"]["lora"]

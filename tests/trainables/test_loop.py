@@ -86,11 +86,12 @@ def test_ending_on_the_best_saves_and_reports_those_weights(job_with):
 
 
 def test_a_run_extended_in_another_folder_still_ends_on_its_earlier_best(job_with):
-    settings = {"method": "full", "warmup": 40, "lr": 1, "eval_every": 50, "checkpoint_every": 50}
-    short = job_with(steps=4, end_on="best", **settings)
+    settings = {"method": "full", "warmup": 40, "eval_every": 50, "checkpoint_every": 50, "end_on": "best"}
+    highest_loss = {"objective": Objective(direction="max")}  # so that training on is sure to do harm
+    short = job_with(steps=4, **settings).model_copy(update=highest_loss)
     early, _ = finish(short)
     elsewhere = {"folder": short.folder / "on", "resume_from": checkpoints.checkpoint_path(short.folder, 4)}
-    late, _ = finish(job_with(steps=40, end_on="best", **settings).model_copy(update=elsewhere))
+    late, _ = finish(job_with(steps=40, **settings).model_copy(update=highest_loss | elsewhere))
     assert (late.metrics["best_step"], late.metrics["eval_loss"]) == (4, early.metrics["eval_loss"])
 
 
