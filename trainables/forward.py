@@ -86,6 +86,8 @@ class PackedForward(PaddedForward):
     def summed_loss(self, part: Part) -> Tensor:
         hidden, asked = self._predicting(part)
         weight = self.model.get_output_embeddings().weight
+        if self.model.get_input_embeddings().sparse and weight.requires_grad:
+            weight = _accumulating_apart(weight)
         return head_loss.summed_loss(hidden, weight, asked.targets, self._cap, self.dtype, asked.counts)
 
     def cache_of(self, texts: list[list[int]]) -> Any:
@@ -180,6 +182,22 @@ def _sparse_lookups(model: Any) -> Iterator[None]:
         yield
     finally:
         embedding.sparse = stock
+
+
+def _accumulating_apart(weight: Tensor) -> Tensor:
+    """`weight` as a leaf of its own, whose gradient goes straight to `weight.grad`.
+
+    Between two uses of one leaf, autograd adds a sparse gradient to a copy of the dense one.
+    """
+
+    def hand_over(leaf: Tensor) -> None:
+        assert leaf.grad is not None
+        weight.grad = leaf.grad if weight.grad is None else leaf.grad.add_(weight.grad)
+        leaf.grad = None
+
+    leaf = weight.detach().requires_grad_()
+    leaf.register_post_accumulate_grad_hook(hand_over)
+    return leaf
 
 
 def packs(model: Any) -> bool:

@@ -351,6 +351,20 @@ def test_the_heads_16_bit_gradient_adds_up_over_chunks_and_pieces(monkeypatch, d
     torch.testing.assert_close(*(torch.autograd.grad(x, inputs) for x in (found, exact)), atol=0.05, rtol=0)
 
 
+def test_a_tied_heads_gradient_is_not_copied_to_take_the_embeddings(tiny_model, tmp_path, monkeypatch):
+    add_product, addresses = head_loss._add_product, []
+
+    def noting_the_address(*arguments):
+        total = add_product(*arguments)
+        addresses.append(total.data_ptr())
+        return total
+
+    monkeypatch.setattr(head_loss, "_add_product", noting_the_address)
+    run = started(make_job(tiny_model("gpt2"), tmp_path, method="full"))
+    first_step(run)
+    assert run.learner.model.get_input_embeddings().weight.grad.data_ptr() == addresses[-1]
+
+
 def test_bf16_losses_survive_logits_far_from_zero():
     torch.manual_seed(0)
     hidden, weight = torch.randn(64, 32).bfloat16(), (0.3 * torch.randn(500, 32)).bfloat16()
