@@ -8,7 +8,9 @@ import torch
 from trainables.data.prepare import prepare_data
 from trainables.data.spec import DataSpec
 from trainables.job import Job, open_data
+from trainables.learner import Shelf
 from trainables.loop import run_trial
+from trainables.run import Run
 from trainables.settings import Settings
 
 TEMPLATES = {"prompt": "Request: {text}\nIntent:", "completion": " {label}"}
@@ -61,3 +63,18 @@ def stock_eval_loss(model, job):
     with torch.no_grad():
         examples = list(open_data(job.task, job.data_dir).scoring("eval", job.settings.max_length))
         return model.eval()(**padded_batch(examples)).loss.item()
+
+
+def started(job):
+    run = Run(job, Shelf())
+    for name, weight in run.weights().items():
+        if "lora_B" in name:  # zero at first, which would leave A without a gradient
+            weight.normal_(std=0.05, generator=torch.Generator().manual_seed(1))
+    return run
+
+
+def first_step(run):
+    parts = run.next_parts()
+    targets = sum(len(part.targets) for part in parts)
+    loss = sum(run.backward(part, targets) for part in parts)
+    return loss, {name: parameter.grad for name, parameter in run.learner.trainable.items()}
