@@ -17,8 +17,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from trainables.corpus.prepare import prepare_corpus
-from trainables.corpus.store import Corpus
+from trainables.data.pretrain.prepare import prepare_corpus
+from trainables.data.pretrain.store import Corpus
 from trainables.data.spec import DataSpec
 
 

@@ -59,10 +59,10 @@ def peak_mib() -> float:
 
 
 def measure(path: Path, model_folder: Path, count: int) -> str:
-    from trainables.data.prepare import prepare_data
+    from trainables.data.finetune.prepare import prepare_data
+    from trainables.data.finetune.store import Dataset
     from trainables.data.spec import DataSpec
-    from trainables.data.store import Dataset
-    from trainables.model_source import ModelSource
+    from trainables.models.source import ModelSource
 
     os.environ["SWEEPWRIGHT_CACHE"] = str(path.parent / "cache")
     model = ModelSource(name=model_folder.name, path=model_folder)

@@ -17,11 +17,11 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers.utils import logging
 
-from trainables.model_source import ModelSource
-from trainables.quantization.base import dense_weight, load_base
-from trainables.quantization.bnb import bnb
-from trainables.quantization.layer import block_layers
-from trainables.quantization.spec import Quantization
+from trainables.models.quantization import bnb
+from trainables.models.quantization.base import load_base
+from trainables.models.quantization.layer import block_layers, dense_weight
+from trainables.models.quantization.spec import Quantization
+from trainables.models.source import ModelSource
 
 CPU = torch.device("cpu")
 QUANTIZERS = {

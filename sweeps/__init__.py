@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeps.exporting import export
-    from sweeps.inspection import data
-    from sweeps.planning import plan
-    from sweeps.results import Results, load_results
-    from sweeps.running import run
-    from sweeps.single_trial import train
-    from sweeps.syncing import sync
+    from sweeps.commands.data import data
+    from sweeps.commands.export import export
+    from sweeps.commands.plan import plan
+    from sweeps.commands.run import run
+    from sweeps.commands.sync import sync
+    from sweeps.commands.train import train
+    from sweeps.folder.results import Results, load_results
     from trainables.errors import InputError, SweepError
 
 __all__ = [
@@ -32,15 +32,15 @@ __all__ = [
 # Loaded on first use, so that `sweepwright --help` imports none of them.
 _HOMES = {
     "InputError": "trainables.errors",
-    "Results": "sweeps.results",
+    "Results": "sweeps.folder.results",
     "SweepError": "trainables.errors",
-    "data": "sweeps.inspection",
-    "export": "sweeps.exporting",
-    "load_results": "sweeps.results",
-    "plan": "sweeps.planning",
-    "run": "sweeps.running",
-    "sync": "sweeps.syncing",
-    "train": "sweeps.single_trial",
+    "data": "sweeps.commands.data",
+    "export": "sweeps.commands.export",
+    "load_results": "sweeps.folder.results",
+    "plan": "sweeps.commands.plan",
+    "run": "sweeps.commands.run",
+    "sync": "sweeps.commands.sync",
+    "train": "sweeps.commands.train",
 }
 
 

@@ -13,7 +13,7 @@ def start() -> None:
     if sys.argv[1:2] == ["train"] and sys.platform == "linux" and not os.environ.pop(_RESTARTED, None):
         environment = os.environ | HEAP_SETTINGS | {_RESTARTED: "1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
-    from sweeps.cli import main
+    from sweeps.commands.cli import main
 
     main()
 

@@ -5,13 +5,13 @@ import random
 
 import torch
 
-from trainables.data.prepare import prepare_data
+from trainables.data.finetune.prepare import prepare_data
 from trainables.data.spec import DataSpec
-from trainables.job import Job, open_data
-from trainables.learner import Shelf
-from trainables.loop import run_trial
-from trainables.run import Run
 from trainables.settings import Settings
+from trainables.training.job import Job, open_data
+from trainables.training.loop import run_trial
+from trainables.training.trainer import Run
+from trainables.training.trial_model import Shelf
 
 TEMPLATES = {"prompt": "Request: {text}\nIntent:", "completion": " {label}"}
 # Answers of unequal length, so that a mean over rows differs from a mean over tokens.

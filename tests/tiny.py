@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from trainables.model_source import ModelSource
+from trainables.models.source import ModelSource
 
 END = "<|end|>"
 WORDS = "Request: Intent: where is my parcel card money order refund shipping account please help the a to"

@@ -19,16 +19,16 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from trainables.attention import has_varlen_kernel
-from trainables.batches import split_into_parts
-from trainables.devices import DTYPES, autocast, device_name, native_precision, synchronize
+from trainables.data.examples import Example
 from trainables.errors import InputError
-from trainables.examples import Example
-from trainables.forward import forward_for
-from trainables.learner import import_peft
-from trainables.memory import PeakMemory
-from trainables.optimizers import Updater
+from trainables.forward.attention import has_varlen_kernel
+from trainables.forward.micro_batches import split_into_parts
+from trainables.forward.paths import forward_for
+from trainables.hardware.devices import DTYPES, autocast, device_name, native_precision, synchronize
+from trainables.hardware.memory import PeakMemory
 from trainables.settings import Precision, Settings
+from trainables.training.trial_model import import_peft
+from trainables.training.updater import Updater
 
 Shape = dict[str, int]
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from trainables.errors import InputError
 from trainables.fields import Checked
-from trainables.model_files import find_again
-from trainables.model_source import ModelSource
+from trainables.models.files import find_again
+from trainables.models.source import ModelSource
 
 SERVING = "serving.json"
 _BATCH = 16
@@ -30,8 +30,8 @@ class Completer:
         import torch
         from transformers import AutoTokenizer
 
-        from trainables import reloading
-        from trainables.devices import DTYPES, available_devices
+        from trainables.hardware.devices import DTYPES, available_devices
+        from trainables.models import reloading
 
         self._serving = serving = Serving.model_validate_json((folder / SERVING).read_bytes())
         saved, device = folder / "model", torch.device(available_devices()[0])
@@ -49,7 +49,7 @@ class Completer:
         """`prompts` is a string, a list of them, or a table with one column."""
         import numpy as np
 
-        from trainables.devices import autocast
+        from trainables.hardware.devices import autocast
         from trainables.scoring.generation import generate
 
         ids = [self._ids(text) for text in np.asarray(prompts, dtype=object).ravel()]

@@ -13,7 +13,7 @@ from benchmarks.side_by_side import curves, replay
 from benchmarks.side_by_side.log import Log
 from benchmarks.side_by_side.tools import Tools, peer_trials, product_trials
 from benchmarks.side_by_side.workloads import CORES, Workloads
-from sweeps.results import Trial, load_results
+from sweeps.folder.results import Trial, load_results
 
 _QUANTIZATIONS = {
     "product": {},

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from sweeps.preparation import prepare
-from sweeps.sweep_file import read_sweep
-from trainables.batches import rows_of_step
-from trainables.examples import Example
-from trainables.host_memory import host_memory_mb
-from trainables.job import open_data
-from trainables.model_files import empty_model
-from trainables.schedules import lr_factor
-from trainables.targets import target_names
+from sweeps.config.sweep_file import read_sweep
+from sweeps.preflight.preparation import prepare
+from trainables.data.examples import Example
+from trainables.forward.micro_batches import rows_of_step
+from trainables.hardware.host_memory import host_memory_mb
+from trainables.methods.targets import target_names
+from trainables.models.files import empty_model
+from trainables.training.job import open_data
+from trainables.training.schedules import lr_factor
 
 # The peers' fastest split of a step, by the sweep's name. A packed pass pays for attention across its rows.
 ROWS_A_PASS = {"alpaca": 2, "intents": 8}

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.side_by_side.workloads import SMOL
 from tests.tiny import save_tiny_model
-from trainables.files import new_folder
+from trainables.storage.files import new_folder
 
 
 def save_large_llama(folder: Path, layers: int) -> None:

@@ -15,11 +15,11 @@ from pathlib import Path
 from benchmarks.side_by_side import curves
 from benchmarks.side_by_side.sizes import USUAL
 from benchmarks.side_by_side.workloads import Workloads
-from sweeps.preparation import prepare
-from sweeps.sweep_file import read_sweep
-from trainables.devices import device_name
-from trainables.learner import Shelf
-from trainables.loop import run_trial
+from sweeps.config.sweep_file import read_sweep
+from sweeps.preflight.preparation import prepare
+from trainables.hardware.devices import device_name
+from trainables.training.loop import run_trial
+from trainables.training.trial_model import Shelf
 
 
 def wanted(arm: str) -> Iterator[dict]:

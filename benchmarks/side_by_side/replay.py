@@ -19,8 +19,8 @@ from search_spaces.presets import PRESETS
 from search_spaces.pruning import is_weak
 from search_spaces.space import Space
 from search_spaces.study import Study
-from trainables.schedules import rung_steps
 from trainables.settings import Settings
+from trainables.training.schedules import rung_steps
 
 PRUNING_BUDGETS = (8, 20)  # the default, and one at which TPE has most of the trials
 

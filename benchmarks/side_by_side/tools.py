@@ -7,9 +7,9 @@ from pathlib import Path
 import xxhash
 
 from benchmarks.side_by_side.processes import FOR_PEERS, OFFLINE, Process
-from sweeps.results import load_results
-from trainables.files import replace_text
-from trainables.trial_files import read_points
+from sweeps.folder.results import load_results
+from trainables.storage.files import replace_text
+from trainables.training.trial_files import read_points
 
 _HERE = "benchmarks.side_by_side"
 

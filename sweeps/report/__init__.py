@@ -1,0 +1,1 @@
+"""`report.html` and `trials.csv`. They show the results, and change nothing."""

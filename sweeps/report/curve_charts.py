@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from sweeps.folder.results import Results, Trial
 from sweeps.report.figure import Figure, arm_colours, axis, figure, hover, trace
-from sweeps.results import Results, Trial
 from sweeps.verdict.selection import finalist_of, trials_of
-from trainables.trial_files import Point, read_points
+from trainables.training.trial_files import Point, read_points
 
 Curve = list[tuple[int, float]]
 POINTS_ON_PAGE = 30_000  # for each metric; more make the page slow and show nothing new

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import cycle
 from typing import Any
 
-from sweeps.results import Results, Trial
+from sweeps.folder.results import Results, Trial
 from sweeps.verdict.wording import number, printable, setting
 
 Figure = dict[str, Any]

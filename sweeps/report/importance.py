@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from scipy.special import fdtrc
 
-from sweeps.results import Objective, Results, Trial
+from sweeps.folder.results import Results, Trial
 from sweeps.verdict.edges import is_number
 from sweeps.verdict.intervals import Floats
 from sweeps.verdict.selection import trials_of
+from trainables.training.job import Objective
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from sweeps.folder.results import Results, Trial
 from sweeps.report.figure import MUTED, Figure, arm_colours, axis, figure, hover, label, trace
-from sweeps.results import Objective, Results, Trial
 from sweeps.verdict.selection import finalist_of, finished, is_cost, pareto_front, trials_of
+from trainables.training.job import Objective
 
 _TITLES = {"peak_memory_mb": "peak memory (MiB)", "train_seconds": "training time (s)"}
 

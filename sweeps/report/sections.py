@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from sweeps.folder.results import Results, Trial
 from sweeps.report.figure import searched_settings
-from sweeps.results import Results, Trial
 from sweeps.verdict.selection import finalist_of, ranked_arms, trials_of
 from sweeps.verdict.wording import counted, duration, memory, number
-from trainables.trial_files import Prediction, read_scores
+from trainables.training.trial_files import Prediction, read_scores
 
 MOST_PREDICTIONS = 50
 _UNEXPLAINED = {"diverged": "The loss diverged.", "out_of_memory": "Out of memory.", "failed": "No message."}

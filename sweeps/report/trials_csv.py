@@ -4,7 +4,7 @@ import csv
 import io
 import json
 
-from sweeps.results import Results
+from sweeps.folder.results import Results
 
 FIELDS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from sweeps.folder.results import Results, load_results
 from sweeps.report import sections
 from sweeps.report.arm_charts import interval_charts
 from sweeps.report.curve_charts import curve_charts
@@ -13,12 +14,11 @@ from sweeps.report.figure import arm_colours
 from sweeps.report.importance import effects
 from sweeps.report.search_charts import cost_charts, rate_chart
 from sweeps.report.trials_csv import trials_csv
-from sweeps.results import Results, load_results
 from sweeps.verdict import wording
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.notes import cautions
 from sweeps.verdict.selection import ranked_arms
-from trainables.files import replace_text
+from trainables.storage.files import replace_text
 
 
 def write_report(folder: Path, uri: str | None = None) -> Path:

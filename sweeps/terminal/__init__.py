@@ -1,1 +1,1 @@
-"""What the commands print."""
+"""What the commands print. It shows the results, and changes nothing."""

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sweeps.halting import NOT_SCORED, kind_of_error
+from sweeps.scheduling.halting import NOT_SCORED, kind_of_error
 from sweeps.verdict.wording import printable
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from sweeps.placement import Placement
+from sweeps.resources.placement import Placement
 from sweeps.terminal.console import Terminal, table
 from sweeps.verdict.wording import duration, memory
-from trainables.footprint import Footprint
+from trainables.estimates.footprint import Footprint
 
 
 def show_plan(terminal: Terminal, plan: dict[str, Any]) -> None:

@@ -9,9 +9,9 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from sweeps.halting import has_failed
-from sweeps.prepared import Prepared
-from sweeps.results import Results, Retry, Trial, load_results
+from sweeps.folder.manifest import Prepared
+from sweeps.folder.results import Results, Retry, Trial, load_results
+from sweeps.scheduling.halting import has_failed
 from sweeps.terminal.console import Terminal, clock, table
 from sweeps.verdict.selection import trials_of
 from sweeps.verdict.wording import duration, memory, number, printable, setting

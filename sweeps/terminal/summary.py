@@ -4,10 +4,10 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-from sweeps.halting import has_failed, kind_of_error
-from sweeps.preparation import Preparation
-from sweeps.results import Results
-from sweeps.storage import LOG, Storage
+from sweeps.folder.results import Results
+from sweeps.folder.storage import LOG, Storage
+from sweeps.preflight.preparation import Preparation
+from sweeps.scheduling.halting import has_failed, kind_of_error
 from sweeps.terminal.console import Terminal, table
 from sweeps.tracking.view import runs_link
 from sweeps.verdict.comparison import comparison

@@ -5,11 +5,11 @@ import time
 from pathlib import Path
 from typing import TextIO
 
-from sweeps.placement import Placement
-from sweeps.results import Trial
+from sweeps.folder.results import Trial
+from sweeps.resources.placement import Placement
 from sweeps.terminal.console import Terminal, clock
 from sweeps.verdict.wording import duration, memory, number, printable, setting
-from trainables.job import Record
+from trainables.training.job import Record
 
 _LINE_SECONDS = 5.0
 _SHOWN_SETTINGS = ("method", "lr", "rank", "quantization", "precision", "batch_size", "max_length", "seed")

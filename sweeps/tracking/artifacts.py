@@ -4,13 +4,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sweeps.prepared import Prepared
-from sweeps.results import Results, Trial
-from sweeps.storage import Storage
+from sweeps.folder.manifest import Prepared
+from sweeps.folder.results import Results, Trial
+from sweeps.folder.storage import Storage
 from sweeps.tracking.model import log_model
 from sweeps.tracking.store import link_artifacts
 from sweeps.verdict.comparison import comparison
-from trainables.trial_files import read_scores
+from trainables.training.trial_files import read_scores
 
 _LOGGED = "sweepwright.artifacts"
 

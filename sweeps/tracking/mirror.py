@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweeps.prepared import Prepared
-from sweeps.results import Results, Trial
-from sweeps.storage import Storage
+from sweeps.folder.manifest import Prepared
+from sweeps.folder.results import Results, Trial
+from sweeps.folder.storage import Storage
 from sweeps.tracking.artifacts import log_artifacts
 from sweeps.tracking.store import artifact_root, client_for, create_own_store, own_store
 from sweeps.tracking.view import save_view
-from trainables.trial_files import read_points
+from trainables.training.trial_files import read_points
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "pruned": "KILLED", "stopped": "KILLED"}
 _SWEEP_TAG, _TRIAL_TAG = "sweepwright.sweep", "sweepwright.trial"

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import trainables
-from sweeps.prepared import FROM_SCRATCH, Prepared
-from sweeps.results import Trial
+from sweeps.folder.manifest import FROM_SCRATCH, Prepared
+from sweeps.folder.results import Trial
 from sweeps.tracking.store import link_artifacts
 from trainables import serving
-from trainables.job import open_data
-from trainables.passes import answer_room
-from trainables.trial_files import read_scores
+from trainables.forward.passes import answer_room
+from trainables.training.job import open_data
+from trainables.training.trial_files import read_scores
 
 _NAME = "model"  # so that runs:/RUN_ID/model finds it
 _WEIGHTS = "data/trial/model"

@@ -13,11 +13,11 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
-from sweeps.ray_job import refuse_within_upload
-from sweeps.storage import Storage
+from sweeps.folder.storage import Storage
+from sweeps.resources.ray_job import refuse_within_upload
 from trainables.errors import InputError
-from trainables.files import cache_root, new_folder
 from trainables.redaction import without_secrets
+from trainables.storage.files import cache_root, new_folder
 
 _SQLITE = "sqlite:///"
 QUIET = {

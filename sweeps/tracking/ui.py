@@ -13,9 +13,9 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from sweeps.prepared import load_prepared
-from sweeps.results import load_results
-from sweeps.storage import Storage, open_storage, writer_lock
+from sweeps.folder.manifest import load_prepared
+from sweeps.folder.results import load_results
+from sweeps.folder.storage import Storage, open_storage, writer_lock
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import QUIET, client_for, follow_move, own_store
 from sweeps.tracking.view import runs_link

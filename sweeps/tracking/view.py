@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from sweeps.results import Results
+from sweeps.folder.results import Results
 
 _KEY = "sweepwright"
 

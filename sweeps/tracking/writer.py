@@ -4,8 +4,8 @@ import contextlib
 import threading
 import traceback
 
-from sweeps.ledger import Ledger
-from sweeps.results import Results, load_results
+from sweeps.folder.recorder import Ledger
+from sweeps.folder.results import Results, load_results
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model import prepare_logging
 from sweeps.tracking.store import describe_failure, own_store, public_uri

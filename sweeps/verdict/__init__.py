@@ -1,0 +1,1 @@
+"""Results in, verdict out: which arm wins, by how much, and what could mislead."""

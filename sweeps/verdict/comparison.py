@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from sweeps.results import Results
+from sweeps.folder.results import Results
 from sweeps.verdict.headline import headline
 from sweeps.verdict.notes import cautions, context
 from sweeps.verdict.selection import evidence_for, finalist_of, mean_of, on_split, ranked_arms, task_metrics

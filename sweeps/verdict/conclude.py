@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sweeps.results import Results, Trial, Verdict
+from sweeps.folder.results import Results, Trial, Verdict
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.intervals import Floats, Sample, row_pulls
 from sweeps.verdict.rule import contenders, rank
@@ -19,8 +19,8 @@ from sweeps.verdict.selection import (
     pareto_front,
     trials_of,
 )
-from trainables.examples import HeldOut
-from trainables.trial_files import read_scores
+from trainables.data.examples import HeldOut
+from trainables.training.trial_files import read_scores
 
 SAME_MEMORY = 1.05  # resident memory moves by a few percent between runs of the same settings
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sweeps.results import Results, Trial
+from sweeps.folder.results import Results, Trial
 from sweeps.verdict.selection import finalist_of, trials_of
 from trainables.settings import Settings
 

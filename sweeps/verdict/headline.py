@@ -1,6 +1,6 @@
 """The verdict in a sentence."""
 
-from sweeps.results import Results, Verdict
+from sweeps.folder.results import Results, Verdict
 from sweeps.verdict.selection import best_of, evidence_for, mean_of, trials_of
 from sweeps.verdict.wording import counted, duration, judged_metric, listed, memory, number, percent
 

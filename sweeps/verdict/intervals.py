@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from sweeps.results import Interval
+from sweeps.folder.results import Interval
 
 Floats = NDArray[np.float64]
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from sweeps.results import Objective, Results
+from sweeps.folder.results import Results
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.selection import (
     evidence_for,
@@ -16,6 +16,7 @@ from sweeps.verdict.selection import (
     trials_of,
 )
 from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
+from trainables.training.job import Objective
 
 
 def cautions(results: Results) -> list[str]:

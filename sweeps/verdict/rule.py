@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from sweeps.results import ArmVerdict, Interval, Objective
+from sweeps.folder.results import ArmVerdict, Interval
 from sweeps.verdict.intervals import Sample, mean_interval, paired_interval
+from trainables.training.job import Objective
 
 
 def rank(

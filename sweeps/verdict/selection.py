@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from sweeps.results import Objective, Results, Trial
+from sweeps.folder.results import Results, Trial
 from trainables.scoring.spec import BUILT_IN
+from trainables.training.job import Objective
 
 _COST = re.compile(r"peak_.*|.*_(mb|seconds|per_second|parameters)|t?flops|bits_per_weight")
 _NOT_A_TASK = re.compile(r"(eval_)?loss|perplexity|bits_per_byte|quantization_error|base_unchanged|best_step")

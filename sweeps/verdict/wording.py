@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from sweeps.results import Interval, Results
+from sweeps.folder.results import Interval, Results
 from sweeps.verdict.selection import on_split
 
 MISSING = "-"

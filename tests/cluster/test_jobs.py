@@ -17,7 +17,7 @@ from tests.cluster.nodes import HEAD
 from tests.cluster.servers import BUCKET, S3_ENVIRONMENT
 from tests.commands import ROOT, curve, family, results_in, start, sweepwright, wait_until, write_sweep
 from tests.tiny import save_faulty_model, save_tiny_model
-from trainables.model_source import ModelSource
+from trainables.models.source import ModelSource
 
 TRAIN = {
     "steps": 60,

@@ -3,8 +3,8 @@
 import pytest
 
 import sweeps
-from sweeps import preparation
-from sweeps.placement import Placement
+from sweeps.preflight import preparation
+from sweeps.resources.placement import Placement
 from tests.commands import write_sweep
 
 # The metric runs in the worker. It waits for a second worker, which only comes if the two share the GPU.

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import sweeps
-from sweeps.storage import Storage
+from sweeps.folder.storage import Storage
 from tests.commands import alive, curve, family, results_in, start, sweepwright, wait_until, write_sweep
 from tests.tiny import save_faulty_model
 

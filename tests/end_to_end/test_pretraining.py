@@ -6,7 +6,7 @@ import transformers
 
 import sweeps
 from tests.commands import curve, results_in, start, sweepwright, wait_until, write_sweep
-from trainables.model_source import ModelSource
+from trainables.models.source import ModelSource
 
 SWEEP = """
 name: story

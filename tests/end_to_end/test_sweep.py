@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 import sweeps
-from sweeps.prepared import load_prepared
+from sweeps.folder.manifest import load_prepared
 from tests.commands import (
     alive,
     curve,
@@ -26,7 +26,7 @@ from tests.commands import (
     write_sweep,
 )
 from tests.jobs import TEMPLATES, stock_eval_loss, write_intents
-from trainables.learner import import_peft
+from trainables.training.trial_model import import_peft
 
 ARMS = {
     # In this order, the later rates meet better trials at the first rung.
@@ -173,7 +173,7 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(sweep):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 def test_no_worker_had_to_import_the_libraries_itself(sweep):
-    assert (sweep.work / "parent.txt").read_text().split()[-2:-1] == ["sweeps.conductor"]
+    assert (sweep.work / "parent.txt").read_text().split()[-2:-1] == ["sweeps.driver.process"]
 
 
 def test_the_output_is_plain_lines_then_the_comparison_and_what_to_type(sweep):

@@ -9,7 +9,7 @@ import yaml
 from typer.main import get_command
 
 import sweeps
-from sweeps.cli import app
+from sweeps.commands.cli import app
 from tests.commands import ROOT, sweepwright
 
 SIGNATURES = {

@@ -8,8 +8,8 @@ from search_spaces.distributions import Distribution
 from search_spaces.pruning import is_weak
 from search_spaces.space import Space
 from search_spaces.study import Study
-from trainables.refusals import refusal
 from trainables.settings import Settings
+from trainables.training.refusals import refusal
 
 
 def choice(*values, kind="choice"):

@@ -4,9 +4,9 @@ import json
 import pytest
 from rich.console import Console
 
-from sweeps.data_view import describe, show
+from sweeps.terminal.data_view import describe, show
 from tests.tiny import END
-from trainables.data.prepare import prepare_data
+from trainables.data.finetune.prepare import prepare_data
 from trainables.data.spec import DataSpec
 
 TRICKY = "[bold]é\x1b[2J[/x]:smile:"

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import sweeps
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep
-from trainables.data.store import Dataset
+from trainables.data.finetune.store import Dataset
 
 
 def trained(sweep, folder):

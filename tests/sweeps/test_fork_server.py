@@ -13,14 +13,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from sweeps.fork_server import forking_runtime_env
+from sweeps.driver.fork_server import forking_runtime_env
 from tests.commands import ROOT, alive, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 
 CONDUCTOR = """
 import pathlib, sys, ray
-from sweeps.fork_server import start_fork_server
+from sweeps.driver.fork_server import start_fork_server
 start_fork_server(pathlib.Path(sys.argv[1]))
 print(flush=True)
 sys.stdin.read()

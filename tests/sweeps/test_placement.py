@@ -1,7 +1,7 @@
 import pytest
 
-from sweeps.placement import Machine, place
-from sweeps.sweep import Resources
+from sweeps.config.sweep import Resources
+from sweeps.resources.placement import Machine, place
 from trainables.errors import InputError
 
 LAPTOP = Machine(["cpu"], cores=8, gpus=0, free_memory_mb=17_000)

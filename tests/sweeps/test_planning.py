@@ -8,16 +8,16 @@ from transformers import LlamaConfig
 from typer.testing import CliRunner
 
 import sweeps
-from sweeps.cli import app
-from sweeps.dealer import Dealer
-from sweeps.folder import refuse_changes, settle
-from sweeps.ledger import Ledger
-from sweeps.preparation import prepare
-from sweeps.storage import Storage
-from sweeps.sweep_file import read_sweep
+from sweeps.commands.cli import app
+from sweeps.config.sweep_file import read_sweep
+from sweeps.folder.opening import refuse_changes, settle
+from sweeps.folder.recorder import Ledger
+from sweeps.folder.storage import Storage
+from sweeps.preflight.preparation import prepare
+from sweeps.scheduling.scheduler import Dealer
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_sweep import tiny_sweep
-from trainables.model_source import ModelSource
+from trainables.models.source import ModelSource
 
 ARMS = {"full": {"method": "full"}, "lora": {}, "qlora": {"quantization": "nf4"}}
 LLAMA_7B = 6_738_415_616
@@ -84,7 +84,7 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
         assert trial.metrics["predicted_memory_mb"] < 584
 
     loaded = "p.load_prepared(pathlib.Path(sys.argv[1]))"
-    program = f"import sys, pathlib, sweeps.prepared as p; {loaded}.coverage('lora')"
+    program = f"import sys, pathlib, sweeps.folder.manifest as p; {loaded}.coverage('lora')"
     subprocess.run(
         [sys.executable, "-c", f"{program}; assert 'torch' not in sys.modules", tmp_path], check=True
     )

@@ -3,13 +3,13 @@ import shutil
 import pytest
 
 import sweeps
-from sweeps.folder import refuse_changes
-from sweeps.preparation import prepare
-from sweeps.prepared import load_prepared
-from sweeps.sweep_file import read_sweep
+from sweeps.config.sweep_file import read_sweep
+from sweeps.folder.manifest import load_prepared
+from sweeps.folder.opening import refuse_changes
+from sweeps.preflight.preparation import prepare
 from tests.commands import write_sweep
 from tests.tiny_sweep import tiny_sweep
-from trainables.model_source import ModelSource
+from trainables.models.source import ModelSource
 
 ARMS = {"a": {"lr": {"loguniform": [1e-4, 1e-2]}, "baseline": {"lr": 2e-4, "alpha": 16}}, "b": {}}
 

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from search_spaces.distributions import Distribution
-from sweeps.recipe_book import copy_recipe, recipes
-from sweeps.sweep_file import read_sweep
+from sweeps.config.recipes import copy_recipe, recipes
+from sweeps.config.sweep_file import read_sweep
 from trainables.errors import InputError
 
 START = "model: m\ndata: {train: a.csv}\n"

@@ -11,13 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.jobs import finish, first_step, make_job, padded_batch, started
 from tests.tiny import SHAPES
-from trainables import attention, passes, short_attention
-from trainables.batches import Part, rows_of_step
-from trainables.examples import Example
-from trainables.forward import PACKED_ARCHITECTURES, forward_for
-from trainables.learner import Shelf, import_peft
-from trainables.prefixes import Sharing
-from trainables.run import Run
+from trainables.data.examples import Example
+from trainables.forward import attention, passes, short_attention
+from trainables.forward.micro_batches import Part, rows_of_step
+from trainables.forward.paths import PACKED_ARCHITECTURES, forward_for
+from trainables.forward.prefixes import Sharing
+from trainables.training.trainer import Run
+from trainables.training.trial_model import Shelf, import_peft
 
 CPU = torch.device("cpu")
 

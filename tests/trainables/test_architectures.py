@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from trainables.architectures import SIZES, model_config, shape_refusal
+from trainables.models.architectures import SIZES, model_config, shape_refusal
 from trainables.settings import Settings
 
 
@@ -71,6 +71,6 @@ def test_there_is_dropout_only_when_it_is_set(architecture, dropout):
 
 
 def test_checking_a_sweep_file_loads_no_heavy_library():
-    code = "import sys, trainables.architectures, trainables.scoring.spec; print(*sys.modules)"
+    code = "import sys, trainables.models.architectures, trainables.scoring.spec; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "sqlglot", "numpy"} & set(loaded.split())

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from trainables import attention, layers, short_attention
+from trainables.forward import attention, layers, short_attention
 
 CPU = torch.device("cpu")
 

@@ -13,8 +13,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from trainables.backends.attach import attach_backend
 from trainables.backends.spec import backend_refusal
 from trainables.errors import InputError
-from trainables.quantization.base import load_base
-from trainables.quantization.spec import Quantization
+from trainables.models.quantization.base import load_base
+from trainables.models.quantization.spec import Quantization
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 

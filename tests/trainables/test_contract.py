@@ -9,15 +9,15 @@ import transformers
 
 from search_spaces.presets import PRESETS
 from tests.jobs import finish, make_job, padded_batch, stock_eval_loss
-from trainables.checkpoints import checkpoint_path
-from trainables.learner import Shelf, import_peft
-from trainables.loop import train
-from trainables.methods import METHODS
-from trainables.quantization.base import dequantized, weights_digest
-from trainables.quantization.spec import Quantization
-from trainables.refusals import refusal
-from trainables.run import Run
+from trainables.methods.method import METHODS
+from trainables.models.quantization.base import dequantized, weights_digest
+from trainables.models.quantization.spec import Quantization
 from trainables.settings import Settings
+from trainables.training.checkpoints import checkpoint_path
+from trainables.training.loop import train
+from trainables.training.refusals import refusal
+from trainables.training.trainer import Run
+from trainables.training.trial_model import Shelf, import_peft
 
 
 def options(name):

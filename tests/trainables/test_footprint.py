@@ -3,15 +3,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sweeps
-from sweeps.prepared import load_prepared
+from sweeps.folder.manifest import load_prepared
 from tests.tiny_sweep import tiny_sweep
-from trainables.anatomy import Anatomy, RowSizes
-from trainables.architectures import model_config
-from trainables.footprint import footprint
-from trainables.learner import Shelf
-from trainables.run import Run
+from trainables.estimates.footprint import footprint
+from trainables.estimates.model_shape import Anatomy, RowSizes
+from trainables.estimates.workload import Workload
+from trainables.models.architectures import model_config
 from trainables.settings import Settings
-from trainables.workload import Workload
+from trainables.training.trainer import Run
+from trainables.training.trial_model import Shelf
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.jobs import first_step, make_job, started
-from trainables import fused_lora
+from trainables.forward import fused_lora
 
 
 @pytest.mark.parametrize("quantization", ["nf4", "figquant"])

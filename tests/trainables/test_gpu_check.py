@@ -4,8 +4,9 @@ import sys
 import pytest
 import torch
 
-from trainables import gpu_check, head_loss
+from trainables import gpu_check
 from trainables.errors import InputError
+from trainables.forward import head_loss
 
 
 def test_it_passes_on_the_cpu_without_ray_mlflow_or_the_hub(monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.jobs import first_step, make_job, started
-from trainables import head_loss, passes
+from trainables.forward import head_loss, passes
 
 
 def test_a_tie_is_not_the_likeliest_token():

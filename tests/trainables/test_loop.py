@@ -7,17 +7,17 @@ import torch
 import transformers
 
 from tests.jobs import finish, make_job, stock_eval_loss
-from trainables import checkpoints
-from trainables.batches import rows_of_step
 from trainables.errors import InputError
-from trainables.job import Objective
-from trainables.learner import Shelf
-from trainables.loop import run_trial, train
-from trainables.memory import PeakMemory
-from trainables.model_files import empty_model
-from trainables.run import Run
+from trainables.forward.micro_batches import rows_of_step
+from trainables.hardware.memory import PeakMemory
+from trainables.methods.targets import target_names
+from trainables.models.files import empty_model
 from trainables.scoring.spec import Metric
-from trainables.targets import target_names
+from trainables.training import checkpoints
+from trainables.training.job import Objective
+from trainables.training.loop import run_trial, train
+from trainables.training.trainer import Run
+from trainables.training.trial_model import Shelf
 
 
 @pytest.fixture

@@ -11,16 +11,16 @@ import torch
 from safetensors.torch import load_file
 
 from tests.jobs import finish, make_job
-from trainables.checkpoints import checkpoint_path
-from trainables.loop import run_trial
+from trainables.training.checkpoints import checkpoint_path
+from trainables.training.loop import run_trial
 
 WORKER = """
 import pickle, sys
 from pathlib import Path
 from torch import distributed
-from trainables.learner import Shelf
-from trainables.loop import run_trial
-from trainables.team import Distributed
+from trainables.training.trial_model import Shelf
+from trainables.training.loop import run_trial
+from trainables.training.process_group import Distributed
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)

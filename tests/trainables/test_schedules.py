@@ -2,8 +2,8 @@ import pytest
 import torch
 import transformers
 
-from trainables.schedules import lr_factor, rung_steps, warmup_steps
 from trainables.settings import Settings
+from trainables.training.schedules import lr_factor, rung_steps, warmup_steps
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What computes a step's matrix products: PyTorch, its compiler, or an outside library."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainables.backends.backend import Backend, gradient_products, recomputing
-from trainables.fused_lora import fusable_layers, is_dora, is_fused
+from trainables.forward.fused_lora import fusable_layers, is_dora, is_fused
 
 
 class Eager(Backend):

@@ -6,7 +6,7 @@ import sys
 
 from trainables.backends.library import checked_product, library_function
 from trainables.errors import InputError
-from trainables.quantization.spec import BITSANDBYTES_FORMATS
+from trainables.models.quantization.spec import BITSANDBYTES_FORMATS
 from trainables.settings import Device, Precision
 
 

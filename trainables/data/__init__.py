@@ -1,1 +1,1 @@
-"""Rows for fine-tuning: from the files that users have to the tokens that trials share."""
+"""From the files that users have to the tokens that trials share."""

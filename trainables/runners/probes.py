@@ -6,12 +6,12 @@ import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from trainables.remote import Remote, is_uri
 from trainables.settings import Device, Precision
+from trainables.storage.remote import Remote, is_uri
 
 
 def precision_here(device: Device) -> Precision:
-    from trainables.devices import native_precision
+    from trainables.hardware.devices import native_precision
 
     return native_precision(device)
 

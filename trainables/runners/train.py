@@ -12,10 +12,10 @@ from typing import Any
 from ray import train, tune
 from ray.train.backend import Backend, BackendConfig
 
-from trainables.job import Record
 from trainables.runners.mailbox import END, GO_ON, Mailbox, open_queues
 from trainables.runners.train_worker import breaks_team, serve
 from trainables.runners.worker import death_record
+from trainables.training.job import Record
 
 _STEP_SECONDS = 0.5  # Tune can stop an actor only between its steps
 _LEAVING_SECONDS = 30

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import psutil
 import ray
 
-from trainables.job import Job, Record
 from trainables.runners.mailbox import END, GO_ON, Mailbox
 from trainables.runners.worker import enter_worker
+from trainables.training.job import Job, Record
 
 if TYPE_CHECKING:
-    from trainables.team import Team
+    from trainables.training.process_group import Team
 
 # Tune may keep an idle runner for good. Its workers leave, since a trial may be waiting for their place.
 IDLE_SECONDS = 30
@@ -29,8 +29,8 @@ def breaks_team(record: Record, workers: int) -> bool:
 
 def serve(config: dict[str, Mailbox]) -> None:
     enter_worker()
-    from trainables.learner import Shelf
-    from trainables.staging import run_staged
+    from trainables.runners.staging import run_staged
+    from trainables.training.trial_model import Shelf
 
     orders, outbox = config["orders"], config["records"]
     team, shelf = _join_team(), Shelf()
@@ -55,7 +55,7 @@ def _join_team() -> "Team":
     from ray.train import collective, get_context
     from torch import distributed
 
-    from trainables.team import Distributed, Team
+    from trainables.training.process_group import Distributed, Team
 
     rank, size = get_context().get_world_rank(), get_context().get_world_size()
     if on_gpu := bool(ray.get_gpu_ids()) and torch.cuda.is_available():

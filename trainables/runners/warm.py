@@ -4,21 +4,21 @@ from typing import Any
 
 from ray import tune
 
-from trainables.job import Job, Record
 from trainables.runners.worker import enter_worker
+from trainables.training.job import Job, Record
 
 
 class WarmRunner(tune.Trainable):  # type: ignore[misc]
     def setup(self, config: dict[str, Any]) -> None:
         enter_worker()
-        from trainables.learner import Shelf
+        from trainables.training.trial_model import Shelf
 
         self._shelf = Shelf()
         self._start(config)
 
     def _start(self, config: dict[str, Any]) -> None:
-        from trainables.staging import run_staged
-        from trainables.team import Team
+        from trainables.runners.staging import run_staged
+        from trainables.training.process_group import Team
 
         self._job = Job.model_validate_json(config["job"])
         self._records = run_staged(self._job, self._shelf, Team())

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainables.job import Record
 from trainables.redaction import without_secrets
 from trainables.runners import USER_HOME
+from trainables.training.job import Record
 
 
 def enter_worker() -> None:
@@ -16,8 +16,8 @@ def enter_worker() -> None:
     if why := os.environ.get("SWEEPWRIGHT_NOT_FORKED"):  # by sweeps/fork_client.py
         print(f"This worker imports its libraries itself, which is slower: {why}.")
     with importing():
-        import trainables.staging  # noqa: F401
-        from trainables.learner import import_peft
+        import trainables.runners.staging  # noqa: F401
+        from trainables.training.trial_model import import_peft
 
         import_peft()
 
@@ -26,7 +26,7 @@ def import_before_fork() -> None:
     """torch and transformers. Not bitsandbytes or peft, which set up any GPU as they are imported."""
     from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
 
-    import trainables.forward  # noqa: F401
+    import trainables.forward.paths  # noqa: F401
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from trainables.examples import Question
+from trainables.data.examples import Question
 from trainables.scoring.spec import Metric
 
 Grader = Callable[[str], float]

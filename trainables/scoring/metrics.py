@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainables.data.examples import Question
 from trainables.errors import InputError
-from trainables.examples import Question
 from trainables.scoring.grading import Grader, Grading, Unscorable
 from trainables.scoring.own_function import OwnFunction
 from trainables.scoring.spec import BUILT_IN, Metric

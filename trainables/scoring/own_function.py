@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trainables.data.examples import Question
 from trainables.errors import InputError
-from trainables.examples import Question
 
 _ROWS_TRIED = 8
 

@@ -13,8 +13,8 @@ BUILT_IN = {
     "exact_match": "trainables.scoring.text:exact_match",
     "token_f1": "trainables.scoring.text:token_f1",
     "rouge_l": "trainables.scoring.text:rouge_l",
-    "sql_match": "trainables.scoring.sql_text:sql_match",
-    "sql_execution": "trainables.scoring.sql_execution:sql_execution",
+    "sql_match": "trainables.scoring.sql.text:sql_match",
+    "sql_execution": "trainables.scoring.sql.execution:sql_execution",
 }
 _RESULT_NAME = re.compile(
     r"(test|eval|train|peak)_.*|.*_(mb|seconds|per_second|parameters)|loss|perplexity|bits_per_(byte|weight)"

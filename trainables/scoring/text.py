@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import groupby
 
-from trainables.examples import Question
+from trainables.data.examples import Question
 from trainables.scoring.grading import Grader, Unscorable
 from trainables.scoring.spec import Metric
 

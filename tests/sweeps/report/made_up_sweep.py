@@ -7,7 +7,7 @@ import numpy as np
 from sweeps.verdict.conclude import conclude
 from sweeps.verdict.selection import finalist_of
 from tests.sweeps.verdict.synthetic import add_trial, score_rows, sweep
-from trainables.trial_files import Point, Prediction, append_points, read_scores, write_scores
+from trainables.training.trial_files import Point, Prediction, append_points, read_scores, write_scores
 
 # The best rate, the loss there, memory, time and bits per weight.
 METHODS = [(2e-4, 0.42, 2210, 29, 32), (3e-3, 0.45, 1130, 21, 32), (2e-3, 0.5, 940, 26, 4.13)]

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from sweeps.folder.results import load_results
 from sweeps.report.write import write_report
-from sweeps.results import load_results
 from sweeps.verdict.comparison import comparison
 from tests.sweeps.report.made_up_sweep import write_sweep
 

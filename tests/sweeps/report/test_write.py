@@ -4,12 +4,12 @@ import re
 
 import pytest
 
+from sweeps.folder.results import Arm
 from sweeps.report.write import write_report
-from sweeps.results import Arm
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
 from trainables.errors import InputError
-from trainables.trial_files import Point, append_points
+from trainables.training.trial_files import Point, append_points
 
 
 def page_of(results, folder):

@@ -4,12 +4,12 @@ import mlflow
 import pytest
 
 import sweeps
-from sweeps.prepared import load_prepared
-from sweeps.storage import Storage
+from sweeps.folder.manifest import load_prepared
+from sweeps.folder.storage import Storage
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import client_for, follow_move, own_store
 from tests.tiny_sweep import tiny_sweep
-from trainables.trial_files import read_scores
+from trainables.training.trial_files import read_scores
 
 
 @pytest.mark.parametrize(("method", "quantization"), [("full", "none"), ("lora", "figquant")])

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from sweeps.results import Arm, Objective, Results, Trial
-from trainables.trial_files import RowScores, SplitScores, write_scores
+from sweeps.folder.results import Arm, Results, Trial
+from trainables.training.job import Objective
+from trainables.training.trial_files import RowScores, SplitScores, write_scores
 
 LR_RANGE = {"lr": {"loguniform": [1e-5, 1e-3]}}
 

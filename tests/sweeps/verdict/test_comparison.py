@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from sweeps.results import Arm, Interval
+from sweeps.folder.results import Arm, Interval
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from sweeps.verdict.wording import with_margin

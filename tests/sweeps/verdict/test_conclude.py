@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from sweeps.results import load_results
+from sweeps.folder.results import load_results
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, score_rows, sweep

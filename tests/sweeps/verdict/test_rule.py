@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sweeps.results import Objective
 from sweeps.verdict.intervals import Sample, mean_interval, paired_interval, row_pulls
 from sweeps.verdict.rule import contenders, rank
+from trainables.training.job import Objective
 
 LOSS = Objective(metric="eval_loss", direction="min")
 

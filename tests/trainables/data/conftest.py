@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from trainables.data.prepare import prepare_data
+from trainables.data.finetune.prepare import prepare_data
+from trainables.data.finetune.store import Dataset
 from trainables.data.spec import DataSpec
-from trainables.data.store import Dataset
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def prepared(tmp_path, tiny_model):
 def tokenizer_model(tmp_path_factory):
     """Saves a tokenizer, by default the tiny one, as a model's folder."""
     from tests.tiny import tiny_tokenizer
-    from trainables.model_source import ModelSource
+    from trainables.models.source import ModelSource
 
     def save(tokenizer=None, chat_template=None):
         folder, tokenizer = tmp_path_factory.mktemp("tokenizer"), tokenizer or tiny_tokenizer()

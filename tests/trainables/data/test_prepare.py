@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.tiny import END, tiny_tokenizer
-from trainables.data.prepare import prepare_data
+from trainables.data.finetune.prepare import prepare_data
+from trainables.data.finetune.store import Dataset
 from trainables.data.spec import DataSpec
-from trainables.data.store import Dataset
 from trainables.errors import InputError
 
 # The tiny tokenizer has one token for each digit, x, y and z.
@@ -156,8 +156,8 @@ def test_cached_and_moved_data_is_read_without_heavy_imports(tmp_path, tiny_mode
     script = f"""
 import sys
 from pathlib import Path
-from trainables.data.prepare import DataSpec, ModelSource, prepare_data
-from trainables.data.store import Dataset
+from trainables.data.finetune.prepare import DataSpec, ModelSource, prepare_data
+from trainables.data.finetune.store import Dataset
 model = ModelSource(name="tiny", path={str(tiny_model().path)!r})
 print(prepare_data(DataSpec(train="a.json", eval="a.json"), Path({str(base)!r}), [model], 64)[0])
 print(Dataset({str(tmp_path / "moved")!r}).questions("eval")[199].prompt)

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainables.data.reading import MAX_NESTING, MAX_ROW_CHARACTERS, Reading
-from trainables.data.sources import content_digest, read_rows, resolve_files
+from trainables.data.readers.reading import MAX_NESTING, MAX_ROW_CHARACTERS, Reading
+from trainables.data.readers.sources import content_digest, read_rows, resolve_files
 from trainables.data.spec import HubSource
 from trainables.errors import InputError
 

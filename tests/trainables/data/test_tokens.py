@@ -5,8 +5,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.tiny import END, tiny_tokenizer
-from trainables.data.shapes import Chat
-from trainables.data.tokens import Encoder
+from trainables.data.finetune.shapes import Chat
+from trainables.data.finetune.tokens import Encoder
 from trainables.errors import InputError
 
 OPENING = "{% if add_generation_prompt %}[assistant]\n{% endif %}"

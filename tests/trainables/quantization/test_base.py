@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.tiny import save_tiny_model
 from trainables.errors import InputError
-from trainables.model_source import ModelSource
-from trainables.quantization.base import dense_weight, dequantized, load_base, weights_digest
-from trainables.quantization.cache import quantized_weights
-from trainables.quantization.layer import block_layers
-from trainables.quantization.spec import Quantization
+from trainables.models.quantization.base import dequantized, load_base, weights_digest
+from trainables.models.quantization.cache import quantized_weights
+from trainables.models.quantization.layer import block_layers, dense_weight
+from trainables.models.quantization.spec import Quantization
+from trainables.models.source import ModelSource
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 

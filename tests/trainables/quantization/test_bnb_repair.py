@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from trainables.quantization.bnb import FourBitLinear
-from trainables.quantization.spec import Quantization
+from trainables.models.quantization.bnb import FourBitLinear
+from trainables.models.quantization.spec import Quantization
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -7,10 +7,10 @@ from scipy.cluster.vq import kmeans2
 from torch.profiler import ProfilerActivity, profile
 
 from tests.tiny import save_tiny_model
-from trainables.quantization.base import load_base
-from trainables.quantization.bnb import bnb
-from trainables.quantization.figquant import FigQuantLinear, nf4_levels
-from trainables.quantization.spec import Quantization
+from trainables.models.quantization import bnb
+from trainables.models.quantization.base import load_base
+from trainables.models.quantization.figquant import FigQuantLinear, nf4_levels
+from trainables.models.quantization.spec import Quantization
 
 
 def quantized(weight, group_size=128):

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from trainables.quantization.spec import Quantization
+from trainables.models.quantization.spec import Quantization
 from trainables.settings import Settings
 
 
@@ -34,7 +34,7 @@ def test_specs_load_no_torch_and_bitsandbytes_loads_no_hub_kernel(tmp_path):
     program = """
 import sys
 import trainables.backends.spec
-from trainables.quantization.bnb_import import import_bitsandbytes
+from trainables.models.quantization.bnb_import import import_bitsandbytes
 assert "torch" not in sys.modules
 import_bitsandbytes()
 print("bitsandbytes" in sys.modules)

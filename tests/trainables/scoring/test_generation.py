@@ -5,14 +5,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.jobs import LABELS, make_job
 from tests.tiny import SHAPES, tiny_tokenizer
-from trainables.forward import PACKED_ARCHITECTURES, forward_for
-from trainables.job import open_data
-from trainables.learner import Shelf
-from trainables.loop import train
-from trainables.run import Run
+from trainables.forward.paths import PACKED_ARCHITECTURES, forward_for
 from trainables.scoring import generation
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.spec import Metric
+from trainables.training.job import open_data
+from trainables.training.loop import train
+from trainables.training.trainer import Run
+from trainables.training.trial_model import Shelf
 
 CONTEXT = 24
 PROMPTS = [list(range(30 + length, 30 + 2 * length)) for length in (3, 1, 12, 7, 20, 7, 23, 2, 24, 30)]

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainables.data.examples import Question
 from trainables.errors import InputError
-from trainables.examples import Question
 from trainables.scoring.metrics import check_metric, score
 from trainables.scoring.spec import BUILT_IN, Metric
 

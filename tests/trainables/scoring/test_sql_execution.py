@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from trainables.data.examples import Question
 from trainables.errors import InputError
-from trainables.examples import Question
-from trainables.scoring import isolation
 from trainables.scoring.metrics import check_metric, score
 from trainables.scoring.spec import Metric
+from trainables.scoring.sql import isolation
 
 METRIC = Metric(name="sql_execution")
 SALES = """CREATE TABLE sales (id INT, item TEXT, price REAL, day DATE);

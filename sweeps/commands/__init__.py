@@ -1,0 +1,1 @@
+"""One file for each command, with its Python twin. They put the other folders together."""

@@ -1,0 +1,116 @@
+"""`sweepwright run` and `sweeps.run`."""
+
+import os
+import time
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+
+from sweeps.config.overrides import Overrides, displaced_by
+from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
+from sweeps.driver.launch import conduct_and_follow, waiting_conductor
+from sweeps.driver.start import Start
+from sweeps.folder.manifest import Prepared
+from sweeps.folder.opening import default_folder, earlier_sweep, refuse_changes, settle
+from sweeps.folder.results import Results, load_results
+from sweeps.folder.storage import LOG, Storage, open_storage
+from sweeps.preflight.preparation import prepare
+from sweeps.resources.cluster import check_from_workers, surveyed
+from sweeps.resources.ray_job import explaining_missing_files, in_job
+from sweeps.terminal.console import Terminal
+from sweeps.terminal.progress import following
+from sweeps.terminal.summary import show_start, show_summary
+from sweeps.tracking.store import check_store, follow_move, store_uri
+
+
+def run(
+    sweep: SweepSource, overrides: Overrides = (), *, out: str | Path | None = None, quiet: bool = False
+) -> Results:
+    """Run a sweep, or resume it if `out` already holds it, and return its results.
+
+    `sweep` is a YAML file, a recipe's name or the same content as a mapping. `overrides` are
+    `"key=value"` strings or a mapping from dotted keys. `out` is a folder or an s3:// address. Bad input
+    raises `InputError` before any training. A trial that fails does not raise: look at the statuses.
+    """
+    return run_in(Terminal(quiet=quiet), sweep, overrides, out)
+
+
+def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: str | Path | None) -> Results:
+    started_at = time.time()
+    with explaining_missing_files():
+        file = read_sweep(sweep, overrides)
+    deadline = file.sweep.search.time_limit and started_at + file.sweep.search.time_limit
+    storage = open_storage(out or default_folder(file.sweep.name))
+    earlier = earlier_sweep(storage)
+    uri, notes = _tracking(file, storage)
+    with ExitStack() as stack:
+        conductor = stack.enter_context(waiting_conductor(on_cluster=in_job()))
+        with surveyed() if in_job() else nullcontext() as cluster:
+            with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
+                preparation = prepare(file, earlier, cluster=cluster)
+                if earlier:
+                    refuse_changes(earlier, preparation.prepared, storage)
+                if uri and file.sweep.tracking.uri:
+                    check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
+            stack.enter_context(storage.claimed())
+            if cluster is not None and not _has_finished(earlier, file, storage):
+                placement = preparation.prepared.placement
+                found = check_from_workers(placement, storage, uri, deadline, terminal.line)
+                notes += found.notes
+                if not earlier and found.precision != preparation.prepared.native_precision:
+                    preparation = prepare(file, cluster=cluster, precision=found.precision)
+        preparation.notes.extend([*_shadowed_overrides(file), *notes])
+        prepared = preparation.prepared
+        if now := earlier_sweep(storage):  # another start may have come between the check and the claim
+            refuse_changes(now, prepared, storage)
+            prepared = prepared.model_copy(update={"id": now.id, "native_precision": now.native_precision})
+        prepared = settle(prepared, storage)
+        follow_move(storage.folder)
+        show_start(terminal, preparation, storage, resumed=now is not None)
+        start = Start(
+            where=storage.address,
+            log=storage.folder.absolute() / LOG,
+            claim_token=storage.claim_token,
+            tracking_uri=uri,
+            deadline=deadline,
+        )
+        with following(terminal, prepared, storage.folder) as show:
+            conduct_and_follow(conductor, start, storage.folder, show)
+        results = load_results(storage.folder)
+        show_summary(terminal, results, storage)
+    return results
+
+
+def _has_finished(earlier: Prepared | None, file: SweepFile, storage: Storage) -> bool:
+    """Then no worker is needed, and asking for one could start a machine."""
+    if not earlier or not (storage.folder / "results.json").exists():
+        return False
+    then, now = earlier.sweep.search, file.sweep.search
+    return (
+        load_results(storage.folder).status == "finished"
+        and now.trials <= then.trials
+        and now.seeds <= then.seeds
+    )
+
+
+def _tracking(file: SweepFile, storage: Storage) -> tuple[str | None, list[str]]:
+    """The store's URI, and notes on it."""
+    given, notes = file.sweep.tracking.uri, []
+    if not given and os.environ.get("MLFLOW_TRACKING_URI"):
+        notes.append("MLFLOW_TRACKING_URI is not used. To track there, set tracking.uri.")
+    if not given and storage.uri:
+        return None, [*notes, f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."]
+    typed_in_shell = file.document.origin(("tracking", "uri")) == "command line"
+    base = Path.cwd() if typed_in_shell else file.base
+    return store_uri(given, storage, base, "tracking.uri"), notes
+
+
+def _shadowed_overrides(file: SweepFile) -> list[str]:
+    typed = [
+        name for name in file.sweep.train if file.document.origins.get(("train", name)) == "command line"
+    ]
+    return [
+        f"train.{name} does not reach {arm}, which sets its own. Override arms.{arm}.{name} for that."
+        for name in typed
+        for arm, own in file.sweep.arms.items()
+        if name in own or name in displaced_by(own)
+    ]

@@ -1,0 +1,41 @@
+"""`sweepwright sync` and `sweeps.sync`: filling an MLflow store from a sweep's folder."""
+
+from pathlib import Path
+
+from sweeps.folder.results import load_results
+from sweeps.folder.storage import open_storage
+from sweeps.tracking.mirror import Mirror
+from sweeps.tracking.store import check_store, describe_failure, follow_move, public_uri, store_uri
+from sweeps.tracking.writer import note_caught_up
+from trainables.errors import InputError, SweepError
+from trainables.redaction import without_secrets
+
+
+def sync(folder: str | Path, to: str | None = None) -> str:
+    """Bring the MLflow store at the URI `to` up to date, and return the id of the sweep's run there.
+
+    By default it is the store that the sweep last tracked to. Nothing is ever added twice.
+    """
+    storage = open_storage(folder)
+    prepared = storage.prepared()
+    with storage.claimed():
+        results = load_results(storage.folder)
+        given = to or results.tracking_uri
+        if storage.uri and not given:
+            raise InputError(f"{storage} has no store of its own. Name one with --to, or use sweepwright ui.")
+        uri = store_uri(given, storage, Path.cwd(), "--to")
+        follow_move(storage.folder)
+        if given:
+            check_store(uri, "--to" if to else "The sweep's store", "Name another with --to.")
+        if results.status == "running":  # its driver is gone, since we hold the claim
+            results.status = "stopped"
+        try:
+            mirror = Mirror(uri, prepared, storage)
+            mirror.update(results)
+        except Exception as error:  # each kind of store has errors of its own
+            raise SweepError(f"{without_secrets(uri)} was not filled: {describe_failure(error)}.") from error
+        if (given and public_uri(uri)) == results.tracking_uri:
+            note_caught_up(results, mirror)
+            results.save(storage.folder)
+            storage.publish()
+        return mirror.run_ids[""]

@@ -1,0 +1,1 @@
+"""The sweep file: from YAML and overrides to a checked `Sweep`."""

@@ -1,0 +1,165 @@
+"""A checked sweep: the sections of the sweep file, with every value of its declared type."""
+
+import re
+import warnings
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from search_spaces.distributions import Distribution
+from search_spaces.space import Space
+from sweeps.config.overrides import displaced_by
+from trainables.data.spec import DataSpec
+from trainables.fields import Checked, Count, NoneByName, Seed, Whole
+from trainables.scoring.spec import Metric
+from trainables.settings import Settings
+from trainables.training.job import LOSS_METRICS, Objective, Task
+
+COSTS = {
+    "peak_memory_mb": "min",
+    "train_seconds": "min",
+    "trainable_parameters": "min",
+    "weights_mb": "min",
+    "tokens_per_second": "max",
+    "examples_per_second": "max",
+}
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | dict) else value
+
+
+def _task_metrics(value: object) -> object:
+    entries = _as_list(value)
+    return [entry for entry in entries if entry not in LOSS_METRICS] if isinstance(entries, list) else entries
+
+
+def _share(value: object) -> object:
+    return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
+
+
+def _seconds(duration: object) -> float:
+    if not re.fullmatch(r"(\d+(\.\d+)? ?(s|m|min|h|d) ?)+|\d+(\.\d+)?", text := str(duration).lower()):
+        raise ValueError(f"{duration} is not a length of time. Give one such as 90m, 2h or 1d12h.")
+    units = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+    if not (seconds := sum(float(n) * units[unit] for n, unit in re.findall(r"([\d.]+) ?([smhd]?)", text))):
+        raise ValueError("a time limit must be above zero. Leave it out for none.")
+    return seconds
+
+
+class Search(Checked):
+    trials: Count = 8
+    objective: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("eval_loss",)
+    prune: bool = True
+    seeds: Whole = 5
+    seed: Seed = 0
+    min_difference: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)] = 0.01
+    keep_models: Literal["best", "all"] = "best"
+    time_limit: Annotated[Annotated[float, BeforeValidator(_seconds)] | None, NoneByName] = None  # of a start
+
+
+def _mebibytes(size: object) -> float:
+    """A GB is a GiB here, as it is on a GPU's box."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])i?B?", str(size), re.IGNORECASE)
+    if not found or not float(found[1]):
+        raise ValueError(f"{size} is not an amount of memory. Give one with its unit, such as 6GB or 900MB.")
+    return float(found[1]) * {"M": 1, "G": 2**10, "T": 2**20}[found[2].upper()]
+
+
+def _size(value: object) -> object:
+    if value is not None:
+        _mebibytes(value)
+    return value
+
+
+class Resources(Checked):
+    """`cpus` and `gpus` are for each worker of each trial."""
+
+    workers: Count = 1
+    cpus: Count | None = None
+    gpus: Annotated[float, Field(ge=0)] | None = None
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    runner: Literal["auto", "warm", "train"] = "auto"
+    parallel: Literal["auto", "ddp"] = "auto"
+    at_once: Count | None = None
+    retries: Whole = 3
+    max_memory: Annotated[str | None, BeforeValidator(_size)] = None
+
+    @property
+    def max_memory_mb(self) -> float | None:
+        return _mebibytes(self.max_memory) if self.max_memory else None
+
+
+def _registry_name(name: str) -> str:
+    if not name.strip() or len(name) > 256 or {"/", ":"} & set(name):
+        raise ValueError("a registered model's name has 1 to 256 characters, and no / or :.")
+    return name
+
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", 'Field name "register"')  # it hides ABCMeta.register, which is not used
+
+    class Tracking(Checked):
+        uri: str | None = None
+        experiment: str | None = None
+        register: Annotated[str, AfterValidator(_registry_name)] | None = None
+
+
+class Sweep(Checked):
+    """In `train` and `arms`, a distribution is a mapping of one key, as it is written in the file."""
+
+    name: Annotated[str, Field(min_length=1, max_length=100)]
+    task: Task = "finetune"
+    model: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    data: DataSpec
+    train: dict[str, Any] = Field(default_factory=dict)
+    arms: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
+    metrics: Annotated[tuple[Metric, ...], BeforeValidator(_task_metrics)] = ()
+    max_new_tokens: Count | None = None
+    search: Search = Search()
+    resources: Resources = Resources()
+    tracking: Tracking = Tracking()
+
+    def directions(self) -> dict[str, str]:
+        """Everything that can be an objective."""
+        return dict.fromkeys(LOSS_METRICS, "min") | {m.name: m.direction for m in self.metrics} | COSTS
+
+    def objectives(self) -> list[Objective]:
+        directions = self.directions()
+        return [
+            Objective.model_validate({"metric": m, "direction": directions[m]}) for m in self.search.objective
+        ]
+
+    def space(self, arm: str) -> Space:
+        own = {name: value for name, value in self.arms[arm].items() if name != "baseline"}
+        shared = {name: value for name, value in self.train.items() if name not in displaced_by(own)}
+        defaults = Settings().model_dump() | {"model": self.model}
+        if self.task == "pretrain":
+            defaults["method"] = "full"
+        return Space(self.task, {name: from_json(value) for name, value in (shared | own).items()}, defaults)
+
+    def baseline(self, arm: str) -> dict[str, Any] | None:
+        given = self.arms[arm].get("baseline")
+        if given is None:
+            return None
+        cleared = {name: Settings.model_fields[name].default for name in displaced_by(given)}
+        return cleared | {name: from_json(value) for name, value in given.items()}
+
+    def values_of(self, name: str) -> list[Any]:
+        """Every value that a setting takes in any arm; for a range, its bounds."""
+        found: list[Any] = []
+        for arm in self.arms:
+            entry = self.space(arm).entry(name, {})
+            found += entry.values if isinstance(entry, Distribution) else [entry]
+            found += [value for key, value in (self.baseline(arm) or {}).items() if key == name]
+        return list(dict.fromkeys(found))
+
+
+def from_json(value: Any) -> Any:
+    """A stored setting or distribution. Lists become tuples again, so that settings compare equal."""
+    if isinstance(value, dict):
+        ((kind, values),) = value.items()
+        return Distribution(kind, from_json(values))
+    return tuple(map(from_json, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,114 @@
+"""Starting the conductor, and following its results until it ends."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from sweeps.driver.local_ray import ray_environment, scratch_folder
+from sweeps.driver.start import DISK_FULL, Start
+from sweeps.folder.results import Results, load_results
+from trainables.errors import SweepError
+from trainables.redaction import without_secrets
+
+_POLL_SECONDS, _LONGEST_PAUSE = 0.25, 5
+_CPU_SHARE = 0.01  # what following may take from the trials as the results grow
+
+
+@contextlib.contextmanager
+def waiting_conductor(*, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
+    """It touches nothing, and starts no Ray, before `conduct_and_follow`."""
+    with (
+        scratch_folder() as scratch,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "sweeps.driver.process", scratch],
+            env=ray_environment(on_cluster=on_cluster),
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C reaches us alone, and we pass it on in order
+        ) as conductor,
+    ):
+        try:
+            yield conductor
+        finally:
+            _kill_group(conductor)
+
+
+def conduct_and_follow(
+    conductor: subprocess.Popen[bytes], start: Start, folder: Path, show: Callable[[Results], None]
+) -> None:
+    assert conductor.stdin is not None
+    start.log.touch()
+    try:
+        with _stopping_on_signals(conductor) as stopped:
+            with contextlib.suppress(BrokenPipeError):  # its status tells, below
+                conductor.stdin.write(start.model_dump_json().encode() + b"\n")
+            _follow(conductor, folder, show)
+    finally:
+        _ask_to_stop(conductor)
+        conductor.wait()
+    if conductor.returncode and stopped.is_set():
+        raise KeyboardInterrupt
+    if conductor.returncode == DISK_FULL:
+        raise SweepError(
+            f"The disk that holds {folder} is full. What was saved is intact: "
+            "make room, and the same command resumes the sweep."
+        )
+    if conductor.returncode:
+        last = without_secrets(start.log.read_text(errors="replace").strip().rpartition("\n")[2])
+        raise SweepError(
+            f"The sweep's process ended with status {conductor.returncode}: {last}\n"
+            f"See {start.log}. The same command resumes the sweep."
+        )
+
+
+def _follow(conductor: subprocess.Popen[bytes], folder: Path, show: Callable[[Results], None]) -> None:
+    def version() -> int | None:
+        path = folder / "results.json"
+        return path.stat().st_mtime_ns if path.exists() else None
+
+    seen, pause = version(), _POLL_SECONDS
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            conductor.wait(pause)
+        if (now := version()) != seen:
+            seen, since = now, time.thread_time()
+            show(load_results(folder))
+            pause = min(max(_POLL_SECONDS, (time.thread_time() - since) / _CPU_SHARE), _LONGEST_PAUSE)
+        if conductor.returncode is not None:
+            return
+
+
+def _ask_to_stop(conductor: subprocess.Popen[bytes]) -> None:
+    assert conductor.stdin is not None
+    conductor.stdin.close()
+
+
+def _kill_group(conductor: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(conductor.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(conductor: subprocess.Popen[bytes]) -> Iterator[threading.Event]:
+    """The first signal asks; the second insists."""
+    stopped = threading.Event()
+
+    def stop(*_: object) -> None:
+        (_kill_group if stopped.is_set() else _ask_to_stop)(conductor)
+        stopped.set()
+
+    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, stop) for number in handled}
+    try:
+        yield stopped
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

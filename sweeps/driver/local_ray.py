@@ -1,0 +1,122 @@
+"""Ray's settings, and a Ray of our own that listens on loopback only and contacts nobody."""
+
+import gc
+import os
+import secrets
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sweeps.driver.fork_server import forking_runtime_env
+from sweeps.resources.placement import Placement
+from trainables import HEAP_SETTINGS
+from trainables.runners import USER_HOME
+from trainables.storage.files import cache_root
+
+# A Unix socket's path holds 107 bytes, of which Ray's session folder and socket name take about 66.
+_LONGEST_TEMP = 26
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    usual = tempfile.gettempdir()
+    parent = usual if len(os.fsencode(usual)) <= _LONGEST_TEMP else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="sw-", dir=parent, ignore_cleanup_errors=True)
+
+
+# For the workers, wherever they run.
+WORKER_ENVIRONMENT = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process for each run, whose news we do not read
+    "TOKENIZERS_PARALLELISM": "false",
+    **HEAP_SETTINGS,
+}
+
+
+def ray_environment(*, on_cluster: bool) -> dict[str, str]:
+    """For the process that will start Ray or join it. Ray reads most of these when it is imported."""
+    from huggingface_hub.constants import HF_HOME
+
+    anywhere = WORKER_ENVIRONMENT | {
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_DEDUP_LOGS": "0",
+        "RAY_COLOR_PREFIX": "0",
+        "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+        "TUNE_DISABLE_SIGINT_HANDLER": "1",
+        "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+    }
+    if on_cluster:
+        return dict(os.environ) | anywhere
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    return (inherited | anywhere) | {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this is what keeps Ray on loopback
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Workers that are started ahead lack Tune's runtime environment, and would never be used.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_enable_metrics_collection": "0",
+        # The raylet's first try to reach its own object store comes too early, and it would wait a second.
+        "RAY_raylet_client_connect_timeout_milliseconds": "50",
+        "RAY_raylet_client_num_connect_attempts": "400",
+        "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "HF_HUB_OFFLINE": "1",  # everything was fetched before
+        # Ray's processes get a scratch home, so pin all that is found through the real one.
+        USER_HOME: str(Path.home()),
+        "HF_HOME": HF_HOME,
+        "SWEEPWRIGHT_CACHE": str(cache_root()),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+@contextmanager
+def local_ray(placement: Placement, scratch: Path) -> Iterator[None]:
+    import ray
+
+    # Ray asks three clouds' metadata addresses where it runs, unless this file in its home says so.
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    os.environ |= {"HOME": str(scratch), "OMP_NUM_THREADS": str(placement.threads)}
+    _leave_out_idle_helpers()
+    try:
+        ray.init(
+            address="local",
+            num_cpus=placement.threads * placement.workers * placement.at_once,
+            num_gpus=placement.whole_gpus,
+            resources={"TPU": 0},  # finding one would ask a metadata address too
+            include_dashboard=False,
+            object_store_memory=100 * 2**20,  # only records pass through it
+            runtime_env=forking_runtime_env(scratch),
+            _temp_dir=str(scratch),
+        )
+    finally:
+        os.environ["HOME"] = os.environ[USER_HOME]
+    try:
+        yield
+    finally:
+        leave_ray()
+
+
+def _leave_out_idle_helpers() -> None:
+    """`ray.init` has no switch for these two, which do nothing here and cost it 2 s to start and stop."""
+    from ray._private.node import Node
+
+    Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # the autoscaler; usage statistics
+
+
+def leave_ray() -> None:
+    """If another thread collects one of Ray's handles while Ray shuts down, Ray ends the whole process."""
+    import ray
+
+    collecting = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,61 @@
+"""The process that runs a prepared sweep, and is the only writer of its results.
+
+It is apart from the user's process because Ray is configured through the environment at import, prints
+from many threads and takes over signals. It is started early, and imports while the sweep is being checked.
+A line on its standard input sets it going. It stops in good order when that closes, which happens however
+the user's process ends.
+"""
+
+import contextlib
+import importlib
+import os
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from sweeps.driver.fork_server import start_fork_server
+from sweeps.driver.start import DISK_FULL, Start
+from sweeps.resources.ray_job import in_job
+from trainables.runners.worker import importing
+from trainables.storage.files import is_disk_full
+
+
+def main() -> None:
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # `ray job stop` signals every process of a job
+    with importing(), contextlib.suppress(Exception):  # it fails again below, where there is a log to tell
+        importlib.import_module("sweeps.commands.drive")
+    status, scratch = 0, Path(sys.argv[1])
+    try:
+        if not in_job():
+            start_fork_server(scratch)
+        if line := sys.stdin.buffer.readline():
+            _run(Start.model_validate_json(line), scratch, stop)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        status = DISK_FULL  # the log may be on that disk too
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(status)  # Ray is down and every file closed; taking the libraries apart would cost seconds
+
+
+def _run(start: Start, scratch: Path, stop: threading.Event) -> None:
+    with start.log.open("ab") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+
+    def watch_input(descriptor: int) -> None:
+        os.read(descriptor, 1)
+        stop.set()
+
+    threading.Thread(target=watch_input, args=(os.dup(0),), daemon=True).start()
+    from sweeps.commands.drive import conduct
+
+    conduct(start, scratch, stop)
+
+
+if __name__ == "__main__":
+    main()

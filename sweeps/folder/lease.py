@@ -1,0 +1,79 @@
+"""A claim on a folder on S3, which has no locks: a file that its holder keeps rewriting."""
+
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from trainables.errors import SweepError
+from trainables.storage.remote import Remote, RemoteError
+
+CLAIMS = ".claims"
+BEAT_SECONDS = 2
+LAPSE_SECONDS = 15
+
+
+class Lease:
+    def __init__(self, remote: Remote, token: str | None = None) -> None:
+        self._remote, self.token = remote, token or uuid.uuid4().hex
+        self._name = f"{CLAIMS}/{self.token}"
+        self._renewed_at = -float("inf")
+
+    def take(self) -> bool:
+        """False if another holder lives. It is watched, not dated, so no two clocks need to agree."""
+        seen, deadline = self._others(), time.monotonic() + LAPSE_SECONDS
+        while seen and time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 4)
+            now = self._others()
+            if now.items() - seen.items():
+                return False
+            seen = now
+        for name in seen:
+            self._remote.remove(name)
+        # Of two that write and then look, at least one sees the other.
+        self._write()
+        if self._others():
+            self.release()
+            return False
+        return True
+
+    def _others(self) -> dict[str, bytes]:
+        found = {name: self._remote.read(name) for name in self._remote.list(CLAIMS) if name != self._name}
+        return {name: content for name, content in found.items() if content is not None}
+
+    def _write(self) -> None:
+        started = time.monotonic()
+        self._remote.write(self._name, uuid.uuid4().bytes)
+        self._renewed_at = started
+
+    def _renew(self) -> None:
+        if not self._remote.has(self._name):
+            raise SweepError(f"Another sweepwright took over {self._remote.uri} while this one was cut off.")
+        self._write()
+
+    def check(self) -> None:
+        """Call before writing: a holder that was silent for too long may have been replaced."""
+        if time.monotonic() - self._renewed_at > LAPSE_SECONDS / 2:
+            self._renew()
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        ending = threading.Event()
+
+        def beat() -> None:
+            while not ending.wait(BEAT_SECONDS):
+                with suppress(RemoteError, SweepError):  # `check` reports both
+                    self._renew()
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ending.set()
+            thread.join()
+
+    def release(self) -> None:
+        with suppress(RemoteError):  # then it lapses
+            self._remote.remove(self._name)

@@ -1,0 +1,118 @@
+"""A sweep's folder: whether a sweep may go on in it, and what it starts with."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from sweeps.config.sweep import Resources
+from sweeps.folder.manifest import Prepared
+from sweeps.folder.storage import LOG, Storage
+from sweeps.resources.ray_job import refuse_within_upload
+from trainables.errors import InputError
+from trainables.storage.files import new_folder
+from trainables.storage.remote import RemoteError
+
+_OWN_NAMES = ("results.json", "trials", "untrained", "tokens", "mlflow.db", "report.html", "trials.csv", LOG)
+# The rest of a sweep file decides what is trained, and cannot change once trials exist.
+_MAY_CHANGE: dict[str, Any] = {
+    "tracking": True,
+    "resources": set(Resources.model_fields) - {"max_memory"},
+    "trust_remote_code": True,
+    "search": {"trials", "seeds", "prune", "min_difference", "keep_models", "time_limit"},
+    "data": {"train", "eval", "test"},  # compared by content, so the files may move
+}
+
+
+def default_folder(name: str) -> Path:
+    return Path("runs") / (re.sub(r"[^\w.+-]+", "-", name).strip(".-") or "sweep")
+
+
+def earlier_sweep(storage: Storage) -> Prepared | None:
+    """What was started there before. Refuses a place where a new sweep would overwrite files, or be lost."""
+    if not storage.uri:
+        remedy = "Give --out a folder that all nodes share, or s3://BUCKET/FOLDER."
+        refuse_within_upload(storage.folder, f"--out {storage}", remedy)
+    if storage.folder.exists() and not storage.folder.is_dir():
+        raise InputError(f"--out {storage} is a file. Give a folder.")
+    try:
+        if storage.has("sweep.json"):
+            return storage.prepared()
+        taken = next(filter(storage.has, _OWN_NAMES), None)
+    except RemoteError as error:
+        raise InputError(f"--out {error}") from None
+    if taken:
+        raise InputError(f"{storage} is not a sweep's folder, yet holds {taken}. Choose another with --out.")
+    return None
+
+
+def refuse_changes(earlier: Prepared, now: Prepared, folder: Storage) -> None:
+    if earlier.command != now.command:
+        raise InputError(
+            f"{folder} was made by sweepwright {earlier.command}. Choose another folder with --out."
+        )
+    before, after = (_flat(p.sweep.model_dump(mode="json", exclude=_MAY_CHANGE)) for p in (earlier, now))
+    changes = [
+        f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
+        for key in before | after
+        if before.get(key, "not set") != after.get(key, "not set")
+    ]
+    if not changes and earlier.data_fingerprint != now.data_fingerprint:
+        changes.append("the data's rows or their split have changed")
+    if not changes and earlier.model_fingerprints != now.model_fingerprints:
+        changes.append("the model's weights, configuration, tokenizer or chat template have changed")
+    if not changes and earlier.tokenizer_fingerprints != now.tokenizer_fingerprints:
+        changes.append("the tokenizer has changed")
+    if changes:
+        more = f", and {len(changes) - 4} more" if len(changes) > 4 else ""
+        raise InputError(
+            f"{folder} holds a different sweep: {'; '.join(changes[:4])}{more}. "
+            "Choose another folder with --out."
+        )
+
+
+def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        is_setting = prefix == "train." or (prefix.startswith("arms.") and key != "baseline")
+        if isinstance(value, dict) and not is_setting and (value or key == "train"):
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def settle(prepared: Prepared, storage: Storage) -> Prepared:
+    """Save the sweep with its tokens, so that it does not depend on the cache, or on this machine."""
+    folder = storage.folder
+    inside = {model: Path("tokens") / tokens.name for model, tokens in prepared.data_dirs.items()}
+    settled = prepared.model_copy(update={"data_dirs": inside})
+    settled.save(folder)
+    storage.store("sweep.json")
+    copies = {inside[model].as_posix(): tokens for model, tokens in prepared.data_dirs.items()}
+    if prepared.placement.on_cluster:
+        copies |= {
+            name: s.path for model, s in prepared.models.items() if (name := prepared.model_copy_dir(model))
+        }
+    for name, original in copies.items():
+        if not (folder / name).exists():
+            with new_folder(folder / name) as copy:
+                # A model's own folders hold a trainer's checkpoints, or other formats.
+                ignore = _subfolders if name.startswith("models/") else None
+                shutil.copytree(
+                    original, copy, copy_function=_link_or_copy, ignore=ignore, dirs_exist_ok=True
+                )
+        storage.store(name)
+    return settled
+
+
+def _subfolders(parent: str, names: list[str]) -> list[str]:
+    return [name for name in names if Path(parent, name).is_dir()]
+
+
+def _link_or_copy(source: str, copy: str) -> None:
+    try:
+        os.link(Path(source).resolve(), copy)
+    except OSError:  # another file system
+        shutil.copy2(source, copy)

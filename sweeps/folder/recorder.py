@@ -1,0 +1,184 @@
+"""The results as they grow: what each record does to its trial, and which weights are kept."""
+
+import platform
+import time
+from importlib import metadata
+
+from search_spaces.coverage import Coverage
+from sweeps.folder.manifest import Prepared
+from sweeps.folder.results import Arm, Results, SweepStatus, Trial, TrialStatus, load_results
+from sweeps.folder.storage import Storage
+from sweeps.scheduling.halting import has_failed
+from sweeps.verdict.conclude import conclude
+from sweeps.verdict.selection import best_of, trials_of
+from trainables.storage.files import replace_text
+from trainables.training.job import LOSS_METRICS, Record
+from trainables.training.trial_files import append_points, keep_points_up_to
+
+_LIBRARIES = (
+    "sweepwright",
+    "torch",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "datasets",
+    "ray",
+    "optuna",
+    "mlflow",
+)
+_SAVE_SECONDS = 1.0
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            versions[name] = "not installed"  # Sweepwright itself, run from a checkout
+    return versions
+
+
+class Ledger:
+    def __init__(self, prepared: Prepared, storage: Storage, coverages: dict[str, Coverage]) -> None:
+        self.prepared, self.storage, self.coverages = prepared, storage, coverages
+        self.folder = folder = storage.folder
+        if (folder / "results.json").exists():
+            self.results = load_results(folder)
+        else:
+            self.results = Results(
+                name=prepared.sweep.name,
+                objectives=prepared.sweep.objectives(),
+                arms={},
+                data_fingerprint=prepared.data_fingerprint,
+                versions=library_versions(),
+                started_at=time.time(),
+            )
+        for arm in coverages:
+            self._review(arm)
+        self._heard_from: set[str] = set()
+        self._saved_at, self._changed = 0.0, False
+
+    def trials(self, arm: str, stage: str) -> list[Trial]:
+        return trials_of(self.results, stage, arm)
+
+    def reopen(self) -> None:
+        self.results.status, self.results.ended_at = "running", None
+        self.results.verdict, self.results.pareto = None, []
+        self.results.halted_by = None
+        self.save()
+
+    def add(self, trial: Trial) -> None:
+        trial.started_at = time.time()
+        self.results.trials.append(trial)
+        if self.prepared.command == "run":
+            self.storage.remove(trial.folder)  # of a trial with this id that was killed before it was saved
+        self.begin(trial)
+
+    def begin(self, trial: Trial) -> None:
+        """For a trial's first try, and for each that follows."""
+        self._heard_from.discard(trial.id)
+        if self.prepared.row_sizes:
+            trial.metrics["predicted_memory_mb"] = self.prepared.footprint(
+                trial.settings | trial.adjusted
+            ).total
+        # MLflow follows the working copy, and must not hear of a trial that S3 would forget in a kill.
+        if trial.retries or self.storage.uri:
+            self.save()
+        else:  # its worker need not wait for this
+            self._changed = True
+
+    def take(self, trial: Trial, record: Record) -> None:
+        folder = self.folder / trial.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        if trial.id not in self._heard_from and record.total_steps is not None:
+            self._heard_from.add(trial.id)
+            keep_points_up_to(folder, record.step)
+        append_points(folder, record.points)
+        if record.total_steps is not None:  # a worker that died says nothing of where it was
+            trial.steps, trial.total_steps = record.step, record.total_steps
+        trial.metrics |= record.metrics
+        trial.hardware |= record.hardware | {
+            "runner": self.prepared.placement.runner if self.prepared.command == "run" else "none",
+            "shared_device": str(self.prepared.placement.shares_device).lower(),
+        }
+        if record.rung is not None:
+            trial.rungs[record.rung] = record.metrics[self.results.objectives[0].metric]
+        if record.sample is not None:
+            replace_text(folder / "sample.txt", record.sample)
+        if record.saved_model:
+            trial.model_dir = f"{trial.folder}/model"
+        if record.status == "finished":
+            self.storage.fetch(trial.folder)
+        if record.status != "running":
+            self.end(trial, record.status, record.error)
+        elif record.before_checkpoint:
+            self.save()
+        else:
+            self._changed = True
+            self.save_if_due()
+
+    def end(self, trial: Trial, status: TrialStatus, error: str | None = None) -> None:
+        trial.status, trial.error, trial.ended_at = status, error, time.time()
+        if status not in ("finished", "pruned"):
+            # An earlier evaluation describes weights that no longer exist.
+            scores = {*LOSS_METRICS, *(metric.name for metric in self.prepared.sweep.metrics)}
+            trial.metrics = {name: value for name, value in trial.metrics.items() if name not in scores}
+        self._review(trial.arm)
+        leader = self.leader(
+            [self.results.trial(arm.finalist) for arm in self.results.arms.values() if arm.finalist]
+        )
+        self.results.best = leader.id if leader else None
+        surplus = self._surplus_models(trial.arm)
+        # After a full disk or a lost worker, `train --resume PATH` can still go on from a checkpoint.
+        if self.prepared.command == "run" and not has_failed(trial):
+            surplus.append(f"{trial.folder}/checkpoints")
+        self.save()
+        # Only now, so that the results never name weights that are gone.
+        for name in surplus:
+            self.storage.remove(name)
+
+    def leader(self, trials: list[Trial]) -> Trial | None:
+        return best_of(trials, self.results.objectives[0])
+
+    def _review(self, arm: str) -> None:
+        coverage, search = self.coverages[arm], self.trials(arm, "search")
+        finalist = self.leader(search)
+        searched = coverage.searched(finalist.settings if finalist else None)
+        self.results.arms[arm] = Arm(
+            budget=max(coverage.budget if self.prepared.command == "run" else 1, len(search)),
+            searched={name: d.as_written() for name, d in searched.items() if self.prepared.command == "run"},
+            finalist=finalist.id if finalist else None,
+        )
+
+    def _surplus_models(self, arm: str) -> list[str]:
+        if self.prepared.sweep.search.keep_models == "all":
+            return []
+        kept = [self.leader(self.trials(arm, stage)) for stage in ("search", "confirm")]
+        surplus = []
+        for trial in self.results.trials:
+            if trial.arm == arm and trial.model_dir and trial not in kept:
+                surplus.append(trial.model_dir)
+                trial.model_dir = None
+        return surplus
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.results.warnings:
+            self.results.warnings.append(warning)
+
+    def close(self, status: SweepStatus | None = None) -> None:
+        results = self.results
+        any_finished = any(trial.status == "finished" for trial in results.trials)
+        results.status = status or ("finished" if any_finished else "failed")
+        results.ended_at = results.ended_at or time.time()
+        conclude(results, self.folder, self.prepared.sweep.search.min_difference)
+        self.save()
+
+    def save_if_due(self) -> None:
+        if self._changed and time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self.save(publish_now=False)
+
+    def save(self, *, publish_now: bool = True) -> None:
+        self.results.save(self.folder)
+        self.storage.publish(now=publish_now)
+        self._saved_at, self._changed = time.monotonic(), False

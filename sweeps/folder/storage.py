@@ -1,0 +1,259 @@
+"""Where a sweep is kept: in a folder, or on S3 with a working copy on this machine."""
+
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+
+from sweeps.folder.lease import CLAIMS, Lease
+from sweeps.folder.manifest import Prepared, load_prepared
+from trainables.errors import InputError
+from trainables.storage.files import cache_root
+from trainables.storage.remote import Remote, RemoteError, is_uri
+from trainables.training.checkpoints import saved_checkpoints
+
+Value = TypeVar("Value")
+LOG = "sweep.log"
+_PUBLISH_SECONDS = 10
+_OUTAGE_SECONDS = 300
+# What the driver writes as the sweep goes. The results come last, so that they name nothing that is missing.
+_PUBLISHED = (
+    "trials/*/curves.jsonl",
+    "trials/*/sample.txt",
+    LOG,
+    "trials.csv",
+    "report.html",
+    "results.json",
+)
+_LARGE = ("tokens/*", "models/*", "trials/*/model/*", "trials/*/checkpoints/*", f"{CLAIMS}/*")
+
+
+def open_storage(where: str | Path) -> "Storage":
+    return RemoteStorage(Remote(where)) if is_uri(where) else Storage(Path(where).expanduser())
+
+
+def writer_lock(folder: Path) -> FileLock:
+    return FileLock(folder / ".writer.lock")
+
+
+def _marker_name() -> str:
+    return f".probe-{uuid.uuid4().hex}"
+
+
+class Storage:
+    """A folder that the driver and the workers all see, so nothing needs copying."""
+
+    uri: str | None = None
+    claim_token: str | None = None
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __str__(self) -> str:
+        return self.uri or str(self.folder)
+
+    @property
+    def address(self) -> str:
+        """What opens it from any working directory."""
+        return self.uri or str(self.folder.absolute())
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def prepared(self) -> Prepared:
+        return load_prepared(self.folder)
+
+    def to_read(self) -> "Storage":
+        """A storage whose folder has all but the large files, for a process that holds no claim."""
+        return self
+
+    def fetch(self, name: str) -> None:
+        """Bring a folder within the sweep's to this machine."""
+
+    def store(self, name: str) -> None:
+        """Keep a file, or a folder that never changes, which was written on this machine."""
+
+    def publish(self, *, now: bool = True) -> None:
+        """Keep what the driver has written, at once or within a few seconds."""
+
+    def remove(self, name: str) -> None:
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def latest_checkpoint(self, trial_folder: str) -> Path | None:
+        """Relative to the sweep's folder."""
+        saved = saved_checkpoints(self.folder / trial_folder)
+        return saved[-1].relative_to(self.folder) if saved else None
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The system drops a lock when its holder dies, so a killed sweep never blocks the next start."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            claim = FileLock(self.folder / ".driver.lock").acquire(blocking=False)
+        except Timeout:
+            raise self._taken() from None
+        except OSError as error:
+            raise InputError(f"--out {self.folder}: {error.strerror}.") from error
+        with claim:
+            with writer_lock(self.folder):
+                pass  # a killed driver's writer takes a moment to stop
+            yield
+
+    @contextmanager
+    def writing(self, claim_token: str | None) -> Iterator[None]:
+        """For the process that writes under another's claim, and may outlive it."""
+        with writer_lock(self.folder):
+            yield
+
+    @contextmanager
+    def marker(self) -> Iterator[str]:
+        """The name of a file that only those see who share this storage."""
+        path = self.folder / _marker_name()
+        path.touch()
+        try:
+            yield path.name
+        finally:
+            path.unlink()
+
+    def _taken(self) -> InputError:
+        return InputError(f"Another sweepwright is running in {self}. Wait, or choose another --out.")
+
+
+class RemoteStorage(Storage):
+    """S3 is the source of truth. A driver's working copy is made anew at each start."""
+
+    def __init__(self, remote: Remote, copy: str = "driver") -> None:
+        super().__init__(cache_root() / "remote" / remote.key / copy)
+        self._remote, self.uri = remote, remote.uri
+        self._lease: Lease | None = None
+        self._published: dict[Path, tuple[int, int]] = {}
+        self._published_at = 0.0
+        self._patience = 0.0
+        self._down_since: float | None = None
+
+    def _patiently(self, work: Callable[[], Value]) -> Value:
+        """A sweep that runs for days should outlast a short outage."""
+        while True:
+            try:
+                result = work()
+            except RemoteError:
+                self._down_since = self._down_since or time.monotonic()
+                if time.monotonic() - self._down_since >= self._patience:
+                    raise
+                time.sleep(2)
+            else:
+                self._down_since = None
+                return result
+
+    def has(self, name: str) -> bool:
+        return self._remote.has(name)
+
+    def prepared(self) -> Prepared:
+        if (content := self._remote.read("sweep.json")) is None:
+            raise InputError(f"{self} is not a sweep's folder: it has no sweep.json.")
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "sweep.json").write_bytes(content)
+            return load_prepared(Path(scratch))
+
+    def to_read(self) -> Storage:
+        copy = RemoteStorage(self._remote, uuid.uuid5(uuid.NAMESPACE_OID, self.prepared().id).hex)
+        copy._fetch_small_files()
+        return copy
+
+    def _fetch_small_files(self) -> None:
+        # First, so that all that it names is there. And always, since S3 dates files to the second.
+        results = self._remote.read("results.json")
+        self._remote.download(self.folder, "", lambda name: not any(fnmatch(name, big) for big in _LARGE))
+        if results is not None:
+            (self.folder / "results.json").write_bytes(results)
+
+    def fetch(self, name: str) -> None:
+        skipped = f"{name}/model/", f"{name}/checkpoints/", f"{name}/curves.jsonl", f"{name}/sample.txt"
+        self._patiently(lambda: self._remote.download(self.folder, name, lambda f: not f.startswith(skipped)))
+
+    def store(self, name: str) -> None:
+        if (self.folder / name).is_file():
+            self._remote.upload(self.folder, name)
+            return
+        there = self._remote.list(name)
+        for path in (self.folder / name).rglob("*"):
+            if path.is_file() and (file := path.relative_to(self.folder).as_posix()) not in there:
+                self._remote.upload(self.folder, file)
+
+    def _versions(self) -> dict[Path, tuple[int, int]]:
+        found = ((path, path.stat()) for pattern in _PUBLISHED for path in self.folder.glob(pattern))
+        return {path: (status.st_mtime_ns, status.st_size) for path, status in found}
+
+    def publish(self, *, now: bool = True) -> None:
+        if now or time.monotonic() - self._published_at > _PUBLISH_SECONDS:
+            self._patiently(self._publish)
+
+    def _publish(self) -> None:
+        assert self._lease is not None
+        for path, version in self._versions().items():
+            if self._published.get(path) != version or path.name == "results.json":
+                self._lease.check()
+                self._remote.write(path.relative_to(self.folder).as_posix(), path.read_bytes())
+                self._published[path] = version
+        self._published_at = time.monotonic()
+
+    def remove(self, name: str) -> None:
+        super().remove(name)
+        for file in self._patiently(partial(self._remote.list, name)):
+            self._patiently(partial(self._remote.remove, file))
+
+    def latest_checkpoint(self, trial_folder: str) -> Path | None:
+        files = self._patiently(partial(self._remote.list, f"{trial_folder}/checkpoints"))
+        saved = [name for name in files if fnmatch(name, "*/step-*.pt")]
+        return Path(max(saved)) if saved else None
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with super().claimed():
+            self._lease = lease = Lease(self._remote)
+            try:
+                if not lease.take():
+                    raise self._taken()
+            except RemoteError as error:
+                raise InputError(f"--out {error}") from None
+            self.claim_token = lease.token
+            try:
+                with lease.kept():
+                    self._clear_copy()
+                    self._fetch_small_files()
+                    self._published = self._versions()
+                    yield
+            finally:
+                lease.release()
+            self._clear_copy()  # not after an error, whose message may point to the log
+
+    def _clear_copy(self) -> None:
+        for path in self.folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+            elif path.suffix != ".lock":
+                path.unlink()
+
+    @contextmanager
+    def writing(self, claim_token: str | None) -> Iterator[None]:
+        self._lease, self._published = Lease(self._remote, claim_token), self._versions()
+        self._patience = _OUTAGE_SECONDS
+        with super().writing(claim_token), self._lease.kept():
+            yield
+
+    @contextmanager
+    def marker(self) -> Iterator[str]:
+        name = _marker_name()
+        self._remote.write(name, b"")
+        try:
+            yield name
+        finally:
+            self._remote.remove(name)

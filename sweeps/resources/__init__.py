@@ -1,0 +1,1 @@
+"""What this machine or a Ray cluster offers, and how trials are placed on it."""

@@ -1,0 +1,191 @@
+"""How trials are laid onto this machine or a cluster: the device, the threads, and how many run at once."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from sweeps.config.sweep import Resources
+from trainables.errors import InputError
+from trainables.fields import Checked
+from trainables.settings import Device
+
+RESERVED_MB = 1000  # Ray's own processes and the writer of the results
+WORKER_MB = 200  # Ray's share of each worker, which a trial's peak leaves out
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: list[Device]  # best first
+    cores: int
+    gpus: int
+    free_memory_mb: float
+
+    @classmethod
+    def here(cls) -> "Machine":
+        import joblib
+        import torch
+
+        from trainables.hardware.devices import available_devices
+
+        # joblib counts what a container's quota and the process's affinity leave.
+        return cls(available_devices(), joblib.cpu_count(), torch.cuda.device_count(), _free_memory() / 2**20)
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        return min(free, int(text) - psutil.Process().memory_info().rss)
+    return free
+
+
+def _trials_per_gpu(share: float) -> int:
+    return int(1 / share + 1e-9)
+
+
+@dataclass(frozen=True)
+class Node:
+    """Of a cluster. One that the autoscaler has yet to add has no id."""
+
+    cores: int
+    gpus: int
+    memory_mb: float
+    id: str | None = None
+    address: str = ""
+
+    def room(self, threads: int, gpus: float, worker_memory_mb: float = 1) -> int:
+        """For how many workers. One is always tried where its cores and GPU are: memory is only predicted."""
+        if gpus:
+            return min(self.cores // threads, self.gpus * _trials_per_gpu(gpus))
+        return int(min(self.cores // threads, max(1, self.memory_mb / (worker_memory_mb + WORKER_MB))))
+
+
+class Placement(Checked):
+    """`threads` and `gpus` are for each of a trial's `workers`."""
+
+    device: Device
+    runner: Literal["warm", "train"]
+    threads: int
+    gpus: float
+    at_once: int
+    workers: int = 1
+    on_cluster: bool = False
+
+    @property
+    def shares_device(self) -> bool:
+        return 0 < self.gpus < 1 and self.at_once > 1
+
+    @property
+    def whole_gpus(self) -> int:
+        return math.ceil(self.at_once * self.workers / _trials_per_gpu(self.gpus)) if self.gpus else 0
+
+    def describe_worker(self) -> str:
+        share = f", {self.gpus:g} GPU" if self.gpus else ""
+        return f"{self.threads} thread{'s' * (self.threads > 1)}{share}"
+
+    def describe(self) -> str:
+        team = f"{self.workers} workers of " if self.workers > 1 else ""
+        device = f"the cluster's {self.device}" if self.on_cluster else self.device
+        return f"{device}, {self.at_once} at once ({team}{self.describe_worker()} each), {self.runner} runner"
+
+
+def _check_worker(resources: Resources, device: Device) -> None:
+    if resources.gpus is not None and bool(resources.gpus) != (device == "cuda"):
+        raise InputError(f"resources.gpus is {resources.gpus:g}, which does not go with device {device}.")
+    if (resources.gpus or 0) > 1:
+        raise InputError(
+            f"resources.gpus is {resources.gpus:g}, but a worker uses one GPU or a share of one. "
+            "For several GPUs a trial, set resources.workers."
+        )
+    if resources.workers > 1 and resources.runner == "warm":
+        raise InputError(f"resources.workers is {resources.workers}, which needs resources.runner=train.")
+    if resources.workers > 1 and (device == "mps" or 0 < (resources.gpus or 1) < 1):
+        raise InputError(
+            f"resources.workers is {resources.workers}, and a trial's workers cannot share a GPU."
+        )
+
+
+def _wanted_device(resources: Resources, best: Device) -> Device:
+    if resources.device != "auto":
+        return resources.device
+    if resources.gpus is None:
+        return best
+    return "cuda" if resources.gpus else "cpu"
+
+
+def choose_device(resources: Resources, machine: Machine) -> Device:
+    """What was asked for, or an error: never a fallback."""
+    device = _wanted_device(resources, machine.devices[0])
+    if device not in machine.devices:
+        asked = (
+            f"resources.gpus is {resources.gpus:g}"
+            if resources.device == "auto"
+            else f"resources.device is {device}"
+        )
+        raise InputError(
+            f"{asked}, but torch finds no {device.upper()} GPU here. To use the CPU, set resources.device=cpu"
+            + (" and resources.gpus=0." if resources.gpus else ".")
+        )
+    _check_worker(resources, device)
+    if (resources.cpus or 0) > machine.cores:
+        raise InputError(f"resources.cpus is {resources.cpus}, but this machine has {machine.cores} cores.")
+    cores = resources.workers * (resources.cpus or 1)
+    if cores > machine.cores or (device == "cuda" and resources.workers > machine.gpus):
+        has = f"{machine.cores} cores" + f" and {machine.gpus} GPUs" * (device == "cuda")
+        raise InputError(f"resources.workers is {resources.workers}, but this machine has only {has}.")
+    return device
+
+
+def place(resources: Resources, machine: Machine, trials: int, trial_memory_mb: float) -> Placement:
+    """One worker a GPU (or share of one), or one a core while memory allows. Spare cores become threads."""
+    device, workers = choose_device(resources, machine), resources.workers
+    gpus = (resources.gpus or 1.0) if device == "cuda" else 0.0
+    if device == "cuda":
+        room = machine.gpus * _trials_per_gpu(gpus)
+    elif device == "mps":
+        room = 1
+    else:
+        room = int((machine.free_memory_mb - RESERVED_MB) // (trial_memory_mb + WORKER_MB))
+    room = min(room, machine.cores // (resources.cpus or 1)) // workers
+    at_once = max(1, min(room, trials, resources.at_once or trials))
+    spare = machine.cores // (at_once * workers)
+    return Placement(
+        device=device,
+        runner=resources.runner if resources.runner != "auto" else "train" if workers > 1 else "warm",
+        threads=resources.cpus or (spare if device == "cpu" else min(spare, 4)),
+        gpus=gpus,
+        at_once=at_once,
+        workers=workers,
+    )
+
+
+def place_on_cluster(
+    resources: Resources, nodes: list[Node], trials: int, trial_memory_mb: float
+) -> Placement:
+    """As many trials as all nodes hold. `resources.at_once` overrules that, for nodes yet unknown."""
+    device = _wanted_device(resources, "cuda" if any(node.gpus for node in nodes) else "cpu")
+    if device == "mps":
+        raise InputError("resources.device is mps, which Ray does not offer on a cluster.")
+    _check_worker(resources, device)
+    gpus = (resources.gpus or 1.0) if device == "cuda" else 0.0
+    cores_a_gpu = [n.cores // (n.gpus * _trials_per_gpu(gpus)) for n in nodes if gpus and n.gpus]
+    threads = resources.cpus or max(1, min(4, *cores_a_gpu) if cores_a_gpu else 1)
+    room = sum(node.room(threads, gpus, trial_memory_mb) for node in nodes)
+    placement = Placement(
+        device=device,
+        runner="train" if resources.runner == "auto" else resources.runner,
+        threads=threads,
+        gpus=gpus,
+        at_once=min(trials, resources.at_once or room // resources.workers),
+        workers=resources.workers,
+        on_cluster=True,
+    )
+    if not placement.at_once:
+        raise InputError(
+            f"resources.workers is {resources.workers}, of {placement.describe_worker()} each, and the "
+            f"cluster has room for {room}. If more nodes will come, set resources.at_once: trials then wait."
+        )
+    return placement

@@ -1,0 +1,40 @@
+"""Why a sweep ends before its budget is spent."""
+
+import re
+import time
+from statistics import median
+
+from sweeps.folder.results import Results, Trial
+
+FEWEST_FAILURES = 3
+# For trials to save a checkpoint, or to finish their last evaluation.
+GRACE_SECONDS = 120
+NOT_SCORED = " could not be scored: "  # in the warning on an untrained model, before its error
+
+
+def has_failed(trial: Trial) -> bool:
+    return trial.status in ("failed", "out_of_memory")
+
+
+def kind_of_error(error: str | None) -> str:
+    """Sizes, ids and addresses differ between two failures of one kind."""
+    return re.sub(r"\b[0-9a-f]{8,}\b|\d+", "#", (error or "").partition("\n")[0])
+
+
+def all_fail_alike(results: Results) -> bool:
+    """Every arm must have had its turn: one arm's fault says nothing about the others."""
+    ended = [trial for trial in results.trials if trial.status != "running"]
+    return (
+        len(ended) >= FEWEST_FAILURES
+        and all(map(has_failed, ended))
+        and {trial.arm for trial in ended} == set(results.arms)
+        and len({kind_of_error(trial.error) for trial in ended}) == 1
+    )
+
+
+def would_overrun(trials: list[Trial], deadline: float, since: float) -> bool:
+    """Whether one more like the trials that ran whole after `since` would end past the deadline."""
+    whole = [t for t in trials if t.status == "finished" and t.started_at >= since and not t.retries]
+    # The first also waited for its worker to start.
+    seconds = [t.ended_at - t.started_at for t in whole[1:] if t.ended_at]
+    return time.time() + (median(seconds) if seconds else 0) > deadline

@@ -1,0 +1,93 @@
+"""The dealer and the real loop, with no Ray between them."""
+
+import math
+import time
+
+import pytest
+
+from sweeps.config.sweep_file import read_sweep
+from sweeps.folder.opening import settle
+from sweeps.folder.recorder import Ledger
+from sweeps.folder.results import load_results
+from sweeps.folder.storage import Storage
+from sweeps.preflight.preparation import prepare
+from sweeps.scheduling.scheduler import Dealer
+from tests.commands import curve
+from tests.tiny_sweep import tiny_sweep
+from trainables.errors import InputError
+from trainables.training.loop import run_trial
+
+
+def ledger_in(folder, content):
+    folder.mkdir(exist_ok=True)
+    preparation, storage = prepare(read_sweep(content)), Storage(folder)
+    return Ledger(settle(preparation.prepared, storage), storage, preparation.coverages)
+
+
+def play(dealer, key, job):
+    for record in run_trial(job):
+        if not dealer.take(key, record):
+            return
+
+
+def test_arms_keep_level_and_a_worker_stays_on_its_arm_where_they_tie(tiny_model, tmp_path):
+    content = tiny_sweep(tiny_model("gpt2"), steps=1, lr={"loguniform": [1e-3, 1e-2]})
+    content |= {"arms": {"a": {}, "b": {"quantization": "nf4"}}, "search": {"trials": 4, "seeds": 0}}
+    ledger = ledger_in(tmp_path, content)
+    dealer = Dealer(ledger)
+    while dealt := dealer.deal():
+        play(dealer, *dealt)
+    assert "".join(trial.arm for trial in load_results(tmp_path).trials) == "abbaabba"
+
+
+def test_a_trial_is_in_the_results_before_it_has_a_checkpoint(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("sweeps.folder.recorder._SAVE_SECONDS", math.inf)
+    content = tiny_sweep(tiny_model("gpt2"), rank=4, checkpoint_every=2) | {"search": {"seeds": 0}}
+    dealer = Dealer(ledger_in(tmp_path, content))
+    play(dealer, *dealer.deal())
+    key, job = dealer.deal()
+    for record in run_trial(job):
+        if (job.folder / "checkpoints").exists():
+            break
+        dealer.take(key, record)
+    assert [(trial.id, trial.steps) for trial in load_results(tmp_path).trials] == [(key, 2)]
+
+
+def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_model, tmp_path, monkeypatch):
+    content = tiny_sweep(tiny_model("gpt2"), rank=4) | {"search": {"seeds": 0}}
+    ledger, deadline = ledger_in(tmp_path / "cut", content), time.time() + 1000
+    dealer = Dealer(ledger, deadline)
+    play(dealer, *dealer.deal())
+    key, job = dealer.deal()
+    with monkeypatch.context() as later:
+        later.setattr(time, "time", lambda: deadline + 1)
+        play(dealer, key, job)
+        assert (dealer.deal(), dealer.must_halt, dealer.is_done) == (None, True, False)
+    (trial,) = ledger.results.trials
+    assert (ledger.results.halted_by, trial.status, trial.steps, trial.retries) == (
+        "time_limit",
+        "running",
+        1,
+        [],
+    )
+
+    for folder in ("cut", "whole"):
+        ledger = ledger_in(tmp_path / folder, content)
+        ledger.reopen()
+        dealer, starts = Dealer(ledger), []
+        while dealt := dealer.deal():
+            starts.append(dealt[1].resume_from and dealt[1].resume_from.name)
+            play(dealer, *dealt)
+        assert starts == (["step-00000001.pt"] if folder == "cut" else [None, None])
+    assert curve(tmp_path / "cut", key) == curve(tmp_path / "whole", key)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("90m", 5400), ("1d12h", 129600), ("1.5 h", 5400), ("45", 45)])
+def test_a_time_limit_is_read_with_its_units(text, seconds):
+    assert read_sweep("quickstart", [f"search.time_limit={text}"]).sweep.search.time_limit == seconds
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-5m", "2 months", "5ms"])
+def test_a_time_limit_that_is_no_length_of_time_is_refused(text):
+    with pytest.raises(InputError, match="time_limit"):
+        read_sweep("quickstart", [f"search.time_limit={text}"])

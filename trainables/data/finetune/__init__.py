@@ -1,0 +1,1 @@
+"""From rows to prompts and answers, split and tokenized."""

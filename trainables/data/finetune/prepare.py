@@ -1,0 +1,191 @@
+"""Tokenize a sweep's data once for each tokenizer, into the cache."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from trainables.data.finetune.conversations import is_answer
+from trainables.data.finetune.notes import split_notes
+from trainables.data.finetune.shapes import Plain, Sample
+from trainables.data.finetune.splits import Split, make_splits, sources_of
+from trainables.data.finetune.store import NO_ROOM, Manifest, SplitFacts, no_room
+from trainables.data.finetune.writer import Writer
+from trainables.data.readers.reading import Row
+from trainables.data.readers.sources import content_digest, digest_of_files
+from trainables.data.spec import DataSpec
+from trainables.errors import InputError
+from trainables.models.source import ModelSource
+from trainables.storage.files import cache_root, new_folder
+
+# Raise this whenever the same input would be prepared differently.
+_RECIPE = 3
+_TOKENIZER_FILES = (
+    *(
+        "tokeniz*",
+        "vocab*",
+        "merges*",
+        "special_tokens*",
+        "added_tokens*",
+        "tekken*",
+        "*.model",
+        "*.tiktoken",
+    ),
+    *("chat_template*", "additional_chat_templates/*"),
+)
+_BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
+
+
+def prepare_data(spec: DataSpec, base: Path, models: Sequence[ModelSource], max_length: int) -> list[Path]:
+    """A prepared folder for each model. When they are all cached, no tokenizer is loaded."""
+    contents = _contents(spec, base)
+    tokenizers = [_tokenizer_key(model) for model in models]
+    # Which held-out rows are kept depends on every tokenizer in the sweep.
+    settings = spec.model_dump(exclude={*contents, "tokenizer", "vocab_size"})
+    key = _key(_RECIPE, contents, settings, sorted(set(tokenizers)), max_length)
+    root = cache_root() / "data"
+    folders = [root / _key(key, tokenizer) for tokenizer in tokenizers]
+    if not _prepared(folders):
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f".{key}.lock"), ExitStack() as stack:
+            if not _prepared(folders):
+                splits = make_splits(spec, base, root, stack)
+                if _contents(spec, base) != contents:
+                    raise InputError("The data changed while it was being read. Run the command again.")
+                writers = [
+                    Writer(stack.enter_context(new_folder(folder)), model, max_length, spec.skip_broken)
+                    for folder, model in dict(zip(folders, models, strict=True)).items()
+                ]
+                _write(splits, writers, max_length)
+    return folders
+
+
+def _contents(spec: DataSpec, base: Path) -> dict[str, str]:
+    return {split: content_digest(source, base, split) for split, source in sources_of(spec).items()}
+
+
+def _prepared(folders: list[Path]) -> bool:
+    return all((folder / "data.json").is_file() for folder in folders)
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _tokenizer_key(model: ModelSource) -> str:
+    files = sorted({path for name in _TOKENIZER_FILES for path in model.path.glob(name) if path.is_file()})
+    if not files:
+        raise InputError(f"{model.name} has no tokenizer files in {model.path}. Save its tokenizer there.")
+    # The model's type chooses the tokenizer's class, and the class may change how its files are read.
+    config = model.path / "config.json"
+    kind = json.loads(config.read_bytes()).get("model_type") if config.is_file() else None
+    return _key(digest_of_files(files), kind, model.trust_remote_code, version("transformers"))
+
+
+@dataclass
+class _Written:
+    """Eight bytes of hash for each row that was kept, and for its prompt."""
+
+    rows: bytearray = field(default_factory=bytearray)
+    prompts: bytearray = field(default_factory=bytearray)
+    all_have_prompts: bool = True
+
+    def add(self, sample: Sample) -> None:
+        if isinstance(sample, Plain):
+            prompt: object = sample.prompt or sample.completion
+            self.all_have_prompts &= bool(sample.prompt)
+        else:
+            prompt = sample.turns[: max(n for n, turn in enumerate(sample.turns) if is_answer(turn))]
+        self.rows += hashlib.blake2b(ascii(sample).encode(), digest_size=8).digest()
+        self.prompts += hashlib.blake2b(ascii(prompt).encode(), digest_size=8).digest()
+
+
+def _shared(held_out: bytearray, other: bytearray) -> int:
+    wanted, known = np.frombuffer(held_out, np.uint64), np.sort(np.frombuffer(other, np.uint64))
+    return int(np.sum(known[np.searchsorted(known, wanted) % len(known)] == wanted))
+
+
+def _write(splits: dict[str, Split], writers: list[Writer], max_length: int) -> None:
+    content, written, facts = hashlib.sha256(), dict[str, _Written](), {}
+    for name, split in splits.items():
+        content.update(name.encode())
+        kept = _write_split(name, split, writers, max_length, content)
+        facts[name] = SplitFacts(
+            available=split.available,
+            dropped=split.dropped,
+            same_rows={other: _shared(kept.rows, theirs.rows) for other, theirs in written.items()},
+            same_prompts={other: _shared(kept.prompts, theirs.prompts) for other, theirs in written.items()},
+        )
+        written[name] = kept
+    for writer in writers:
+        notes = [note for split in splits.values() for note in split.spool.notes] + writer.reading.notes
+        for name in splits:
+            notes += split_notes(name, facts[name], writer.tallies[name], max_length)
+        manifest = Manifest(
+            fingerprint=content.hexdigest()[:24],
+            tokenizer_fingerprint=writer.scored.hexdigest()[:24],
+            shape=", ".join(
+                dict.fromkeys(shape for split in splits.values() for shape in split.spool.shapes)
+            ),
+            max_length=max_length,
+            token_type=writer.token_type,
+            stop_ids=list(writer.encoder.ends.values()),
+            has_questions=all(kept.all_have_prompts for name, kept in written.items() if name != "train"),
+            splits=facts,
+            notes=list(dict.fromkeys(notes)),
+        )
+        writer.encoder.tokenizer.save_pretrained(writer.folder / "tokenizer")
+        (writer.folder / "data.json").write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+
+
+def _write_split(
+    name: str, split: Split, writers: list[Writer], max_length: int, content: "hashlib._Hash"
+) -> _Written:
+    kept, shortest = _Written(), sys.maxsize
+    with ExitStack() as stack:
+        for writer in writers:
+            stack.enter_context(writer.writing(name))
+        for batch in _batches(split):
+            for (_, row, sample), *results in zip(batch, *(w.encode(batch) for w in writers), strict=True):
+                # Metrics may read any field of a held-out row.
+                content.update(ascii(sample if name == "train" else (sample, row)).encode())
+                encoded = [tokens for tokens in results if tokens is not None]
+                if len(encoded) < len(writers):
+                    split.dropped["broken"] += 1
+                    continue
+                asked = None
+                if name != "train":
+                    # The last answer that starts within max_length for every model.
+                    asked = min(sum(start < max_length for start, _ in t.answers) for t in encoded) - 1
+                    if asked < 0:
+                        split.dropped[NO_ROOM] += 1
+                        shortest = min(shortest, max(tokens.answers[0][0] for tokens in encoded))
+                        continue
+                kept.add(sample)
+                for writer, tokens in zip(writers, encoded, strict=True):
+                    writer.add(tokens, row, asked)
+    if not kept.rows and split.dropped[NO_ROOM]:
+        raise no_room(name, max_length, shortest)
+    if not kept.rows:
+        reasons = [note for writer in writers for note in writer.reading.notes]
+        raise InputError(" ".join([f"The chat template refuses every row of the {name} split.", *reasons]))
+    return kept
+
+
+def _batches(split: Split) -> Iterator[list[tuple[str, Row, Sample]]]:
+    batch, size = [], 0
+    for record in split:
+        batch.append(record)
+        size += len(repr(record[2]))
+        if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,193 @@
+"""Which fields of a row are the prompt and which the answer."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from trainables.data.finetune.conversations import Turn, is_answer, parsed, tools_of, turns_of
+from trainables.data.readers.reading import BrokenRow, Row
+from trainables.data.spec import DataSpec
+from trainables.data.templates import as_text, fields_of, fill, find_field
+from trainables.errors import InputError
+
+
+class Plain(NamedTuple):
+    """Text that is tokenized as it stands. With no prompt, all of it is the completion."""
+
+    prompt: str
+    completion: str
+
+
+class Chat(NamedTuple):
+    turns: list[Turn]
+    tools: list[dict[str, Any]]
+
+
+Sample = Plain | Chat
+
+
+class Unusable(Exception):
+    """A row is well formed and has nothing to learn from. It is dropped, and counted under this reason."""
+
+
+def check_answered(sample: Sample) -> None:
+    if not (sample.completion.strip() if isinstance(sample, Plain) else any(map(is_answer, sample.turns))):
+        raise Unusable("no answer")
+
+
+class Cells:
+    """A row that remembers which fields were asked for, so that unused and empty ones can be named."""
+
+    def __init__(self, row: Row, used: set[str]) -> None:
+        self.row, self.used, self.empty = row, used, set[str]()
+
+    def optional(self, *names: str) -> Any:
+        for name in names:
+            if (field := find_field(name, self.row)) is not None:
+                self.used.add(field)
+                if self.row[field] is not None:
+                    return self.row[field]
+        return None
+
+    def required(self, *names: str) -> Any:
+        value = self.optional(*names)
+        if value is None or value == "":
+            if all(find_field(name, self.row) is None for name in names):
+                raise BrokenRow(f'no field "{names[0]}". This row has: {listed(self.row)}.')
+            self.empty.add(names[0])
+        return value
+
+    def text(self, *names: str) -> str:
+        return as_text(self.required(*names))
+
+    def filled(self, template: str) -> str:
+        return fill(template, {name: self.text(name) for name in fields_of(template)})
+
+
+def listed(fields: Collection[str]) -> str:
+    return ", ".join(field[:60] for field in list(fields)[:30]) + (", …" if len(fields) > 30 else "")
+
+
+def _system(cells: Cells, spec: DataSpec) -> str:
+    if spec.system is not None:
+        return cells.filled(spec.system)
+    return as_text(cells.optional("system", "system_prompt"))
+
+
+def _exchange(system: str, prompt: str, answer: str) -> Chat:
+    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    return Chat([{"role": "system", "content": system}, *turns] if system else turns, [])
+
+
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _wants_chat(spec: DataSpec) -> bool:
+    return spec.system is not None if spec.chat is None else spec.chat
+
+
+def _as_given(system: str, prompt: str, completion: str, spec: DataSpec) -> Sample:
+    has_no_prompt_template = spec.completion is not None and not spec.prompt
+    if not prompt and not has_no_prompt_template:
+        raise Unusable("no prompt")
+    if _wants_chat(spec):
+        return _exchange(system, prompt, completion)
+    return Plain(_paragraphs(system, prompt), completion)
+
+
+def _templated(cells: Cells, spec: DataSpec) -> Sample:
+    system, prompt, completion = (
+        cells.filled(part or "") for part in (spec.system, spec.prompt, spec.completion)
+    )
+    return _as_given(system, prompt, completion, spec)
+
+
+def _alpaca(cells: Cells, spec: DataSpec) -> Sample:
+    system, instruction = _system(cells, spec), cells.text("instruction")
+    context, answer = as_text(cells.optional("input", "context")), cells.text("output", "response")
+    context = context if context.strip() else ""
+    if _wants_chat(spec):
+        return _exchange(system, _paragraphs(instruction, context), answer)
+    sections = f"### Instruction:\n{instruction}", context and f"### Input:\n{context}", "### Response:\n"
+    return Plain(_paragraphs(system, *sections), answer)
+
+
+def _prompt_completion(cells: Cells, spec: DataSpec) -> Sample:
+    prompt, completion = cells.required("prompt"), cells.required("completion")
+    if isinstance(prompt, list) and isinstance(completion, list):
+        context = [turn | {"weight": 0} if is_answer(turn) else turn for turn in turns_of(prompt)]
+        return _with_system(context + turns_of(completion), cells, spec)
+    return _as_given(_system(cells, spec), as_text(prompt), as_text(completion), spec)
+
+
+def _question(cells: Cells, spec: DataSpec) -> Sample:
+    system, answer = _system(cells, spec), cells.text("answer", "response")
+    question = _paragraphs(as_text(cells.optional("context")), cells.text("question"))
+    if spec.chat is False:
+        return Plain(_paragraphs(system, f"Question: {question}\nAnswer:"), f" {answer}")
+    return _exchange(system, question, answer)
+
+
+def _conversation(cells: Cells, spec: DataSpec) -> Sample:
+    value = cells.required(*_CONVERSATION)
+    if isinstance(value, str) and not isinstance(parsed(value), list) and cells.optional("chat") is value:
+        return Plain("", value)  # A transcript, whose turns cannot be told apart.
+    return _with_system(turns_of(value or []), cells, spec)
+
+
+def _with_system(turns: list[Turn], cells: Cells, spec: DataSpec) -> Chat:
+    has_own = bool(turns) and turns[0]["role"] == "system"
+    if (system := _system(cells, spec)) and (spec.system is not None or not has_own):
+        turns = [{"role": "system", "content": system}, *turns[has_own:]]
+    return Chat(turns, tools_of(cells.optional("tools", "functions")))
+
+
+def _text(cells: Cells, spec: DataSpec) -> Sample:
+    if _wants_chat(spec):
+        raise InputError(
+            "data.chat and data.system need rows with a prompt. Set data.prompt and data.completion."
+        )
+    return Plain("", cells.text("text"))
+
+
+class Shape(NamedTuple):
+    name: str
+    # The row needs one field of each group.
+    needs: list[tuple[str, ...]]
+    sample: Callable[[Cells, DataSpec], Sample]
+
+
+_CONVERSATION = ("messages", "conversations", "conversation", "chat")
+SHAPES = [
+    Shape("conversation", [_CONVERSATION], _conversation),
+    Shape("alpaca", [("instruction",), ("output", "response")], _alpaca),
+    Shape("prompt and completion", [("prompt",), ("completion",)], _prompt_completion),
+    Shape("question and answer", [("question",), ("answer", "response")], _question),
+    Shape("text", [("text",)], _text),
+]
+
+
+def recognise(fields: Collection[str], spec: DataSpec) -> Shape | None:
+    shapes = SHAPES
+    if spec.completion is not None:
+        templates = filter(None, (spec.system, spec.prompt, spec.completion))
+        shapes = [Shape("templates", [(name,) for part in templates for name in fields_of(part)], _templated)]
+    for shape in shapes:
+        if all(any(find_field(name, fields) is not None for name in group) for group in shape.needs):
+            return shape
+    return None
+
+
+def shape_of(location: str, row: Row, spec: DataSpec) -> Shape:
+    """The shape of a file whose first row is `row`."""
+    if spec.completion is not None:
+        return Shape("templates", [], _templated)
+    if shape := recognise(row, spec):
+        return shape
+    first, *others = [field[:60] for field in row] or ["field"]
+    prompt = f'  prompt: "{{{first}}}\\nAnswer:"\n' if others else ""
+    completion = f" {{{others[-1]}}}" if others else f"{{{first}}}"
+    raise InputError(
+        f"{location}: these fields are in no shape that is known: {listed(row)}. Say which is the prompt "
+        f'and which the answer, for example:\ndata:\n{prompt}  completion: "{completion}"'
+    )

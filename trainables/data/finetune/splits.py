@@ -1,0 +1,135 @@
+"""Read the sources once, and deal their rows to train, eval and test by seed. No tokenizer is involved."""
+
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainables.data.finetune.shapes import (
+    Cells,
+    Sample,
+    Unusable,
+    check_answered,
+    listed,
+    recognise,
+    shape_of,
+)
+from trainables.data.readers.reading import BrokenRow, Reading, Row
+from trainables.data.readers.sources import read_rows
+from trainables.data.spec import DataSpec, HubSource
+from trainables.errors import InputError
+
+
+@dataclass
+class Spool:
+    """The usable rows of one source, on disk so that memory does not grow with them."""
+
+    file: IO[bytes]
+    rows: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    shapes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Split:
+    spool: Spool
+    chosen: NDArray[np.bool_]
+    # The rows that the split has before its limit, and those of its own source that were unusable.
+    available: int
+    dropped: Counter[str]
+
+    def __iter__(self) -> Iterator[tuple[str, Row, Sample]]:
+        self.spool.file.seek(0)
+        for chosen in self.chosen:
+            size = int.from_bytes(self.spool.file.read(4))
+            if chosen:
+                yield pickle.loads(self.spool.file.read(size))
+            else:
+                self.spool.file.seek(size, 1)
+
+
+def sources_of(spec: DataSpec) -> dict[str, str | HubSource]:
+    given = {"train": spec.train, "eval": spec.eval, "test": spec.test}
+    return {split: source for split, source in given.items() if isinstance(source, str | HubSource)}
+
+
+def make_splits(spec: DataSpec, base: Path, scratch: Path, stack: ExitStack) -> dict[str, Split]:
+    """The splits can be iterated, one at a time, until `stack` is closed."""
+    spools, pools = {}, {}
+    for split, source in sources_of(spec).items():
+        spools[split] = Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))  # noqa: SIM115
+        _fill(spools[split], split, source, base, spec)
+        # NumPy keeps RandomState's stream the same in every version.
+        pools[split] = np.random.RandomState(spec.seed).permutation(spools[split].rows)
+    total = spools["train"].rows
+    for split, share in (("eval", spec.eval), ("test", spec.test)):
+        if isinstance(share, float):
+            count, order = max(1, round(share * total)), pools["train"]
+            if count >= len(order):
+                raise InputError(
+                    f"data.train has too few usable rows ({total}) to split off data.{split}: {share}. "
+                    f"Add rows, or give data.{split} a file of its own."
+                )
+            # From opposite ends, so that neither held-out split depends on the other.
+            ends = (
+                (order[:count], order[count:]) if split == "eval" else (order[::-1][:count], order[:-count])
+            )
+            pools[split], pools["train"] = ends
+    splits: dict[str, Split] = {}
+    for split in (name for name in ("train", "eval", "test") if name in pools):
+        spool = spools.get(split, spools["train"])
+        chosen = np.zeros(spool.rows, dtype=np.bool_)
+        chosen[pools[split][: getattr(spec.limit, split)]] = True
+        splits[split] = Split(
+            spool, chosen, len(pools[split]), Counter(spool.dropped if split in spools else {})
+        )
+    return splits
+
+
+def _fill(spool: Spool, split: str, source: str | HubSource, base: Path, spec: DataSpec) -> None:
+    reading = Reading(
+        spec.encoding, spec.skip_broken, lambda names: recognise(names, spec) is not None, spool.notes
+    )
+    seen, used, empty = dict[str, None](), set[str](), Counter[str]()
+    file = None
+    for location, row in read_rows(source, base, reading, split):
+        first = file != location.rpartition(":")[0]
+        if first:
+            file, shape = location.rpartition(":")[0], shape_of(location, row, spec)
+            spool.shapes += [shape.name] if shape.name not in spool.shapes else []
+            seen |= dict.fromkeys(row)
+        try:
+            sample = shape.sample(cells := Cells(row, used), spec)
+            check_answered(sample)
+        except Unusable as reason:
+            spool.dropped[str(reason)] += 1
+            continue
+        except BrokenRow as problem:
+            if first and shape.name == "templates" and not spec.skip_broken:
+                raise InputError(f"{location}: {problem} Name these in the templates.") from None
+            reading.broken(location, problem)
+            continue
+        empty.update(cells.empty)
+        record = pickle.dumps((location, row, sample))
+        spool.file.write(len(record).to_bytes(4) + record)
+        spool.rows += 1
+    if reading.skipped:
+        spool.dropped["broken"] = reading.skipped
+    if not spool.rows:
+        reasons = [f"Dropped, {reason}: {count:,}." for reason, count in spool.dropped.items()]
+        raise InputError(" ".join([f"data.{split}: {source} has no usable rows.", *reasons, *reading.notes]))
+    for name, count in sorted(empty.items()):
+        reading.note(f'data.{split}: "{name}" is empty in {count:,} of the rows that were kept.')
+    if spec.completion is None and (unused := [name for name in seen if name not in used]):
+        reading.note(
+            f"Fields that are not trained on: {listed(unused)}. The rows were read as "
+            f"{', '.join(spool.shapes)}; set data.prompt and data.completion to read them otherwise."
+        )

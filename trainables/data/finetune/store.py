@@ -1,0 +1,155 @@
+"""A prepared folder, as trials read it. Importing this loads neither `datasets` nor `transformers`.
+
+For each split, `.tokens` holds the rows' ids end to end, `.mask` a byte for each id that is 1 in an answer,
+`.index` an `INDEX` record for each row, and `.questions` a line of JSON for each held-out row.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from pydantic import BaseModel, ValidationError
+
+from trainables.data.examples import Example, HeldOut, Question
+from trainables.errors import InputError
+from trainables.settings import LossOn
+
+INDEX = np.dtype(
+    [
+        (name, "<i8")
+        for name in (
+            *("start", "length", "uncut_length", "first_answer", "answers_end"),
+            *("scored_bytes", "prompt_length", "question_start", "question_end"),
+        )
+    ]
+)
+NO_ROOM = "the prompt fills max_length"
+Item = TypeVar("Item")
+
+
+class SplitFacts(BaseModel):
+    available: int
+    dropped: dict[str, int]
+    # By the other split's name: the rows that are in it too, and those whose prompt is.
+    same_rows: dict[str, int] = {}
+    same_prompts: dict[str, int] = {}
+
+
+class Manifest(BaseModel):
+    format: Literal[1] = 1
+    fingerprint: str
+    tokenizer_fingerprint: str
+    shape: str
+    max_length: int
+    token_type: Literal["<u2", "<u4"]
+    stop_ids: list[int]
+    has_questions: bool
+    splits: dict[str, SplitFacts]
+    notes: list[str]
+
+
+class _Lazy(Sequence[Item]):
+    def __init__(self, rows: NDArray[np.intp], make: Callable[[int], Item]) -> None:
+        self._rows, self._make = rows, make
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | Sequence[Item]:
+        if isinstance(index, slice):
+            return _Lazy(self._rows[index], self._make)
+        return self._make(int(self._rows[index]))
+
+
+class Dataset:
+    """Implements `TrialData`. It holds no open file, so it is cheap to send to a worker."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(folder)
+        try:
+            self.manifest = Manifest.model_validate_json((self.folder / "data.json").read_bytes())
+        except (OSError, ValidationError):
+            raise InputError(
+                f"{folder} holds no prepared data that this version can read. "
+                "Remove it and run the sweep again."
+            ) from None
+        self.fingerprint = self.manifest.fingerprint
+        self.tokenizer_fingerprint = self.manifest.tokenizer_fingerprint
+        self.splits = list(self.manifest.splits)
+        self.has_questions = self.manifest.has_questions
+        self.notes = self.manifest.notes
+        self.stop_ids = self.manifest.stop_ids
+        self.tokenizer_dir = self.folder / "tokenizer"
+
+    def index(self, split: str) -> NDArray[Any]:
+        return self._map(split, "index", INDEX)
+
+    def training_rows(self, max_length: int, loss_on: LossOn) -> NDArray[np.intp]:
+        """The rows of `index("train")` in which such a trial has something to learn."""
+        if max_length > self.manifest.max_length:
+            raise ValueError(f"The data was prepared for a max_length of {self.manifest.max_length} at most.")
+        index = self.index("train")
+        return np.flatnonzero(index["length"] > 1 if loss_on == "all" else index["first_answer"] < max_length)
+
+    def training(self, max_length: int, loss_on: LossOn) -> Sequence[Example]:
+        rows = self.training_rows(max_length, loss_on)
+        if not len(rows):
+            raise no_room("train", max_length, int(self.index("train")["first_answer"].min()))
+        return self._examples("train", rows, max_length, loss_on)
+
+    def scoring(self, split: HeldOut, max_length: int) -> Sequence[Example]:
+        return self._examples(
+            split, np.arange(len(self.index(split))), self.manifest.max_length, "completion"
+        )
+
+    def scored_bytes(self, split: HeldOut, max_length: int) -> NDArray[np.int64]:
+        return np.array(self.index(split)["scored_bytes"], dtype=np.int64)
+
+    def questions(self, split: HeldOut) -> Sequence[Question]:
+        if not self.has_questions:
+            return []
+        index, lines = self.index(split), self._map(split, "questions", np.uint8)
+        tokens = self._map(split, "tokens", self.manifest.token_type)
+
+        def question(number: int) -> Question:
+            row = index[number]
+            prompt_ids = tokens[row["start"] : row["start"] + row["prompt_length"]].tolist()
+            return Question(
+                prompt_ids, **json.loads(lines[row["question_start"] : row["question_end"]].tobytes())
+            )
+
+        return _Lazy(np.arange(len(index)), question)
+
+    def _examples(
+        self, split: str, rows: NDArray[np.intp], max_length: int, loss_on: LossOn
+    ) -> Sequence[Example]:
+        index, mask = self.index(split), self._map(split, "mask", np.bool_)
+        starts, lengths = index["start"], index["length"]
+        tokens = self._map(split, "tokens", self.manifest.token_type)
+
+        def example(row: int) -> Example:
+            span = slice(starts[row], starts[row] + min(lengths[row], max_length))
+            ids = tokens[span].astype(np.int64)
+            return Example(ids, np.arange(len(ids)) > 0 if loss_on == "all" else mask[span].copy())
+
+        return _Lazy(rows, example)
+
+    def _map(self, split: str, part: str, dtype: DTypeLike) -> NDArray[Any]:
+        if split not in self.splits:
+            raise InputError(f"There is no {split} split. Set data.{split} to a source or a share.")
+        # Slicing a plain array is several times faster than slicing a memmap.
+        return np.asarray(np.memmap(self.folder / f"{split}.{part}", dtype=dtype, mode="r"))
+
+
+def no_room(split: str, max_length: int, shortest: int) -> InputError:
+    return InputError(
+        f"No row of the {split} split is left: every prompt fills max_length ({max_length}), and the "
+        f"shortest has {shortest:,} tokens. Raise max_length or shorten the prompt."
+    )

@@ -1,0 +1,141 @@
+"""From what the user wrote as a source to its files and its rows."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+from trainables.data.readers.arrow_rows import dataset_rows, is_saved_dataset, open_dataset, parquet_rows
+from trainables.data.readers.decoding import open_text
+from trainables.data.readers.json_rows import json_rows
+from trainables.data.readers.reading import Reading, Rows, bounded_lines
+from trainables.data.readers.table_rows import table_rows
+from trainables.data.spec import HubSource
+from trainables.errors import InputError
+from trainables.storage.remote import Remote, RemoteError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)\b|~\$", re.IGNORECASE)
+
+
+def _text_rows(path: Path, reading: Reading) -> Rows:
+    with open_text(path, reading) as file:
+        for number, line in enumerate(bounded_lines(file, str(path)), 1):
+            if line.strip():
+                yield f"{path}:{number}", {"text": line.removesuffix("\n")}
+
+
+READERS: dict[str, Callable[[Path, Reading], Rows]] = {
+    ".json": json_rows,
+    ".jsonl": json_rows,
+    ".ndjson": json_rows,
+    ".csv": table_rows,
+    ".tsv": table_rows,
+    ".parquet": parquet_rows,
+    ".txt": _text_rows,
+}
+
+
+def file_format(path: Path) -> str:
+    """The suffix that names the format: `.jsonl` for `Train.JSONL.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def resolve_files(source: str | HubSource, base: Path) -> list[Path] | None:
+    """The files of a file, folder or glob, in order; None for a `datasets` folder or a hub data set."""
+    if isinstance(source, HubSource):
+        return None
+    path = _from_s3(source) if source.startswith("s3://") else base / Path(source).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return None if is_saved_dataset(path) else _data_files(path)
+    if any(character in source for character in "*?["):
+        # Unlike Path.glob, this takes absolute patterns and passes over hidden files.
+        names = glob.glob(str(Path(source).expanduser()), root_dir=base, recursive=True)  # noqa: PTH207
+        if files := sorted(base / name for name in names if (base / name).is_file()):
+            return files
+        raise InputError(f"no such file: nothing matches {path}.")
+    if _HUB_NAME.fullmatch(source) and file_format(path) not in READERS and not path.parent.is_dir():
+        return None
+    beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    if nearest := get_close_matches(path.name, beside, n=1):
+        raise InputError(f"no such file or folder: {path}. Did you mean {nearest[0]}?")
+    raise InputError(
+        f"no such file or folder: {path}. A path is relative to the sweep file, "
+        "and a hub data set can be written as {hub: NAME}."
+    )
+
+
+def _from_s3(uri: str) -> Path:
+    try:
+        path = Remote(uri).mirrored()
+    except RemoteError as error:
+        raise InputError(str(error)) from None
+    if not path.exists():
+        raise InputError(f"{uri} holds nothing. Give a file or a folder; S3 takes no patterns.")
+    return path
+
+
+def _data_files(folder: Path) -> list[Path]:
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if file_format(path) in READERS
+        and path.is_file()
+        and not _ABOUT_THE_DATA.match(path.name)
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    if not files:
+        raise InputError(f"{folder} holds no data files. Their names must end in {', '.join(READERS)}.")
+    return files
+
+
+def read_rows(
+    source: str | HubSource, base: Path, reading: Reading | None = None, split: str = "train"
+) -> Rows:
+    """Stream each row, in JSON's types, with its location: `file:line`, or `name:row N`.
+
+    `reading` gathers the notes for the user. `split` chooses among the splits of a data set that has several.
+    """
+    reading = reading or Reading()
+    files = resolve_files(source, base)
+    if files is None:
+        name = source.hub if isinstance(source, HubSource) else source
+        yield from dataset_rows(open_dataset(source, base, split), name, reading)
+        return
+    if len(files) > 1:
+        names = ", ".join(path.name for path in files[:5]) + (", …" if len(files) > 5 else "")
+        reading.note(f"data.{split} is {len(files):,} files: {names}.")
+    for path in files:
+        if file_format(path) not in READERS:
+            raise InputError(
+                f"{path} is in no format that can be read. "
+                f"Save it as one of {', '.join(READERS)}, gzipped or not."
+            )
+        yield from READERS[file_format(path)](path, reading)
+
+
+def content_digest(source: str | HubSource, base: Path, split: str = "train") -> str:
+    """Changes when the source's content does, and not when it is moved or touched."""
+    if (files := resolve_files(source, base)) is not None:
+        return digest_of_files(files)
+    dataset = open_dataset(source, base, split)
+    digest = hashlib.sha256(repr(dataset.features).encode())
+    for batch in dataset.with_format("arrow").iter(1024):
+        for part in batch.to_batches():
+            digest.update(part.serialize())
+    return digest.hexdigest()
+
+
+def digest_of_files(files: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                digest.update(file_format(path).encode() + hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    return digest.hexdigest()

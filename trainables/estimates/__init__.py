@@ -1,0 +1,1 @@
+"""A trial's memory and time, predicted without weights."""

@@ -1,0 +1,94 @@
+"""The steps, tokens and FLOPs that a trial will have, by arithmetic alone."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from trainables.estimates.model_shape import Anatomy, RowSizes
+from trainables.settings import Device, Settings
+
+
+@dataclass(frozen=True)
+class Workload:
+    settings: Settings
+    model: Anatomy
+    sizes: RowSizes
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        """A row's last token is only ever a target."""
+        most = self.settings.max_length
+        return [min(length, most) - 1 for length in self.sizes.lengths] or [most]
+
+    @cached_property
+    def mean_length(self) -> float:
+        return sum(self._lengths) / len(self._lengths)
+
+    @cached_property
+    def mean_square_length(self) -> float:
+        return sum(length**2 for length in self._lengths) / len(self._lengths)
+
+    @property
+    def longest(self) -> int:
+        return min(self.sizes.longest or self.settings.max_length, self.settings.max_length)
+
+    @property
+    def rows(self) -> int:
+        return self.sizes.rows or max(1, (self.sizes.train_tokens - 1) // self.settings.max_length)
+
+    @property
+    def batch_rows(self) -> int:
+        return min(self.settings.batch_size, self.rows)
+
+    @property
+    def target_share(self) -> float:
+        return 1.0 if self.settings.loss_on == "all" else self.sizes.answer_share
+
+    @property
+    def steps(self) -> int:
+        settings = self.settings
+        if settings.steps is not None:
+            return settings.steps
+        if tokens := settings.tokens or (settings.flops and settings.flops / self.flops_per_token()):
+            return max(1, int(tokens / self.mean_length / self.batch_rows))
+        return math.ceil((settings.epochs or 1) * math.ceil(self.rows / settings.batch_size))
+
+    @property
+    def tokens(self) -> float:
+        """An epoch's last batch may be short."""
+        epochs, steps = divmod(self.steps, math.ceil(self.rows / self.settings.batch_size))
+        return (epochs * self.rows + steps * self.settings.batch_size) * self.mean_length
+
+    def flops_per_token(self, *, backward: bool = True) -> float:
+        """As a trial counts its `flops`."""
+        model, learns = self.model, self.settings.method == "full"
+        weights = model.block_weights + self.target_share * model.vocabulary * model.width
+        adapters = 0 if learns else model.trainable_parameters(self.settings)
+        pairs = (self.mean_square_length / self.mean_length + 1) / 2
+        attention = 2 * model.layers * model.heads * model.head_size * pairs
+        if not backward:
+            return 2 * (weights + adapters + attention)
+        return (6 if learns else 4) * weights + 6 * (adapters + attention)
+
+    def largest_pass(self, device: Device) -> float:
+        """The tokens of the largest pass through the model that the run is likely to meet."""
+        micro = self.settings.micro_batch_size
+        rows = min(micro or self.batch_rows, self.batch_rows)
+        passes = max(self.steps, 1) * math.ceil(self.batch_rows / rows)
+        deviation = math.sqrt(max(self.mean_square_length - self.mean_length**2, 0))
+        # The largest of n normal draws is near √(2 ln n) deviations up. Lengths have a longer tail than that.
+        luck = math.sqrt(2 * math.log(passes + 1) * rows) * deviation
+        met = min(1, passes * rows / self.rows) * (self.longest - self.mean_length)
+        tokens = min(rows * self.mean_length + max(luck, met), rows * self.longest)
+        if micro is None:
+            even = self.batch_rows * self.mean_length
+            even /= math.ceil(even / self.settings.pass_tokens(device))
+            uneven = max(self.settings.pass_tokens(device) + self.mean_length / 2, self.mean_length + met)
+            tokens = min(
+                tokens, uneven if deviation else math.ceil(even / self.mean_length) * self.mean_length
+            )
+        if self.model.packed:
+            return tokens
+        return min(rows, tokens / self.mean_length) * min(
+            self.mean_length + max(met, 3 * deviation), self.longest
+        )

@@ -1,0 +1,111 @@
+"""A frozen matrix and its LoRA adapter as one operation.
+
+peft makes the adapter's output as wide as the layer's, scales it and adds it, and autograd does the same on
+the way back. Here the adapter's narrow middle is scaled, and its products add to the base's in place.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from trainables.models.quantization.layer import QuantizedLayer, dense_weight
+
+_ADAPTER = "default"
+
+
+def fusable_layers(model: nn.Module) -> list[nn.Module]:
+    """LoRA or DoRA without dropout, on a layer that is one matrix product. Any other keeps peft's code."""
+
+    def fusable(layer: Any) -> bool:
+        base = layer.base_layer
+        plain = (
+            base.multiplies_dense if isinstance(base, QuantizedLayer) else type(base) in (nn.Linear, Conv1D)
+        )
+        known = not layer.lora_variant or is_dora(layer)
+        return plain and known and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
+
+    return [layer for layer in model.modules() if hasattr(layer, "lora_A") and fusable(layer)]
+
+
+def is_dora(layer: Any) -> bool:
+    return _ADAPTER in layer.lora_magnitude_vector
+
+
+@contextmanager
+def fused(layers: list[nn.Module]) -> Iterator[None]:
+    for layer in layers:
+        vars(layer)["forward"] = MethodType(_forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def is_fused(layer: nn.Module) -> bool:
+    return getattr(layer.forward, "__func__", None) is _forward
+
+
+def _forward(layer: Any, input: Tensor) -> Any:
+    if torch.compiler.is_compiling():  # the compiler fuses peft's code by itself
+        return type(layer).forward(layer, input)
+    down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
+    base, scale = layer.base_layer, layer.scaling[_ADAPTER]
+    weight, dora = dense_weight(base), is_dora(layer)
+    output = _AdaptedProduct.apply(input, down, up, base, weight, None if dora else base.bias, scale)  # type: ignore[no-untyped-call]
+    if not dora:
+        return output
+    # The ratio is near 1, where 16 bits would round its changes away.
+    change = layer.lora_magnitude_vector[_ADAPTER].weight / _row_norms(layer, weight, down, up * scale) - 1
+    output = torch.addcmul(output, output, change.to(output.dtype))
+    return output if base.bias is None else output.add_(base.bias)
+
+
+@torch.no_grad()
+def _row_norms(layer: Any, weight: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """Of W + BA, which peft builds in full: |w + bA|² = |w|² + b · (2 wAᵀ + bAAᵀ). DoRA holds it constant."""
+    with torch.autocast(weight.device.type, enabled=False):
+        if "frozen_squares" not in vars(layer):
+            layer.frozen_squares = weight.to(torch.float32, copy=True).square_().sum(1)
+        down, up = down.float(), up.float()
+        across = torch.mm(weight, down.T.to(weight.dtype)).float()
+        squares: Tensor = layer.frozen_squares + (up * across.addmm_(up, down @ down.T, beta=2)).sum(1)
+    return squares.sqrt()
+
+
+class _AdaptedProduct(torch.autograd.Function):
+    """Computes in the base's type. A quantized matrix is not kept, but built again for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        down: Tensor,
+        up: Tensor,
+        base: Any,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        states, down, up = (tensor.to(weight.dtype) for tensor in (input.flatten(0, -2), down, up))
+        narrow = torch.mm(states, down.T).mul_(scale)
+        ctx.save_for_backward(states, narrow, down, up)
+        ctx.base, ctx.scale = base, scale
+        output = torch.nn.functional.linear(states, weight, bias).addmm_(narrow, up.T)
+        return output.view(*input.shape[:-1], -1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        states, narrow, down, up = ctx.saved_tensors
+        of_output, of_input = upstream.flatten(0, -2), None
+        of_narrow = torch.mm(of_output, up).mul_(ctx.scale)
+        if ctx.needs_input_grad[0]:
+            of_input = torch.mm(of_output, dense_weight(ctx.base)).addmm_(of_narrow, down)
+            of_input = of_input.view(*upstream.shape[:-1], -1)
+        # Autograd casts each to the type of what it is the gradient of.
+        return of_input, torch.mm(of_narrow.T, states), torch.mm(of_output.T, narrow), *[None] * 4

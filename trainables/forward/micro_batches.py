@@ -1,0 +1,79 @@
+"""Which rows each step trains on, and how they are laid out for the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainables.data.examples import Example
+from trainables.settings import Settings
+
+
+@dataclass(frozen=True)
+class Part:
+    """Rows laid end to end, for one pass through the model.
+
+    Each row is cut before its last supervised token: that token is only ever a target.
+    """
+
+    ids: torch.Tensor
+    positions: torch.Tensor
+    lengths: list[int]
+    predicting: torch.Tensor  # the places whose next token carries loss
+    targets: torch.Tensor
+    targets_by_row: list[int]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], device: torch.device) -> "Part":
+        places = [np.flatnonzero(example.supervised[1:]) for example in examples]
+        lengths = [int(row[-1]) + 1 for row in places]
+        starts = np.cumsum([0, *lengths[:-1]])
+
+        def joined(pieces: list[NDArray[np.int64]]) -> torch.Tensor:
+            return to_device(torch.from_numpy(np.concatenate(pieces, dtype=np.int64)), device)
+
+        return cls(
+            ids=joined([example.ids[:n] for example, n in zip(examples, lengths, strict=True)]),
+            positions=joined([np.arange(n) for n in lengths]),
+            lengths=lengths,
+            predicting=joined([row + start for row, start in zip(places, starts, strict=True)]),
+            targets=joined([example.ids[row + 1] for example, row in zip(examples, places, strict=True)]),
+            targets_by_row=[len(row) for row in places],
+        )
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def split_into_parts(examples: Sequence[Example], settings: Settings, device: torch.device) -> list[Part]:
+    """Parts of `micro_batch_size` rows or, without that, of similar token counts that suit the device."""
+    if (rows := settings.micro_batch_size) is None:
+        sizes = np.array([len(example.ids) - 1 for example in examples])
+        size = sizes.sum() / math.ceil(sizes.sum() / settings.pass_tokens(device.type))
+        part_of_row = (np.cumsum(sizes) - sizes / 2) // size
+    else:
+        part_of_row = np.arange(len(examples)) // rows
+    groups = [np.flatnonzero(part_of_row == part).tolist() for part in np.unique(part_of_row)]
+    return [Part.of([examples[row] for row in group], device) for group in groups]
+
+
+def steps_per_epoch(rows: int, batch_size: int) -> int:
+    return math.ceil(rows / batch_size)
+
+
+def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
+    """A function of the step alone, so a resumed run rereads nothing. An epoch's last batch may be short."""
+    epoch, batch = divmod(step - 1, steps_per_epoch(rows, batch_size))
+    return [int(row) for row in _order(rows, seed, epoch)[batch * batch_size : (batch + 1) * batch_size]]
+
+
+@lru_cache(maxsize=1)
+def _order(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(rows)

@@ -1,0 +1,209 @@
+"""From a part to its loss: packed for the architectures that we know, padded for any other."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache
+
+from trainables.forward import attention, fused_lora, head_loss
+from trainables.forward.attention import PackedRows
+from trainables.forward.head_loss import TokenScores
+from trainables.forward.layers import replace_layers
+from trainables.forward.micro_batches import Part, to_device
+from trainables.forward.prefixes import Predictions, Sharing
+
+# Each is tested against transformers' own loss and gradients. Others may mix tokens outside attention, or
+# do more to the logits than cap them.
+PACKED_ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma2")
+
+
+class PaddedForward:
+    """The model's own forward pass."""
+
+    name = "padded"
+    shares_beginnings = False  # in training
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.model = model
+        self.dtype = dtype
+
+    def active(self) -> AbstractContextManager[None]:
+        """Enter around the passes, forward and backward."""
+        return nullcontext()
+
+    def token_scores(self, part: Part) -> TokenScores:
+        logits = self._logits(part)
+        losses = functional.cross_entropy(logits, part.targets, reduction="none")
+        return TokenScores(losses, logits.argmax(-1) == part.targets)
+
+    def token_losses(self, part: Part) -> Tensor:
+        return self.token_scores(part).losses
+
+    def summed_loss(self, part: Part) -> Tensor:
+        return functional.cross_entropy(self._logits(part), part.targets, reduction="sum")
+
+    def _logits(self, part: Part) -> Tensor:
+        rows = PackedRows(part.lengths, part.ids.device)
+        mask = rows.padded(torch.ones_like(part.ids))
+        output = self.model(input_ids=rows.padded(part.ids), attention_mask=mask, use_cache=False)
+        logits: Tensor = output.logits.flatten(0, 1)[rows.places[part.predicting]]
+        return logits.float()
+
+
+class PackedForward(PaddedForward):
+    """No padding, no token computed twice, and logits only where there is loss."""
+
+    name = "packed"
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        super().__init__(model, dtype)
+        self._cap = getattr(model.config, "final_logit_softcapping", None)
+        self.shares_beginnings = not any(map(_drops, model.modules()))
+        self._adapted = fused_lora.fusable_layers(model)
+        replace_layers(model)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with (
+            attention.packed(self.model),
+            fused_lora.fused(self._adapted),
+            _last_mlp_where_read(self.model),
+            _sparse_lookups(self.model),
+        ):
+            yield
+
+    def token_scores(self, part: Part) -> TokenScores:
+        hidden, asked = self._predicting(part)
+        weight = self.model.get_output_embeddings().weight
+        scores = head_loss.token_scores(hidden, weight, asked.targets, self._cap, self.dtype)
+        return TokenScores(*map(asked.by_target, scores))
+
+    def summed_loss(self, part: Part) -> Tensor:
+        hidden, asked = self._predicting(part)
+        weight = self.model.get_output_embeddings().weight
+        if self.model.get_input_embeddings().sparse and weight.requires_grad:
+            weight = _accumulating_apart(weight)
+        return head_loss.summed_loss(hidden, weight, asked.targets, self._cap, self.dtype, asked.counts)
+
+    def cache_of(self, texts: list[list[int]]) -> Any:
+        """The cache that the model would have after reading these rows, padded on the left."""
+        device, lengths = self.model.device, [len(ids) for ids in texts]
+        ids = to_device(torch.tensor([token for ids in texts for token in ids]), device)
+        positions = to_device(torch.cat([torch.arange(length) for length in lengths]), device)
+        rows = self._rows(ids, lengths)
+        rows.remembered = []
+        with self.active():
+            self._hidden(ids, positions, rows, read=positions[:1])
+        # Padding repeats the row's first token, and is masked.
+        ends = np.cumsum(lengths)[:, None]
+        sources = np.maximum(ends + np.arange(-max(lengths), 0), ends - np.array(lengths)[:, None])
+        grid, cache = to_device(torch.from_numpy(sources), device), DynamicCache(config=self.model.config)
+        for block in range(len(rows.remembered)):
+            key, value = (tensor[grid].transpose(1, 2) for tensor in rows.remembered.pop(0))
+            cache.update(key, value, block)
+        return cache
+
+    def _rows(self, ids: Tensor, lengths: list[int]) -> PackedRows:
+        noisy = self.model.training and not self.shares_beginnings
+        return PackedRows(lengths, ids.device, None if noisy else Sharing.of(ids, lengths))
+
+    def _predicting(self, part: Part) -> tuple[Tensor, Predictions]:
+        rows = self._rows(part.ids, part.lengths)
+        asked = Predictions.of(part, rows.sharing)
+        read = asked.places.unique() if rows.sharing else asked.places
+        return self._hidden(part.ids, part.positions, rows, read).index_select(0, asked.places), asked
+
+    def _hidden(self, ids: Tensor, positions: Tensor, rows: PackedRows, read: Tensor) -> Tensor:
+        """The last states, by node. Only those at the distinct places `read` mean anything."""
+        ids = rows.by_node(ids)[None]
+        hidden: Tensor = self.model.base_model(
+            input_ids=ids,
+            position_ids=rows.by_node(positions)[None],
+            # Nothing uses the mask. Without one GPT-2 searches the ids for padding, which stalls a GPU.
+            attention_mask=torch.ones_like(ids),
+            packed_rows=rows,
+            read_places=read,
+            use_cache=False,
+        ).last_hidden_state
+        return hidden.squeeze(0)
+
+
+def _drops(module: nn.Module) -> bool:
+    # Llama and its kin hold a number, not a layer.
+    return bool(module.p if isinstance(module, nn.Dropout) else vars(module).get("attention_dropout"))
+
+
+@contextmanager
+def _last_mlp_where_read(model: Any) -> Iterator[None]:
+    """No attention follows the last block's MLP, so it need only see the places that the head reads."""
+    gpt2 = model.config.model_type == "gpt2"
+    block = (model.base_model.h if gpt2 else model.base_model.layers)[-1]
+    read: Tensor | None = None
+    tokens = 0
+
+    def note(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal read
+        read = kwargs["read_places"]
+
+    def gather(_: nn.Module, args: tuple[Tensor]) -> Tensor | None:
+        nonlocal read, tokens
+        tokens = args[0].shape[1]
+        if read is None or len(read) == tokens:
+            read = None
+            return None
+        return args[0].index_select(1, read)
+
+    def scatter(_: nn.Module, args: Any, output: Tensor) -> Tensor:
+        if read is None:
+            return output
+        return output.new_zeros(1, tokens, output.shape[2]).index_copy_(1, read, output)
+
+    # By way of attention, which gets the pass's arguments again when gradient checkpointing repeats it.
+    with (
+        (block.attn if gpt2 else block.self_attn).register_forward_pre_hook(note, with_kwargs=True),
+        block.mlp.register_forward_pre_hook(gather),
+        block.mlp.register_forward_hook(scatter),
+    ):
+        yield
+
+
+@contextmanager
+def _sparse_lookups(model: Any) -> Iterator[None]:
+    """A tied embedding adds its few rows to the head's gradient, instead of making a second whole one."""
+    embedding = model.get_input_embeddings()
+    tied, stock = embedding.weight is model.get_output_embeddings().weight, embedding.sparse
+    embedding.sparse = tied and embedding.weight.is_cpu and not torch.distributed.is_initialized()
+    try:
+        yield
+    finally:
+        embedding.sparse = stock
+
+
+def _accumulating_apart(weight: Tensor) -> Tensor:
+    """`weight` as a leaf of its own, whose gradient goes straight to `weight.grad`.
+
+    Between two uses of one leaf, autograd adds a sparse gradient to a copy of the dense one.
+    """
+
+    def hand_over(leaf: Tensor) -> None:
+        assert leaf.grad is not None
+        weight.grad = leaf.grad if weight.grad is None else leaf.grad.add_(weight.grad)
+        leaf.grad = None
+
+    leaf = weight.detach().requires_grad_()
+    leaf.register_post_accumulate_grad_hook(hand_over)
+    return leaf
+
+
+def packs(model: Any) -> bool:
+    stock = type(model).__module__.startswith("transformers.models.")  # remote code may reuse a known name
+    return stock and model.config.model_type in PACKED_ARCHITECTURES
+
+
+def forward_for(model: Any, dtype: torch.dtype) -> PaddedForward:
+    return (PackedForward if packs(model) else PaddedForward)(model, dtype)

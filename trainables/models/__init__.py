@@ -1,0 +1,1 @@
+"""Finding, loading and saving a model, and what each family of models needs."""

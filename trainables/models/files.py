@@ -1,0 +1,145 @@
+"""Finding a model: in a folder, or on the hub at a revision that then stays fixed."""
+
+import gc
+import hashlib
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from trainables.errors import InputError
+from trainables.models.source import ModelSource
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+# Tried in turn: a repository often holds the same weights in several formats.
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def find_model(
+    name: str,
+    base: Path,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    weights: bool = True,
+) -> ModelSource:
+    """With `weights` false, only the configuration and the tokenizer are fetched."""
+    folder = base / Path(name).expanduser()
+    if folder.is_dir():
+        path, revision = folder.resolve(), None
+    elif folder.exists():
+        raise InputError(f"model: {name} is a file. Give the folder that holds config.json.")
+    elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"model: there is no folder {folder}.")
+    else:
+        path = _download(name, folder, revision, _SMALL_FILES + ["*.py"] * trust_remote_code)
+        revision = path.name
+    if not (path / "config.json").exists():
+        adapter = (path / "adapter_config.json").exists()
+        hint = (
+            " It is an adapter: merge it first, with sweepwright export --format merged." if adapter else ""
+        )
+        raise InputError(f"model: {name} has no config.json.{hint}")
+    source = ModelSource(name=name, path=path, revision=revision, trust_remote_code=trust_remote_code)
+    for pattern in _WEIGHTS if weights else ():
+        if revision:
+            _download(name, folder, revision, [pattern], progress=not any(path.glob(pattern)))
+        if any(path.glob(pattern)):
+            break
+    else:
+        if weights:
+            raise InputError(f"model: {name} has no weights ({' or '.join(_WEIGHTS)}).")
+    return source
+
+
+def has_weights(folder: Path) -> bool:
+    """All of them: a download may have been cut off between two shards."""
+    for whole in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{whole}.index.json"
+        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {whole}
+        if all((folder / file).exists() for file in files):
+            return True
+    return False
+
+
+def find_again(source: ModelSource, fingerprint: str) -> ModelSource:
+    """The very weights that a sweep trained on, perhaps on another machine."""
+    found = find_model(
+        source.base_name, Path(), revision=source.revision, trust_remote_code=source.trust_remote_code
+    )
+    if model_fingerprint(found) != fingerprint:
+        raise InputError(f"The model in {found.path} is not the one that the sweep trained on.")
+    return found.model_copy(update={"name": source.name})
+
+
+def _download(
+    name: str, folder: Path, revision: str | None, patterns: list[str], progress: bool = False
+) -> Path:
+    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with nullcontext() if progress else disable_progress_bars():
+            found = snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+    except errors.GatedRepoError as error:
+        raise InputError(f"model: {name} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"model: {name} has no revision {revision}.") from error
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
+        if constants.HF_HUB_OFFLINE:
+            cause = "it is not in the hub's cache (HF_HUB_OFFLINE is set)"
+        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+            cause = "the hub has no such model (a private one needs HF_TOKEN)"
+        else:
+            cause = f"the hub did not give it ({str(error.__cause__ or error).strip().splitlines()[0]})"
+        raise InputError(f"model: {name} was not found. There is no folder {folder}, and {cause}.") from error
+    if progress:
+        gc.collect()  # the hub's bars finish only when they are collected, which would be amid our output
+    return Path(str(found))
+
+
+def empty_model(source: ModelSource) -> Any:
+    """The model without its weights: enough for shapes, names and sizes."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    try:
+        config = source.config()
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+    except (OSError, ValueError, KeyError) as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model: {source.name} brings code of its own. To run that code, set trust_remote_code: true."
+            ) from error
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"model: {source.name} is not a causal language model that we can load: {cause}"
+        ) from error
+    if getattr(config, "is_decoder", True) is False and config.model_type.endswith(("bert", "berta")):
+        raise InputError(f"model: {source.name} is an encoder. Give a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            f"model: {source.name} is already quantized. Give the original, and set quantization."
+        )
+    return model
+
+
+def model_fingerprint(source: ModelSource) -> str:
+    """The revision or, for a folder, a digest of its configuration, tokenizer and samples of weights."""
+    if source.revision:
+        return source.revision
+    digest = hashlib.sha256()
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        if (source.path / name).exists():
+            digest.update((source.path / name).read_bytes())
+    for file in sorted(file for pattern in _WEIGHTS for file in source.path.glob(pattern)):
+        size = file.stat().st_size
+        digest.update(str(size).encode())
+        with file.open("rb") as stream:
+            for start in range(0, size, max(size // 256, 4096)):
+                stream.seek(start)
+                digest.update(stream.read(4096))
+    return digest.hexdigest()[:16]

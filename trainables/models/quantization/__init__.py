@@ -1,0 +1,1 @@
+"""A frozen base in fewer bits: NF4, FP4, int8 and FigQuant."""

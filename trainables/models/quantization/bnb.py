@@ -1,0 +1,103 @@
+"""NF4, FP4 and int8: bitsandbytes' own layers, kept from changing their weights as they run."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from trainables.models.quantization.bnb_import import import_bitsandbytes
+from trainables.models.quantization.bnb_repair import repair_cpu_dequantization
+from trainables.models.quantization.layer import QuantizedLayer, Stored
+from trainables.models.quantization.spec import Quantization
+
+import_bitsandbytes()
+import bitsandbytes as bnb  # noqa: E402
+
+repair_cpu_dequantization()
+
+# The defaults of transformers' BitsAndBytesConfig, so that stock libraries rebuild the same base.
+BLOCK_SIZE = 64
+OUTLIER_THRESHOLD = 6.0
+
+# int8 says this for every product whose input is not fp16.
+logging.getLogger("bitsandbytes.autograd._functions").addFilter(
+    lambda record: "inputs will be cast" not in record.getMessage()
+)
+
+
+class FourBitLinear(QuantizedLayer, bnb.nn.Linear4bit):  # type: ignore[misc]
+    def __init__(
+        self, stored: Stored, shape: tuple[int, int], quantization: Quantization, dtype: torch.dtype
+    ) -> None:
+        bnb.nn.Linear4bit.__init__(self, shape[1], shape[0], bias=False, compute_dtype=dtype, device="meta")
+        scales = dict(stored)
+        codes = scales.pop("codes")
+        self.weight = bnb.nn.Params4bit.from_prequantized(codes, scales, device=codes.device)
+        self.quant_state = self.weight.quant_state
+        # Otherwise evaluation repacks the weight in place, with loss, into a layout that has no backward.
+        self.support_avx512bf16_for_cpu = False
+
+    @staticmethod
+    def quantize(weight: Tensor, quantization: Quantization) -> Stored:
+        codes, state = bnb.functional.quantize_4bit(
+            weight,
+            blocksize=BLOCK_SIZE,
+            compress_statistics=quantization.double_quantization,
+            quant_type=quantization.format,
+        )
+        return {"codes": codes, **state.as_dict(packed=True)}
+
+    def dequantize(self) -> Tensor:
+        dense: Tensor = bnb.functional.dequantize_4bit(self.weight.data, self.weight.quant_state)
+        return dense
+
+    def stored(self) -> Stored:
+        state = self.weight.quant_state
+        stored = {"codes": self.weight.data, "scales": state.absmax, "levels": state.code}
+        if state.nested:
+            stored |= {
+                "scale_offset": state.offset,
+                "scale_scales": state.state2.absmax,
+                "scale_levels": state.state2.code,
+            }
+        return stored
+
+
+class Int8Linear(QuantizedLayer, bnb.nn.Linear8bitLt):  # type: ignore[misc]
+    multiplies_dense = False  # it rounds its inputs too
+
+    def __init__(
+        self, stored: Stored, shape: tuple[int, int], quantization: Quantization, dtype: torch.dtype
+    ) -> None:
+        bnb.nn.Linear8bitLt.__init__(
+            self,
+            shape[1],
+            shape[0],
+            False,
+            has_fp16_weights=False,
+            threshold=OUTLIER_THRESHOLD,
+            device="meta",
+        )
+        self.weight = bnb.nn.Int8Params(stored["codes"], requires_grad=False)
+        self.state.CB, self.state.SCB = self.weight.data, stored["scales"]
+        self.compute_dtype = dtype
+
+    @staticmethod
+    def quantize(weight: Tensor, quantization: Quantization) -> Stored:
+        codes, scales, _ = bnb.functional.int8_vectorwise_quant(weight.half())
+        return {"codes": codes, "scales": scales}
+
+    def dequantize(self) -> Tensor:
+        dense: Tensor = bnb.functional.int8_vectorwise_dequant(self.weight.data, self.state.SCB)
+        return dense.to(self.compute_dtype)
+
+    def stored(self) -> Stored:
+        return {"codes": self.weight.data, "scales": self.state.SCB}
+
+    def forward(self, input: Tensor) -> Tensor:
+        # The inherited forward recasts the bias in place, and loses the scales when DoRA moves the weight.
+        self.state.is_training = self.training
+        output: Tensor = bnb.matmul(
+            input.to(self.compute_dtype), self.weight, bias=self.bias, state=self.state
+        )
+        return output.to(input.dtype)

@@ -1,0 +1,108 @@
+"""Quantized models on disk: made once, layer by layer, for all the trials that share them."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from trainables.errors import InputError
+from trainables.models.quantization.checkpoint import load_dense, stored_dtype, weights_identity
+from trainables.models.quantization.formats import LAYERS
+from trainables.models.quantization.layer import block_layers, dense_weight
+from trainables.models.quantization.spec import Quantization
+from trainables.models.source import ModelSource
+from trainables.storage.files import cache_root, new_folder
+
+FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Manifest:
+    shapes: dict[str, tuple[int, int]]  # of each quantized layer, whose tensors are named LAYER/PART
+    tied: dict[str, str]  # a parameter's further names, each with the name that it is stored under
+    squared_error: float  # each matrix's mean, averaged over the matrices
+
+
+def quantized_weights(
+    source: ModelSource, quantization: Quantization, dtype: torch.dtype
+) -> tuple[Manifest, dict[str, Tensor]]:
+    """Every tensor of the quantized model, on the CPU. Only the first caller on a machine quantizes."""
+    key = {
+        "weights": weights_identity(source),
+        "quantization": quantization.model_dump(exclude={"figquant_mode"}),
+        "dtype": str(dtype),
+        # These two name the tensors and lay out the codes.
+        "libraries": [version("transformers"), version("bitsandbytes")],
+    }
+    folder = cache_root() / f"quantized-v{FORMAT}" / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            _write(folder, *_quantize(source, quantization, dtype))
+    try:
+        manifest = Manifest(**json.loads((folder / "manifest.json").read_text()))
+        return manifest, load_file(folder / "weights.safetensors", backend="pread")
+    except (FileNotFoundError, json.JSONDecodeError, SafetensorError) as error:
+        raise InputError(
+            f"{folder}: the quantized copy of {source.name} is damaged ({error}). "
+            "Delete this folder, and it is made again."
+        ) from error
+
+
+def _write(folder: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
+    with new_folder(folder) as filling:
+        save_file(tensors, filling / "weights.safetensors")
+        (filling / "manifest.json").write_text(json.dumps(asdict(manifest)))
+
+
+def _quantize(
+    source: ModelSource, quantization: Quantization, dtype: torch.dtype
+) -> tuple[Manifest, dict[str, Tensor]]:
+    # In its stored type the model is only mapped, so one dense matrix at a time takes memory of its own.
+    model = load_dense(source, stored_dtype(source) or dtype)
+    kind = LAYERS[quantization.format]
+    tensors: dict[str, Tensor] = {}
+    shapes, error = {}, 0.0
+    for name, layer in block_layers(model).items():
+        original = dense_weight(layer)
+        weight = original.to(dtype).contiguous()
+        if not weight.abs().max().isfinite():
+            raise InputError(
+                f"{source.name}: {name} has weights that are not finite in {dtype}, so it cannot be "
+                "quantized. Use precision: fp32, or another checkpoint."
+            )
+        shapes[name] = (weight.shape[0], weight.shape[1])
+        stored = kind.quantize(weight, quantization)
+        tensors |= {f"{name}/{part}": tensor.clone() for part, tensor in stored.items()}
+        restored = kind(stored, shapes[name], quantization, dtype).dequantize()
+        error += (restored.float() - original).square_().mean().item()
+        del layer.weight
+    if not shapes:
+        raise InputError(f"{source.name} has no linear layers to quantize. Use quantization: none.")
+    rest, tied = _unquantized(model, dtype)
+    return Manifest(shapes, tied, error / len(shapes)), tensors | rest
+
+
+def _unquantized(model: Any, dtype: torch.dtype) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The remaining tensors, in the types that `from_pretrained` would give them, and their ties."""
+    exceptions = model._get_dtype_plan(dtype)
+    tensors, tied = {}, {}
+    first_names: dict[int, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if (first := first_names.setdefault(id(tensor), name)) != name:
+            tied[name] = first
+            continue
+        wanted = next((kept for pattern, kept in exceptions.items() if re.search(pattern, name)), dtype)
+        tensors[name] = (
+            tensor.detach().to(wanted if tensor.is_floating_point() else tensor.dtype).contiguous()
+        )
+    return tensors, tied

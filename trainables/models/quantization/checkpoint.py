@@ -1,0 +1,43 @@
+"""A pretrained model's own weights: reading them, and telling one set from another."""
+
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM
+
+from trainables.models.source import ModelSource
+
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def load_dense(source: ModelSource, dtype: torch.dtype) -> Any:
+    """The stock model on the CPU. Weights stored in `dtype` stay mapped from their file."""
+    return AutoModelForCausalLM.from_pretrained(
+        source.path, dtype=dtype, trust_remote_code=source.trust_remote_code
+    )
+
+
+def stored_dtype(source: ModelSource) -> torch.dtype | None:
+    """The type in which the model loads without a copy, if its files use only one."""
+    types = set()
+    for path in source.path.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            types |= {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    floats = [dtype for name, dtype in _FLOATS.items() if name in types]
+    return floats[0] if len(floats) == 1 else None
+
+
+def weights_identity(source: ModelSource) -> str:
+    """Equal for equal weights: a hub model's pinned revision, or a digest of a folder's content."""
+    if source.revision:
+        return f"{source.name}@{source.revision}"
+    digest = xxhash.xxh3_128()
+    for path in sorted(source.path.iterdir()):
+        if path.is_file() and (path.name == "config.json" or path.suffix in (".safetensors", ".bin", ".py")):
+            digest.update(path.name.encode())
+            with path.open("rb") as file:
+                while piece := file.read(2**20):
+                    digest.update(piece)
+    return digest.hexdigest()

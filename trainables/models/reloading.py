@@ -1,0 +1,108 @@
+"""A trial's saved model, loaded again: as it was trained, merged, or by stock libraries alone."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import transformers
+from pydantic import ValidationError
+from torch.nn import functional
+
+from trainables.data.examples import Example
+from trainables.errors import InputError
+from trainables.fields import Checked
+from trainables.hardware.devices import DTYPES
+from trainables.models.quantization.base import dequantized, load_base
+from trainables.models.quantization.bnb_import import import_bitsandbytes
+from trainables.models.quantization.spec import Quantization
+from trainables.models.source import ModelSource
+from trainables.settings import Precision
+from trainables.training.trial_model import MODEL_NOTE
+
+
+class ModelNote(Checked):
+    """`sweepwright.json` in a trial's model folder."""
+
+    format: Literal[1]
+    method: str
+    precision: Precision
+    base_model: str | None
+    revision: str | None
+    quantization: Quantization
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.method != "full"
+
+
+def read_note(folder: Path) -> ModelNote:
+    try:
+        return ModelNote.model_validate_json((folder / MODEL_NOTE).read_bytes())
+    except (OSError, ValidationError) as error:
+        raise InputError(f"{folder} is missing, or is not a model that this version saved.") from error
+
+
+def as_trained(folder: Path, base: ModelSource, device: torch.device) -> Any:
+    """The adapter on its base, quantized as it was in training."""
+    import_bitsandbytes()
+    note = read_note(folder)
+    model = load_base(base, note.quantization, DTYPES[note.precision], device).model
+    return _adapted(model, folder).get_base_model()
+
+
+def merged(folder: Path, base: ModelSource) -> Any:
+    """The adapter added to the weights that it was trained on. In fp32: 16 bits would round some away."""
+    import_bitsandbytes()
+    note = read_note(folder)
+    model = dequantized(base, note.quantization, DTYPES[note.precision]).float()
+    return _adapted(model, folder).merge_and_unload()
+
+
+def stock_model(folder: Path, trust_remote_code: bool) -> Any:
+    import_bitsandbytes()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=trust_remote_code
+    )
+
+
+def stock_adapter(folder: Path, base: ModelSource) -> Any:
+    """What the snippet in the model card does."""
+    note = read_note(folder)
+    if note.quantization.format == "none":
+        return _adapted(stock_model(base.path, base.trust_remote_code), folder)
+    import_bitsandbytes()
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base.path,
+        dtype=DTYPES[note.precision],
+        quantization_config=transformers.BitsAndBytesConfig(**note.quantization.stock_options()),
+        device_map="cpu",
+        trust_remote_code=base.trust_remote_code,
+    )
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+    return _adapted(peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False), folder)
+
+
+def _adapted(model: Any, folder: Path) -> Any:
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself, and says so
+        return peft.PeftModel.from_pretrained(model, str(folder)).eval()
+
+
+@torch.no_grad()
+def stock_loss(model: Any, examples: Sequence[Example]) -> float:
+    """The mean loss by the model's own forward pass, a row at a time. It shares no code with the loop."""
+    total, count = 0.0, 0
+    for example in examples:
+        ids, scored = torch.from_numpy(example.ids), torch.from_numpy(example.supervised[1:])
+        logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
+        total += functional.cross_entropy(logits[scored].float(), ids[1:][scored], reduction="sum").item()
+        count += int(scored.sum())
+    return total / count

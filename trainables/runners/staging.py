@@ -1,0 +1,114 @@
+"""A trial on a worker that shares no disk with the driver: its inputs come here, and its files go back."""
+
+import shutil
+import socket
+import uuid
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from trainables.errors import InputError
+from trainables.models.files import find_model, has_weights
+from trainables.models.source import ModelSource
+from trainables.storage.files import cache_root
+from trainables.storage.remote import Remote, RemoteError
+from trainables.training.checkpoints import best_path
+from trainables.training.job import Job, Record
+from trainables.training.loop import last_record, run_trial
+from trainables.training.process_group import Team
+from trainables.training.trial_model import Shelf
+
+
+def run_staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]:
+    """`run_trial`, where each record comes only once the files written before it are stored."""
+    record = Record()
+    try:
+        with closing(_staged(job, shelf, team)) as records:
+            for record in records:
+                yield record
+        return
+    except Exception as error:
+        failure = last_record(record, error)
+    yield failure
+
+
+def _staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]:
+    if job.source and job.source.revision and not has_weights(job.source.path):
+        job = job.model_copy(update={"source": _from_hub(job.source)})
+    if job.remote is None:
+        yield from run_trial(job, shelf, team)
+        return
+    remote = _remote(job.remote)
+    with _scratch_folder() as root:
+        local = _fetched(job, remote, root)
+        stored = _versions(root)
+        with closing(run_trial(local, shelf, team)) as records:
+            for record in records:
+                if team.leads:
+                    stored = _store_changes(remote, root, stored)
+                yield record
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A killed worker leaves its checkpoints behind. Its lock dies with it, so the next one clears up."""
+    parent = cache_root() / "staging"
+    parent.mkdir(parents=True, exist_ok=True)
+    for other in parent.glob("*.lock"):
+        with suppress(Timeout), FileLock(other, blocking=False):
+            if other.with_suffix("").exists():  # else its owner is about to take the lock
+                shutil.rmtree(other.with_suffix(""), ignore_errors=True)
+                other.unlink(missing_ok=True)
+    folder = parent / uuid.uuid4().hex
+    with FileLock(f"{folder}.lock"):
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.with_suffix(".lock").unlink(missing_ok=True)
+
+
+@cache
+def _from_hub(source: ModelSource) -> ModelSource:
+    try:
+        return find_model(
+            source.name, cache_root(), revision=source.revision, trust_remote_code=source.trust_remote_code
+        )
+    except InputError as error:  # the driver has fetched it, so it is worth another try
+        raise RemoteError(f"On {socket.gethostname()}, {error}") from error
+
+
+_remote = cache(Remote)
+
+
+def _fetched(job: Job, remote: Remote, root: Path) -> Job:
+    paths: dict[str, object] = {
+        "data_dir": remote.cached(job.data_dir.as_posix()),
+        "folder": root / job.folder,
+    }
+    if job.source and not job.source.path.is_absolute():
+        paths["source"] = job.source.model_copy(update={"path": remote.cached(job.source.path.as_posix())})
+    if job.resume_from:
+        wanted = (job.resume_from.as_posix(), best_path(job.folder).as_posix())
+        remote.download(root, job.resume_from.parent.as_posix(), wanted.__contains__)
+        paths["resume_from"] = root / job.resume_from
+    return job.model_copy(update=paths)
+
+
+def _versions(root: Path) -> dict[str, int]:
+    files = (path for path in root.rglob("*") if path.is_file())
+    return {path.relative_to(root).as_posix(): path.stat().st_mtime_ns for path in files}
+
+
+def _store_changes(remote: Remote, root: Path, stored: dict[str, int]) -> dict[str, int]:
+    now = _versions(root)
+    for name in sorted(now):  # best.pt before the checkpoint that relies on it
+        if now[name] != stored.get(name):
+            remote.upload(root, name)
+    for name in stored.keys() - now.keys():
+        remote.remove(name)
+    return now

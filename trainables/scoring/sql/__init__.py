@@ -1,0 +1,1 @@
+"""Parsing and running SQL that nobody has vetted, for the two SQL metrics."""

@@ -1,0 +1,61 @@
+"""What training costs in FLOPs, and how many steps a budget buys."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainables.data.examples import Example
+from trainables.forward.micro_batches import Part, steps_per_epoch
+from trainables.methods.targets import layer_shape, linear_layers
+from trainables.settings import Settings
+
+
+@dataclass(frozen=True)
+class FlopCounter:
+    """Matrix products only, on real tokens; work repeated by gradient checkpointing is not counted.
+
+    A weight costs 2 FLOPs a token forward, 2 to pass the gradient back, and 2 more only if it learns.
+    """
+
+    per_token: int
+    per_target: int
+    per_token_pair: int
+
+    @classmethod
+    def of(cls, model: Any) -> "FlopCounter":
+        def cost(layer: torch.nn.Module) -> int:
+            learns = any(p.requires_grad for p in layer.parameters(recurse=False))
+            return math.prod(layer_shape(layer) or (0,)) * (6 if learns else 4)
+
+        config = model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 0)
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
+        return cls(
+            per_token=sum(map(cost, linear_layers(model).values())),
+            per_target=cost(model.get_output_embeddings()),
+            per_token_pair=12 * config.num_hidden_layers * heads * head_size,
+        )
+
+    def count(self, part: Part) -> int:
+        pairs = sum(length * (length + 1) // 2 for length in part.lengths)
+        by_token = self.per_token * len(part.ids) + self.per_target * len(part.targets)
+        return by_token + self.per_token_pair * pairs
+
+
+def total_steps(settings: Settings, rows: Sequence[Example], flops: FlopCounter) -> int:
+    """One epoch unless the settings name a budget. Tokens and FLOPs are rounded down to whole steps."""
+    if settings.steps is not None:
+        return settings.steps
+    per_epoch = steps_per_epoch(len(rows), settings.batch_size)
+    budget = settings.tokens or settings.flops
+    if budget is None:
+        return math.ceil(round((settings.epochs or 1) * per_epoch, 6))
+    sample = np.linspace(0, len(rows) - 1, min(len(rows), 1000)).astype(int)
+    part = Part.of([rows[row] for row in sample], torch.device("cpu"))
+    per_row = (len(part.ids) if settings.tokens else flops.count(part)) / len(sample)
+    epochs, rest = divmod(round(budget / per_row, 6), len(rows))
+    return max(1, int(epochs) * per_epoch + int(rest // settings.batch_size))

@@ -1,0 +1,141 @@
+"""Scores on a held-out split: the loss always, and task metrics from generated answers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainables.data.examples import Example, HeldOut, Question, TrialData
+from trainables.forward.micro_batches import split_into_parts
+from trainables.forward.passes import answer_room, generation_rows
+from trainables.forward.paths import PackedForward, PaddedForward
+from trainables.hardware.devices import autocast
+from trainables.scoring.generation import generate, sample_text
+from trainables.scoring.metrics import score
+from trainables.scoring.spec import Metric
+from trainables.training.job import Job
+from trainables.training.trial_files import Prediction, RowScores, SplitScores
+from trainables.training.trial_model import Learner
+
+_ROWS_IN_MEMORY = 512
+_SAMPLE_TOKENS = 120
+
+
+class DivergedError(ArithmeticError):
+    """Training left the range in which its numbers mean anything."""
+
+
+class Evaluator:
+    def __init__(self, job: Job, data: TrialData, learner: Learner, forward: PaddedForward) -> None:
+        self._job, self._data, self._learner, self._forward = job, data, learner, forward
+        self._device = torch.device(job.device)
+
+    def scores(self, split: HeldOut, metrics: Sequence[Metric]) -> SplitScores:
+        losses, likeliest = self._losses(split)
+        scores = SplitScores(rows=losses)
+        if metrics:
+            self._add_task_metrics(scores, split, metrics, likeliest)
+        return scores
+
+    def sample(self) -> str:
+        """A short text that continues the start of the eval split."""
+        job, learner = self._job, self._learner
+        prompt = self._data.scoring("eval", job.settings.max_length)[0].ids[:8].tolist()
+        with self._inference():
+            return sample_text(learner.model, learner.tokenizer, prompt, _SAMPLE_TOKENS, job.settings.seed)
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        self._learner.model.eval()
+        try:
+            with torch.no_grad(), autocast(self._device, self._forward.dtype):
+                yield
+        finally:
+            self._learner.model.train()
+
+    def _losses(self, split: HeldOut) -> tuple[dict[str, RowScores], list[NDArray[np.bool_]]]:
+        """Also, for each row, which of its supervised tokens the model would have chosen itself."""
+        settings = self._job.settings
+        examples = self._data.scoring(split, settings.max_length)
+        totals: list[float] = []
+        counts: list[int] = []
+        likeliest: list[NDArray[np.bool_]] = []
+        with self._inference(), self._forward.active():
+            for start in range(0, len(examples), _ROWS_IN_MEMORY):
+                rows = [examples[row] for row in range(start, min(start + _ROWS_IN_MEMORY, len(examples)))]
+                parts = split_into_parts(rows, settings, self._device)
+                found = [self._forward.token_scores(part) for part in parts]
+                losses, chosen = (torch.cat(column).cpu() for column in zip(*found, strict=True))
+                by_row = [count for part in parts for count in part.targets_by_row]
+                starts = np.cumsum([0, *by_row[:-1]])
+                totals += np.add.reduceat(losses.double().numpy(), starts).tolist()
+                likeliest += np.split(chosen.numpy(), starts[1:])
+                counts += by_row
+        if not math.isfinite(sum(totals)):
+            raise DivergedError(f"The loss on the {split} split is {sum(totals)}.")
+        sizes = self._data.scored_bytes(split, settings.max_length).tolist()
+        return {
+            "eval_loss": RowScores(totals=totals, weights=list(counts)),
+            "bits_per_byte": RowScores(totals=[total / math.log(2) for total in totals], weights=sizes),
+        }, likeliest
+
+    def _add_task_metrics(
+        self,
+        scores: SplitScores,
+        split: HeldOut,
+        metrics: Sequence[Metric],
+        likeliest: list[NDArray[np.bool_]],
+    ) -> None:
+        job, learner = self._job, self._learner
+        questions = list(self._data.questions(split))
+        examples = self._data.scoring(split, job.settings.max_length)
+        begun = [_known_answer(*row) for row in zip(questions, examples, likeliest, strict=True)]
+        with self._inference():
+            answers = generate(
+                learner.model,
+                learner.tokenizer,
+                [question.prompt_ids for question in questions],
+                self._data.stop_ids,
+                job.max_new_tokens or answer_room(max(scores.rows["eval_loss"].weights)),
+                batch_size=generation_rows(job.settings),
+                begun=begun,
+                reader=self._forward.cache_of if isinstance(self._forward, PackedForward) else None,
+            )
+        found = {metric.name: score(metric, answers, questions, job.import_from) for metric in metrics}
+        for name, values in found.items():
+            if all(value is None for value in values):
+                raise ValueError(f"The metric {name} scored no row of the {split} split.")
+            weights = [float(value is not None) for value in values]
+            scores.rows[name] = RowScores(totals=[value or 0.0 for value in values], weights=weights)
+        scores.predictions = [
+            Prediction(
+                prompt=question.prompt,
+                reference=question.reference,
+                prediction=answer,
+                scores={name: values[row] for name, values in found.items()},
+            )
+            for row, (question, answer) in enumerate(zip(questions, answers, strict=True))
+        ]
+
+
+def _known_answer(question: Question, example: Example, likeliest: NDArray[np.bool_]) -> list[int]:
+    """Greedy decoding follows the reference for as long as each of its tokens was the likeliest."""
+    start = len(question.prompt_ids)
+    if example.ids[:start].tolist() != question.prompt_ids:
+        return []  # the loss was taken on a shortened prompt
+    follows = np.zeros(len(example.ids) + 1, dtype=bool)
+    follows[np.flatnonzero(example.supervised)] = likeliest
+    known: list[int] = example.ids[start : start + follows[start:].argmin()].tolist()
+    return known
+
+
+def summary(scores: SplitScores, split: HeldOut) -> dict[str, float]:
+    """By their public names: `eval_loss` and `exact_match`, `test_loss` and `test_exact_match`."""
+    values = {name: rows.value for name, rows in scores.rows.items() if sum(rows.weights)}
+    values["perplexity"] = math.exp(min(values["eval_loss"], 700))  # beyond that a float overflows
+    if split == "eval":
+        return values
+    return {f"test_{'loss' if name == 'eval_loss' else name}": value for name, value in values.items()}

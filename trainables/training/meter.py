@@ -1,0 +1,75 @@
+"""Time, throughput and the training curve, read from the device only when a record is due."""
+
+import math
+import time
+from dataclasses import dataclass, field
+
+import torch
+
+from trainables.hardware.devices import synchronize
+from trainables.training.trial_files import Point
+
+
+@dataclass
+class Work:
+    seconds: float = 0.0
+    examples: int = 0
+    tokens: int = 0
+    flops: int = 0
+
+
+@dataclass
+class Meter:
+    device: torch.device
+    work: Work = field(default_factory=Work)
+    _since: float | None = None
+    _steps: list[tuple[int, float, int]] = field(default_factory=list)
+    _on_device: list[torch.Tensor] = field(default_factory=list)
+
+    def start(self) -> None:
+        """The clock runs from here to the next `read`."""
+        if self._since is None:
+            self._since = time.perf_counter()
+
+    @property
+    def unread_seconds(self) -> float:
+        return 0.0 if self._since is None else time.perf_counter() - self._since
+
+    def add(self, step: int, lr: float, loss: torch.Tensor, grad_norm: torch.Tensor, work: Work) -> None:
+        self._steps.append((step, lr, work.tokens))
+        self._on_device.append(torch.stack([loss, grad_norm]))
+        self.work.examples += work.examples
+        self.work.tokens += work.tokens
+        self.work.flops += work.flops
+
+    def read(self) -> list[Point]:
+        """Stop the clock, and give a point for each step since the last reading."""
+        if not self._steps:
+            return []
+        synchronize(self.device)
+        seconds, now = self.unread_seconds, time.time()
+        self.work.seconds += seconds
+        rate = sum(tokens for _, _, tokens in self._steps) / seconds
+        points = []
+        for (step, lr, _), (loss, norm) in zip(
+            self._steps, torch.stack(self._on_device).tolist(), strict=True
+        ):
+            values = {"loss": loss, "lr": lr, "grad_norm": norm, "tokens_per_second": rate}
+            # An infinite norm is routine in fp16, where the scaler skips that step.
+            finite = {name: value for name, value in values.items() if math.isfinite(value)}
+            points.append(Point(step=step, time=now, metrics=finite))
+        self._since, self._steps, self._on_device = None, [], []
+        return points
+
+    def metrics(self, compile_seconds: float) -> dict[str, float]:
+        """`train_seconds` includes compiling; the rates are the steady ones, without it."""
+        work = self.work
+        totals = {"train_seconds": work.seconds, "train_tokens": work.tokens, "train_flops": work.flops}
+        steady = work.seconds - compile_seconds
+        if not work.tokens or steady <= 0:
+            return totals
+        return totals | {
+            "tokens_per_second": work.tokens / steady,
+            "examples_per_second": work.examples / steady,
+            "tflops": work.flops / steady / 1e12,
+        }

@@ -1,0 +1,70 @@
+"""The workers of one trial, and how they stay of one mind. A worker alone is a team of one."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from trainables.training.evaluation import DivergedError
+
+Value = TypeVar("Value")
+# The others wait while the lead evaluates. A worker that dies is noticed by its closed connections.
+_PATIENCE = timedelta(days=1)
+
+
+class Team:
+    rank = 0
+    size = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def from_lead(self, work: Callable[[], Value]) -> Value:
+        """Only the lead does `work`. Everyone gets its result, or its `DivergedError`."""
+        return work()
+
+    def from_each(self, value: Value) -> list[Value]:
+        return [value]
+
+    def summed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
+
+
+class Distributed(Team):
+    """The default process group. Decisions go through a gloo group beside it, so no GPU waits for them."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._decisions = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def from_lead(self, work: Callable[[], Value]) -> Value:
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome[0] = work()
+            except DivergedError as error:
+                outcome[0] = DivergedError(*error.args)  # without the traceback, which holds tensors
+        distributed.broadcast_object_list(outcome, src=0, group=self._decisions)
+        if isinstance(outcome[0], DivergedError):
+            raise outcome.pop()
+        result: Value = outcome[0]
+        return result
+
+    def from_each(self, value: Value) -> list[Value]:
+        values = [value] * self.size
+        distributed.all_gather_object(values, value, group=self._decisions)
+        return values
+
+    def summed(self, tensor: torch.Tensor) -> torch.Tensor:
+        distributed.all_reduce(tensor)
+        return tensor
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """gloo raises a plain RuntimeError, which names its own source file."""
+    return isinstance(error, distributed.DistError) or (
+        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    )

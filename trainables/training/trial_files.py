@@ -1,0 +1,76 @@
+"""What a trial leaves in its folder besides weights: curves, per-row scores and predictions."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from trainables.data.examples import HeldOut
+from trainables.storage.files import replace_text
+
+
+class Point(BaseModel):
+    """What was measured at one step: `loss`, `lr`, `grad_norm`, `tokens_per_second`, `eval_loss`…"""
+
+    format: Literal[1] = 1
+    step: int
+    time: float
+    metrics: dict[str, float]
+
+
+class RowScores(BaseModel):
+    """A metric by row. Its value is sum(totals) / sum(weights); a row that was not scored weighs 0."""
+
+    totals: list[float]
+    weights: list[float]
+
+    @property
+    def value(self) -> float:
+        return sum(self.totals) / sum(self.weights)
+
+
+class Prediction(BaseModel):
+    prompt: str
+    reference: str
+    prediction: str
+    scores: dict[str, float | None] = {}
+
+
+class SplitScores(BaseModel):
+    """One held-out split. The loss is under `eval_loss` for either split; `perplexity` is its exp."""
+
+    format: Literal[1] = 1
+    rows: dict[str, RowScores]
+    predictions: list[Prediction] = []
+
+
+def write_scores(folder: Path, split: HeldOut, scores: SplitScores) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    replace_text(folder / f"scores-{split}.json", scores.model_dump_json())
+
+
+def read_scores(folder: Path, split: HeldOut) -> SplitScores | None:
+    path = folder / f"scores-{split}.json"
+    return SplitScores.model_validate_json(path.read_bytes()) if path.exists() else None
+
+
+def append_points(folder: Path, points: Iterable[Point]) -> None:
+    with (folder / "curves.jsonl").open("a", encoding="utf-8") as file:
+        file.writelines(point.model_dump_json() + "\n" for point in points)
+
+
+def read_points(folder: Path) -> list[Point]:
+    """The curves so far. A step has one point from training and may have one from evaluation."""
+    path = folder / "curves.jsonl"
+    if not path.exists():
+        return []
+    # The text after the last newline is empty, or a line that is still being written.
+    return [Point(**json.loads(line)) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
+
+
+def keep_points_up_to(folder: Path, step: int) -> None:
+    """Forget the steps that a resumed trial is about to repeat."""
+    kept = [point for point in read_points(folder) if 0 < point.step <= step]
+    replace_text(folder / "curves.jsonl", "".join(point.model_dump_json() + "\n" for point in kept))

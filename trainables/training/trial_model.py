@@ -1,0 +1,190 @@
+"""The model of one trial: a base, the method applied to it, and how it is saved."""
+
+import json
+import shutil
+import tempfile
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from trainables.data.examples import TrialData
+from trainables.hardware.devices import DTYPES
+from trainables.hardware.host_memory import anonymous_mb, host_memory_mb
+from trainables.hardware.memory import MIB, release_memory
+from trainables.methods.method import METHODS
+from trainables.methods.targets import target_names
+from trainables.models.architectures import model_config
+from trainables.models.quantization.base import Base, load_base, weights_digest
+from trainables.models.quantization.bnb_import import import_bitsandbytes
+from trainables.models.quantization.spec import Quantization
+from trainables.storage.files import new_folder
+from trainables.training.job import Job
+
+MODEL_NOTE = "sweepwright.json"
+
+
+def import_peft() -> Any:
+    import_bitsandbytes()
+    import peft
+
+    return peft
+
+
+class Shelf:
+    """Keeps one frozen base and one tokenizer between the trials of a warm worker."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, Base] | None = None
+        self.host_memory_mb = 0.0  # as it was when the process last held no model
+        self._tokenizer: tuple[object, Any] | None = None
+        self.tokenizer_mb = 0.0
+
+    def take(self, key: object) -> Base | None:
+        """The shelf is empty afterwards, so a base that a trial cannot use is not in its memory."""
+        kept, self._kept = self._kept, None
+        return kept[1] if kept and kept[0] == key else None
+
+    def put(self, key: object, base: Base) -> None:
+        self._kept = (key, base)
+
+    def tokenizer(self, data: TrialData, trusted: bool) -> Any:
+        key = (data.tokenizer_dir, data.tokenizer_fingerprint, trusted)
+        if self._tokenizer is None or self._tokenizer[0] != key:
+            self._tokenizer = None
+            release_memory(torch.device("cpu"))
+            before = anonymous_mb()
+            loaded = transformers.AutoTokenizer.from_pretrained(data.tokenizer_dir, trust_remote_code=trusted)
+            release_memory(torch.device("cpu"))
+            self._tokenizer, self.tokenizer_mb = (key, loaded), max(0.0, anonymous_mb() - before)
+        return self._tokenizer[1]
+
+
+class Learner:
+    """`model` is a transformers model with any adapter applied in place. What learns is fp32."""
+
+    def __init__(self, job: Job, data: TrialData, shelf: Shelf) -> None:
+        # For every method: a process's libraries are part of its peak, which must not depend on its past.
+        peft = import_peft()
+        self._job, self._data, self._shelf = job, data, shelf
+        settings = job.settings
+        self._method = METHODS[settings.method]
+        self._base = self._load()
+        self.model = self._base.model
+        self.vocabulary_size = len(self.tokenizer)
+        self.metrics = dict(self._base.metrics)
+        self._adapted: Any = None
+        self._first_adapter: tempfile.TemporaryDirectory[str] | None = None
+        torch.manual_seed(settings.seed)
+        if self._method.adapter:
+            self._adapt(peft)
+        else:
+            self.model.requires_grad_(True)
+        self._digest = weights_digest(self.model) if self._adapted else None
+        if settings.gradient_checkpointing:
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
+            self.model.disable_input_require_grads()  # only the reentrant kind needs that
+        self.model.train()
+        self.trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self.metrics["trainable_parameters"] = sum(p.numel() for p in self.trainable.values())
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._shelf.tokenizer(
+            self._data, bool(self._job.source and self._job.source.trust_remote_code)
+        )
+
+    def _load(self) -> Base:
+        job, settings = self._job, self._job.settings
+        device = torch.device(job.device)
+        dtype = DTYPES[settings.precision] if self._method.adapter else torch.float32
+        self._key = (job.source, Quantization.of(settings), dtype, device, settings.dropout)
+        if base := self._shelf.take(self._key if job.source else None):
+            return base
+        release_memory(device)
+        if device.type == "cpu":
+            self._shelf.host_memory_mb = host_memory_mb(self._shelf.tokenizer_mb)
+        if job.source is None:
+            torch.manual_seed(settings.seed)
+            config = model_config(settings, len(self.tokenizer), self.tokenizer.eos_token_id)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device)
+            sizes = {"weights_mb": 4 * model.num_parameters() / MIB, "bits_per_weight": 32.0}
+            return Base(model, sizes | {"quantization_error": 0.0})
+        base = load_base(job.source, Quantization.of(settings), dtype, device)
+        if settings.dropout is not None:
+            _set_dropout(base.model, settings.dropout)
+        return base
+
+    def _adapt(self, peft: Any) -> None:
+        source, settings = self._job.source, self._job.settings
+        assert source is not None
+        assert self._method.adapter is not None
+        layers = target_names(self.model, settings.targets)
+        kind, arguments = self._method.adapter(settings, layers)
+        config = getattr(peft, kind)(task_type="CAUSAL_LM", target_modules=layers, **arguments)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself, and says so
+            self._adapted = peft.get_peft_model(self.model, config)
+        config.base_model_name_or_path, config.revision = source.base_name, source.revision
+        if settings.method != "dora":
+            for module in self.model.modules():
+                if isinstance(module, peft.tuners.lora.LoraLayer):
+                    module.cast_input_dtype_enabled = False  # autocast would only cast it back
+        if self._method.rewrites_base:
+            # With the adapter as it began, peft can save one that fits the original weights.
+            config.init_lora_weights = True
+            self._first_adapter = tempfile.TemporaryDirectory()
+            self._adapted.save_pretrained(self._first_adapter.name, save_embedding_layers=False)
+
+    def check_base(self) -> dict[str, float]:
+        if self._digest is None:
+            return {}
+        if weights_digest(self.model) != self._digest:
+            raise RuntimeError("The frozen base weights changed during training.")
+        return {"base_unchanged": 1.0}
+
+    def save(self, path: Path) -> None:
+        """What stock transformers or peft loads, the tokenizer, and how the base was held in training."""
+        job = self._job
+        note = {
+            "format": 1,
+            "method": job.settings.method,
+            "precision": job.settings.precision,
+            "base_model": job.source and job.source.base_name,
+            "revision": job.source and job.source.revision,
+            "quantization": Quantization.of(job.settings).model_dump(mode="json"),
+        }
+        with new_folder(path) as folder:
+            if self._adapted:
+                first = self._first_adapter and self._first_adapter.name
+                self._adapted.save_pretrained(
+                    folder, save_embedding_layers=False, path_initial_model_for_weight_conversion=first
+                )
+                (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+            else:
+                self.model.save_pretrained(folder)
+            for file in self._data.tokenizer_dir.iterdir():  # transformers saved these
+                (shutil.copytree if file.is_dir() else shutil.copyfile)(file, folder / file.name)
+            (folder / MODEL_NOTE).write_text(json.dumps(note, indent=1) + "\n")
+
+    def shelve(self) -> None:
+        """Take the adapter off, and keep the base for the next trial."""
+        if self._first_adapter:
+            self._first_adapter.cleanup()
+        if not self._method.rewrites_base:
+            self._adapted.unload()
+            self.model.activation_checkpointing_disable()
+            self._shelf.put(self._key, self._base)
+
+
+def _set_dropout(model: Any, rate: float) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = rate
+        # Llama and its kin hold a number, not a layer.
+        for name in ("attention_dropout", "hidden_dropout", "activation_dropout", "dropout"):
+            if isinstance(vars(module).get(name), int | float):
+                setattr(module, name, rate)
