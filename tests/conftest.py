@@ -40,6 +40,6 @@ def public_data():
 
 def pytest_collection_finish():
     """Each trial collects garbage. As in a warm worker, it need not walk the libraries to do it."""
-    if learner := sys.modules.get("trainables.training.trial_model"):
-        learner.import_peft()
+    if trial_model := sys.modules.get("trainables.training.trial_model"):
+        trial_model.import_peft()
     gc.freeze()

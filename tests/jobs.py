@@ -10,8 +10,8 @@ from trainables.data.spec import DataSpec
 from trainables.settings import Settings
 from trainables.training.job import Job, open_data
 from trainables.training.loop import run_trial
-from trainables.training.trainer import Run
-from trainables.training.trial_model import Shelf
+from trainables.training.trainer import Trainer
+from trainables.training.trial_model import ModelCache
 
 TEMPLATES = {"prompt": "Request: {text}\nIntent:", "completion": " {label}"}
 # Answers of unequal length, so that a mean over rows differs from a mean over tokens.
@@ -40,9 +40,9 @@ def make_job(source, folder, **settings):
     return Job(settings=Settings(**usual | settings), source=source, data_dir=tokens, folder=folder / "trial")
 
 
-def finish(job, shelf=None):
+def finish(job, cache=None):
     """The last record, and the training losses by step."""
-    records = list(run_trial(job, shelf))
+    records = list(run_trial(job, cache))
     assert records[-1].status == "finished", records[-1].error
     points = [point for record in records for point in record.points]
     return records[-1], {point.step: point.metrics["loss"] for point in points if "loss" in point.metrics}
@@ -66,15 +66,15 @@ def stock_eval_loss(model, job):
 
 
 def started(job):
-    run = Run(job, Shelf())
-    for name, weight in run.weights().items():
+    trainer = Trainer(job, ModelCache())
+    for name, weight in trainer.weights().items():
         if "lora_B" in name:  # zero at first, which would leave A without a gradient
             weight.normal_(std=0.05, generator=torch.Generator().manual_seed(1))
     return run
 
 
-def first_step(run):
-    parts = run.next_parts()
+def first_step(trainer):
+    parts = trainer.next_micro_batches()
     targets = sum(len(part.targets) for part in parts)
-    loss = sum(run.backward(part, targets) for part in parts)
-    return loss, {name: parameter.grad for name, parameter in run.learner.trainable.items()}
+    loss = sum(trainer.backward(part, targets) for part in parts)
+    return loss, {name: parameter.grad for name, parameter in trainer.trial_model.trainable.items()}

@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from trainables.data.examples import Example
 from trainables.errors import InputError
 from trainables.forward.attention import has_varlen_kernel
-from trainables.forward.micro_batches import split_into_parts
+from trainables.forward.micro_batches import split_batch
 from trainables.forward.paths import forward_for
 from trainables.hardware.devices import DTYPES, autocast, device_name, native_precision, synchronize
 from trainables.hardware.memory import PeakMemory
@@ -63,12 +63,12 @@ class _Loop:
         self._forward = forward_for(self.model, self.dtype)
 
     def backward(self, rows: list[Example], scale: Any) -> Tensor:
-        parts = split_into_parts(rows, self.settings, self.device)
-        targets, losses = sum(len(part.targets) for part in parts), []
-        for part in parts:
+        micro_batches = split_batch(rows, self.settings, self.device)
+        targets, losses = sum(len(micro_batch.targets) for micro_batch in micro_batches), []
+        for micro_batch in micro_batches:
             with self._forward.active():
                 with autocast(self.device, self.dtype):
-                    loss = self._forward.summed_loss(part) / targets
+                    loss = self._forward.summed_loss(micro_batch) / targets
                 scale(loss).backward()
             losses.append(loss.detach())
         return torch.stack(losses).sum()

@@ -30,17 +30,17 @@ def labelled(example: Example) -> dict:
 
 
 def plan_of(sweep: Path) -> dict:
-    prepared = prepare(read_sweep(sweep, ())).prepared
-    by_arm = [prepared.coverage(arm).listed for arm in prepared.sweep.arms]
+    manifest = prepare(read_sweep(sweep, ())).manifest
+    by_arm = [manifest.coverage(arm).listed for arm in manifest.sweep.arms]
     trials = [point for point in chain(*zip_longest(*by_arm)) if point]  # the arms take turns
-    job = prepared.job(trials[-1], sweep.parent, "unused")
+    job = manifest.job(trials[-1], sweep.parent, "unused")
     settings, data = job.settings, open_data(job.task, job.data_dir)
     rows, steps = data.training(settings.max_length, settings.loss_on), range(1, settings.steps + 1)
     order = [rows_of_step(step, len(rows), settings.batch_size, settings.seed) for step in steps]
     return {
         "model": str(job.source.path),
         "targets": target_names(empty_model(job.source), settings.targets),
-        "rows_a_pass": ROWS_A_PASS[prepared.sweep.name],
+        "rows_a_pass": ROWS_A_PASS[manifest.sweep.name],
         "trials": trials,
         "rates": [lr_factor(settings, step, len(steps)) for step in steps],
         "train": [labelled(rows[row]) for row in chain(*order)],

@@ -19,7 +19,7 @@ from sweeps.config.sweep_file import read_sweep
 from sweeps.preflight.preparation import prepare
 from trainables.hardware.devices import device_name
 from trainables.training.loop import run_trial
-from trainables.training.trial_model import Shelf
+from trainables.training.trial_model import ModelCache
 
 
 def wanted(arm: str) -> Iterator[dict]:
@@ -31,15 +31,15 @@ def wanted(arm: str) -> Iterator[dict]:
 def record(data: Path, scratch: Path) -> Iterator[dict]:
     content = Workloads(data, scratch, USUAL).search()
     content["train"] |= {"eval_every": curves.EVAL_EVERY}
-    prepared, shelf = prepare(read_sweep(content, ())).prepared, Shelf()
+    manifest, cache = prepare(read_sweep(content, ())).manifest, ModelCache()
     if not curves.FILE.exists():
         _append(
             {
                 "recorded_by": "benchmarks/side_by_side/record_curves.py",
                 "data": "banking77 (PolyAI, CC BY 4.0), every eighth intent",
-                "data_fingerprint": prepared.data_fingerprint,
+                "data_fingerprint": manifest.data_fingerprint,
                 "model": content["model"],
-                "train": content["train"] | {"precision": prepared.native_precision},
+                "train": content["train"] | {"precision": manifest.native_precision},
                 "eval_rows": curves.EVAL_ROWS,
                 "processor": device_name("cpu"),
                 "versions": {name: metadata.version(name) for name in ("torch", "transformers", "peft")},
@@ -49,9 +49,9 @@ def record(data: Path, scratch: Path) -> Iterator[dict]:
         for settings in wanted(arm):
             if any(trial["settings"] == settings for trial in curves.recorded()):
                 continue
-            space = prepared.coverage(arm).space.with_values(settings)
-            job = prepared.job(space.point(space.known_good), scratch, "trial")
-            records = list(run_trial(job.model_copy(update={"saves_model": False}), shelf))
+            space = manifest.coverage(arm).space.with_values(settings)
+            job = manifest.job(space.point(space.known_good), scratch, "trial")
+            records = list(run_trial(job.model_copy(update={"saves_model": False}), cache))
             if records[-1].status not in ("finished", "diverged"):
                 raise SystemExit(f"{settings}: {records[-1].error}")
             losses = {r.step: round(r.metrics["eval_loss"], 4) for r in records if "eval_loss" in r.metrics}

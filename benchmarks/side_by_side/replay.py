@@ -74,7 +74,7 @@ class Played:
 
 
 class ProductSearch:
-    """One arm, handled as `sweeps.dealer` does."""
+    """One arm, handled as `sweeps.scheduler` does."""
 
     def __init__(self, arm: str, seed: int, budget: int) -> None:
         space = Space("finetune", {"method": arm, "steps": STEPS}, Settings().model_dump())

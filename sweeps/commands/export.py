@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.exports.model_card import LossCheck, model_card
-from sweeps.folder.manifest import FROM_SCRATCH, load_prepared
+from sweeps.folder.manifest import FROM_SCRATCH, load_manifest
 from sweeps.folder.results import Results, Stored, Trial, load_results
 from sweeps.folder.storage import open_storage
 from trainables.data.examples import TrialData
@@ -44,7 +44,7 @@ def export(
         raise InputError(f"--to {to}: give a folder on this machine.")
     storage, to = open_storage(folder).to_read(), Path(to).expanduser()
     folder = storage.folder
-    prepared, results = load_prepared(folder), load_results(folder)
+    manifest, results = load_manifest(folder), load_results(folder)
     chosen = _saved_trial(results, trial, str(storage))
     _refuse_format(chosen, format)
     _refuse_taken(to)
@@ -57,13 +57,13 @@ def export(
 
     transformers.utils.logging.disable_progress_bar()
     saved, name = folder / str(chosen.model_dir), chosen.settings.get("model", FROM_SCRATCH)
-    note, remote_code = reloading.read_note(saved), prepared.sweep.trust_remote_code
+    note, remote_code = reloading.read_note(saved), manifest.sweep.trust_remote_code
     base = (
-        find_again(prepared.source(name, folder), prepared.model_fingerprints[name])
+        find_again(manifest.source(name, folder), manifest.model_fingerprints[name])
         if note.is_adapter
         else None
     )
-    data = open_data(prepared.sweep.task, folder / prepared.data_dirs[name])
+    data = open_data(manifest.sweep.task, folder / manifest.data_dirs[name])
     # An empty folder is filled, not replaced: it may be the working directory, or a mount.
     with new_folder(to / "export" if to.exists() else to) as written:
         if base and format == "merged":
@@ -83,7 +83,7 @@ def export(
             raise SweepError(
                 f"The export is not {chosen.id}'s model, and was not kept. {check.describe()}{remedy}"
             )
-        card = model_card(prepared, results, chosen, format, check)
+        card = model_card(manifest, results, chosen, format, check)
         (written / "README.md").write_text(card, encoding="utf-8")
         filling = to.exists()
     if filling:

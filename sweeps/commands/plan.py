@@ -6,7 +6,7 @@ from typing import Any
 from search_spaces.coverage import Coverage
 from sweeps.config.overrides import Overrides
 from sweeps.config.sweep_file import SweepSource, read_sweep
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.preparation import prepare
 from sweeps.resources.placement import Machine
 from sweeps.verdict.wording import memory
@@ -25,16 +25,16 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
     if absent:
         machine = replace(machine, devices=["cuda", *machine.devices], gpus=1, free_memory_mb=0)
     preparation = prepare(file, planned_for=machine)
-    prepared, notes = preparation.prepared, list(preparation.notes)
-    placement = prepared.placement
+    manifest, notes = preparation.manifest, list(preparation.notes)
+    placement = manifest.placement
 
     speed = Speed(placement.device, placement.threads)
     arms = {}
     for name, coverage in preparation.coverages.items():
-        fits = name not in prepared.left_out
-        arms[name] = arm = _memory(prepared, coverage, fits)
-        works = [prepared.workload(point) for point in coverage.points]
-        arm["trials"], arm["confirm_trials"] = coverage.budget * fits, prepared.sweep.search.seeds * fits
+        fits = name not in manifest.left_out
+        arms[name] = arm = _memory(manifest, coverage, fits)
+        works = [manifest.workload(point) for point in coverage.points]
+        arm["trials"], arm["confirm_trials"] = coverage.budget * fits, manifest.sweep.search.seeds * fits
         arm["flops_per_trial"] = sum(map(_flops, works)) / len(works)
         arm["seconds_per_trial"] = arm["seconds"] = None
         if fits and not absent:
@@ -52,7 +52,7 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
     seconds = None if absent else sum(arm["seconds"] or 0 for arm in arms.values()) / placement.at_once
     return {
         "format": FORMAT,
-        "name": prepared.sweep.name,
+        "name": manifest.sweep.name,
         "placement": placement.model_dump(),
         "max_memory_mb": resources.max_memory_mb,
         "arms": arms,
@@ -61,10 +61,10 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
     }
 
 
-def _memory(prepared: Prepared, coverage: Coverage, fits: bool) -> dict[str, Any]:
+def _memory(manifest: SweepManifest, coverage: Coverage, fits: bool) -> dict[str, Any]:
     """Of the arm's largest trial or, if none fits, of its smallest."""
-    point = (max if fits else min)(coverage.points, key=lambda point: prepared.footprint(point).total)
-    parts, work = prepared.footprint(point), prepared.workload(point)
+    point = (max if fits else min)(coverage.points, key=lambda point: manifest.footprint(point).total)
+    parts, work = manifest.footprint(point), manifest.workload(point)
     return {
         "fits": fits,
         "predicted_memory_mb": parts.total,

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from sweeps.config.overrides import Overrides, displaced_by
 from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
-from sweeps.driver.launch import conduct_and_follow, waiting_conductor
+from sweeps.driver.launch import drive_and_follow, waiting_driver
 from sweeps.driver.start import Start
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import default_folder, earlier_sweep, refuse_changes, settle
 from sweeps.folder.results import Results, load_results
 from sweeps.folder.storage import LOG, Storage, open_storage
@@ -43,27 +43,27 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
     earlier = earlier_sweep(storage)
     uri, notes = _tracking(file, storage)
     with ExitStack() as stack:
-        conductor = stack.enter_context(waiting_conductor(on_cluster=in_job()))
+        driver = stack.enter_context(waiting_driver(on_cluster=in_job()))
         with surveyed() if in_job() else nullcontext() as cluster:
             with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
                 preparation = prepare(file, earlier, cluster=cluster)
                 if earlier:
-                    refuse_changes(earlier, preparation.prepared, storage)
+                    refuse_changes(earlier, preparation.manifest, storage)
                 if uri and file.sweep.tracking.uri:
                     check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
             stack.enter_context(storage.claimed())
             if cluster is not None and not _has_finished(earlier, file, storage):
-                placement = preparation.prepared.placement
+                placement = preparation.manifest.placement
                 found = check_from_workers(placement, storage, uri, deadline, terminal.line)
                 notes += found.notes
-                if not earlier and found.precision != preparation.prepared.native_precision:
+                if not earlier and found.precision != preparation.manifest.native_precision:
                     preparation = prepare(file, cluster=cluster, precision=found.precision)
         preparation.notes.extend([*_shadowed_overrides(file), *notes])
-        prepared = preparation.prepared
+        manifest = preparation.manifest
         if now := earlier_sweep(storage):  # another start may have come between the check and the claim
-            refuse_changes(now, prepared, storage)
-            prepared = prepared.model_copy(update={"id": now.id, "native_precision": now.native_precision})
-        prepared = settle(prepared, storage)
+            refuse_changes(now, manifest, storage)
+            manifest = manifest.model_copy(update={"id": now.id, "native_precision": now.native_precision})
+        manifest = settle(manifest, storage)
         follow_move(storage.folder)
         show_start(terminal, preparation, storage, resumed=now is not None)
         start = Start(
@@ -73,14 +73,14 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
             tracking_uri=uri,
             deadline=deadline,
         )
-        with following(terminal, prepared, storage.folder) as show:
-            conduct_and_follow(conductor, start, storage.folder, show)
+        with following(terminal, manifest, storage.folder) as show:
+            drive_and_follow(driver, start, storage.folder, show)
         results = load_results(storage.folder)
         show_summary(terminal, results, storage)
     return results
 
 
-def _has_finished(earlier: Prepared | None, file: SweepFile, storage: Storage) -> bool:
+def _has_finished(earlier: SweepManifest | None, file: SweepFile, storage: Storage) -> bool:
     """Then no worker is needed, and asking for one could start a machine."""
     if not earlier or not (storage.folder / "results.json").exists():
         return False

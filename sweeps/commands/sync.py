@@ -17,7 +17,7 @@ def sync(folder: str | Path, to: str | None = None) -> str:
     By default it is the store that the sweep last tracked to. Nothing is ever added twice.
     """
     storage = open_storage(folder)
-    prepared = storage.prepared()
+    manifest = storage.manifest()
     with storage.claimed():
         results = load_results(storage.folder)
         given = to or results.tracking_uri
@@ -30,7 +30,7 @@ def sync(folder: str | Path, to: str | None = None) -> str:
         if results.status == "running":  # its driver is gone, since we hold the claim
             results.status = "stopped"
         try:
-            mirror = Mirror(uri, prepared, storage)
+            mirror = Mirror(uri, manifest, storage)
             mirror.update(results)
         except Exception as error:  # each kind of store has errors of its own
             raise SweepError(f"{without_secrets(uri)} was not filled: {describe_failure(error)}.") from error

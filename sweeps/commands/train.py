@@ -11,9 +11,9 @@ from sweeps.config.overrides import Overrides, as_strings, displaced_by
 from sweeps.config.sweep import from_json
 from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.driver.jobs import point_of
-from sweeps.folder.manifest import Prepared, load_prepared
+from sweeps.folder.manifest import SweepManifest, load_manifest
 from sweeps.folder.opening import default_folder, earlier_sweep, settle
-from sweeps.folder.recorder import Ledger
+from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Results, Trial, load_results
 from sweeps.folder.storage import LOG, Storage, open_storage
 from sweeps.preflight.preparation import prepare
@@ -71,13 +71,13 @@ def train_in(
                 raise InputError(
                     f"{sweep} is a sweep's folder, which takes --trial. --arm goes with a sweep file."
                 )
-            prepared, wanted = _repeat(open_storage(sweep).to_read(), trial, as_strings(overrides))
+            manifest, wanted = _repeat(open_storage(sweep).to_read(), trial, as_strings(overrides))
             notes: list[str] = []
         elif trial:
             raise InputError(f"--trial goes with a sweep's folder, and {sweep} is not one. Use --arm.")
         else:
-            prepared, wanted, notes = _first_of_arm(read_sweep(sweep, overrides), arm)
-    name = f"{prepared.sweep.name}-{wanted.id if trial else wanted.arm}"
+            manifest, wanted, notes = _first_of_arm(read_sweep(sweep, overrides), arm)
+    name = f"{manifest.sweep.name}-{wanted.id if trial else wanted.arm}"
     folder = Path(out).expanduser() if out else _own_folder(name, resuming=resume is True or _is_step(resume))
     earlier = earlier_sweep(Storage(folder))
     if earlier and (earlier.command != "train" or resume is False):
@@ -87,10 +87,10 @@ def train_in(
     for note in notes:
         terminal.note(note)
     with Storage(folder).claimed():
-        return _train(terminal, prepared, wanted, folder, checkpoint)
+        return _train(terminal, manifest, wanted, folder, checkpoint)
 
 
-def _first_of_arm(file: SweepFile, arm: str | None) -> tuple[Prepared, Trial, list[str]]:
+def _first_of_arm(file: SweepFile, arm: str | None) -> tuple[SweepManifest, Trial, list[str]]:
     arms = file.sweep.arms
     if arm is None and len(arms) > 1:
         raise InputError(f"Say which arm to train with --arm. Choose from: {', '.join(arms)}.")
@@ -103,9 +103,9 @@ def _first_of_arm(file: SweepFile, arm: str | None) -> tuple[Prepared, Trial, li
         alone = resources.model_copy(update={"workers": 1})
         file = replace(file, sweep=file.sweep.model_copy(update={"resources": alone}))
     preparation = prepare(file)
-    if reason := preparation.prepared.left_out.get(arm):
+    if reason := preparation.manifest.left_out.get(arm):
         raise InputError(reason)
-    prepared, coverage = preparation.prepared, preparation.coverages[arm]
+    manifest, coverage = preparation.manifest, preparation.coverages[arm]
     # What was typed for this very run counts for more than the arm's range or its baseline.
     typed = {
         name: from_json(value)
@@ -114,8 +114,8 @@ def _first_of_arm(file: SweepFile, arm: str | None) -> tuple[Prepared, Trial, li
         if name != "baseline" and file.document.origins.get((*at, name)) == "command line"
     }
     if typed.get("precision") == "auto":
-        typed["precision"] = prepared.native_precision
-    in_baseline = prepared.sweep.baseline(arm) or ()
+        typed["precision"] = manifest.native_precision
+    in_baseline = manifest.sweep.baseline(arm) or ()
     space = coverage.space.with_values(
         {name: value for name, value in (coverage.baseline or {}).items() if name in in_baseline}
         | {name: Settings.model_fields[name].default for name in displaced_by(typed)}
@@ -126,16 +126,16 @@ def _first_of_arm(file: SweepFile, arm: str | None) -> tuple[Prepared, Trial, li
         if any(point.get(name) != coverage.workable[0].get(name) for name in typed):
             raise InputError(f"These settings cannot be trained: {reason}.")
         point = coverage.workable[0]
-    placement = place(prepared.sweep.resources, Machine.here(), 1, 1)
-    prepared = _holding_only(prepared.model_copy(update={"placement": placement}), arm, point)
-    return prepared, Trial(id=f"{arm}-01", arm=arm, settings=point), notes + preparation.notes
+    placement = place(manifest.sweep.resources, Machine.here(), 1, 1)
+    manifest = _holding_only(manifest.model_copy(update={"placement": placement}), arm, point)
+    return manifest, Trial(id=f"{arm}-01", arm=arm, settings=point), notes + preparation.notes
 
 
-def _repeat(storage: Storage, trial_id: str | None, overrides: list[str]) -> tuple[Prepared, Trial]:
+def _repeat(storage: Storage, trial_id: str | None, overrides: list[str]) -> tuple[SweepManifest, Trial]:
     folder = storage.folder
     for needed in ("tokens", "models"):
         storage.fetch(needed)
-    stored, results = load_prepared(folder), load_results(folder)
+    stored, results = load_manifest(folder), load_results(folder)
     if not (trial_id := trial_id or results.best):
         raise InputError(f"No trial in {storage} has finished. Name one with --trial.")
     original = results.trial(trial_id)
@@ -166,20 +166,20 @@ def _repeat(storage: Storage, trial_id: str | None, overrides: list[str]) -> tup
         "data_dirs": {name: (folder / tokens).absolute() for name, tokens in stored.data_dirs.items()},
         "placement": place(changed.resources, Machine.here(), 1, 1),
     }
-    prepared = one.model_copy(update=update)
+    manifest = one.model_copy(update=update)
     try:
-        space = prepared.coverage(original.arm).space
+        space = manifest.coverage(original.arm).space
     except ValueError as error:
         raise InputError(f"These settings cannot be trained: {error}.") from error
     point = space.point(space.known_good)
-    job = prepared.job(point, folder, original.folder)
+    job = manifest.job(point, folder, original.folder)
     data = open_data(job.task, job.data_dir)
     data.training(job.settings.max_length, job.settings.loss_on)
     for metric in job.metrics:
         check_metric(metric, data.questions("eval"), job.import_from)
     if job.source and "targets" in point:
         target_names(empty_model(job.source), job.settings.targets)
-    return prepared, Trial(id=original.id, arm=original.arm, settings=point)
+    return manifest, Trial(id=original.id, arm=original.arm, settings=point)
 
 
 def _within_arm(override: str, arm: str) -> str:
@@ -193,10 +193,10 @@ def _within_arm(override: str, arm: str) -> str:
     return f"arms.{arm}.{override.removeprefix('train.')}"
 
 
-def _holding_only(prepared: Prepared, arm: str, point: Point) -> Prepared:
-    search = prepared.sweep.search.model_copy(update=_ONE_TRIAL)
-    sweep = prepared.sweep.model_copy(update={"train": {}, "arms": {arm: point}, "search": search})
-    return prepared.model_copy(update={"id": uuid.uuid4().hex, "command": "train", "sweep": sweep})
+def _holding_only(manifest: SweepManifest, arm: str, point: Point) -> SweepManifest:
+    search = manifest.sweep.search.model_copy(update=_ONE_TRIAL)
+    sweep = manifest.sweep.model_copy(update={"train": {}, "arms": {arm: point}, "search": search})
+    return manifest.model_copy(update={"id": uuid.uuid4().hex, "command": "train", "sweep": sweep})
 
 
 def _is_step(resume: Resume) -> bool:
@@ -232,33 +232,33 @@ def _checkpoint(resume: Resume, trial_folder: Path) -> Path | None:
     return path
 
 
-def _same_settings(earlier: Prepared, now: Prepared, arm: str) -> bool:
+def _same_settings(earlier: SweepManifest, now: SweepManifest, arm: str) -> bool:
     return arm in earlier.sweep.arms and earlier.sweep.space(arm) == now.sweep.space(arm)
 
 
 def _train(
-    terminal: Terminal, prepared: Prepared, trial: Trial, folder: Path, checkpoint: Path | None
+    terminal: Terminal, manifest: SweepManifest, trial: Trial, folder: Path, checkpoint: Path | None
 ) -> Results:
     from trainables.training.loop import run_trial
 
-    job = prepared.job(point_of(trial), folder.absolute(), trial.folder)
+    job = manifest.job(point_of(trial), folder.absolute(), trial.folder)
     with closing(run_trial(job.model_copy(update={"resume_from": checkpoint}))) as records:
         # A checkpoint that does not fit is refused here, before anything in the folder has changed.
         first = next(records)
         # MLflow's parameters cannot change, so a run that goes on with other settings is a new one there.
-        if (earlier := earlier_sweep(Storage(folder))) and _same_settings(earlier, prepared, trial.arm):
-            prepared = prepared.model_copy(update={"id": earlier.id})
-        prepared = settle(prepared, Storage(folder))
-        ledger = Ledger(prepared, Storage(folder), {trial.arm: prepared.coverage(trial.arm)})
-        ledger.results.trials.clear()
-        ledger.reopen()
-        ledger.add(trial)
+        if (earlier := earlier_sweep(Storage(folder))) and _same_settings(earlier, manifest, trial.arm):
+            manifest = manifest.model_copy(update={"id": earlier.id})
+        manifest = settle(manifest, Storage(folder))
+        recorder = Recorder(manifest, Storage(folder), {trial.arm: manifest.coverage(trial.arm)})
+        recorder.results.trials.clear()
+        recorder.reopen()
+        recorder.add(trial)
         with (folder / LOG).open("a", encoding="utf-8") as file:
-            log = TrainingLog(terminal, file, trial, folder, prepared.placement)
+            log = TrainingLog(terminal, file, trial, folder, manifest.placement)
             try:
                 for record in chain([first], records):
-                    ledger.take(trial, record)
+                    recorder.take(trial, record)
                     log.show(record)
             finally:
-                ledger.close("stopped" if trial.status == "running" else None)
-    return ledger.results
+                recorder.close("stopped" if trial.status == "running" else None)
+    return recorder.results

@@ -11,7 +11,7 @@ from search_spaces.space import Space
 from sweeps.config.overrides import displaced_by
 from trainables.data.spec import DataSpec
 from trainables.fields import Checked, Count, NoneByName, Seed, Whole
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
 from trainables.training.job import LOSS_METRICS, Objective, Task
 
@@ -116,7 +116,7 @@ class Sweep(Checked):
     data: DataSpec
     train: dict[str, Any] = Field(default_factory=dict)
     arms: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
-    metrics: Annotated[tuple[Metric, ...], BeforeValidator(_task_metrics)] = ()
+    metrics: Annotated[tuple[MetricSpec, ...], BeforeValidator(_task_metrics)] = ()
     max_new_tokens: Count | None = None
     search: Search = Search()
     resources: Resources = Resources()

@@ -32,7 +32,7 @@ def _ask(address: str, command: list[str]) -> str:
 
 def main() -> None:
     address, *arguments = sys.argv[1:]
-    # Any flags for Python are the conductor's own, which the server has too.
+    # Any flags for Python are the driver's own, which the server has too.
     answer = _ask(address, list(dropwhile(lambda word: word.startswith("-"), arguments)))
     if answer != FORKED:
         environment = os.environ | {"SWEEPWRIGHT_NOT_FORKED": answer}

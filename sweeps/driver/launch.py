@@ -1,4 +1,4 @@
-"""Starting the conductor, and following its results until it ends."""
+"""Starting the driver, and following its results until it ends."""
 
 import contextlib
 import os
@@ -21,8 +21,8 @@ _CPU_SHARE = 0.01  # what following may take from the trials as the results grow
 
 
 @contextlib.contextmanager
-def waiting_conductor(*, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
-    """It touches nothing, and starts no Ray, before `conduct_and_follow`."""
+def waiting_driver(*, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
+    """It touches nothing, and starts no Ray, before `drive_and_follow`."""
     with (
         scratch_folder() as scratch,
         subprocess.Popen(
@@ -33,43 +33,43 @@ def waiting_conductor(*, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C reaches us alone, and we pass it on in order
-        ) as conductor,
+        ) as driver,
     ):
         try:
-            yield conductor
+            yield driver
         finally:
-            _kill_group(conductor)
+            _kill_group(driver)
 
 
-def conduct_and_follow(
-    conductor: subprocess.Popen[bytes], start: Start, folder: Path, show: Callable[[Results], None]
+def drive_and_follow(
+    driver: subprocess.Popen[bytes], start: Start, folder: Path, show: Callable[[Results], None]
 ) -> None:
-    assert conductor.stdin is not None
+    assert driver.stdin is not None
     start.log.touch()
     try:
-        with _stopping_on_signals(conductor) as stopped:
+        with _stopping_on_signals(driver) as stopped:
             with contextlib.suppress(BrokenPipeError):  # its status tells, below
-                conductor.stdin.write(start.model_dump_json().encode() + b"\n")
-            _follow(conductor, folder, show)
+                driver.stdin.write(start.model_dump_json().encode() + b"\n")
+            _follow(driver, folder, show)
     finally:
-        _ask_to_stop(conductor)
-        conductor.wait()
-    if conductor.returncode and stopped.is_set():
+        _ask_to_stop(driver)
+        driver.wait()
+    if driver.returncode and stopped.is_set():
         raise KeyboardInterrupt
-    if conductor.returncode == DISK_FULL:
+    if driver.returncode == DISK_FULL:
         raise SweepError(
             f"The disk that holds {folder} is full. What was saved is intact: "
             "make room, and the same command resumes the sweep."
         )
-    if conductor.returncode:
+    if driver.returncode:
         last = without_secrets(start.log.read_text(errors="replace").strip().rpartition("\n")[2])
         raise SweepError(
-            f"The sweep's process ended with status {conductor.returncode}: {last}\n"
+            f"The sweep's process ended with status {driver.returncode}: {last}\n"
             f"See {start.log}. The same command resumes the sweep."
         )
 
 
-def _follow(conductor: subprocess.Popen[bytes], folder: Path, show: Callable[[Results], None]) -> None:
+def _follow(driver: subprocess.Popen[bytes], folder: Path, show: Callable[[Results], None]) -> None:
     def version() -> int | None:
         path = folder / "results.json"
         return path.stat().st_mtime_ns if path.exists() else None
@@ -77,32 +77,32 @@ def _follow(conductor: subprocess.Popen[bytes], folder: Path, show: Callable[[Re
     seen, pause = version(), _POLL_SECONDS
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            conductor.wait(pause)
+            driver.wait(pause)
         if (now := version()) != seen:
             seen, since = now, time.thread_time()
             show(load_results(folder))
             pause = min(max(_POLL_SECONDS, (time.thread_time() - since) / _CPU_SHARE), _LONGEST_PAUSE)
-        if conductor.returncode is not None:
+        if driver.returncode is not None:
             return
 
 
-def _ask_to_stop(conductor: subprocess.Popen[bytes]) -> None:
-    assert conductor.stdin is not None
-    conductor.stdin.close()
+def _ask_to_stop(driver: subprocess.Popen[bytes]) -> None:
+    assert driver.stdin is not None
+    driver.stdin.close()
 
 
-def _kill_group(conductor: subprocess.Popen[bytes]) -> None:
+def _kill_group(driver: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(conductor.pid, signal.SIGKILL)
+        os.killpg(driver.pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager
-def _stopping_on_signals(conductor: subprocess.Popen[bytes]) -> Iterator[threading.Event]:
+def _stopping_on_signals(driver: subprocess.Popen[bytes]) -> Iterator[threading.Event]:
     """The first signal asks; the second insists."""
     stopped = threading.Event()
 
     def stop(*_: object) -> None:
-        (_kill_group if stopped.is_set() else _ask_to_stop)(conductor)
+        (_kill_group if stopped.is_set() else _ask_to_stop)(driver)
         stopped.set()
 
     handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

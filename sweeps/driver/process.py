@@ -52,9 +52,9 @@ def _run(start: Start, scratch: Path, stop: threading.Event) -> None:
         stop.set()
 
     threading.Thread(target=watch_input, args=(os.dup(0),), daemon=True).start()
-    from sweeps.commands.drive import conduct
+    from sweeps.commands.drive import drive
 
-    conduct(start, scratch, stop)
+    drive(start, scratch, stop)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What passes between the user's process and the conductor, besides the files of the sweep."""
+"""What passes between the user's process and the driver, besides the files of the sweep."""
 
 import errno
 from pathlib import Path

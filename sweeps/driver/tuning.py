@@ -1,4 +1,4 @@
-"""Ray Tune runs the dealer's trials. Tune's own snapshots are never restored: the results are the state."""
+"""Ray Tune runs the scheduler's trials. Tune's snapshots are never restored: the results are the state."""
 
 import os
 from collections.abc import Callable
@@ -11,31 +11,31 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from sweeps.resources.placement import Placement
-from sweeps.scheduling.scheduler import Dealer
+from sweeps.scheduling.scheduler import Scheduler
 from trainables.runners.train import TrainRunner
 from trainables.runners.warm import WarmRunner
 from trainables.runners.worker import death_record
 from trainables.training.job import Record
 
 
-class _DealtSearch(Searcher):  # type: ignore[misc]
+class _Searcher(Searcher):  # type: ignore[misc]
     """One searcher in front of the arms' Optuna studies.
 
     Tune's OptunaSearch has one study, and tells it that a pruned trial completed.
     """
 
-    def __init__(self, dealer: Dealer) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self._dealer = dealer
+        self._scheduler = scheduler
 
     def suggest(self, trial_id: str) -> Any:
-        if dealt := self._dealer.deal():
+        if dealt := self._scheduler.deal():
             return {"key": dealt[0], "job": dealt[1].model_dump_json()}
         # Told to wait while no trial runs, Tune would ask again for ten minutes, deaf to its stopper.
-        return Searcher.FINISHED if self._dealer.is_done or self._dealer.must_halt else None
+        return Searcher.FINISHED if self._scheduler.is_done or self._scheduler.must_halt else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The dealer has heard already, from the scheduler or the callback."""
+        """The scheduler has heard already, from the scheduler or the callback."""
 
     def get_state(self) -> dict[str, Any]:
         return {}
@@ -44,26 +44,26 @@ class _DealtSearch(Searcher):  # type: ignore[misc]
         Path(checkpoint_path).touch()
 
 
-class _DealtPruning(FIFOScheduler):  # type: ignore[misc]
-    def __init__(self, dealer: Dealer) -> None:
+class _Pruner(FIFOScheduler):  # type: ignore[misc]
+    def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
-        self._dealer = dealer
+        self._scheduler = scheduler
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
         if result["record"] is None:  # the train runner, while it waits
             return self.CONTINUE
-        goes_on = self._dealer.take(trial.config["key"], Record.model_validate_json(result["record"]))
+        goes_on = self._scheduler.take(trial.config["key"], Record.model_validate_json(result["record"]))
         return self.CONTINUE if goes_on else self.STOP
 
 
 class _LostWorkers(tune.Callback):  # type: ignore[misc]
-    def __init__(self, dealer: Dealer) -> None:
-        self._dealer = dealer
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         # `trial.get_error` looks in Tune's storage, where this file has not arrived yet.
         told = Path(trial.error_file).read_text(errors="replace").partition("\n")[2]
-        self._dealer.take(trial.config["key"], death_record(RuntimeError(told)))
+        self._scheduler.take(trial.config["key"], death_record(RuntimeError(told)))
 
 
 class _OnRequest(tune.Stopper):  # type: ignore[misc]
@@ -78,7 +78,7 @@ class _OnRequest(tune.Stopper):  # type: ignore[misc]
 
 
 def run_on_tune(
-    dealer: Dealer, placement: Placement, scratch: Path, stop_requested: Callable[[], bool]
+    scheduler: Scheduler, placement: Placement, scratch: Path, stop_requested: Callable[[], bool]
 ) -> None:
     worker = {"CPU": float(placement.threads)} | ({"GPU": placement.gpus} if placement.gpus else {})
     warm = placement.runner == "warm"
@@ -94,9 +94,9 @@ def run_on_tune(
         config={"worker_resources": worker, "workers": placement.workers, "on_cluster": placement.on_cluster},
         resources_per_trial=tune.PlacementGroupFactory([worker if warm else beside_driver]),
         num_samples=-1,
-        search_alg=ConcurrencyLimiter(_DealtSearch(dealer), placement.at_once),
-        scheduler=_DealtPruning(dealer),
-        callbacks=[_LostWorkers(dealer)],
+        search_alg=ConcurrencyLimiter(_Searcher(scheduler), placement.at_once),
+        scheduler=_Pruner(scheduler),
+        callbacks=[_LostWorkers(scheduler)],
         stop=_OnRequest(),
         reuse_actors=True,
         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),

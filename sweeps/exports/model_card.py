@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
@@ -31,9 +31,9 @@ class LossCheck(BaseModel):
         )
 
 
-def model_card(prepared: Prepared, results: Results, trial: Trial, format: str, check: LossCheck) -> str:
-    sweep, settings = prepared.sweep, Settings(**trial.settings)
-    base = prepared.models.get(settings.model or "")
+def model_card(manifest: SweepManifest, results: Results, trial: Trial, format: str, check: LossCheck) -> str:
+    sweep, settings = manifest.sweep, Settings(**trial.settings)
+    base = manifest.models.get(settings.model or "")
     header: dict[str, Any] = {
         "library_name": "peft" if format == "adapter" else "transformers",
         "pipeline_tag": "text-generation",

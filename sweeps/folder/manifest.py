@@ -15,7 +15,7 @@ from sweeps.folder.stored import load_stored
 from sweeps.preflight.fitting import Limit
 from sweeps.resources.placement import Placement
 from trainables.estimates.footprint import Footprint, footprint
-from trainables.estimates.model_shape import Anatomy, RowSizes
+from trainables.estimates.model_shape import ModelShape, RowSizes
 from trainables.estimates.workload import Workload
 from trainables.fields import Checked
 from trainables.models.source import ModelSource
@@ -28,7 +28,7 @@ FORMAT = 1
 FROM_SCRATCH = ""  # stands for the model's name in pretraining
 
 
-class Prepared(Checked):
+class SweepManifest(Checked):
     format: int = FORMAT
     id: str
     command: Literal["run", "train"] = "run"
@@ -42,7 +42,7 @@ class Prepared(Checked):
     has_test: bool
     native_precision: Precision
     placement: Placement
-    anatomies: dict[str, Anatomy] = Field(default_factory=dict)  # by model
+    anatomies: dict[str, ModelShape] = Field(default_factory=dict)  # by model
     row_sizes: dict[str, RowSizes] = Field(default_factory=dict)  # by model, once tokenized
     left_out: dict[str, str] = Field(default_factory=dict)  # by arm: why it does not fit max_memory
 
@@ -80,7 +80,7 @@ class Prepared(Checked):
         settings, model = Settings(**point), point.get("model") or FROM_SCRATCH
         sizes = self.row_sizes[model]
         return Workload(
-            settings, self.anatomies.get(model) or Anatomy.from_scratch(settings, sizes.vocabulary), sizes
+            settings, self.anatomies.get(model) or ModelShape.from_scratch(settings, sizes.vocabulary), sizes
         )
 
     def footprint(self, point: Point) -> Footprint:
@@ -129,5 +129,5 @@ def _without_auto(entry: Any, auto: Precision) -> Any:
     return auto if entry == "auto" else entry
 
 
-def load_prepared(folder: Path) -> Prepared:
-    return load_stored(Prepared, folder / "sweep.json", FORMAT)
+def load_manifest(folder: Path) -> SweepManifest:
+    return load_stored(SweepManifest, folder / "sweep.json", FORMAT)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.config.sweep import Resources
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.storage import LOG, Storage
 from sweeps.resources.ray_job import refuse_within_upload
 from trainables.errors import InputError
@@ -29,7 +29,7 @@ def default_folder(name: str) -> Path:
     return Path("runs") / (re.sub(r"[^\w.+-]+", "-", name).strip(".-") or "sweep")
 
 
-def earlier_sweep(storage: Storage) -> Prepared | None:
+def earlier_sweep(storage: Storage) -> SweepManifest | None:
     """What was started there before. Refuses a place where a new sweep would overwrite files, or be lost."""
     if not storage.uri:
         remedy = "Give --out a folder that all nodes share, or s3://BUCKET/FOLDER."
@@ -38,7 +38,7 @@ def earlier_sweep(storage: Storage) -> Prepared | None:
         raise InputError(f"--out {storage} is a file. Give a folder.")
     try:
         if storage.has("sweep.json"):
-            return storage.prepared()
+            return storage.manifest()
         taken = next(filter(storage.has, _OWN_NAMES), None)
     except RemoteError as error:
         raise InputError(f"--out {error}") from None
@@ -47,7 +47,7 @@ def earlier_sweep(storage: Storage) -> Prepared | None:
     return None
 
 
-def refuse_changes(earlier: Prepared, now: Prepared, folder: Storage) -> None:
+def refuse_changes(earlier: SweepManifest, now: SweepManifest, folder: Storage) -> None:
     if earlier.command != now.command:
         raise InputError(
             f"{folder} was made by sweepwright {earlier.command}. Choose another folder with --out."
@@ -83,17 +83,17 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def settle(prepared: Prepared, storage: Storage) -> Prepared:
+def settle(manifest: SweepManifest, storage: Storage) -> SweepManifest:
     """Save the sweep with its tokens, so that it does not depend on the cache, or on this machine."""
     folder = storage.folder
-    inside = {model: Path("tokens") / tokens.name for model, tokens in prepared.data_dirs.items()}
-    settled = prepared.model_copy(update={"data_dirs": inside})
+    inside = {model: Path("tokens") / tokens.name for model, tokens in manifest.data_dirs.items()}
+    settled = manifest.model_copy(update={"data_dirs": inside})
     settled.save(folder)
     storage.store("sweep.json")
-    copies = {inside[model].as_posix(): tokens for model, tokens in prepared.data_dirs.items()}
-    if prepared.placement.on_cluster:
+    copies = {inside[model].as_posix(): tokens for model, tokens in manifest.data_dirs.items()}
+    if manifest.placement.on_cluster:
         copies |= {
-            name: s.path for model, s in prepared.models.items() if (name := prepared.model_copy_dir(model))
+            name: s.path for model, s in manifest.models.items() if (name := manifest.model_copy_dir(model))
         }
     for name, original in copies.items():
         if not (folder / name).exists():

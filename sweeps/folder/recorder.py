@@ -5,7 +5,7 @@ import time
 from importlib import metadata
 
 from search_spaces.coverage import Coverage
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Arm, Results, SweepStatus, Trial, TrialStatus, load_results
 from sweeps.folder.storage import Storage
 from sweeps.scheduling.halting import has_failed
@@ -39,18 +39,18 @@ def library_versions() -> dict[str, str]:
     return versions
 
 
-class Ledger:
-    def __init__(self, prepared: Prepared, storage: Storage, coverages: dict[str, Coverage]) -> None:
-        self.prepared, self.storage, self.coverages = prepared, storage, coverages
+class Recorder:
+    def __init__(self, manifest: SweepManifest, storage: Storage, coverages: dict[str, Coverage]) -> None:
+        self.manifest, self.storage, self.coverages = manifest, storage, coverages
         self.folder = folder = storage.folder
         if (folder / "results.json").exists():
             self.results = load_results(folder)
         else:
             self.results = Results(
-                name=prepared.sweep.name,
-                objectives=prepared.sweep.objectives(),
+                name=manifest.sweep.name,
+                objectives=manifest.sweep.objectives(),
                 arms={},
-                data_fingerprint=prepared.data_fingerprint,
+                data_fingerprint=manifest.data_fingerprint,
                 versions=library_versions(),
                 started_at=time.time(),
             )
@@ -71,15 +71,15 @@ class Ledger:
     def add(self, trial: Trial) -> None:
         trial.started_at = time.time()
         self.results.trials.append(trial)
-        if self.prepared.command == "run":
+        if self.manifest.command == "run":
             self.storage.remove(trial.folder)  # of a trial with this id that was killed before it was saved
         self.begin(trial)
 
     def begin(self, trial: Trial) -> None:
         """For a trial's first try, and for each that follows."""
         self._heard_from.discard(trial.id)
-        if self.prepared.row_sizes:
-            trial.metrics["predicted_memory_mb"] = self.prepared.footprint(
+        if self.manifest.row_sizes:
+            trial.metrics["predicted_memory_mb"] = self.manifest.footprint(
                 trial.settings | trial.adjusted
             ).total
         # MLflow follows the working copy, and must not hear of a trial that S3 would forget in a kill.
@@ -99,8 +99,8 @@ class Ledger:
             trial.steps, trial.total_steps = record.step, record.total_steps
         trial.metrics |= record.metrics
         trial.hardware |= record.hardware | {
-            "runner": self.prepared.placement.runner if self.prepared.command == "run" else "none",
-            "shared_device": str(self.prepared.placement.shares_device).lower(),
+            "runner": self.manifest.placement.runner if self.manifest.command == "run" else "none",
+            "shared_device": str(self.manifest.placement.shares_device).lower(),
         }
         if record.rung is not None:
             trial.rungs[record.rung] = record.metrics[self.results.objectives[0].metric]
@@ -122,7 +122,7 @@ class Ledger:
         trial.status, trial.error, trial.ended_at = status, error, time.time()
         if status not in ("finished", "pruned"):
             # An earlier evaluation describes weights that no longer exist.
-            scores = {*LOSS_METRICS, *(metric.name for metric in self.prepared.sweep.metrics)}
+            scores = {*LOSS_METRICS, *(metric.name for metric in self.manifest.sweep.metrics)}
             trial.metrics = {name: value for name, value in trial.metrics.items() if name not in scores}
         self._review(trial.arm)
         leader = self.leader(
@@ -131,7 +131,7 @@ class Ledger:
         self.results.best = leader.id if leader else None
         surplus = self._surplus_models(trial.arm)
         # After a full disk or a lost worker, `train --resume PATH` can still go on from a checkpoint.
-        if self.prepared.command == "run" and not has_failed(trial):
+        if self.manifest.command == "run" and not has_failed(trial):
             surplus.append(f"{trial.folder}/checkpoints")
         self.save()
         # Only now, so that the results never name weights that are gone.
@@ -146,13 +146,13 @@ class Ledger:
         finalist = self.leader(search)
         searched = coverage.searched(finalist.settings if finalist else None)
         self.results.arms[arm] = Arm(
-            budget=max(coverage.budget if self.prepared.command == "run" else 1, len(search)),
-            searched={name: d.as_written() for name, d in searched.items() if self.prepared.command == "run"},
+            budget=max(coverage.budget if self.manifest.command == "run" else 1, len(search)),
+            searched={name: d.as_written() for name, d in searched.items() if self.manifest.command == "run"},
             finalist=finalist.id if finalist else None,
         )
 
     def _surplus_models(self, arm: str) -> list[str]:
-        if self.prepared.sweep.search.keep_models == "all":
+        if self.manifest.sweep.search.keep_models == "all":
             return []
         kept = [self.leader(self.trials(arm, stage)) for stage in ("search", "confirm")]
         surplus = []
@@ -171,7 +171,7 @@ class Ledger:
         any_finished = any(trial.status == "finished" for trial in results.trials)
         results.status = status or ("finished" if any_finished else "failed")
         results.ended_at = results.ended_at or time.time()
-        conclude(results, self.folder, self.prepared.sweep.search.min_difference)
+        conclude(results, self.folder, self.manifest.sweep.search.min_difference)
         self.save()
 
     def save_if_due(self) -> None:

@@ -14,7 +14,7 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from sweeps.folder.lease import CLAIMS, Lease
-from sweeps.folder.manifest import Prepared, load_prepared
+from sweeps.folder.manifest import SweepManifest, load_manifest
 from trainables.errors import InputError
 from trainables.storage.files import cache_root
 from trainables.storage.remote import Remote, RemoteError, is_uri
@@ -68,8 +68,8 @@ class Storage:
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
-    def prepared(self) -> Prepared:
-        return load_prepared(self.folder)
+    def manifest(self) -> SweepManifest:
+        return load_manifest(self.folder)
 
     def to_read(self) -> "Storage":
         """A storage whose folder has all but the large files, for a process that holds no claim."""
@@ -156,15 +156,15 @@ class RemoteStorage(Storage):
     def has(self, name: str) -> bool:
         return self._remote.has(name)
 
-    def prepared(self) -> Prepared:
+    def manifest(self) -> SweepManifest:
         if (content := self._remote.read("sweep.json")) is None:
             raise InputError(f"{self} is not a sweep's folder: it has no sweep.json.")
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "sweep.json").write_bytes(content)
-            return load_prepared(Path(scratch))
+            return load_manifest(Path(scratch))
 
     def to_read(self) -> Storage:
-        copy = RemoteStorage(self._remote, uuid.uuid5(uuid.NAMESPACE_OID, self.prepared().id).hex)
+        copy = RemoteStorage(self._remote, uuid.uuid5(uuid.NAMESPACE_OID, self.manifest().id).hex)
         copy._fetch_small_files()
         return copy
 

@@ -10,12 +10,12 @@ from typing import Any
 from search_spaces.coverage import Coverage, SpaceError
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
-from sweeps.folder.manifest import FROM_SCRATCH, Prepared
+from sweeps.folder.manifest import FROM_SCRATCH, SweepManifest
 from sweeps.preflight.fitting import room_for
 from sweeps.resources.placement import Machine, Node, place, place_on_cluster
 from trainables.data.examples import TrialData
 from trainables.errors import InputError
-from trainables.estimates.model_shape import Anatomy, RowSizes
+from trainables.estimates.model_shape import ModelShape, RowSizes
 from trainables.methods.method import METHODS
 from trainables.models.files import empty_model, find_model, model_fingerprint
 from trainables.models.source import ModelSource
@@ -25,12 +25,12 @@ from trainables.training.job import open_data
 
 @dataclass(frozen=True)
 class Preparation:
-    prepared: Prepared
+    manifest: SweepManifest
     coverages: dict[str, Coverage]
     notes: list[str]
 
 
-def find_models(file: SweepFile, earlier: Prepared | None, *, weights: bool) -> dict[str, ModelSource]:
+def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool) -> dict[str, ModelSource]:
     """A sweep that was started before keeps the revisions that it pinned then."""
     sweep = file.sweep
     pinned = {sweep.model: sweep.revision}
@@ -72,7 +72,7 @@ def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dic
 
 def prepare(
     file: SweepFile,
-    earlier: Prepared | None = None,
+    earlier: SweepManifest | None = None,
     *,
     planned_for: Machine | None = None,
     cluster: list[Node] | None = None,
@@ -93,7 +93,7 @@ def prepare(
     models = find_models(file, earlier, weights=False)
     shapes = {name: empty_model(source) for name, source in models.items()}
     sweep = within_context(file.sweep, {name: shape.config for name, shape in shapes.items()})
-    prepared = Prepared(
+    manifest = SweepManifest(
         id=earlier.id if earlier else uuid.uuid4().hex,
         sweep=sweep,
         base=file.base,
@@ -105,43 +105,43 @@ def prepare(
         native_precision=earlier.native_precision if earlier else precision or native_precision(device),
         placement=placed(1, 1),
     )
-    _check_targets(_points(_coverages(prepared, file)), shapes)
+    _check_targets(_points(_coverages(manifest, file)), shapes)
 
     data_dirs = tokenize(sweep, file.base, models)
     data = {name: open_data(sweep.task, folder) for name, folder in data_dirs.items()}
     notes = _check_data(sweep, file.base, data)
     longest = max(sweep.values_of("max_length"))
-    prepared = prepared.model_copy(
+    manifest = manifest.model_copy(
         update={
             "data_dirs": data_dirs,
             "data_fingerprint": next(iter(data.values())).fingerprint,
             "tokenizer_fingerprints": {name: tokens.tokenizer_fingerprint for name, tokens in data.items()},
-            "anatomies": {name: Anatomy.of(shape) for name, shape in shapes.items()},
+            "anatomies": {name: ModelShape.of(shape) for name, shape in shapes.items()},
             "row_sizes": {name: RowSizes.of(tokens, longest) for name, tokens in data.items()},
         }
     )
-    prepared = prepared.model_copy(update={"left_out": _too_large(prepared, file)})
-    if prepared.left_out and not planned_for:
-        prepared = _without_left_out(prepared)
-    coverages = _coverages(prepared, file)
+    manifest = manifest.model_copy(update={"left_out": _too_large(manifest, file)})
+    if manifest.left_out and not planned_for:
+        manifest = _without_left_out(manifest)
+    coverages = _coverages(manifest, file)
     points = _points(coverages)
-    notes += [*prepared.left_out.values(), *_setting_notes(sweep, coverages, points, device)]
+    notes += [*manifest.left_out.values(), *_setting_notes(sweep, coverages, points, device)]
 
     # Last, so that a mistake elsewhere never costs a download of weights.
-    models = find_models(replace(file, sweep=prepared.sweep), prepared, weights=not planned_for)
+    models = find_models(replace(file, sweep=manifest.sweep), manifest, weights=not planned_for)
     trials = sum(coverage.budget + sweep.search.seeds for coverage in coverages.values())
-    largest = room_for(max(prepared.footprint(point).total for point in points), device)
+    largest = room_for(max(manifest.footprint(point).total for point in points), device)
     update = {
         "model_fingerprints": {name: model_fingerprint(source) for name, source in models.items()},
         "placement": placed(trials, min(largest, resources.max_memory_mb or largest)),
     }
-    return Preparation(prepared.model_copy(update=update), coverages, notes)
+    return Preparation(manifest.model_copy(update=update), coverages, notes)
 
 
-def _too_large(prepared: Prepared, file: SweepFile) -> dict[str, str]:
-    if not (limit := prepared.limit()):
+def _too_large(manifest: SweepManifest, file: SweepFile) -> dict[str, str]:
+    if not (limit := manifest.limit()):
         return {}
-    unlimited = prepared.model_copy(update={"left_out": dict.fromkeys(prepared.sweep.arms, "")})
+    unlimited = manifest.model_copy(update={"left_out": dict.fromkeys(manifest.sweep.arms, "")})
     reasons = {
         arm: limit.refusal(min(coverage.workable, key=limit.predict))
         for arm, coverage in _coverages(unlimited, file).items()
@@ -149,27 +149,27 @@ def _too_large(prepared: Prepared, file: SweepFile) -> dict[str, str]:
     return {arm: f"{arm} does not fit, and gets no trial: {why}." for arm, why in reasons.items() if why}
 
 
-def _without_left_out(prepared: Prepared) -> Prepared:
-    arms = {arm: given for arm, given in prepared.sweep.arms.items() if arm not in prepared.left_out}
+def _without_left_out(manifest: SweepManifest) -> SweepManifest:
+    arms = {arm: given for arm, given in manifest.sweep.arms.items() if arm not in manifest.left_out}
     if not arms:
         remedy = "Raise it, or lower max_length, quantize, or take a smaller model."
-        raise InputError("\n".join([*prepared.left_out.values(), remedy]))
-    sweep = prepared.sweep.model_copy(update={"arms": arms})
-    models = {name: source for name, source in prepared.models.items() if name in sweep.values_of("model")}
-    return prepared.model_copy(update={"sweep": sweep, "models": models})
+        raise InputError("\n".join([*manifest.left_out.values(), remedy]))
+    sweep = manifest.sweep.model_copy(update={"arms": arms})
+    models = {name: source for name, source in manifest.models.items() if name in sweep.values_of("model")}
+    return manifest.model_copy(update={"sweep": sweep, "models": models})
 
 
-def _coverages(prepared: Prepared, file: SweepFile) -> dict[str, Coverage]:
-    return {arm: _coverage(prepared, arm, file) for arm in prepared.sweep.arms}
+def _coverages(manifest: SweepManifest, file: SweepFile) -> dict[str, Coverage]:
+    return {arm: _coverage(manifest, arm, file) for arm in manifest.sweep.arms}
 
 
 def _points(coverages: Mapping[str, Coverage]) -> list[dict[str, Any]]:
     return [point for coverage in coverages.values() for point in coverage.points]
 
 
-def _coverage(prepared: Prepared, arm: str, file: SweepFile) -> Coverage:
+def _coverage(manifest: SweepManifest, arm: str, file: SweepFile) -> Coverage:
     try:
-        return prepared.coverage(arm)
+        return manifest.coverage(arm)
     except (SpaceError, InputError) as error:
         raise file.document.error(("arms", arm), f": {str(error).rstrip('.')}.") from error
 

@@ -8,7 +8,7 @@ import numpy as np
 from sweeps.folder.results import Results, Trial
 from sweeps.report.figure import Figure, arm_colours, axis, figure, hover, trace
 from sweeps.verdict.selection import finalist_of, trials_of
-from trainables.training.trial_files import Point, read_points
+from trainables.training.trial_files import CurvePoint, read_points
 
 Curve = list[tuple[int, float]]
 POINTS_ON_PAGE = 30_000  # for each metric; more make the page slow and show nothing new
@@ -41,7 +41,7 @@ def curve_charts(results: Results, folder: Path) -> dict[str, dict[str, Figure]]
     return charts
 
 
-def _thinned(points: list[Point], metric: str, limit: int) -> Curve:
+def _thinned(points: list[CurvePoint], metric: str, limit: int) -> Curve:
     """At most `limit` points, each the mean of a stretch of steps and drawn at its end."""
     series = np.array([(p.step, p.metrics[metric]) for p in points if metric in p.metrics]).reshape(-1, 2)
     steps, values = series[np.isfinite(series[:, 1])].T

@@ -87,9 +87,11 @@ class Placement(Checked):
         return f"{self.threads} thread{'s' * (self.threads > 1)}{share}"
 
     def describe(self) -> str:
-        team = f"{self.workers} workers of " if self.workers > 1 else ""
+        several = f"{self.workers} workers of " if self.workers > 1 else ""
         device = f"the cluster's {self.device}" if self.on_cluster else self.device
-        return f"{device}, {self.at_once} at once ({team}{self.describe_worker()} each), {self.runner} runner"
+        return (
+            f"{device}, {self.at_once} at once ({several}{self.describe_worker()} each), {self.runner} runner"
+        )
 
 
 def _check_worker(resources: Resources, device: Device) -> None:

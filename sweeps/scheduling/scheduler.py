@@ -7,34 +7,34 @@ from search_spaces.pruning import is_weak
 from search_spaces.study import Study
 from sweeps.config.sweep import COSTS
 from sweeps.driver.jobs import point_of, portable_job, untrained_point
-from sweeps.folder.recorder import Ledger
+from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
 from sweeps.scheduling.halting import GRACE_SECONDS, NOT_SCORED, all_fail_alike, has_failed, would_overrun
 from sweeps.scheduling.retries import grant_retry
 from trainables.training.job import Job, Record
 
 
-class Dealer:
+class Scheduler:
     """The untrained models first, then the arms in turn, and each finalist once its arm's search is over."""
 
-    def __init__(self, ledger: Ledger, deadline: float | None = None) -> None:
-        self._ledger, self._results, self._prepared = ledger, ledger.results, ledger.prepared
-        self._search = ledger.prepared.sweep.search
+    def __init__(self, recorder: Recorder, deadline: float | None = None) -> None:
+        self._recorder, self._results, self._manifest = recorder, recorder.results, recorder.manifest
+        self._search = recorder.manifest.sweep.search
         self._objectives = self._results.objectives
         self._studies = {
             arm: Study(arm, coverage, len(self._objectives), self._search.seed)
-            for arm, coverage in ledger.coverages.items()
+            for arm, coverage in recorder.coverages.items()
         }
-        self._tried = {arm: [*map(point_of, ledger.trials(arm, "search"))] for arm in self._studies}
+        self._tried = {arm: [*map(point_of, recorder.trials(arm, "search"))] for arm in self._studies}
         self._last_arm = ""  # of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
         self._deadline, self._since = deadline, time.time()
         self._out: dict[str, bool] = {}  # what was dealt and has not ended, and whether it has begun
         self._revive_failed_sweep()
         self._interrupted = [trial for trial in self._results.trials if trial.status == "running"]
-        names = {f"untrained/{number}": name for number, name in enumerate(self._prepared.models, 1)}
+        names = {f"untrained/{number}": name for number, name in enumerate(self._manifest.models, 1)}
         self._untrained = {
-            key: Trial(id=key, arm="", settings=untrained_point(ledger, name))
+            key: Trial(id=key, arm="", settings=untrained_point(recorder, name))
             for key, name in names.items()
             if self._lacks_scores(name)
         }
@@ -56,7 +56,7 @@ class Dealer:
 
     @property
     def _tests(self) -> bool:
-        return self._prepared.has_test and self._search.seeds > 0
+        return self._manifest.has_test and self._search.seeds > 0
 
     @property
     def is_done(self) -> bool:
@@ -112,11 +112,11 @@ class Dealer:
 
     def _searching(self, arm: str) -> bool:
         return self._wants_search(arm) or any(
-            t.status == "running" for t in self._ledger.trials(arm, "search")
+            t.status == "running" for t in self._recorder.trials(arm, "search")
         )
 
     def _next_search(self) -> Trial | None:
-        ledger = self._ledger
+        recorder = self._recorder
         # Of the arms whose turn it is, the free worker's last comes first: it may still hold that base.
         waiting = filter(self._wants_search, self._studies)
         for arm in sorted(waiting, key=lambda arm: (len(self._tried[arm]), arm != self._last_arm)):
@@ -125,10 +125,10 @@ class Dealer:
             if point is None:
                 self._spent.add(arm)
                 continue
-            baseline = point == ledger.coverages[arm].baseline
+            baseline = point == recorder.coverages[arm].baseline
             trial = Trial(id=f"{arm}-{len(tried) + 1:02d}", arm=arm, settings=point, baseline=baseline)
             tried.append(point)
-            ledger.add(trial)
+            recorder.add(trial)
             return trial
         return None
 
@@ -136,9 +136,9 @@ class Dealer:
         """The same for every arm, and none that a search trial could have had its luck with."""
         if self._searching(arm) or not self._results.arms[arm].finalist:
             return []
-        searched = self._prepared.sweep.values_of("seed")
+        searched = self._manifest.sweep.values_of("seed")
         fresh = islice(count(max(1000, *searched) + 1), self._search.seeds)
-        used = {trial.settings["seed"] for trial in self._ledger.trials(arm, "confirm")}
+        used = {trial.settings["seed"] for trial in self._recorder.trials(arm, "confirm")}
         return [seed for seed in fresh if seed not in used]
 
     def _next_confirm(self) -> Trial | None:
@@ -154,14 +154,14 @@ class Dealer:
                     repeats=finalist,
                     adjusted=original.adjusted,
                 )
-                self._ledger.add(trial)
+                self._recorder.add(trial)
                 return trial
         return None
 
     def _job(self, trial: Trial) -> Job:
-        job = portable_job(self._ledger, trial, trial.folder, self._deadline)
+        job = portable_job(self._recorder, trial, trial.folder, self._deadline)
         by_quality = self._objectives[0].metric not in COSTS
-        leader = self._ledger.leader(self._ledger.trials(trial.arm, trial.stage))
+        leader = self._recorder.leader(self._recorder.trials(trial.arm, trial.stage))
         selective = leader and by_quality and self._search.keep_models == "best"
         searching = trial.stage == "search" and self._results.arms[trial.arm].budget > 2
         return job.model_copy(
@@ -173,7 +173,7 @@ class Dealer:
         )
 
     def _untrained_job(self, scoring: Trial) -> Job:
-        job = portable_job(self._ledger, scoring, scoring.id, self._deadline)
+        job = portable_job(self._recorder, scoring, scoring.id, self._deadline)
         return job.model_copy(update={"saves_model": False, "scores_test": self._tests})
 
     def take(self, key: str, record: Record) -> bool:
@@ -187,9 +187,9 @@ class Dealer:
         if key in self._untrained and not put_back:
             self._take_untrained(key, record)
         elif not put_back:
-            self._ledger.take(trial, record)
+            self._recorder.take(trial, record)
             if record.rung is not None and self._is_weak(trial, record.rung):
-                self._ledger.end(trial, "pruned")
+                self._recorder.end(trial, "pruned")
             self._teach(trial)
             goes_on = trial.status == "running"
         if not goes_on:
@@ -204,35 +204,35 @@ class Dealer:
         if record.interrupted == "disk_full":
             raise OSError(record.error)
         point = point_of(trial) | trial.adjusted
-        if record.interrupted != "time_limit" and not grant_retry(trial, point, record, self._prepared):
+        if record.interrupted != "time_limit" and not grant_retry(trial, point, record, self._manifest):
             return False
         if trial.id in self._untrained:
             self._untrained_waiting.append(trial.id)
         else:
             self._interrupted.append(trial)
-            self._ledger.begin(trial)
+            self._recorder.begin(trial)
         return True
 
     def _take_untrained(self, key: str, record: Record) -> None:
         model = self._untrained[key].settings["model"]
         if record.status == "finished":
-            scores = {*self._prepared.sweep.directions()} - {*COSTS}
+            scores = {*self._manifest.sweep.directions()} - {*COSTS}
             self._results.untrained[model] = {
                 name: value
                 for name, value in record.metrics.items()
                 if name in scores or name.startswith("test_")
             }
             self._results.untrained_dirs[model] = key
-            self._ledger.storage.fetch(key)
+            self._recorder.storage.fetch(key)
         elif record.status != "running":
-            self._ledger.warn(f"The untrained {model}{NOT_SCORED}{record.error}")
-        self._ledger.save()
+            self._recorder.warn(f"The untrained {model}{NOT_SCORED}{record.error}")
+        self._recorder.save()
 
     def _is_weak(self, trial: Trial, rung: int) -> bool:
         if trial.baseline:  # the gain over it is reported, which needs its final score
             return False
         cost = self._objectives[0].cost
-        others = [t for t in self._ledger.trials(trial.arm, "search") if t is not trial and rung in t.rungs]
+        others = [t for t in self._recorder.trials(trial.arm, "search") if t is not trial and rung in t.rungs]
         # A pace set by a trial that later blew up is no reason to stop one that has not.
         peers = [cost(t.rungs[rung]) for t in others if t.status in ("running", "finished", "pruned")]
         return is_weak(cost(trial.rungs[rung]), peers)

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Retry, Trial, load_results
 from sweeps.scheduling.halting import has_failed
 from sweeps.terminal.console import Terminal, clock, table
@@ -98,9 +98,11 @@ def _retrying(terminal: Terminal, trial: Trial, retry: Retry) -> str:
 
 
 @contextmanager
-def following(terminal: Terminal, prepared: Prepared, folder: Path) -> Iterator[Callable[[Results], None]]:
+def following(
+    terminal: Terminal, manifest: SweepManifest, folder: Path
+) -> Iterator[Callable[[Results], None]]:
     """Yields the function to call with each new state of the results."""
-    pace = _Pace(prepared.sweep.search.seeds)
+    pace = _Pace(manifest.sweep.search.seeds)
     if terminal.is_live:
         latest: list[Results] = []
 

@@ -22,12 +22,12 @@ _HALTS = {
 
 
 def show_start(terminal: Terminal, preparation: Preparation, folder: Storage, *, resumed: bool) -> None:
-    prepared = preparation.prepared
+    manifest = preparation.manifest
     budgets = ", ".join(f"{arm} {coverage.budget}" for arm, coverage in preparation.coverages.items())
-    seeds = prepared.sweep.search.seeds
+    seeds = manifest.sweep.search.seeds
     confirm = f"; then {counted(seeds, 'fresh seed')} for each finalist" if seeds else ""
-    terminal.line(f"{'Resuming' if resumed else 'Sweep'} {prepared.sweep.name} in {folder}", "bold")
-    terminal.line(f"Trials: {budgets}{confirm}. On {prepared.placement.describe()}.")
+    terminal.line(f"{'Resuming' if resumed else 'Sweep'} {manifest.sweep.name} in {folder}", "bold")
+    terminal.line(f"Trials: {budgets}{confirm}. On {manifest.placement.describe()}.")
     for note in preparation.notes:
         terminal.note(note)
 

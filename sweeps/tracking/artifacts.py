@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.storage import Storage
 from sweeps.tracking.model import log_model
@@ -16,7 +16,7 @@ _LOGGED = "sweepwright.artifacts"
 
 
 def log_artifacts(
-    client: Any, run_ids: dict[str, str], prepared: Prepared, results: Results, storage: Storage
+    client: Any, run_ids: dict[str, str], manifest: SweepManifest, results: Results, storage: Storage
 ) -> None:
     parent, folder = run_ids[""], storage.folder
     table = comparison(results)
@@ -46,7 +46,7 @@ def log_artifacts(
     if results.best in run_ids and (best := results.trial(results.best)).model_dir:
         for needed in (best.model_dir, "tokens"):
             storage.fetch(str(needed))
-        client.set_tag(parent, "best_model", log_model(client, run_ids[best.id], prepared, best, folder))
+        client.set_tag(parent, "best_model", log_model(client, run_ids[best.id], manifest, best, folder))
 
 
 def _log_predictions(client: Any, run_id: str, trial: Trial, results: Results, folder: Path) -> None:

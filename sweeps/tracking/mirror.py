@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from sweeps.folder.manifest import Prepared
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.storage import Storage
 from sweeps.tracking.artifacts import log_artifacts
@@ -31,12 +31,12 @@ class _Run:
 class Mirror:
     """A parent run for the sweep and a child for each trial, found again by their tags."""
 
-    def __init__(self, uri: str, prepared: Prepared, storage: Storage) -> None:
-        self._prepared, self._storage, self._folder = prepared, storage, storage.folder
+    def __init__(self, uri: str, manifest: SweepManifest, storage: Storage) -> None:
+        self._manifest, self._storage, self._folder = manifest, storage, storage.folder
         if uri == own_store(storage.folder):
             create_own_store(storage.folder)
         self._client = client = client_for(uri)
-        name = prepared.sweep.tracking.experiment or prepared.sweep.name
+        name = manifest.sweep.tracking.experiment or manifest.sweep.name
         found = client.get_experiment_by_name(name)
         self.experiment_id: str = (
             found.experiment_id
@@ -50,7 +50,7 @@ class Mirror:
         self._runs: dict[str, _Run] = {}
         page = None
         while page is None or page.token:
-            query = f"tags.`{_SWEEP_TAG}` = '{prepared.id}'"
+            query = f"tags.`{_SWEEP_TAG}` = '{manifest.id}'"
             page = client.search_runs(
                 [self.experiment_id], query, 3, page_token=page and page.token
             )  # 3: deleted too
@@ -87,12 +87,12 @@ class Mirror:
         if results.status != "running" and artifacts:
             self._log(parent, self._summary(results), {}, {"best": results.best or "none"})
             live = {name: run.id for name, run in self._runs.items() if run.status != "deleted"}
-            log_artifacts(self._client, live, self._prepared, results, self._storage)
+            log_artifacts(self._client, live, self._manifest, results, self._storage)
 
     def _run(self, key: str, name: str, started_at: float, tags: dict[str, str]) -> _Run:
         if key not in self._runs:
             tags = tags | {
-                _SWEEP_TAG: self._prepared.id,
+                _SWEEP_TAG: self._manifest.id,
                 "status": "running",
                 "mlflow.source.name": "sweepwright",
             }
@@ -102,7 +102,7 @@ class Mirror:
         return self._runs[key]
 
     def _describe_sweep(self, parent: _Run, facts: dict[str, str]) -> None:
-        sweep = self._prepared.sweep
+        sweep = self._manifest.sweep
         # A parameter can never change, so what may differ between starts is a tag.
         fixed = {
             "task": sweep.task,
@@ -111,7 +111,7 @@ class Mirror:
         }
         fixed |= {"model": sweep.model} if sweep.model else {}
         tags = {"trials": sweep.search.trials, "seeds": sweep.search.seeds, "data": sweep.data.train}
-        self._log(parent, [], fixed, facts | tags | {"placement": self._prepared.placement.describe()})
+        self._log(parent, [], fixed, facts | tags | {"placement": self._manifest.placement.describe()})
 
     def _summary(self, results: Results) -> list[tuple[str, float, int, float]]:
         now = results.ended_at or time.time()
@@ -138,7 +138,7 @@ class Mirror:
             curves += [
                 (k, v, trial.steps, trial.ended_at) for k, v in trial.metrics.items() if last.get(k) != v
             ]
-        source = self._prepared.models.get(trial.settings.get("model", ""))
+        source = self._manifest.models.get(trial.settings.get("model", ""))
         tags = facts | {f"hardware.{name}": value for name, value in trial.hardware.items()}
         optional: dict[str, Any] = {
             "error": trial.error,

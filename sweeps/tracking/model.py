@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import trainables
-from sweeps.folder.manifest import FROM_SCRATCH, Prepared
+from sweeps.folder.manifest import FROM_SCRATCH, SweepManifest
 from sweeps.folder.results import Trial
 from sweeps.tracking.store import link_artifacts
 from trainables import serving
@@ -32,7 +32,7 @@ def prepare_logging() -> None:
         warn_dependency_requirement_mismatches(["mlflow"])
 
 
-def log_model(client: Any, run_id: str, prepared: Prepared, trial: Trial, folder: Path) -> str:
+def log_model(client: Any, run_id: str, manifest: SweepManifest, trial: Trial, folder: Path) -> str:
     """The model's URI. What an earlier call has done is not done again."""
     from mlflow.entities import LoggedModelOutput
 
@@ -43,28 +43,28 @@ def log_model(client: Any, run_id: str, prepared: Prepared, trial: Trial, folder
     if model.status != "READY":
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*An input example")  # MLflow would load the model to try it
-            described = _describe(Path(scratch), model, _serving(prepared, trial, folder))
+            described = _describe(Path(scratch), model, _serving(manifest, trial, folder))
             client.log_model_artifacts(model.model_id, str(described))
         if not link_artifacts(folder, str(trial.model_dir), model.artifact_location, _WEIGHTS):
             client.log_model_artifacts(model.model_id, str(folder / str(trial.model_dir)), _WEIGHTS)
         if not (run.outputs and run.outputs.model_outputs):
             client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         client.finalize_logged_model(model.model_id, "READY")
-    name = prepared.sweep.tracking.register
+    name = manifest.sweep.tracking.register
     return _register(client, name, model) if name else f"models:/{model.model_id}"
 
 
-def _serving(prepared: Prepared, trial: Trial, folder: Path) -> serving.Serving:
+def _serving(manifest: SweepManifest, trial: Trial, folder: Path) -> serving.Serving:
     name = trial.settings.get("model", FROM_SCRATCH)
-    data = open_data(prepared.sweep.task, folder / prepared.data_dirs[name])
+    data = open_data(manifest.sweep.task, folder / manifest.data_dirs[name])
     scores = read_scores(folder / trial.folder, "eval")
     longest = max(scores.rows["eval_loss"].weights) if scores else trial.settings["max_length"]
     return serving.Serving(
-        base=prepared.source(name, folder) if name in prepared.models else None,
-        base_fingerprint=prepared.model_fingerprints.get(name),
+        base=manifest.source(name, folder) if name in manifest.models else None,
+        base_fingerprint=manifest.model_fingerprints.get(name),
         first_id=int(data.scoring("eval", trial.settings["max_length"])[0].ids[0]),
         stop_ids=data.stop_ids,
-        max_new_tokens=prepared.sweep.max_new_tokens or answer_room(longest),
+        max_new_tokens=manifest.sweep.max_new_tokens or answer_room(longest),
     )
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from sweeps.folder.manifest import load_prepared
+from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import load_results
 from sweeps.folder.storage import Storage, open_storage, writer_lock
 from sweeps.tracking.mirror import Mirror
@@ -27,18 +27,18 @@ _START_SECONDS = 180
 def _filled_store(storage: Storage) -> str:
     """The experiment's id in the folder's own store, which is first brought up to date."""
     folder = storage.folder
-    prepared, uri = load_prepared(folder), own_store(folder)
+    manifest, uri = load_manifest(folder), own_store(folder)
     try:
         with writer_lock(folder).acquire(blocking=False):
             results = load_results(folder)
             if results.status == "running" and not storage.uri:  # its writer is gone, since we hold the lock
                 results.status = "stopped"
             follow_move(folder)
-            mirror = Mirror(uri, prepared, storage)
+            mirror = Mirror(uri, manifest, storage)
             mirror.update(results)
             return mirror.experiment_id
     except Timeout:
-        name = prepared.sweep.tracking.experiment or prepared.sweep.name
+        name = manifest.sweep.tracking.experiment or manifest.sweep.name
         found = (folder / "mlflow.db").exists() and client_for(uri).get_experiment_by_name(name)
         if not found:
             raise InputError(

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import traceback
 
-from sweeps.folder.recorder import Ledger
+from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Results, load_results
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model import prepare_logging
@@ -27,9 +27,9 @@ def note_caught_up(results: Results, mirror: Mirror) -> None:
 class Writer:
     """Without a `uri` it writes nothing."""
 
-    def __init__(self, ledger: Ledger, uri: str | None) -> None:
-        self._ledger, self._uri = ledger, uri
-        ledger.results.tracking_uri = public_uri(uri) if uri and uri != own_store(ledger.folder) else None
+    def __init__(self, recorder: Recorder, uri: str | None) -> None:
+        self._recorder, self._uri = recorder, uri
+        recorder.results.tracking_uri = public_uri(uri) if uri and uri != own_store(recorder.folder) else None
         self._mirror: Mirror | None = None
         self._ending, self._wanted = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_up, daemon=True)
@@ -48,7 +48,7 @@ class Writer:
         if self._thread.is_alive():
             self._thread.join()
         self._round(last=True)
-        self._ledger.save()
+        self._recorder.save()
 
     def _keep_up(self) -> None:
         while not self._ending.is_set():
@@ -61,20 +61,20 @@ class Writer:
     def _round(self, *, last: bool) -> None:
         if self._uri is None:
             return
-        ledger = self._ledger
+        recorder = self._recorder
         try:
-            self._mirror = self._mirror or Mirror(self._uri, ledger.prepared, ledger.storage)
+            self._mirror = self._mirror or Mirror(self._uri, recorder.manifest, recorder.storage)
             # From the file, not from the object that the sweep is changing.
-            self._mirror.update(load_results(ledger.folder), artifacts=last)
+            self._mirror.update(load_results(recorder.folder), artifacts=last)
         except Exception as error:  # each kind of store has errors of its own
             # A call may have taken effect before it failed, so ask the store again next time.
             self._mirror = None
-            if not any(warning.startswith(_BEHIND) for warning in ledger.results.warnings):
-                ledger.warn(
+            if not any(warning.startswith(_BEHIND) for warning in recorder.results.warnings):
+                recorder.warn(
                     f"{_BEHIND}: {without_secrets(self._uri)} gave {describe_failure(error)}. "
                     "It catches up when it answers again, or later with sweepwright sync."
                 )
                 with contextlib.suppress(OSError):  # the log's disk may be the one that is full
                     print(without_secrets(traceback.format_exc()))
             return
-        note_caught_up(ledger.results, self._mirror)
+        note_caught_up(recorder.results, self._mirror)

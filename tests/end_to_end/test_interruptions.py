@@ -92,15 +92,15 @@ def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path):
         (signal.SIGKILL, lambda: results_in(folder).get("status") == "finished"),  # before the artifacts
     ]
     for number, moment in moments:
-        driver = start("run", file, "resources.at_once=1", cwd=tmp_path)
-        wait_until(moment, driver)
-        processes, conductors = family(driver), psutil.Process(driver.pid).children()
-        driver.send_signal(number)
-        for conductor in conductors if number == signal.SIGKILL else []:
+        command = start("run", file, "resources.at_once=1", cwd=tmp_path)
+        wait_until(moment, command)
+        processes, drivers = family(command), psutil.Process(command.pid).children()
+        command.send_signal(number)
+        for driver in drivers if number == signal.SIGKILL else []:
             with contextlib.suppress(psutil.NoSuchProcess):
-                conductor.kill()
-        driver.communicate(timeout=120)
-        assert driver.returncode == (1 if number == signal.SIGINT else -9)
+                driver.kill()
+        command.communicate(timeout=120)
+        assert command.returncode == (1 if number == signal.SIGINT else -9)
         wait_until(lambda left=processes: not alive(left), seconds=90)
         for trial in trials("search", "finished") + trials("confirm", "finished"):
             finished.setdefault(trial["id"], (trial["metrics"], trial["ended_at"]))

@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 import sweeps
-from sweeps.folder.manifest import load_prepared
+from sweeps.folder.manifest import load_manifest
 from tests.commands import (
     alive,
     curve,
@@ -123,7 +123,7 @@ def test_only_the_best_models_are_kept(sweep):
 
 def test_stock_libraries_give_the_reported_losses(sweep):
     best = sweep.trials[sweep.results["arms"]["lora"]["finalist"]]
-    job = load_prepared(sweep.folder).job(best["settings"], sweep.folder, "unused")
+    job = load_manifest(sweep.folder).job(best["settings"], sweep.folder, "unused")
     base = transformers.AutoModelForCausalLM.from_pretrained(job.source.path)
     (untrained,) = sweep.results["untrained"].values()
     assert stock_eval_loss(base, job) == pytest.approx(untrained["eval_loss"], rel=1e-5)

@@ -18,7 +18,7 @@ from tests.commands import ROOT, alive, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 
-CONDUCTOR = """
+DRIVER = """
 import pathlib, sys, ray
 from sweeps.driver.fork_server import start_fork_server
 start_fork_server(pathlib.Path(sys.argv[1]))
@@ -41,7 +41,7 @@ sys.stdin.read()
 
 @contextmanager
 def serving(**environment):
-    """Yields the process that stands for the conductor, and a function that starts a worker."""
+    """Yields the process that stands for the driver, and a function that starts a worker."""
     with tempfile.TemporaryDirectory(prefix="it's a ", dir="/tmp") as scratch:
         Path(scratch, "worker.py").write_text(WORKER)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -55,13 +55,13 @@ def serving(**environment):
             )
             return client, json.loads(client.stdout.readline())
 
-        with subprocess.Popen([sys.executable, "-c", CONDUCTOR, scratch], env=env, **pipes) as conductor:
-            conductor.stdout.readline()
-            yield conductor, worker
+        with subprocess.Popen([sys.executable, "-c", DRIVER, scratch], env=env, **pipes) as driver:
+            driver.stdout.readline()
+            yield driver, worker
 
 
 def test_a_forked_worker_stands_in_for_its_client_until_either_ends():
-    with serving() as (conductor, worker):
+    with serving() as (driver, worker):
         (first, one), (second, other) = worker("--name=a b"), worker()
         assert (one["warm"], one["arguments"], one["GIVEN"]) == (True, ["--name=a b"], "é\n")
         assert (one["child_status"], os.getpgid(one["pid"])) == (3, first.pid)
@@ -76,8 +76,8 @@ def test_a_forked_worker_stands_in_for_its_client_until_either_ends():
         forked[1].kill()
         second.communicate(timeout=20)
 
-        server = psutil.Process(conductor.pid).children()
-        conductor.kill()
+        server = psutil.Process(driver.pid).children()
+        driver.kill()
         wait_until(lambda: not alive(server), seconds=20)
         third, plain = worker("again")
         third.communicate()

@@ -11,10 +11,10 @@ import sweeps
 from sweeps.commands.cli import app
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.opening import refuse_changes, settle
-from sweeps.folder.recorder import Ledger
+from sweeps.folder.recorder import Recorder
 from sweeps.folder.storage import Storage
 from sweeps.preflight.preparation import prepare
-from sweeps.scheduling.scheduler import Dealer
+from sweeps.scheduling.scheduler import Scheduler
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_sweep import tiny_sweep
 from trainables.models.source import ModelSource
@@ -74,22 +74,22 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
     preparation = prepare(read_sweep(wide, ["resources.max_memory=584MB"]))
     assert list(preparation.coverages) == ["lora"]
     assert any(note.startswith("full does not fit") for note in preparation.notes)
-    prepared = settle(preparation.prepared, Storage(tmp_path))
-    ledger = Ledger(prepared, Storage(tmp_path), preparation.coverages)
-    dealer = Dealer(ledger)
-    jobs = dict(iter(dealer.deal, None))
-    assert [trial.baseline for trial in ledger.results.trials] == [True, False, False]
-    for trial in ledger.results.trials:
+    manifest = settle(preparation.manifest, Storage(tmp_path))
+    recorder = Recorder(manifest, Storage(tmp_path), preparation.coverages)
+    scheduler = Scheduler(recorder)
+    jobs = dict(iter(scheduler.deal, None))
+    assert [trial.baseline for trial in recorder.results.trials] == [True, False, False]
+    for trial in recorder.results.trials:
         assert trial.settings["micro_batch_size"] == jobs[trial.id].settings.micro_batch_size < 32
         assert trial.metrics["predicted_memory_mb"] < 584
 
-    loaded = "p.load_prepared(pathlib.Path(sys.argv[1]))"
+    loaded = "p.load_manifest(pathlib.Path(sys.argv[1]))"
     program = f"import sys, pathlib, sweeps.folder.manifest as p; {loaded}.coverage('lora')"
     subprocess.run(
         [sys.executable, "-c", f"{program}; assert 'torch' not in sys.modules", tmp_path], check=True
     )
     with pytest.raises(sweeps.InputError, match="max_memory was 584MB and is now 623MB"):
-        refuse_changes(prepared, prepare(read_sweep(wide, ["resources.max_memory=623MB"])).prepared, tmp_path)
+        refuse_changes(manifest, prepare(read_sweep(wide, ["resources.max_memory=623MB"])).manifest, tmp_path)
 
 
 def test_a_corner_that_does_not_fit_is_left_out_of_its_arm(wide):

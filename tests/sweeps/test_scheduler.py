@@ -1,4 +1,4 @@
-"""The dealer and the real loop, with no Ray between them."""
+"""The scheduler and the real loop, with no Ray between them."""
 
 import math
 import time
@@ -7,64 +7,64 @@ import pytest
 
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.opening import settle
-from sweeps.folder.recorder import Ledger
+from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import load_results
 from sweeps.folder.storage import Storage
 from sweeps.preflight.preparation import prepare
-from sweeps.scheduling.scheduler import Dealer
+from sweeps.scheduling.scheduler import Scheduler
 from tests.commands import curve
 from tests.tiny_sweep import tiny_sweep
 from trainables.errors import InputError
 from trainables.training.loop import run_trial
 
 
-def ledger_in(folder, content):
+def recorder_in(folder, content):
     folder.mkdir(exist_ok=True)
     preparation, storage = prepare(read_sweep(content)), Storage(folder)
-    return Ledger(settle(preparation.prepared, storage), storage, preparation.coverages)
+    return Recorder(settle(preparation.manifest, storage), storage, preparation.coverages)
 
 
-def play(dealer, key, job):
+def play(scheduler, key, job):
     for record in run_trial(job):
-        if not dealer.take(key, record):
+        if not scheduler.take(key, record):
             return
 
 
 def test_arms_keep_level_and_a_worker_stays_on_its_arm_where_they_tie(tiny_model, tmp_path):
     content = tiny_sweep(tiny_model("gpt2"), steps=1, lr={"loguniform": [1e-3, 1e-2]})
     content |= {"arms": {"a": {}, "b": {"quantization": "nf4"}}, "search": {"trials": 4, "seeds": 0}}
-    ledger = ledger_in(tmp_path, content)
-    dealer = Dealer(ledger)
-    while dealt := dealer.deal():
-        play(dealer, *dealt)
+    recorder = recorder_in(tmp_path, content)
+    scheduler = Scheduler(recorder)
+    while dealt := scheduler.deal():
+        play(scheduler, *dealt)
     assert "".join(trial.arm for trial in load_results(tmp_path).trials) == "abbaabba"
 
 
 def test_a_trial_is_in_the_results_before_it_has_a_checkpoint(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("sweeps.folder.recorder._SAVE_SECONDS", math.inf)
     content = tiny_sweep(tiny_model("gpt2"), rank=4, checkpoint_every=2) | {"search": {"seeds": 0}}
-    dealer = Dealer(ledger_in(tmp_path, content))
-    play(dealer, *dealer.deal())
-    key, job = dealer.deal()
+    scheduler = Scheduler(recorder_in(tmp_path, content))
+    play(scheduler, *scheduler.deal())
+    key, job = scheduler.deal()
     for record in run_trial(job):
         if (job.folder / "checkpoints").exists():
             break
-        dealer.take(key, record)
+        scheduler.take(key, record)
     assert [(trial.id, trial.steps) for trial in load_results(tmp_path).trials] == [(key, 2)]
 
 
 def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_model, tmp_path, monkeypatch):
     content = tiny_sweep(tiny_model("gpt2"), rank=4) | {"search": {"seeds": 0}}
-    ledger, deadline = ledger_in(tmp_path / "cut", content), time.time() + 1000
-    dealer = Dealer(ledger, deadline)
-    play(dealer, *dealer.deal())
-    key, job = dealer.deal()
+    recorder, deadline = recorder_in(tmp_path / "cut", content), time.time() + 1000
+    scheduler = Scheduler(recorder, deadline)
+    play(scheduler, *scheduler.deal())
+    key, job = scheduler.deal()
     with monkeypatch.context() as later:
         later.setattr(time, "time", lambda: deadline + 1)
-        play(dealer, key, job)
-        assert (dealer.deal(), dealer.must_halt, dealer.is_done) == (None, True, False)
-    (trial,) = ledger.results.trials
-    assert (ledger.results.halted_by, trial.status, trial.steps, trial.retries) == (
+        play(scheduler, key, job)
+        assert (scheduler.deal(), scheduler.must_halt, scheduler.is_done) == (None, True, False)
+    (trial,) = recorder.results.trials
+    assert (recorder.results.halted_by, trial.status, trial.steps, trial.retries) == (
         "time_limit",
         "running",
         1,
@@ -72,12 +72,12 @@ def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_mod
     )
 
     for folder in ("cut", "whole"):
-        ledger = ledger_in(tmp_path / folder, content)
-        ledger.reopen()
-        dealer, starts = Dealer(ledger), []
-        while dealt := dealer.deal():
+        recorder = recorder_in(tmp_path / folder, content)
+        recorder.reopen()
+        scheduler, starts = Scheduler(recorder), []
+        while dealt := scheduler.deal():
             starts.append(dealt[1].resume_from and dealt[1].resume_from.name)
-            play(dealer, *dealt)
+            play(scheduler, *dealt)
         assert starts == (["step-00000001.pt"] if folder == "cut" else [None, None])
     assert curve(tmp_path / "cut", key) == curve(tmp_path / "whole", key)
 

@@ -4,7 +4,7 @@ import pytest
 
 import sweeps
 from sweeps.config.sweep_file import read_sweep
-from sweeps.folder.manifest import load_prepared
+from sweeps.folder.manifest import load_manifest
 from sweeps.folder.opening import refuse_changes
 from sweeps.preflight.preparation import prepare
 from tests.commands import write_sweep
@@ -43,18 +43,18 @@ def test_a_run_resumed_with_a_new_budget_is_a_new_run_to_mlflow(file, tmp_path):
     for steps, resume in ((2, False), (2, True), (4, True)):
         overrides = ["train.checkpoint_every=2", f"train.steps={steps}"]
         sweeps.train(file, overrides, arm="a", out=tmp_path / "o", resume=resume, quiet=True)
-        ids.append(load_prepared(tmp_path / "o").id)
+        ids.append(load_manifest(tmp_path / "o").id)
     assert ids[0] == ids[1] != ids[2]
 
 
 def test_a_changed_chat_template_is_a_different_sweep(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model("gpt2").path, tmp_path / "model")
     file = write_sweep(tmp_path, ModelSource(name="model", path=folder))
-    earlier = prepare(read_sweep(file, ["data.chat=true"])).prepared
+    earlier = prepare(read_sweep(file, ["data.chat=true"])).manifest
     turns = "{% for m in messages %}{{ m.role }}> {{ m.content }}{{ eos_token }}{% endfor %}"
     (folder / "chat_template.jinja").write_text(turns + "{% if add_generation_prompt %}assistant>{% endif %}")
     with pytest.raises(sweeps.InputError, match="chat template have changed"):
-        refuse_changes(earlier, prepare(read_sweep(file, ["data.chat=true"])).prepared, tmp_path)
+        refuse_changes(earlier, prepare(read_sweep(file, ["data.chat=true"])).manifest, tmp_path)
 
 
 def test_a_trial_with_a_metric_of_ones_own_can_be_repeated(tiny_model, tmp_path, monkeypatch):

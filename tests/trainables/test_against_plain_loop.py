@@ -13,11 +13,11 @@ from tests.jobs import finish, first_step, make_job, padded_batch, started
 from tests.tiny import SHAPES
 from trainables.data.examples import Example
 from trainables.forward import attention, passes, short_attention
-from trainables.forward.micro_batches import Part, rows_of_step
+from trainables.forward.micro_batches import MicroBatch, rows_of_step
 from trainables.forward.paths import PACKED_ARCHITECTURES, forward_for
 from trainables.forward.prefixes import Sharing
-from trainables.training.trainer import Run
-from trainables.training.trial_model import Shelf, import_peft
+from trainables.training.trainer import Trainer
+from trainables.training.trial_model import ModelCache, import_peft
 
 CPU = torch.device("cpu")
 
@@ -74,7 +74,7 @@ def test_a_whole_run_follows_a_plain_loop_with_adamw_and_clipping(tiny_model, tm
     job = make_job(
         tiny_model(architecture), tmp_path, steps=12, batch_size=5, **settings
     )  # a short batch at step 10
-    rows = Run(job, Shelf()).rows
+    rows = Trainer(job, ModelCache()).rows
     plain = plain_model(job, {})
     groups = [
         {"params": [p for p in plain.parameters() if p.ndim == dimensions], "weight_decay": decay}
@@ -110,7 +110,7 @@ def test_gradient_checkpointing_keeps_fewer_activations(tiny_model, tmp_path):
         )
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t)
         with hooks, run.forward.active():
-            run.forward.summed_loss(run.next_parts()[0])
+            run.forward.summed_loss(run.next_micro_batches()[0])
         return sum(sizes)
 
     assert kept_bytes(True) < kept_bytes(False) / 3
@@ -120,8 +120,8 @@ def test_gradient_checkpointing_keeps_fewer_activations(tiny_model, tmp_path):
 def test_a_packed_row_does_not_see_its_neighbours(tiny_model, tmp_path, architecture):
     run = started(make_job(tiny_model(architecture), tmp_path, dropout=0))
     with run.forward.active():
-        alone = run.forward.token_losses(Part.of([run.rows[0]], CPU))
-        behind = run.forward.token_losses(Part.of([run.rows[1], run.rows[2], run.rows[0]], CPU))
+        alone = run.forward.token_losses(MicroBatch.of([run.rows[0]], CPU))
+        behind = run.forward.token_losses(MicroBatch.of([run.rows[1], run.rows[2], run.rows[0]], CPU))
     torch.testing.assert_close(behind[-len(alone) :], alone)
 
 
@@ -142,10 +142,10 @@ def test_rows_that_begin_alike_are_computed_once_to_the_same_effect(
     monkeypatch.setattr(attention, "SHORT_ROW", short_row)
     job = make_job(tiny_model(architecture), tmp_path, method=method, dropout=0, gradient_checkpointing=True)
     run, batch = started(job), padded_batch(branching_rows())
-    plain, part, looked_up = plain_model(job, run.weights()), Part.of(branching_rows(), CPU), []
+    plain, part, looked_up = plain_model(job, run.weights()), MicroBatch.of(branching_rows(), CPU), []
     output = plain(**batch)
     output.loss.backward()
-    run.learner.model.get_input_embeddings().register_forward_pre_hook(
+    run.trial_model.model.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: looked_up.append(ids[0])
     )
 
@@ -153,7 +153,7 @@ def test_rows_that_begin_alike_are_computed_once_to_the_same_effect(
 
     assert looked_up[0].numel() == 14 + 12 + 2
     torch.testing.assert_close(loss, output.loss.detach())
-    found = {name: parameter.grad for name, parameter in run.learner.trainable.items()}
+    found = {name: parameter.grad for name, parameter in run.trial_model.trainable.items()}
     wanted = {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.requires_grad}
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-6)
     logits = output.logits[:, :-1][batch["labels"][:, 1:] >= 0]
@@ -170,7 +170,7 @@ def test_rows_that_begin_alike_are_computed_once_to_the_same_effect(
 def test_under_dropout_equal_rows_get_noise_of_their_own(tiny_model, tmp_path, architecture, noise):
     run = started(make_job(tiny_model(architecture), tmp_path, **{noise: 0.3}))
     with run.forward.active():
-        first, second = run.forward.token_losses(Part.of([run.rows[0]] * 2, CPU)).chunk(2)
+        first, second = run.forward.token_losses(MicroBatch.of([run.rows[0]] * 2, CPU)).chunk(2)
     assert not torch.allclose(first, second)
 
 
@@ -184,10 +184,10 @@ def test_a_pass_as_a_gpu_takes_it_reads_no_value_from_a_tensor(
             return operator(*args, **kwargs or {})
 
     run = started(make_job(tiny_model(architecture), tmp_path))
-    run.learner.model.config.pad_token_id = 0
+    run.trial_model.model.config.pad_token_id = 0
     monkeypatch.setattr(Sharing, "of", lambda *_: None)
     monkeypatch.setitem(attention.PackedRows.__init__.__kwdefaults__, "one_call", True)
-    (part,) = run.next_parts()
+    (part,) = run.next_micro_batches()
     with Watching():
         loss = run.backward(part, 1)
     assert loss > 0
@@ -198,7 +198,7 @@ def test_rows_that_begin_alike_share_a_pass_unless_dropout_is_on(tiny_model, tmp
         run = started(make_job(tiny_model("gpt2"), tmp_path, dropout=dropout, micro_batch_size=2))
         beginnings = dict(zip(rows_of_step(1, 4, 4, 0), (5, 6, 5, 6), strict=True))
         run.rows = [Example(np.array([beginnings[row], 7, 8]), np.ones(3, dtype=bool)) for row in range(4)]
-        return [part.ids[::2].tolist() for part in run.next_parts()]
+        return [part.ids[::2].tolist() for part in run.next_micro_batches()]
 
     assert passes_of(0) == [[5, 5], [6, 6]]
     assert passes_of(0.1) == [[5, 6], [5, 6]]
@@ -208,19 +208,22 @@ def test_rows_that_begin_alike_share_a_pass_unless_dropout_is_on(tiny_model, tmp
 def test_a_deep_copy_learns_apart_from_its_original(tiny_model, tmp_path, method):
     run = started(make_job(tiny_model("llama"), tmp_path, method=method))
     _, expected = first_step(run)
-    run.learner.model.zero_grad()
+    run.trial_model.model.zero_grad()
     run.step = 0
-    other, (part,) = forward_for(copy.deepcopy(run.learner.model), torch.float32), run.next_parts()
+    other, (part,) = (
+        forward_for(copy.deepcopy(run.trial_model.model), torch.float32),
+        run.next_micro_batches(),
+    )
     with other.active():
         (other.summed_loss(part) / len(part.targets)).backward()
     torch.testing.assert_close({name: other.model.get_parameter(name).grad for name in expected}, expected)
-    assert all(parameter.grad is None for parameter in run.learner.model.parameters())
+    assert all(parameter.grad is None for parameter in run.trial_model.model.parameters())
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_flops_agree_with_torchs_own_count_of_the_linear_layers(tiny_model, tmp_path, method):
     run = started(make_job(tiny_model("llama"), tmp_path, method=method, loss_on="all"))
-    part = Part.of([run.rows[0]], CPU)  # one row with loss throughout, so that no work is saved
+    part = MicroBatch.of([run.rows[0]], CPU)  # one row with loss throughout, so that no work is saved
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         run.backward(part, 1)

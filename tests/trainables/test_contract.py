@@ -16,8 +16,8 @@ from trainables.settings import Settings
 from trainables.training.checkpoints import checkpoint_path
 from trainables.training.loop import train
 from trainables.training.refusals import refusal
-from trainables.training.trainer import Run
-from trainables.training.trial_model import Shelf, import_peft
+from trainables.training.trainer import Trainer
+from trainables.training.trial_model import ModelCache, import_peft
 
 
 def options(name):
@@ -83,9 +83,9 @@ def stock_reload(job):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:MatMul8bitLt")
 def test_it_learns_leaves_frozen_weights_alone_and_reloads(tiny_model, tmp_path, architecture, settings):
     job = make_job(tiny_model(architecture), tmp_path, steps=16, **settings)
-    run = Run(job, Shelf())
-    model = run.learner.model
-    assert {parameter.dtype for parameter in run.learner.trainable.values()} == {torch.float32}
+    run = Trainer(job, ModelCache())
+    model = run.trial_model.model
+    assert {parameter.dtype for parameter in run.trial_model.trainable.values()} == {torch.float32}
     frozen, before = weights_digest(model), run.evaluator.scores("eval", []).rows["eval_loss"].value
     batch = padded_batch([run.rows[0], run.rows[1]])
     records, logits = [], None
@@ -140,7 +140,7 @@ def test_each_setting_changes_what_is_computed(tiny_model, tmp_path):
 
 def test_a_warm_worker_carries_nothing_over(tiny_model, tmp_path):
     job = make_job(tiny_model("gpt2"), tmp_path, steps=4)
-    fresh, shelf = finish(job), Shelf()
+    fresh, cache = finish(job), ModelCache()
     others = [{"method": name} for name in METHODS] + [{"dropout": 0.5}, {"gradient_checkpointing": True}]
     for other in [
         *others,
@@ -148,7 +148,7 @@ def test_a_warm_worker_carries_nothing_over(tiny_model, tmp_path):
         {"backend": "numpy:matmul"},
         {"rank": 2, "targets": "c_fc"},
     ]:
-        finish(make_job(tiny_model("gpt2"), tmp_path, steps=2, **other), shelf)
-        last, losses = finish(job, shelf)
+        finish(make_job(tiny_model("gpt2"), tmp_path, steps=2, **other), cache)
+        last, losses = finish(job, cache)
         assert (losses, last.metrics["eval_loss"]) == (fresh[1], fresh[0].metrics["eval_loss"]), other
         assert last.metrics["trainable_parameters"] == fresh[0].metrics["trainable_parameters"]

@@ -3,23 +3,23 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import sweeps
-from sweeps.folder.manifest import load_prepared
+from sweeps.folder.manifest import load_manifest
 from tests.tiny_sweep import tiny_sweep
 from trainables.estimates.footprint import footprint
-from trainables.estimates.model_shape import Anatomy, RowSizes
+from trainables.estimates.model_shape import ModelShape, RowSizes
 from trainables.estimates.workload import Workload
 from trainables.models.architectures import model_config
 from trainables.settings import Settings
-from trainables.training.trainer import Run
-from trainables.training.trial_model import Shelf
+from trainables.training.trainer import Trainer
+from trainables.training.trial_model import ModelCache
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_a_model_from_scratch_is_described_without_building_it(architecture):
     settings = Settings(method="full", architecture=architecture, size="10m", max_length=96)
     with torch.device("meta"):
-        built = Anatomy.of(AutoModelForCausalLM.from_config(model_config(settings, 500, 0)))
-    reckoned = Anatomy.from_scratch(settings, 500)
+        built = ModelShape.of(AutoModelForCausalLM.from_config(model_config(settings, 500, 0)))
+    reckoned = ModelShape.from_scratch(settings, 500)
     assert reckoned.parameters == built.parameters
     assert sorted(reckoned.matrices.values()) == sorted(built.matrices.values())
 
@@ -36,7 +36,7 @@ def test_a_model_from_scratch_is_described_without_building_it(architecture):
 def test_the_arithmetic_agrees_with_what_a_trial_counts(tiny_model, tmp_path, architecture, settings):
     sweep = tiny_sweep(tiny_model(architecture), **{"batch_size": 16, "lr": 1e-3} | settings)
     (trial,) = sweeps.train(sweep, out=tmp_path, quiet=True).trials
-    prepared, measured = load_prepared(tmp_path), trial.metrics
+    prepared, measured = load_manifest(tmp_path), trial.metrics
     work, parts = prepared.workload(trial.settings), prepared.footprint(trial.settings)
     assert work.steps == trial.steps
     assert work.model.trainable_parameters(work.settings) == measured["trainable_parameters"]
@@ -53,9 +53,9 @@ def test_the_activations_are_those_that_autograd_keeps(tiny_model, tmp_path, arc
     (trial,) = sweeps.train(
         sweep, ["data.prompt=''", "data.completion='{text}'"], out=tmp_path, quiet=True
     ).trials
-    prepared = load_prepared(tmp_path)
-    run = Run(prepared.job(trial.settings, tmp_path, "again"), Shelf())
-    (part,) = run.next_parts()
+    prepared = load_manifest(tmp_path)
+    run = Trainer(prepared.job(trial.settings, tmp_path, "again"), ModelCache())
+    (part,) = run.next_micro_batches()
     kept = {}
 
     def keep(tensor):
@@ -64,7 +64,7 @@ def test_the_activations_are_those_that_autograd_keeps(tiny_model, tmp_path, arc
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         run.backward(part, 1)
-    weights = {weight.untyped_storage().data_ptr() for weight in run.learner.model.parameters()}
+    weights = {weight.untyped_storage().data_ptr() for weight in run.trial_model.model.parameters()}
     measured = sum(size for address, size in kept.items() if address not in weights) / len(part.ids)
     work = prepared.workload(trial.settings)
     # MPS has no allowance for holes in the heap. One block more than the model has is for the backward pass.
@@ -75,6 +75,6 @@ def test_the_activations_are_those_that_autograd_keeps(tiny_model, tmp_path, arc
 def test_a_pass_of_equal_rows_is_split_as_the_loop_splits_it():
     settings = Settings(method="full", max_length=256, batch_size=10, steps=5)
     sizes = RowSizes(train_tokens=10**6, held_out_tokens={"eval": 1000}, vocabulary=65)
-    work = Workload(settings, Anatomy.from_scratch(settings, 65), sizes)
+    work = Workload(settings, ModelShape.from_scratch(settings, 65), sizes)
     assert work.largest_pass("cuda") == 10 * 256
     assert work.largest_pass("cpu") == 4 * 256

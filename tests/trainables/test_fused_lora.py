@@ -11,7 +11,7 @@ from trainables.forward import fused_lora
 def test_the_fused_adapter_on_a_quantized_base_equals_pefts(tiny_model, tmp_path, monkeypatch, quantization):
     job = make_job(tiny_model("llama"), tmp_path, quantization=quantization)
     run = started(job)
-    assert len(fused_lora.fusable_layers(run.learner.model)) == 14
+    assert len(fused_lora.fusable_layers(run.trial_model.model)) == 14
     fused = first_step(run)
     monkeypatch.setattr(fused_lora, "fusable_layers", lambda _: [])
     torch.testing.assert_close(fused, first_step(started(job)), rtol=1e-4, atol=2e-6)
@@ -27,12 +27,12 @@ def test_fused_dora_equals_pefts(tiny_model, tmp_path, monkeypatch, architecture
     def step(**more):
         job = make_job(tiny_model(architecture), tmp_path, method="dora", dropout=0, **settings | more)
         run, chance = started(job), torch.Generator().manual_seed(2)
-        for name, weight in run.learner.model.named_parameters():
+        for name, weight in run.trial_model.model.named_parameters():
             if name.endswith("base_layer.bias") or "lora_A" in name:
                 weight.detach().copy_(0.1 * torch.randn(weight.shape, generator=chance))
         loss, gradients = first_step(run)
         flat = torch.cat([gradient.flatten() for gradient in gradients.values()])
-        return len(fused_lora.fusable_layers(run.learner.model)), loss, flat
+        return len(fused_lora.fusable_layers(run.trial_model.model)), loss, flat
 
     layers_fused, loss, gradient = step()
     monkeypatch.setattr(fused_lora, "fusable_layers", lambda _: [])

@@ -38,7 +38,7 @@ def test_a_tied_heads_gradient_is_not_copied_to_take_the_embeddings(tiny_model, 
     monkeypatch.setattr(head_loss, "_add_product", noting_the_address)
     run = started(make_job(tiny_model("gpt2"), tmp_path, method="full"))
     first_step(run)
-    assert run.learner.model.get_input_embeddings().weight.grad.data_ptr() == addresses[-1]
+    assert run.trial_model.model.get_input_embeddings().weight.grad.data_ptr() == addresses[-1]
 
 
 def test_bf16_losses_survive_logits_far_from_zero():

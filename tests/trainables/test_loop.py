@@ -12,12 +12,12 @@ from trainables.forward.micro_batches import rows_of_step
 from trainables.hardware.memory import PeakMemory
 from trainables.methods.targets import target_names
 from trainables.models.files import empty_model
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 from trainables.training import checkpoints
 from trainables.training.job import Objective
 from trainables.training.loop import run_trial, train
-from trainables.training.trainer import Run
-from trainables.training.trial_model import Shelf
+from trainables.training.trainer import Trainer
+from trainables.training.trial_model import ModelCache
 
 
 @pytest.fixture
@@ -34,10 +34,10 @@ def test_a_trial_that_blows_up_is_diverged_and_saves_nothing(job_with, lr):
 
 
 def test_a_trial_that_cannot_allocate_is_out_of_memory_and_the_worker_goes_on(job_with):
-    shelf = Shelf()
-    *_, last = run_trial(job_with(rank=10**13), shelf)
+    cache = ModelCache()
+    *_, last = run_trial(job_with(rank=10**13), cache)
     assert last.status == "out_of_memory"
-    assert finish(job_with(), shelf)[1] == finish(job_with())[1]
+    assert finish(job_with(), cache)[1] == finish(job_with())[1]
 
 
 def test_a_trial_that_raises_is_failed_with_the_cause(job_with):
@@ -47,8 +47,8 @@ def test_a_trial_that_raises_is_failed_with_the_cause(job_with):
 
 
 def test_a_changed_base_fails_the_trial(job_with):
-    run = Run(job_with(quantization="nf4"), Shelf())
-    next(p for p in run.learner.model.parameters() if p.dtype == torch.uint8).data[0] ^= 1
+    run = Trainer(job_with(quantization="nf4"), ModelCache())
+    next(p for p in run.trial_model.model.parameters() if p.dtype == torch.uint8).data[0] ^= 1
     with pytest.raises(RuntimeError, match="base weights changed"):
         list(train(run))
 
@@ -62,7 +62,7 @@ def test_zero_steps_scores_the_untrained_model(job_with):
 def test_evaluating_for_pruning_changes_no_loss(job_with):
     job = job_with(steps=12, dropout=0.1, quantization="nf4")
     by_answers = {
-        "metrics": (Metric(name="token_f1"),),
+        "metrics": (MetricSpec(name="token_f1"),),
         "objective": Objective(metric="token_f1", direction="max"),
     }
     prunable = job.model_copy(update={"prunable": True, **by_answers})
@@ -97,7 +97,7 @@ def test_a_run_extended_in_another_folder_still_ends_on_its_earlier_best(job_wit
 
 def test_an_error_in_the_last_evaluation_keeps_the_trained_weights(job_with):
     job = job_with()
-    *_, last = run_trial(job.model_copy(update={"metrics": (Metric(name="sql_execution"),)}))
+    *_, last = run_trial(job.model_copy(update={"metrics": (MetricSpec(name="sql_execution"),)}))
     assert last.status == "failed"
     resumed, _ = finish(job.model_copy(update={"resume_from": checkpoints.checkpoint_path(job.folder, 8)}))
     assert resumed.metrics["eval_loss"] == finish(job)[0].metrics["eval_loss"]

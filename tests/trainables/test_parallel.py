@@ -18,14 +18,14 @@ WORKER = """
 import pickle, sys
 from pathlib import Path
 from torch import distributed
-from trainables.training.trial_model import Shelf
+from trainables.training.trial_model import ModelCache
 from trainables.training.loop import run_trial
 from trainables.training.process_group import Distributed
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-team, shelf, jobs = Distributed(), Shelf(), pickle.loads((folder / "jobs").read_bytes())
-records = {name: list(run_trial(job, shelf, team)) for name, job in jobs.items()}
+team, cache, jobs = Distributed(), ModelCache(), pickle.loads((folder / "jobs").read_bytes())
+records = {name: list(run_trial(job, cache, team)) for name, job in jobs.items()}
 (folder / f"records-{rank}").write_bytes(pickle.dumps(records))
 """
 # 48 rows in batches of 47 leave a step of one row, so one worker has none.

@@ -21,7 +21,7 @@ class Matrix(NamedTuple):
     copies: int
 
 
-class Anatomy(Checked):
+class ModelShape(Checked):
     parameters: int
     vocabulary: int
     layers: int

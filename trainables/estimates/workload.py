@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainables.estimates.model_shape import Anatomy, RowSizes
+from trainables.estimates.model_shape import ModelShape, RowSizes
 from trainables.settings import Device, Settings
 
 
 @dataclass(frozen=True)
 class Workload:
     settings: Settings
-    model: Anatomy
+    model: ModelShape
     sizes: RowSizes
 
     @cached_property

@@ -14,7 +14,7 @@ from trainables.settings import Settings
 
 
 @dataclass(frozen=True)
-class Part:
+class MicroBatch:
     """Rows laid end to end, for one pass through the model.
 
     Each row is cut before its last supervised token: that token is only ever a target.
@@ -28,7 +28,7 @@ class Part:
     targets_by_row: list[int]
 
     @classmethod
-    def of(cls, examples: Sequence[Example], device: torch.device) -> "Part":
+    def of(cls, examples: Sequence[Example], device: torch.device) -> "MicroBatch":
         places = [np.flatnonzero(example.supervised[1:]) for example in examples]
         lengths = [int(row[-1]) + 1 for row in places]
         starts = np.cumsum([0, *lengths[:-1]])
@@ -52,16 +52,16 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def split_into_parts(examples: Sequence[Example], settings: Settings, device: torch.device) -> list[Part]:
-    """Parts of `micro_batch_size` rows or, without that, of similar token counts that suit the device."""
+def split_batch(examples: Sequence[Example], settings: Settings, device: torch.device) -> list[MicroBatch]:
+    """Of `micro_batch_size` rows or, without that, of similar token counts that suit the device."""
     if (rows := settings.micro_batch_size) is None:
         sizes = np.array([len(example.ids) - 1 for example in examples])
         size = sizes.sum() / math.ceil(sizes.sum() / settings.pass_tokens(device.type))
-        part_of_row = (np.cumsum(sizes) - sizes / 2) // size
+        batch_of_row = (np.cumsum(sizes) - sizes / 2) // size
     else:
-        part_of_row = np.arange(len(examples)) // rows
-    groups = [np.flatnonzero(part_of_row == part).tolist() for part in np.unique(part_of_row)]
-    return [Part.of([examples[row] for row in group], device) for group in groups]
+        batch_of_row = np.arange(len(examples)) // rows
+    groups = [np.flatnonzero(batch_of_row == micro_batch).tolist() for micro_batch in np.unique(batch_of_row)]
+    return [MicroBatch.of([examples[row] for row in group], device) for group in groups]
 
 
 def steps_per_epoch(rows: int, batch_size: int) -> int:

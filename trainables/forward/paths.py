@@ -1,4 +1,4 @@
-"""From a part to its loss: packed for the architectures that we know, padded for any other."""
+"""From a micro-batch to its loss: packed for the architectures that we know, padded for any other."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +14,7 @@ from trainables.forward import attention, fused_lora, head_loss
 from trainables.forward.attention import PackedRows
 from trainables.forward.head_loss import TokenScores
 from trainables.forward.layers import replace_layers
-from trainables.forward.micro_batches import Part, to_device
+from trainables.forward.micro_batches import MicroBatch, to_device
 from trainables.forward.prefixes import Predictions, Sharing
 
 # Each is tested against transformers' own loss and gradients. Others may mix tokens outside attention, or
@@ -36,22 +36,22 @@ class PaddedForward:
         """Enter around the passes, forward and backward."""
         return nullcontext()
 
-    def token_scores(self, part: Part) -> TokenScores:
-        logits = self._logits(part)
-        losses = functional.cross_entropy(logits, part.targets, reduction="none")
-        return TokenScores(losses, logits.argmax(-1) == part.targets)
+    def token_scores(self, micro_batch: MicroBatch) -> TokenScores:
+        logits = self._logits(micro_batch)
+        losses = functional.cross_entropy(logits, micro_batch.targets, reduction="none")
+        return TokenScores(losses, logits.argmax(-1) == micro_batch.targets)
 
-    def token_losses(self, part: Part) -> Tensor:
-        return self.token_scores(part).losses
+    def token_losses(self, micro_batch: MicroBatch) -> Tensor:
+        return self.token_scores(micro_batch).losses
 
-    def summed_loss(self, part: Part) -> Tensor:
-        return functional.cross_entropy(self._logits(part), part.targets, reduction="sum")
+    def summed_loss(self, micro_batch: MicroBatch) -> Tensor:
+        return functional.cross_entropy(self._logits(micro_batch), micro_batch.targets, reduction="sum")
 
-    def _logits(self, part: Part) -> Tensor:
-        rows = PackedRows(part.lengths, part.ids.device)
-        mask = rows.padded(torch.ones_like(part.ids))
-        output = self.model(input_ids=rows.padded(part.ids), attention_mask=mask, use_cache=False)
-        logits: Tensor = output.logits.flatten(0, 1)[rows.places[part.predicting]]
+    def _logits(self, micro_batch: MicroBatch) -> Tensor:
+        rows = PackedRows(micro_batch.lengths, micro_batch.ids.device)
+        mask = rows.padded(torch.ones_like(micro_batch.ids))
+        output = self.model(input_ids=rows.padded(micro_batch.ids), attention_mask=mask, use_cache=False)
+        logits: Tensor = output.logits.flatten(0, 1)[rows.places[micro_batch.predicting]]
         return logits.float()
 
 
@@ -77,14 +77,14 @@ class PackedForward(PaddedForward):
         ):
             yield
 
-    def token_scores(self, part: Part) -> TokenScores:
-        hidden, asked = self._predicting(part)
+    def token_scores(self, micro_batch: MicroBatch) -> TokenScores:
+        hidden, asked = self._predicting(micro_batch)
         weight = self.model.get_output_embeddings().weight
         scores = head_loss.token_scores(hidden, weight, asked.targets, self._cap, self.dtype)
         return TokenScores(*map(asked.by_target, scores))
 
-    def summed_loss(self, part: Part) -> Tensor:
-        hidden, asked = self._predicting(part)
+    def summed_loss(self, micro_batch: MicroBatch) -> Tensor:
+        hidden, asked = self._predicting(micro_batch)
         weight = self.model.get_output_embeddings().weight
         if self.model.get_input_embeddings().sparse and weight.requires_grad:
             weight = _accumulating_apart(weight)
@@ -112,11 +112,13 @@ class PackedForward(PaddedForward):
         noisy = self.model.training and not self.shares_beginnings
         return PackedRows(lengths, ids.device, None if noisy else Sharing.of(ids, lengths))
 
-    def _predicting(self, part: Part) -> tuple[Tensor, Predictions]:
-        rows = self._rows(part.ids, part.lengths)
-        asked = Predictions.of(part, rows.sharing)
+    def _predicting(self, micro_batch: MicroBatch) -> tuple[Tensor, Predictions]:
+        rows = self._rows(micro_batch.ids, micro_batch.lengths)
+        asked = Predictions.of(micro_batch, rows.sharing)
         read = asked.places.unique() if rows.sharing else asked.places
-        return self._hidden(part.ids, part.positions, rows, read).index_select(0, asked.places), asked
+        return self._hidden(micro_batch.ids, micro_batch.positions, rows, read).index_select(
+            0, asked.places
+        ), asked
 
     def _hidden(self, ids: Tensor, positions: Tensor, rows: PackedRows, read: Tensor) -> Tensor:
         """The last states, by node. Only those at the distinct places `read` mean anything."""

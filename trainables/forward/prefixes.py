@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from trainables.forward.micro_batches import Part
+from trainables.forward.micro_batches import MicroBatch
 
 _WORTHWHILE = 0.02  # the share of the tokens that pays for gathering keys and values in every block
 
@@ -47,14 +47,14 @@ class Predictions:
 
     places: torch.Tensor
     targets: torch.Tensor
-    counts: torch.Tensor | None = None  # how many of the part's targets each stands for
+    counts: torch.Tensor | None = None  # how many of the micro-batch's targets each stands for
     of_target: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, part: Part, sharing: Sharing | None) -> "Predictions":
+    def of(cls, micro_batch: MicroBatch, sharing: Sharing | None) -> "Predictions":
         if sharing is None:
-            return cls(part.predicting, part.targets)
-        pairs = np.stack([sharing.nodes[part.predicting].numpy(), part.targets.numpy()])
+            return cls(micro_batch.predicting, micro_batch.targets)
+        pairs = np.stack([sharing.nodes[micro_batch.predicting].numpy(), micro_batch.targets.numpy()])
         distinct, inverse, counts = np.unique(pairs, axis=1, return_inverse=True, return_counts=True)
         return cls(*map(torch.tensor, (distinct[0], distinct[1], counts, inverse.ravel())))
 

@@ -18,15 +18,15 @@ from trainables.storage.remote import Remote, RemoteError
 from trainables.training.checkpoints import best_path
 from trainables.training.job import Job, Record
 from trainables.training.loop import last_record, run_trial
-from trainables.training.process_group import Team
-from trainables.training.trial_model import Shelf
+from trainables.training.process_group import ProcessGroup
+from trainables.training.trial_model import ModelCache
 
 
-def run_staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]:
+def run_staged(job: Job, cache: ModelCache, group: ProcessGroup) -> Generator[Record, None, None]:
     """`run_trial`, where each record comes only once the files written before it are stored."""
     record = Record()
     try:
-        with closing(_staged(job, shelf, team)) as records:
+        with closing(_staged(job, cache, group)) as records:
             for record in records:
                 yield record
         return
@@ -35,19 +35,19 @@ def run_staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, No
     yield failure
 
 
-def _staged(job: Job, shelf: Shelf, team: Team) -> Generator[Record, None, None]:
+def _staged(job: Job, cache: ModelCache, group: ProcessGroup) -> Generator[Record, None, None]:
     if job.source and job.source.revision and not has_weights(job.source.path):
         job = job.model_copy(update={"source": _from_hub(job.source)})
     if job.remote is None:
-        yield from run_trial(job, shelf, team)
+        yield from run_trial(job, cache, group)
         return
     remote = _remote(job.remote)
     with _scratch_folder() as root:
         local = _fetched(job, remote, root)
         stored = _versions(root)
-        with closing(run_trial(local, shelf, team)) as records:
+        with closing(run_trial(local, cache, group)) as records:
             for record in records:
-                if team.leads:
+                if group.leads:
                     stored = _store_changes(remote, root, stored)
                 yield record
 

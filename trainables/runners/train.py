@@ -13,7 +13,7 @@ from ray import train, tune
 from ray.train.backend import Backend, BackendConfig
 
 from trainables.runners.mailbox import END, GO_ON, Mailbox, open_queues
-from trainables.runners.train_worker import breaks_team, serve
+from trainables.runners.train_worker import breaks_group, serve
 from trainables.runners.worker import death_record
 from trainables.training.job import Record
 
@@ -59,7 +59,7 @@ class _TrainRun(threading.Thread):
                 usual = super()._create_default_callbacks()
                 return [one for one in usual if type(one).__name__ != "PlacementGroupCleanerCallback"]
 
-        # Workers that Train restarted by itself would not know their job. The dealer deals it again.
+        # Workers that Train restarted by itself would not know their job. The scheduler deals it again.
         never_again = train.FailureConfig(max_failures=0, max_preemption_failures=0)
         with tempfile.TemporaryDirectory() as storage:
             (TorchTrainer if self._on_cluster else LocalTrainer)(
@@ -104,7 +104,7 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
         return {"record": record}
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        broken = self._last is not None and breaks_team(self._last, new_config["workers"])
+        broken = self._last is not None and breaks_group(self._last, new_config["workers"])
         self._start(new_config, fresh=broken or not self._runs[-1].is_alive())
         return True
 

@@ -1,4 +1,4 @@
-"""What each Ray Train worker does: join its team, then train the jobs that come."""
+"""What each Ray Train worker does: join its group, then train the jobs that come."""
 
 import os
 import socket
@@ -14,13 +14,13 @@ from trainables.runners.worker import enter_worker
 from trainables.training.job import Job, Record
 
 if TYPE_CHECKING:
-    from trainables.training.process_group import Team
+    from trainables.training.process_group import ProcessGroup
 
 # Tune may keep an idle runner for good. Its workers leave, since a trial may be waiting for their place.
 IDLE_SECONDS = 30
 
 
-def breaks_team(record: Record, workers: int) -> bool:
+def breaks_group(record: Record, workers: int) -> bool:
     """After such a record the others may wait in a collective, or the device may be in no state to go on."""
     if record.interrupted == "time_limit":
         return False
@@ -30,32 +30,32 @@ def breaks_team(record: Record, workers: int) -> bool:
 def serve(config: dict[str, Mailbox]) -> None:
     enter_worker()
     from trainables.runners.staging import run_staged
-    from trainables.training.trial_model import Shelf
+    from trainables.training.trial_model import ModelCache
 
     orders, outbox = config["orders"], config["records"]
-    team, shelf = _join_team(), Shelf()
-    order = team.from_lead(partial(orders.get, IDLE_SECONDS))
+    group, cache = _join_group(), ModelCache()
+    order = group.from_lead(partial(orders.get, IDLE_SECONDS))
     while order not in (None, END):
-        with closing(run_staged(Job.model_validate_json(str(order)), shelf, team)) as records:
+        with closing(run_staged(Job.model_validate_json(str(order)), cache, group)) as records:
             for record in records:
-                broken = breaks_team(record, team.size)
-                if team.leads or broken:
+                broken = breaks_group(record, group.size)
+                if group.leads or broken:
                     outbox.put(record.model_dump_json())
                 if broken:
                     raise RuntimeError(record.error)  # Ray Train then ends the others, and frees their place
                 may_be_last = record.status != "running" or record.rung is not None
-                order = team.from_lead(partial(orders.get, IDLE_SECONDS if may_be_last else None))
+                order = group.from_lead(partial(orders.get, IDLE_SECONDS if may_be_last else None))
                 if order != GO_ON:
                     break
 
 
-def _join_team() -> "Team":
+def _join_group() -> "ProcessGroup":
     """Ray Train's own set-up would listen on every interface, and leave gloo to guess one."""
     import torch
     from ray.train import collective, get_context
     from torch import distributed
 
-    from trainables.training.process_group import Distributed, Team
+    from trainables.training.process_group import Distributed, ProcessGroup
 
     rank, size = get_context().get_world_rank(), get_context().get_world_size()
     if on_gpu := bool(ray.get_gpu_ids()) and torch.cuda.is_available():
@@ -63,7 +63,7 @@ def _join_team() -> "Team":
 
         torch.cuda.set_device(get_device())
     if size == 1:
-        return Team()
+        return ProcessGroup()
     address = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if address in [known.address for known in addresses]:

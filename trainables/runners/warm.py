@@ -11,17 +11,17 @@ from trainables.training.job import Job, Record
 class WarmRunner(tune.Trainable):  # type: ignore[misc]
     def setup(self, config: dict[str, Any]) -> None:
         enter_worker()
-        from trainables.training.trial_model import Shelf
+        from trainables.training.trial_model import ModelCache
 
-        self._shelf = Shelf()
+        self._cache = ModelCache()
         self._start(config)
 
     def _start(self, config: dict[str, Any]) -> None:
         from trainables.runners.staging import run_staged
-        from trainables.training.process_group import Team
+        from trainables.training.process_group import ProcessGroup
 
         self._job = Job.model_validate_json(config["job"])
-        self._records = run_staged(self._job, self._shelf, Team())
+        self._records = run_staged(self._job, self._cache, ProcessGroup())
 
     def step(self) -> dict[str, Any]:
         record = next(self._records)

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from trainables.data.examples import Question
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 
 Grader = Callable[[str], float]
 # A grading sees the row before any prediction, so that every trial is scored on the same rows.
-Grading = Callable[[Question, Metric], Grader]
+Grading = Callable[[Question, MetricSpec], Grader]
 
 
 class Unscorable(Exception):

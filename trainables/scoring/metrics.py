@@ -9,11 +9,11 @@ from trainables.data.examples import Question
 from trainables.errors import InputError
 from trainables.scoring.grading import Grader, Grading, Unscorable
 from trainables.scoring.own_function import OwnFunction
-from trainables.scoring.spec import BUILT_IN, Metric
+from trainables.scoring.spec import BUILT_IN, MetricSpec
 
 
 def score(
-    metric: Metric, predictions: Sequence[str], questions: Sequence[Question], import_from: Path
+    metric: MetricSpec, predictions: Sequence[str], questions: Sequence[Question], import_from: Path
 ) -> list[float | None]:
     """A score for each row, or None where the row cannot be scored."""
     if metric.function:
@@ -24,7 +24,7 @@ def score(
     ]
 
 
-def check_metric(metric: Metric, questions: Sequence[Question], import_from: Path) -> str | None:
+def check_metric(metric: MetricSpec, questions: Sequence[Question], import_from: Path) -> str | None:
     """Refuse a metric that cannot score these rows. Returns a note if it leaves some of them out."""
     if not questions:
         raise InputError(
@@ -45,7 +45,7 @@ def check_metric(metric: Metric, questions: Sequence[Question], import_from: Pat
     return note
 
 
-def _graders(metric: Metric, questions: Sequence[Question]) -> list[Grader | Unscorable]:
+def _graders(metric: MetricSpec, questions: Sequence[Question]) -> list[Grader | Unscorable]:
     grading: Grading = pkgutil.resolve_name(BUILT_IN[metric.name])
     graders: list[Grader | Unscorable] = []
     for question in questions:

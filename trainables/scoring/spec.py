@@ -22,7 +22,7 @@ _RESULT_NAME = re.compile(
 )
 
 
-class Metric(Checked):
+class MetricSpec(Checked):
     """A built-in metric, or the user's `function` from a prediction and its row to a number."""
 
     name: str

@@ -8,22 +8,22 @@ from itertools import groupby
 
 from trainables.data.examples import Question
 from trainables.scoring.grading import Grader, Unscorable
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 
 # Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words, so each character counts as one.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
-def exact_match(question: Question, metric: Metric) -> Grader:
+def exact_match(question: Question, metric: MetricSpec) -> Grader:
     reference = question.reference.strip()
     return lambda prediction: float(prediction.strip() == reference)
 
 
-def token_f1(question: Question, metric: Metric) -> Grader:
+def token_f1(question: Question, metric: MetricSpec) -> Grader:
     return _f1(question.reference, lambda first, second: (Counter(first) & Counter(second)).total())
 
 
-def rouge_l(question: Question, metric: Metric) -> Grader:
+def rouge_l(question: Question, metric: MetricSpec) -> Grader:
     return _f1(question.reference, _longest_common_subsequence)
 
 

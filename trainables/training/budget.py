@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainables.data.examples import Example
-from trainables.forward.micro_batches import Part, steps_per_epoch
+from trainables.forward.micro_batches import MicroBatch, steps_per_epoch
 from trainables.methods.targets import layer_shape, linear_layers
 from trainables.settings import Settings
 
@@ -40,9 +40,9 @@ class FlopCounter:
             per_token_pair=12 * config.num_hidden_layers * heads * head_size,
         )
 
-    def count(self, part: Part) -> int:
-        pairs = sum(length * (length + 1) // 2 for length in part.lengths)
-        by_token = self.per_token * len(part.ids) + self.per_target * len(part.targets)
+    def count(self, micro_batch: MicroBatch) -> int:
+        pairs = sum(length * (length + 1) // 2 for length in micro_batch.lengths)
+        by_token = self.per_token * len(micro_batch.ids) + self.per_target * len(micro_batch.targets)
         return by_token + self.per_token_pair * pairs
 
 
@@ -55,7 +55,7 @@ def total_steps(settings: Settings, rows: Sequence[Example], flops: FlopCounter)
     if budget is None:
         return math.ceil(round((settings.epochs or 1) * per_epoch, 6))
     sample = np.linspace(0, len(rows) - 1, min(len(rows), 1000)).astype(int)
-    part = Part.of([rows[row] for row in sample], torch.device("cpu"))
-    per_row = (len(part.ids) if settings.tokens else flops.count(part)) / len(sample)
+    micro_batch = MicroBatch.of([rows[row] for row in sample], torch.device("cpu"))
+    per_row = (len(micro_batch.ids) if settings.tokens else flops.count(micro_batch)) / len(sample)
     epochs, rest = divmod(round(budget / per_row, 6), len(rows))
     return max(1, int(epochs) * per_epoch + int(rest // settings.batch_size))

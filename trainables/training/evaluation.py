@@ -9,16 +9,16 @@ import torch
 from numpy.typing import NDArray
 
 from trainables.data.examples import Example, HeldOut, Question, TrialData
-from trainables.forward.micro_batches import split_into_parts
+from trainables.forward.micro_batches import split_batch
 from trainables.forward.passes import answer_room, generation_rows
 from trainables.forward.paths import PackedForward, PaddedForward
 from trainables.hardware.devices import autocast
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.metrics import score
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 from trainables.training.job import Job
 from trainables.training.trial_files import Prediction, RowScores, SplitScores
-from trainables.training.trial_model import Learner
+from trainables.training.trial_model import TrialModel
 
 _ROWS_IN_MEMORY = 512
 _SAMPLE_TOKENS = 120
@@ -29,11 +29,11 @@ class DivergedError(ArithmeticError):
 
 
 class Evaluator:
-    def __init__(self, job: Job, data: TrialData, learner: Learner, forward: PaddedForward) -> None:
-        self._job, self._data, self._learner, self._forward = job, data, learner, forward
+    def __init__(self, job: Job, data: TrialData, trial_model: TrialModel, forward: PaddedForward) -> None:
+        self._job, self._data, self._trial_model, self._forward = job, data, trial_model, forward
         self._device = torch.device(job.device)
 
-    def scores(self, split: HeldOut, metrics: Sequence[Metric]) -> SplitScores:
+    def scores(self, split: HeldOut, metrics: Sequence[MetricSpec]) -> SplitScores:
         losses, likeliest = self._losses(split)
         scores = SplitScores(rows=losses)
         if metrics:
@@ -42,19 +42,21 @@ class Evaluator:
 
     def sample(self) -> str:
         """A short text that continues the start of the eval split."""
-        job, learner = self._job, self._learner
+        job, trial_model = self._job, self._trial_model
         prompt = self._data.scoring("eval", job.settings.max_length)[0].ids[:8].tolist()
         with self._inference():
-            return sample_text(learner.model, learner.tokenizer, prompt, _SAMPLE_TOKENS, job.settings.seed)
+            return sample_text(
+                trial_model.model, trial_model.tokenizer, prompt, _SAMPLE_TOKENS, job.settings.seed
+            )
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        self._learner.model.eval()
+        self._trial_model.model.eval()
         try:
             with torch.no_grad(), autocast(self._device, self._forward.dtype):
                 yield
         finally:
-            self._learner.model.train()
+            self._trial_model.model.train()
 
     def _losses(self, split: HeldOut) -> tuple[dict[str, RowScores], list[NDArray[np.bool_]]]:
         """Also, for each row, which of its supervised tokens the model would have chosen itself."""
@@ -66,10 +68,10 @@ class Evaluator:
         with self._inference(), self._forward.active():
             for start in range(0, len(examples), _ROWS_IN_MEMORY):
                 rows = [examples[row] for row in range(start, min(start + _ROWS_IN_MEMORY, len(examples)))]
-                parts = split_into_parts(rows, settings, self._device)
-                found = [self._forward.token_scores(part) for part in parts]
+                micro_batches = split_batch(rows, settings, self._device)
+                found = [self._forward.token_scores(micro_batch) for micro_batch in micro_batches]
                 losses, chosen = (torch.cat(column).cpu() for column in zip(*found, strict=True))
-                by_row = [count for part in parts for count in part.targets_by_row]
+                by_row = [count for micro_batch in micro_batches for count in micro_batch.targets_by_row]
                 starts = np.cumsum([0, *by_row[:-1]])
                 totals += np.add.reduceat(losses.double().numpy(), starts).tolist()
                 likeliest += np.split(chosen.numpy(), starts[1:])
@@ -86,17 +88,17 @@ class Evaluator:
         self,
         scores: SplitScores,
         split: HeldOut,
-        metrics: Sequence[Metric],
+        metrics: Sequence[MetricSpec],
         likeliest: list[NDArray[np.bool_]],
     ) -> None:
-        job, learner = self._job, self._learner
+        job, trial_model = self._job, self._trial_model
         questions = list(self._data.questions(split))
         examples = self._data.scoring(split, job.settings.max_length)
         begun = [_known_answer(*row) for row in zip(questions, examples, likeliest, strict=True)]
         with self._inference():
             answers = generate(
-                learner.model,
-                learner.tokenizer,
+                trial_model.model,
+                trial_model.tokenizer,
                 [question.prompt_ids for question in questions],
                 self._data.stop_ids,
                 job.max_new_tokens or answer_room(max(scores.rows["eval_loss"].weights)),

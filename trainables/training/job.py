@@ -8,9 +8,9 @@ from pydantic import BaseModel
 from trainables.data.examples import TrialData
 from trainables.fields import Checked
 from trainables.models.source import ModelSource
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 from trainables.settings import Device, Settings
-from trainables.training.trial_files import Point
+from trainables.training.trial_files import CurvePoint
 
 Task = Literal["finetune", "pretrain"]
 Direction = Literal["min", "max"]
@@ -42,7 +42,7 @@ class Job(Checked):
     remote: str | None = None  # the sweep's folder on S3, from which relative paths start
     deadline: float | None = None  # when to save a checkpoint and give way
 
-    metrics: tuple[Metric, ...] = ()
+    metrics: tuple[MetricSpec, ...] = ()
     import_from: Path = Path()
     max_new_tokens: int | None = None
     objective: Objective = Objective()  # a score of the eval split: decides pruning and `end_on: best`
@@ -71,7 +71,7 @@ class Record(BaseModel):
     step: int = 0
     total_steps: int | None = None
     metrics: dict[str, float] = {}
-    points: list[Point] = []
+    points: list[CurvePoint] = []
     rung: int | None = None  # set where the trial may be pruned
     hardware: dict[str, str] = {}
     saved_model: bool = False

@@ -20,11 +20,11 @@ from trainables.storage.remote import RemoteError
 from trainables.training import checkpoints
 from trainables.training.evaluation import DivergedError, summary
 from trainables.training.job import Job, Record
-from trainables.training.process_group import Team, is_lost_peer
+from trainables.training.process_group import ProcessGroup, is_lost_peer
 from trainables.training.schedules import rung_steps
-from trainables.training.trainer import Run
-from trainables.training.trial_files import Point, write_scores
-from trainables.training.trial_model import Shelf
+from trainables.training.trainer import Trainer
+from trainables.training.trial_files import CurvePoint, write_scores
+from trainables.training.trial_model import ModelCache
 
 RECORD_SECONDS = 1.5
 CHECKPOINT_SECONDS = 600  # without checkpoint_every
@@ -33,13 +33,13 @@ DIVERGED_RATIO = 3
 
 
 def run_trial(
-    job: Job, shelf: Shelf | None = None, team: Team | None = None
+    job: Job, cache: ModelCache | None = None, group: ProcessGroup | None = None
 ) -> Generator[Record, None, None]:
     """Every record of a trial. The last has a final status, whatever went wrong. Close it to prune."""
     transformers.utils.logging.disable_progress_bar()
     last = Record()
     try:
-        for last in _attempt(job, shelf or Shelf(), team):
+        for last in _attempt(job, cache or ModelCache(), group):
             yield last
         return
     except Exception as error:
@@ -67,92 +67,101 @@ def last_record(before: Record, error: Exception) -> Record:
     return record
 
 
-def _attempt(job: Job, shelf: Shelf, team: Team | None) -> Iterator[Record]:
-    run = Run(job, shelf, team)
+def _attempt(job: Job, cache: ModelCache, group: ProcessGroup | None) -> Iterator[Record]:
+    trainer = Trainer(job, cache, group)
     try:
-        yield from train(run)
+        yield from train(trainer)
     except GeneratorExit:
-        run.close()
+        trainer.close()
         raise
-    run.close()  # not after an error: nothing vouches for that base
+    trainer.close()  # not after an error: nothing vouches for that base
 
 
-def train(run: Run) -> Iterator[Record]:
+def train(trainer: Trainer) -> Iterator[Record]:
     """Train to the last step, yielding a record every second or two and at each evaluation."""
-    settings = run.settings
-    rungs = rung_steps(settings, run.total_steps) if run.job.prunable else {}
-    yield _record(run, [])
-    best, saved_at = _Best(run), time.monotonic()
-    while run.step < run.total_steps:
-        parts = run.next_parts()
-        run.update(parts, run.gradients(parts))
+    settings = trainer.settings
+    rungs = rung_steps(settings, trainer.total_steps) if trainer.job.prunable else {}
+    yield _record(trainer, [])
+    best, saved_at = _Best(trainer), time.monotonic()
+    while trainer.step < trainer.total_steps:
+        micro_batches = trainer.next_micro_batches()
+        trainer.update(micro_batches, trainer.gradients(micro_batches))
 
-        at_end = run.step == run.total_steps
-        evaluates = _every(settings.eval_every, run.step) and not at_end
+        at_end = trainer.step == trainer.total_steps
+        evaluates = _every(settings.eval_every, trainer.step) and not at_end
         # The workers' clocks differ, so the lead's counts.
-        reports, saves, gives_way = run.team.from_lead(partial(_due, run, saved_at))
-        if not (reports or saves or evaluates or at_end or run.step in rungs):
+        reports, saves, gives_way = trainer.group.from_lead(partial(_due, trainer, saved_at))
+        if not (reports or saves or evaluates or at_end or trainer.step in rungs):
             continue
-        points = run.meter.read()
-        run.compare_peaks()
+        points = trainer.meter.read()
+        trainer.compare_peaks()
         if lost := [point.step for point in points if "loss" not in point.metrics]:
-            run.step = lost[0]
-            yield _record(run, [point for point in points if point.step < run.step])
-            raise DivergedError(f"The training loss is not finite at step {run.step}.")
+            trainer.step = lost[0]
+            yield _record(trainer, [point for point in points if point.step < trainer.step])
+            raise DivergedError(f"The training loss is not finite at step {trainer.step}.")
         scores = {}
-        if evaluates or run.step in rungs:
-            scores = run.on_lead(partial(_interim_scores, run, best if evaluates else None))
-        yield _record(run, points, scores).model_copy(
-            update={"rung": rungs.get(run.step), "before_checkpoint": saves}
+        if evaluates or trainer.step in rungs:
+            scores = trainer.on_lead(partial(_interim_scores, trainer, best if evaluates else None))
+        yield _record(trainer, points, scores).model_copy(
+            update={"rung": rungs.get(trainer.step), "before_checkpoint": saves}
         )
         # After the yield, so that a checkpoint is never ahead of the curve that was delivered.
         if saves:
-            run.save_checkpoint()
+            trainer.save_checkpoint()
             saved_at = time.monotonic()
             if gives_way:
-                yield _record(run, []).model_copy(update={"status": "failed", "interrupted": "time_limit"})
+                yield _record(trainer, []).model_copy(
+                    update={"status": "failed", "interrupted": "time_limit"}
+                )
                 return
-            if run.job.remote:
-                yield _record(run, [])  # a record is what sends a checkpoint on its way
+            if trainer.job.remote:
+                yield _record(trainer, [])  # a record is what sends a checkpoint on its way
     try:
-        last = run.on_lead(partial(_finish, run, best))
+        last = trainer.on_lead(partial(_finish, trainer, best))
     except Exception as error:
         # Scoring may run out of memory where training did not. Keep what was trained.
-        if run.step and run.team.size == 1 and not isinstance(error, DivergedError) and not best.restored:
+        if (
+            trainer.step
+            and trainer.group.size == 1
+            and not isinstance(error, DivergedError)
+            and not best.restored
+        ):
             with contextlib.suppress(OSError):
-                run.save_checkpoint()
+                trainer.save_checkpoint()
         raise
     yield last
 
 
-def _due(run: Run, saved_at: float) -> tuple[bool, bool, bool]:
+def _due(trainer: Trainer, saved_at: float) -> tuple[bool, bool, bool]:
     """Whether it is time for a record, for a checkpoint, and to give way to the sweep's time limit."""
-    at_end, period = run.step == run.total_steps, run.settings.checkpoint_every
-    gives_way = not at_end and run.job.deadline is not None and time.time() > run.job.deadline
-    saves = at_end or _every(period, run.step) if period else time.monotonic() - saved_at > CHECKPOINT_SECONDS
-    return run.meter.unread_seconds > RECORD_SECONDS, saves or gives_way, gives_way
+    at_end, period = trainer.step == trainer.total_steps, trainer.settings.checkpoint_every
+    gives_way = not at_end and trainer.job.deadline is not None and time.time() > trainer.job.deadline
+    saves = (
+        at_end or _every(period, trainer.step) if period else time.monotonic() - saved_at > CHECKPOINT_SECONDS
+    )
+    return trainer.meter.unread_seconds > RECORD_SECONDS, saves or gives_way, gives_way
 
 
 def _every(period: int | None, step: int) -> bool:
     return period is not None and step % period == 0
 
 
-def _record(run: Run, points: list[Point], scores: dict[str, float] | None = None) -> Record:
+def _record(trainer: Trainer, points: list[CurvePoint], scores: dict[str, float] | None = None) -> Record:
     if scores:
-        points = [*points, Point(step=run.step, time=time.time(), metrics=scores)]
+        points = [*points, CurvePoint(step=trainer.step, time=time.time(), metrics=scores)]
     return Record(
-        step=run.step,
-        total_steps=run.total_steps,
-        metrics=run.costs() | (scores or {}),
+        step=trainer.step,
+        total_steps=trainer.total_steps,
+        metrics=trainer.costs() | (scores or {}),
         points=points,
-        hardware=run.hardware(),
+        hardware=trainer.hardware(),
     )
 
 
-def _interim_scores(run: Run, best: "_Best | None") -> dict[str, float]:
+def _interim_scores(trainer: Trainer, best: "_Best | None") -> dict[str, float]:
     """Answers are generated only if the objective needs them."""
-    needed = [metric for metric in run.job.metrics if metric.name == run.job.objective.metric]
-    scores = summary(run.evaluator.scores("eval", needed), "eval")
+    needed = [metric for metric in trainer.job.metrics if metric.name == trainer.job.objective.metric]
+    scores = summary(trainer.evaluator.scores("eval", needed), "eval")
     if best:
         best.consider(scores)
     return scores
@@ -161,60 +170,62 @@ def _interim_scores(run: Run, best: "_Best | None") -> dict[str, float]:
 class _Best:
     """For `end_on: best`: the best weights so far wait on disk, where they outlive a kill."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._path = checkpoints.best_path(run.job.folder)
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._path = checkpoints.best_path(trainer.job.folder)
         self.cost, self.restored = math.inf, False
-        earlier = run.job.resume_from and run.job.resume_from.with_name(self._path.name)
-        if earlier and earlier.exists() and run.settings.end_on == "best":
+        earlier = trainer.job.resume_from and trainer.job.resume_from.with_name(self._path.name)
+        if earlier and earlier.exists() and trainer.settings.end_on == "best":
             saved = checkpoints.read_state(earlier)
-            if saved["step"] <= run.total_steps:
+            if saved["step"] <= trainer.total_steps:
                 self.cost = saved["cost"]
                 if earlier.resolve() != self._path.resolve():  # resuming into another folder
                     checkpoints.write_state(self._path, saved)
 
     def consider(self, scores: dict[str, float]) -> None:
-        run = self._run
-        cost = run.job.objective.cost(scores[run.job.objective.metric])
-        if run.settings.end_on == "best" and cost < self.cost:
+        trainer = self._trainer
+        cost = trainer.job.objective.cost(scores[trainer.job.objective.metric])
+        if trainer.settings.end_on == "best" and cost < self.cost:
             self.cost = cost
-            checkpoints.write_state(self._path, {"step": run.step, "cost": cost, "weights": run.weights()})
+            checkpoints.write_state(
+                self._path, {"step": trainer.step, "cost": cost, "weights": trainer.weights()}
+            )
 
     def restore(self) -> int:
         saved = checkpoints.read_state(self._path)
         self.restored = True
-        self._run.set_weights(saved["weights"])
+        self._trainer.set_weights(saved["weights"])
         return int(saved["step"])
 
 
-def _finish(run: Run, best: _Best) -> Record:
-    job, objective = run.job, run.job.objective
+def _finish(trainer: Trainer, best: _Best) -> Record:
+    job, objective = trainer.job, trainer.job.objective
 
     def scored(split: HeldOut) -> dict[str, float]:
-        scores = run.evaluator.scores(split, job.metrics)
+        scores = trainer.evaluator.scores(split, job.metrics)
         write_scores(job.folder, split, scores)
         return summary(scores, split)
 
-    if run.total_steps > run.resumed_at:
-        run.backend.verify()
-    record = _record(run, [], scored("eval"))
+    if trainer.total_steps > trainer.resumed_at:
+        trainer.backend.verify()
+    record = _record(trainer, [], scored("eval"))
     metrics = record.metrics
     if job.settings.end_on == "best":
-        metrics["best_step"] = run.step
+        metrics["best_step"] = trainer.step
         if job.settings.checkpoint_every:  # a longer run may go on from here
             best.consider(metrics)
         if best.cost < objective.cost(metrics[objective.metric]):
             metrics |= {"best_step": best.restore(), **scored("eval")}
-    if run.step and metrics["eval_loss"] > DIVERGED_RATIO * math.log(run.learner.vocabulary_size):
+    if trainer.step and metrics["eval_loss"] > DIVERGED_RATIO * math.log(trainer.trial_model.vocabulary_size):
         raise DivergedError(f"The loss grew to {metrics['eval_loss']:.3g}, far above that of guessing.")
     if job.scores_test:
         metrics |= scored("test")
-    metrics |= run.learner.check_base()
+    metrics |= trainer.trial_model.check_base()
     if job.task == "pretrain":
-        record.sample = run.evaluator.sample()
+        record.sample = trainer.evaluator.sample()
     beats = job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)
     if job.saves_model and beats:
-        run.learner.save(job.folder / "model")
+        trainer.trial_model.save(job.folder / "model")
         record.saved_model = True
     record.status = "finished"
     return record

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from trainables.hardware.devices import synchronize
-from trainables.training.trial_files import Point
+from trainables.training.trial_files import CurvePoint
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Meter:
         self.work.tokens += work.tokens
         self.work.flops += work.flops
 
-    def read(self) -> list[Point]:
+    def read(self) -> list[CurvePoint]:
         """Stop the clock, and give a point for each step since the last reading."""
         if not self._steps:
             return []
@@ -57,7 +57,7 @@ class Meter:
             values = {"loss": loss, "lr": lr, "grad_norm": norm, "tokens_per_second": rate}
             # An infinite norm is routine in fp16, where the scaler skips that step.
             finite = {name: value for name, value in values.items() if math.isfinite(value)}
-            points.append(Point(step=step, time=now, metrics=finite))
+            points.append(CurvePoint(step=step, time=now, metrics=finite))
         self._since, self._steps, self._on_device = None, [], []
         return points
 

@@ -1,4 +1,4 @@
-"""A model as a team trains it: alone, as copies kept equal by DDP, or in FSDP's shards."""
+"""A model as its workers train it: alone, as copies kept equal by DDP, or in FSDP's shards."""
 
 import copy
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from trainables.forward.micro_batches import Part
+from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import PaddedForward, forward_for, packs
 from trainables.training.job import Job
-from trainables.training.process_group import Team
+from trainables.training.process_group import ProcessGroup
 
 
 class Alone:
@@ -21,19 +21,19 @@ class Alone:
     def __init__(self, forward: PaddedForward) -> None:
         self.forward = forward  # of the model that learns
 
-    def summed_loss(self, part: Part) -> torch.Tensor:
-        return self.forward.summed_loss(part)
+    def summed_loss(self, micro_batch: MicroBatch) -> torch.Tensor:
+        return self.forward.summed_loss(micro_batch)
 
     def holding_gradients(self) -> AbstractContextManager[None]:
         """Around each pass of a step but its last."""
         return nullcontext()
 
     def gathered(self, *, to_compute: bool) -> AbstractContextManager[None]:
-        """Inside, the lead's `Learner` has the present weights, whole: on the device if `to_compute`."""
+        """Inside, the lead's `TrialModel` has the present weights, whole: on the device if `to_compute`."""
         return nullcontext()
 
     def whole(self, state: Any) -> Any:
-        """For the lead, tensors as one worker would hold them, so that any team can resume from them."""
+        """For the lead, tensors as one worker would hold them, so that any number of workers can resume from them."""
         return state
 
     def own_share(self, state: Any) -> Any:
@@ -47,8 +47,8 @@ class _Pass(nn.Module):
         super().__init__()
         self.model, self._forward = forward.model, forward
 
-    def forward(self, part: Part) -> torch.Tensor:
-        return self._forward.summed_loss(part)
+    def forward(self, micro_batch: MicroBatch) -> torch.Tensor:
+        return self._forward.summed_loss(micro_batch)
 
 
 class Replicated(Alone):
@@ -63,8 +63,8 @@ class Replicated(Alone):
             find_unused_parameters=not packs(forward.model),  # such as experts that no token chose
         )
 
-    def summed_loss(self, part: Part) -> torch.Tensor:
-        loss: torch.Tensor = self._pass(part)
+    def summed_loss(self, micro_batch: MicroBatch) -> torch.Tensor:
+        loss: torch.Tensor = self._pass(micro_batch)
         return loss
 
     def holding_gradients(self) -> AbstractContextManager[None]:
@@ -76,24 +76,24 @@ class Sharded(Alone):
 
     name = "fsdp"
 
-    def __init__(self, forward: PaddedForward, team: Team, device: torch.device) -> None:
+    def __init__(self, forward: PaddedForward, group: ProcessGroup, device: torch.device) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         self._device, self._whole = device, None
-        if team.leads:
+        if group.leads:
             self._whole = forward.model.cpu()
             forward = forward_for(copy.deepcopy(self._whole).to(device), forward.dtype)
         super().__init__(forward)
-        self._mesh = init_device_mesh(device.type, (team.size,))
+        self._mesh = init_device_mesh(device.type, (group.size,))
         self._pass = _Pass(forward)
         for module in list(forward.model.modules()):
             if type(module).__name__ in (forward.model._no_split_modules or ()):
                 fully_shard(module, mesh=self._mesh)
         fully_shard(self._pass, mesh=self._mesh)
 
-    def summed_loss(self, part: Part) -> torch.Tensor:
-        loss: torch.Tensor = self._pass(part)
+    def summed_loss(self, micro_batch: MicroBatch) -> torch.Tensor:
+        loss: torch.Tensor = self._pass(micro_batch)
         return loss
 
     @contextmanager
@@ -131,10 +131,10 @@ class Sharded(Alone):
         return tree_map_only(torch.Tensor, shard, state)
 
 
-def in_parallel(forward: PaddedForward, job: Job, team: Team) -> Alone:
-    if team.size == 1:
+def in_parallel(forward: PaddedForward, job: Job, group: ProcessGroup) -> Alone:
+    if group.size == 1:
         return Alone(forward)
     # Muon and bitsandbytes' optimizers need whole tensors.
     if job.shards and job.settings.method == "full" and job.settings.optimizer == "adamw":
-        return Sharded(forward, team, torch.device(job.device))
+        return Sharded(forward, group, torch.device(job.device))
     return Replicated(forward)

@@ -1,4 +1,4 @@
-"""The workers of one trial, and how they stay of one mind. A worker alone is a team of one."""
+"""The workers of one trial, and how they stay of one mind. A worker alone is a group of one."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,7 +14,7 @@ Value = TypeVar("Value")
 _PATIENCE = timedelta(days=1)
 
 
-class Team:
+class ProcessGroup:
     rank = 0
     size = 1
 
@@ -33,7 +33,7 @@ class Team:
         return tensor
 
 
-class Distributed(Team):
+class Distributed(ProcessGroup):
     """The default process group. Decisions go through a gloo group beside it, so no GPU waits for them."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from trainables.backends.attach import attach_backend
 from trainables.errors import InputError
-from trainables.forward.micro_batches import Part, rows_of_step, split_into_parts
+from trainables.forward.micro_batches import MicroBatch, rows_of_step, split_batch
 from trainables.forward.paths import forward_for
 from trainables.hardware.devices import DTYPES, autocast, device_name
 from trainables.hardware.memory import PeakMemory
@@ -20,9 +20,9 @@ from trainables.training.evaluation import Evaluator
 from trainables.training.job import Job, open_data
 from trainables.training.meter import Meter, Work
 from trainables.training.parallel import in_parallel
-from trainables.training.process_group import Team
+from trainables.training.process_group import ProcessGroup
 from trainables.training.schedules import lr_factor
-from trainables.training.trial_model import Learner, Shelf
+from trainables.training.trial_model import ModelCache, TrialModel
 from trainables.training.updater import Updater
 
 Value = TypeVar("Value")
@@ -34,9 +34,9 @@ _MAY_CHANGE = {
 }
 
 
-class Run:
-    def __init__(self, job: Job, shelf: Shelf, team: Team | None = None) -> None:
-        self.job, self.settings, self.team = job, job.settings, team or Team()
+class Trainer:
+    def __init__(self, job: Job, cache: ModelCache, group: ProcessGroup | None = None) -> None:
+        self.job, self.settings, self.group = job, job.settings, group or ProcessGroup()
         self.device = torch.device(job.device)
         torch.set_num_threads(job.threads)
         if job.device == "cuda":
@@ -44,11 +44,11 @@ class Run:
         data = open_data(job.task, job.data_dir)
         self._data_fingerprint = f"{data.fingerprint}/{data.tokenizer_fingerprint}"
         self.rows = data.training(self.settings.max_length, self.settings.loss_on)
-        self.learner = Learner(job, data, shelf)
-        model = self.learner.model
+        self.trial_model = TrialModel(job, data, cache)
+        model = self.trial_model.model
         self.forward = forward_for(model, DTYPES[self.settings.precision])
         self.flops = FlopCounter.of(model)
-        self.evaluator = Evaluator(job, data, self.learner, self.forward)
+        self.evaluator = Evaluator(job, data, self.trial_model, self.forward)
         self.meter = Meter(self.device)
         self.step = 0
         self.total_steps = total_steps(self.settings, self.rows, self.flops)
@@ -57,61 +57,65 @@ class Run:
         state = job.resume_from and self._read_checkpoint(job.resume_from)
         if state:
             self.set_weights(state.pop("weights"))  # before they are cut into shards
-        self.parallel = in_parallel(self.forward, job, self.team)
+        self.parallel = in_parallel(self.forward, job, self.group)
         self.backend = attach_backend(self.settings.backend, self.parallel.forward.model)
         self.updater = Updater(self.parallel.forward.model, self.settings, self.device)
         # Each worker drops out its own units. The CPU's generator reads only the low 32 bits of a seed.
-        torch.manual_seed((self.settings.seed + 0x9E3779B1 * self.team.rank) % 2**32)
+        torch.manual_seed((self.settings.seed + 0x9E3779B1 * self.group.rank) % 2**32)
         if state:
             self._restore(state)
         del state
         self.resumed_at = self.step
-        self.memory = PeakMemory(self.device, shelf.host_memory_mb)
+        self.memory = PeakMemory(self.device, cache.host_memory_mb)
 
-    def next_parts(self) -> list[Part]:
+    def next_micro_batches(self) -> list[MicroBatch]:
         """Move on one step, and give its rows: those of all workers."""
         self.meter.start()
         self.step += 1
         chosen = rows_of_step(self.step, len(self.rows), self.settings.batch_size, self.settings.seed)
-        rows, workers = [self.rows[row] for row in chosen], self.team.size
+        rows, workers = [self.rows[row] for row in chosen], self.group.size
         if workers > 1:
             rows.sort(key=lambda row: len(row.ids))  # dealt in this order, the shares come out even
         shares = [rows[worker::workers] for worker in range(min(workers, len(rows)))]
         if self.forward.shares_beginnings and self.device.type == "cpu":
             for share in shares:
                 share.sort(key=lambda row: row.ids.tobytes())  # rows that begin alike meet in one pass
-        return [part for share in shares for part in split_into_parts(share, self.settings, self.device)]
+        return [
+            micro_batch for share in shares for micro_batch in split_batch(share, self.settings, self.device)
+        ]
 
-    def gradients(self, parts: list[Part]) -> torch.Tensor:
+    def gradients(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """Find the gradients of the step's mean loss, and return that loss."""
-        # Dividing by the whole step's targets makes the split into parts invisible to the gradient.
-        targets = sum(len(part.targets) for part in parts)
-        team, losses = self.team, []
-        for first in range(0, len(parts), team.size):
-            place, is_last = first + team.rank, first + team.size >= len(parts)
+        # Dividing by the whole step's targets makes the micro-batches invisible to the gradient.
+        targets = sum(len(micro_batch.targets) for micro_batch in micro_batches)
+        group, losses = self.group, []
+        for first in range(0, len(micro_batches), group.size):
+            place, is_last = first + group.rank, first + group.size >= len(micro_batches)
             with nullcontext() if is_last else self.parallel.holding_gradients():
-                # The workers pass together, so one that has no part left repeats one that counts for nothing.
-                has_part = place < len(parts)
-                losses.append(self.backward(parts[place if has_part else -1], targets, counts=has_part))
-        return team.summed(torch.stack(losses).sum())
+                # The workers pass together, so one that has none left repeats one that counts for nothing.
+                has_part = place < len(micro_batches)
+                losses.append(
+                    self.backward(micro_batches[place if has_part else -1], targets, counts=has_part)
+                )
+        return group.summed(torch.stack(losses).sum())
 
-    def backward(self, part: Part, step_targets: int, *, counts: bool = True) -> torch.Tensor:
-        """Add this part's share of the step's mean loss to the gradients, and return that share."""
+    def backward(self, micro_batch: MicroBatch, step_targets: int, *, counts: bool = True) -> torch.Tensor:
+        """Add this micro-batch's share of the step's mean loss to the gradients, and return that share."""
         with self.parallel.forward.active(), self.backend.active():
             with autocast(self.device, self.forward.dtype):
-                loss = self.parallel.summed_loss(part) / step_targets * counts
+                loss = self.parallel.summed_loss(micro_batch) / step_targets * counts
             self.memory.sample()
             # DDP and FSDP take the mean of the workers' gradients, and the step wants their sum.
-            self.updater.scaler.scale(loss * self.team.size).backward()
+            self.updater.scaler.scale(loss * self.group.size).backward()
         return loss.detach()
 
-    def update(self, parts: list[Part], loss: torch.Tensor) -> None:
+    def update(self, micro_batches: list[MicroBatch], loss: torch.Tensor) -> None:
         self.memory.sample()
         lr = self.settings.lr * lr_factor(self.settings, self.step, self.total_steps)
         work = Work(
-            examples=sum(len(part.lengths) for part in parts),
-            tokens=sum(len(part.ids) for part in parts),
-            flops=sum(map(self.flops.count, parts)),
+            examples=sum(len(micro_batch.lengths) for micro_batch in micro_batches),
+            tokens=sum(len(micro_batch.ids) for micro_batch in micro_batches),
+            flops=sum(map(self.flops.count, micro_batches)),
         )
         self.meter.add(self.step, lr, loss, self.parallel.whole(self.updater.step(lr)), work)
 
@@ -119,18 +123,18 @@ class Run:
         """For what needs the whole model. All workers call this together, and all get the result."""
         with self.parallel.gathered(to_compute=computes):
             self.compare_peaks()
-            return self.team.from_lead(work)
+            return self.group.from_lead(work)
 
     def compare_peaks(self) -> None:
         """The trial's peak is that of the worker that used most. All workers call this together."""
-        peaks = self.team.from_each(self._peaks())
+        peaks = self.group.from_each(self._peaks())
         self._earlier_peaks = {name: max(found[name] for found in peaks) for name in peaks[0]}
 
     def costs(self) -> dict[str, float]:
         """What the run has cost so far, before any checkpoint that it resumed from too."""
         backend = self._backend_metrics()
         return (
-            self.learner.metrics
+            self.trial_model.metrics
             | backend
             | self.meter.metrics(backend.get("compile_seconds", 0))
             | self._peaks()
@@ -154,12 +158,12 @@ class Run:
             "precision": self.settings.precision,
             "forward": self.forward.name,
             "peak_memory": self.memory.method,
-            "workers": str(self.team.size),
+            "workers": str(self.group.size),
             "parallel": self.parallel.name,
         }
 
     def weights(self) -> dict[str, torch.Tensor]:
-        return {name: parameter.detach() for name, parameter in self.learner.trainable.items()}
+        return {name: parameter.detach() for name, parameter in self.trial_model.trainable.items()}
 
     def set_weights(self, weights: dict[str, torch.Tensor]) -> None:
         for name, weight in self.weights().items():
@@ -169,7 +173,7 @@ class Run:
         random = {"cpu": torch.get_rng_state()}
         if self.device.type != "cpu":
             random[self.device.type] = torch.get_device_module(self.device).get_rng_state()
-        random, *others = self.team.from_each(random)
+        random, *others = self.group.from_each(random)
         state = {
             "identity": self._identity(),
             "step": self.step,
@@ -211,13 +215,13 @@ class Run:
         self.meter.work = Work(**state["work"])
         self._earlier_peaks, self._earlier_backend = state["peaks"], state["backend"]
         by_worker = [state["random"], *state.get("others_random", [])]
-        if self.team.rank >= len(by_worker):  # the team has grown
+        if self.group.rank >= len(by_worker):  # the group has grown
             return
-        random = by_worker[self.team.rank]
+        random = by_worker[self.group.rank]
         torch.set_rng_state(random["cpu"])
         if self.device.type != "cpu" and self.device.type in random:
             torch.get_device_module(self.device).set_rng_state(random[self.device.type])
 
     def close(self) -> None:
         self.backend.detach()
-        self.learner.shelve()
+        self.trial_model.return_to_cache()

@@ -11,7 +11,7 @@ from trainables.data.examples import HeldOut
 from trainables.storage.files import replace_text
 
 
-class Point(BaseModel):
+class CurvePoint(BaseModel):
     """What was measured at one step: `loss`, `lr`, `grad_norm`, `tokens_per_second`, `eval_loss`…"""
 
     format: Literal[1] = 1
@@ -56,18 +56,18 @@ def read_scores(folder: Path, split: HeldOut) -> SplitScores | None:
     return SplitScores.model_validate_json(path.read_bytes()) if path.exists() else None
 
 
-def append_points(folder: Path, points: Iterable[Point]) -> None:
+def append_points(folder: Path, points: Iterable[CurvePoint]) -> None:
     with (folder / "curves.jsonl").open("a", encoding="utf-8") as file:
         file.writelines(point.model_dump_json() + "\n" for point in points)
 
 
-def read_points(folder: Path) -> list[Point]:
+def read_points(folder: Path) -> list[CurvePoint]:
     """The curves so far. A step has one point from training and may have one from evaluation."""
     path = folder / "curves.jsonl"
     if not path.exists():
         return []
     # The text after the last newline is empty, or a line that is still being written.
-    return [Point(**json.loads(line)) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
+    return [CurvePoint(**json.loads(line)) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
 
 
 def keep_points_up_to(folder: Path, step: int) -> None:

@@ -34,7 +34,7 @@ def import_peft() -> Any:
     return peft
 
 
-class Shelf:
+class ModelCache:
     """Keeps one frozen base and one tokenizer between the trials of a warm worker."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Shelf:
         self.tokenizer_mb = 0.0
 
     def take(self, key: object) -> Base | None:
-        """The shelf is empty afterwards, so a base that a trial cannot use is not in its memory."""
+        """The cache is empty afterwards, so a base that a trial cannot use is not in its memory."""
         kept, self._kept = self._kept, None
         return kept[1] if kept and kept[0] == key else None
 
@@ -63,13 +63,13 @@ class Shelf:
         return self._tokenizer[1]
 
 
-class Learner:
+class TrialModel:
     """`model` is a transformers model with any adapter applied in place. What learns is fp32."""
 
-    def __init__(self, job: Job, data: TrialData, shelf: Shelf) -> None:
+    def __init__(self, job: Job, data: TrialData, cache: ModelCache) -> None:
         # For every method: a process's libraries are part of its peak, which must not depend on its past.
         peft = import_peft()
-        self._job, self._data, self._shelf = job, data, shelf
+        self._job, self._data, self._cache = job, data, cache
         settings = job.settings
         self._method = METHODS[settings.method]
         self._base = self._load()
@@ -93,7 +93,7 @@ class Learner:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._shelf.tokenizer(
+        return self._cache.tokenizer(
             self._data, bool(self._job.source and self._job.source.trust_remote_code)
         )
 
@@ -102,11 +102,11 @@ class Learner:
         device = torch.device(job.device)
         dtype = DTYPES[settings.precision] if self._method.adapter else torch.float32
         self._key = (job.source, Quantization.of(settings), dtype, device, settings.dropout)
-        if base := self._shelf.take(self._key if job.source else None):
+        if base := self._cache.take(self._key if job.source else None):
             return base
         release_memory(device)
         if device.type == "cpu":
-            self._shelf.host_memory_mb = host_memory_mb(self._shelf.tokenizer_mb)
+            self._cache.host_memory_mb = host_memory_mb(self._cache.tokenizer_mb)
         if job.source is None:
             torch.manual_seed(settings.seed)
             config = model_config(settings, len(self.tokenizer), self.tokenizer.eos_token_id)
@@ -170,14 +170,14 @@ class Learner:
                 (shutil.copytree if file.is_dir() else shutil.copyfile)(file, folder / file.name)
             (folder / MODEL_NOTE).write_text(json.dumps(note, indent=1) + "\n")
 
-    def shelve(self) -> None:
+    def return_to_cache(self) -> None:
         """Take the adapter off, and keep the base for the next trial."""
         if self._first_adapter:
             self._first_adapter.cleanup()
         if not self._method.rewrites_base:
             self._adapted.unload()
             self.model.activation_checkpointing_disable()
-            self._shelf.put(self._key, self._base)
+            self._cache.put(self._key, self._base)
 
 
 def _set_dropout(model: Any, rate: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from sweeps.verdict.conclude import conclude
 from sweeps.verdict.selection import finalist_of
 from tests.sweeps.verdict.synthetic import add_trial, score_rows, sweep
-from trainables.training.trial_files import Point, Prediction, append_points, read_scores, write_scores
+from trainables.training.trial_files import CurvePoint, Prediction, append_points, read_scores, write_scores
 
 # The best rate, the loss there, memory, time and bits per weight.
 METHODS = [(2e-4, 0.42, 2210, 29, 32), (3e-3, 0.45, 1130, 21, 32), (2e-3, 0.5, 940, 26, 4.13)]
@@ -31,7 +31,7 @@ def write_sweep(folder, arms=("full", "lora", "qlora"), trials=12, rows=ROWS, er
         curve = [final + (5.4 - final) * math.exp(-step / 9) for step in range(steps + 1)]
         curve = [5.4 * 1.2**step for step in range(steps + 1)] if status == "diverged" else curve
         points = [
-            Point(step=step, time=step, metrics={name: loss * rng.lognormal(0, noise)})
+            CurvePoint(step=step, time=step, metrics={name: loss * rng.lognormal(0, noise)})
             for name, every, noise in (("loss", 1, 0.1), ("eval_loss", 10, 0))
             for step, loss in list(enumerate(curve))[::every]
         ]

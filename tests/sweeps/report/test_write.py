@@ -9,7 +9,7 @@ from sweeps.report.write import write_report
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
 from trainables.errors import InputError
-from trainables.training.trial_files import Point, append_points
+from trainables.training.trial_files import CurvePoint, append_points
 
 
 def page_of(results, folder):
@@ -38,7 +38,7 @@ def test_a_long_curve_that_is_still_being_written_is_drawn_as_means(tmp_path):
     results = sweep(status="running")
     folder = tmp_path / add_trial(results, "a", status="running").folder
     folder.mkdir(parents=True)
-    append_points(folder, (Point(step=n, time=0, metrics={"loss": 1 + n % 2}) for n in range(1, 1201)))
+    append_points(folder, (CurvePoint(step=n, time=0, metrics={"loss": 1 + n % 2}) for n in range(1, 1201)))
     with (folder / "curves.jsonl").open("a") as file:
         file.write('{"step": 12')
     (figure,) = figures_in(page_of(results, tmp_path))

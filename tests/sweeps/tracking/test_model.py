@@ -4,7 +4,7 @@ import mlflow
 import pytest
 
 import sweeps
-from sweeps.folder.manifest import load_prepared
+from sweeps.folder.manifest import load_manifest
 from sweeps.folder.storage import Storage
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import client_for, follow_move, own_store
@@ -21,7 +21,7 @@ def test_the_best_model_is_logged_once_and_gives_the_trials_answers_after_a_move
     folder = tmp_path / "first 100% é"
     results = sweeps.train(sweep, out=folder, quiet=True)
     for _ in range(2):
-        mirror = Mirror(own_store(folder), load_prepared(folder), Storage(folder))
+        mirror = Mirror(own_store(folder), load_manifest(folder), Storage(folder))
         mirror.update(results)
     folder = folder.rename(tmp_path / "moved")
     follow_move(folder)

@@ -8,11 +8,11 @@ from tests.tiny import SHAPES, tiny_tokenizer
 from trainables.forward.paths import PACKED_ARCHITECTURES, forward_for
 from trainables.scoring import generation
 from trainables.scoring.generation import generate, sample_text
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 from trainables.training.job import open_data
 from trainables.training.loop import train
-from trainables.training.trainer import Run
-from trainables.training.trial_model import Shelf
+from trainables.training.trainer import Trainer
+from trainables.training.trial_model import ModelCache
 
 CONTEXT = 24
 PROMPTS = [list(range(30 + length, 30 + 2 * length)) for length in (3, 1, 12, 7, 20, 7, 23, 2, 24, 30)]
@@ -87,17 +87,17 @@ def test_a_trial_generates_only_the_answers_that_leave_the_reference(
 ):
     monkeypatch.setitem(LABELS, "parcel", LABELS["card"])  # so that a short run gets some answers right
     job = make_job(tiny_model(architecture), tmp_path, method="full", steps=40, batch_size=12, lr=1e-2)
-    run, data = Run(job, Shelf()), open_data(job.task, job.data_dir)
+    run, data = Trainer(job, ModelCache()), open_data(job.task, job.data_dir)
     list(train(run))
     greedy, decoded = generation._greedy, []
     monkeypatch.setattr(generation, "_greedy", lambda *given: decoded.extend(given[2]) or greedy(*given))
-    scores = run.evaluator.scores("eval", [Metric(name="exact_match")])
+    scores = run.evaluator.scores("eval", [MetricSpec(name="exact_match")])
     stock = AutoModelForCausalLM.from_pretrained(job.folder / "model")
     room = int(1.25 * max(scores.rows["eval_loss"].weights)) + 1
     for question, found in zip(data.questions("eval"), scores.predictions, strict=True):
         prompt = torch.tensor([question.prompt_ids])
         ids = stock.generate(prompt, do_sample=False, max_new_tokens=room, eos_token_id=data.stop_ids)
-        assert found.prediction == run.learner.tokenizer.decode(
+        assert found.prediction == run.trial_model.tokenizer.decode(
             ids[0, prompt.shape[1] :], skip_special_tokens=True
         )
     assert len(decoded) == scores.rows["exact_match"].totals.count(0) < len(scores.predictions)

@@ -1,6 +1,6 @@
 import pytest
 
-from trainables.scoring.spec import BUILT_IN, Metric
+from trainables.scoring.spec import BUILT_IN, MetricSpec
 
 
 @pytest.mark.parametrize(
@@ -13,9 +13,9 @@ from trainables.scoring.spec import BUILT_IN, Metric
     ],
 )
 def test_an_entry_survives_a_round_trip(entry, name, direction):
-    metric = Metric.model_validate(entry)
+    metric = MetricSpec.model_validate(entry)
     assert (metric.name, metric.direction) == (name, direction)
-    assert Metric.model_validate(metric.model_dump()) == metric
+    assert MetricSpec.model_validate(metric.model_dump()) == metric
 
 
 @pytest.mark.parametrize(
@@ -35,4 +35,4 @@ def test_an_entry_survives_a_round_trip(entry, name, direction):
 )
 def test_a_bad_entry_is_refused_with_the_remedy(entry, message):
     with pytest.raises(ValueError, match=message):
-        Metric.model_validate(entry)
+        MetricSpec.model_validate(entry)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from trainables.data.examples import Question
 from trainables.errors import InputError
 from trainables.scoring.metrics import check_metric, score
-from trainables.scoring.spec import BUILT_IN, Metric
+from trainables.scoring.spec import BUILT_IN, MetricSpec
 
 ROW = {"context": "CREATE TABLE t (a INT); INSERT INTO t VALUES (1), (2);"}
 QUESTION = Question([], "All of a?", "SELECT a FROM t", ROW)
@@ -16,35 +16,35 @@ ODD_ANSWERS = ["", "\0", "\ud800", "'", "```", "(" * 3000, "{0} %s", "SELECT * F
 
 
 def scored(name, prediction, reference):
-    return score(Metric(name=name), [prediction], [Question([], "", reference, {})], Path())[0]
+    return score(MetricSpec(name=name), [prediction], [Question([], "", reference, {})], Path())[0]
 
 
 def own(folder, source, module="metrics"):
     folder.mkdir(exist_ok=True)
     (folder / f"{module}.py").write_text(source)
-    return Metric(function=f"{module}:grade", direction="max")
+    return MetricSpec(function=f"{module}:grade", direction="max")
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 class TestEveryMetric:
     def test_the_reference_scores_one_and_a_wrong_answer_less(self, name):
         answers = [" SELECT a FROM t\n", "SELECT 7"]
-        right, wrong = score(Metric(name=name), answers, [QUESTION] * 2, Path())
+        right, wrong = score(MetricSpec(name=name), answers, [QUESTION] * 2, Path())
         assert right == 1 > wrong >= 0
-        assert check_metric(Metric(name=name), [QUESTION], Path()) is None
+        assert check_metric(MetricSpec(name=name), [QUESTION], Path()) is None
 
     def test_an_odd_answer_gets_a_low_score(self, name):
-        scores = score(Metric(name=name), ODD_ANSWERS, [QUESTION] * len(ODD_ANSWERS), Path())
+        scores = score(MetricSpec(name=name), ODD_ANSWERS, [QUESTION] * len(ODD_ANSWERS), Path())
         assert all(0 <= value < 0.1 for value in scores)
 
     def test_the_row_alone_decides_whether_it_is_scored(self, name):
         answers = ["", "?!", "SELECT a FROM t"]
-        scores = score(Metric(name=name), answers, [Question([], "", "?!", ROW)] * 3, Path())
+        scores = score(MetricSpec(name=name), answers, [Question([], "", "?!", ROW)] * 3, Path())
         assert len({value is None for value in scores}) == 1
 
     def test_data_without_prompts_is_refused(self, name):
         with pytest.raises(InputError, match="no prompts"):
-            check_metric(Metric(name=name), [], Path())
+            check_metric(MetricSpec(name=name), [], Path())
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_modules_of_one_name_are_kept_apart(tmp_path):
 
 
 def test_an_own_function_may_come_from_the_environment(tmp_path):
-    assert score(Metric(function="operator:ne", direction="max"), [""], [QUESTION], tmp_path) == [1]
+    assert score(MetricSpec(function="operator:ne", direction="max"), [""], [QUESTION], tmp_path) == [1]
 
 
 def test_an_answer_that_breaks_an_own_function_scores_as_an_empty_one(tmp_path, caplog):

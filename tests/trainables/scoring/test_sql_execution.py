@@ -8,10 +8,10 @@ import pytest
 from trainables.data.examples import Question
 from trainables.errors import InputError
 from trainables.scoring.metrics import check_metric, score
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 from trainables.scoring.sql import isolation
 
-METRIC = Metric(name="sql_execution")
+METRIC = MetricSpec(name="sql_execution")
 SALES = """CREATE TABLE sales (id INT, item TEXT, price REAL, day DATE);
 INSERT INTO sales VALUES
 (1, 'a;b', 0.1, '2021-03-04'), (2, 'c', 0.2, '2022-11-30'), (3, 'c', 0.3, '2022-12-25');"""
@@ -133,7 +133,7 @@ def test_the_note_counts_the_rows_left_out():
 
 def test_the_schema_is_in_the_field_that_is_named():
     questions = [Question([], "", "SELECT id FROM sales", {"Schema": SALES})]
-    assert check_metric(Metric(name="sql_execution", context="schema"), questions, Path()) is None
+    assert check_metric(MetricSpec(name="sql_execution", context="schema"), questions, Path()) is None
     with pytest.raises(InputError, match="has only: Schema"):
         check_metric(METRIC, questions, Path())
 

@@ -9,7 +9,7 @@ from sqlglot import exp
 
 from trainables.data.examples import Question
 from trainables.scoring.grading import Grader, Unscorable
-from trainables.scoring.spec import Metric
+from trainables.scoring.spec import MetricSpec
 from trainables.scoring.sql.isolation import isolated
 
 _DIALECTS = ("postgres", "mysql", "tsql", "sqlite")
@@ -35,7 +35,7 @@ def readings(sql: str) -> Iterator[list[exp.Expr]]:
             yield statements
 
 
-def sql_match(question: Question, metric: Metric) -> Grader:
+def sql_match(question: Question, metric: MetricSpec) -> Grader:
     wanted = _normal_reference(question.reference)
 
     def grade(prediction: str) -> float:
