@@ -70,7 +70,7 @@ def started(job):
     for name, weight in trainer.weights().items():
         if "lora_B" in name:  # zero at first, which would leave A without a gradient
             weight.normal_(std=0.05, generator=torch.Generator().manual_seed(1))
-    return run
+    return trainer
 
 
 def first_step(trainer):

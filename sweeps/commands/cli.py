@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from trainables.errors import InputError, SweepError
-from trainables.redaction import without_secrets
+from trainables.errors import InputError, SweepError, without_secrets
 
 if TYPE_CHECKING:
     from sweeps.folder.results import Results

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from sweeps.driver.local_ray import WORKER_ENVIRONMENT, local_ray
-from sweeps.driver.start import Start
+from sweeps.driver.process import Start
 from sweeps.driver.tuning import run_on_tune
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.recorder import Recorder
@@ -21,7 +21,7 @@ from sweeps.resources.ray_job import job_runtime_env
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.tracking.store import import_mlflow
 from sweeps.tracking.writer import Writer
-from trainables.redaction import without_secrets
+from trainables.errors import without_secrets
 from trainables.storage.files import is_disk_full
 
 

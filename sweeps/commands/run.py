@@ -8,7 +8,7 @@ from pathlib import Path
 from sweeps.config.overrides import Overrides, displaced_by
 from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.driver.launch import drive_and_follow, waiting_driver
-from sweeps.driver.start import Start
+from sweeps.driver.process import Start
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import default_folder, earlier_sweep, refuse_changes, settle
 from sweeps.folder.results import Results, load_results

@@ -7,8 +7,7 @@ from sweeps.folder.storage import open_storage
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import check_store, describe_failure, follow_move, public_uri, store_uri
 from sweeps.tracking.writer import note_caught_up
-from trainables.errors import InputError, SweepError
-from trainables.redaction import without_secrets
+from trainables.errors import InputError, SweepError, without_secrets
 
 
 def sync(folder: str | Path, to: str | None = None) -> str:

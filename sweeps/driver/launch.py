@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sweeps.driver.local_ray import ray_environment, scratch_folder
-from sweeps.driver.start import DISK_FULL, Start
+from sweeps.driver.process import DISK_FULL, Start
 from sweeps.folder.results import Results, load_results
-from trainables.errors import SweepError
-from trainables.redaction import without_secrets
+from trainables.errors import SweepError, without_secrets
 
 _POLL_SECONDS, _LONGEST_PAUSE = 0.25, 5
 _CPU_SHARE = 0.01  # what following may take from the trials as the results grow

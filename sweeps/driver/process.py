@@ -7,6 +7,7 @@ the user's process ends.
 """
 
 import contextlib
+import errno
 import importlib
 import os
 import shutil
@@ -16,10 +17,22 @@ import threading
 from pathlib import Path
 
 from sweeps.driver.fork_server import start_fork_server
-from sweeps.driver.start import DISK_FULL, Start
 from sweeps.resources.ray_job import in_job
+from trainables.fields import Checked
 from trainables.runners.worker import importing
 from trainables.storage.files import is_disk_full
+
+DISK_FULL = errno.ENOSPC  # as an exit status
+
+
+class Start(Checked):
+    """What differs from one start to the next. It is sent through a pipe: a URI may hold a password."""
+
+    where: str
+    log: Path
+    claim_token: str | None
+    tracking_uri: str | None
+    deadline: float | None
 
 
 def main() -> None:

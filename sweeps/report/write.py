@@ -1,5 +1,8 @@
 """`report.html` and `trials.csv`, from a sweep's folder alone."""
 
+import csv
+import io
+import json
 from importlib.resources import files
 from pathlib import Path
 
@@ -13,12 +16,13 @@ from sweeps.report.curve_charts import curve_charts
 from sweeps.report.figure import arm_colours
 from sweeps.report.importance import effects
 from sweeps.report.search_charts import cost_charts, rate_chart
-from sweeps.report.trials_csv import trials_csv
 from sweeps.verdict import wording
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.notes import cautions
 from sweeps.verdict.selection import ranked_arms
 from trainables.storage.files import replace_text
+
+FIELDS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 
 
 def write_report(folder: Path, uri: str | None = None) -> Path:
@@ -64,3 +68,25 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         script=(assets / "report.js").read_text(encoding="utf-8"),
         plotly=get_plotlyjs(),
     )
+
+
+def trials_csv(results: Results) -> str:
+    settings = list(dict.fromkeys(name for trial in results.trials for name in trial.settings))
+    metrics = list(dict.fromkeys(name for trial in results.trials for name in trial.metrics))
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerow([*FIELDS, *(f"settings.{n}" for n in settings), *(f"metrics.{n}" for n in metrics)])
+    for trial in results.trials:
+        row = [getattr(trial, name) for name in FIELDS]
+        row += [*map(trial.settings.get, settings), *map(trial.metrics.get, metrics)]
+        writer.writerow(map(_cell, row))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool | list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False)
+    # A spreadsheet runs text that starts like a formula, quoted or not. An apostrophe keeps it text.
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value

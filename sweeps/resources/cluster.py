@@ -16,8 +16,7 @@ import yaml
 from sweeps.driver.local_ray import leave_ray
 from sweeps.folder.storage import Storage
 from sweeps.resources.placement import Node, Placement
-from trainables.errors import InputError, SweepError
-from trainables.redaction import without_secrets
+from trainables.errors import InputError, SweepError, without_secrets
 from trainables.runners import probes
 from trainables.settings import Precision
 

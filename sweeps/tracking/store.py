@@ -15,8 +15,7 @@ from filelock import FileLock
 
 from sweeps.folder.storage import Storage
 from sweeps.resources.ray_job import refuse_within_upload
-from trainables.errors import InputError
-from trainables.redaction import without_secrets
+from trainables.errors import InputError, without_secrets
 from trainables.storage.files import cache_root, new_folder
 
 _SQLITE = "sqlite:///"

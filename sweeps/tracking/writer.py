@@ -9,7 +9,7 @@ from sweeps.folder.results import Results, load_results
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model import prepare_logging
 from sweeps.tracking.store import describe_failure, own_store, public_uri
-from trainables.redaction import without_secrets
+from trainables.errors import without_secrets
 
 _ROUND_SECONDS = 3.0
 _BEHIND = "MLflow is behind"

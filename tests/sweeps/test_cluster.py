@@ -8,8 +8,7 @@ from sweeps.resources.cluster import nodes_to_come
 from sweeps.resources.placement import Node, place_on_cluster
 from sweeps.resources.ray_job import runtime_env
 from tests.commands import ROOT
-from trainables.errors import InputError
-from trainables.redaction import without_secrets
+from trainables.errors import InputError, without_secrets
 
 HEAD = Node(0, 0, 8000, "head")
 

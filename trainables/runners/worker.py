@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from trainables.redaction import without_secrets
+from trainables.errors import without_secrets
 from trainables.runners import USER_HOME
 from trainables.training.job import Record
 

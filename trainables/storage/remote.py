@@ -10,8 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from trainables.errors import InputError
-from trainables.redaction import without_secrets
+from trainables.errors import InputError, without_secrets
 from trainables.storage.files import cache_root, is_disk_full, new_folder
 
 # pathlib makes s3:/bucket of s3://bucket.

@@ -12,9 +12,8 @@ import torch
 import transformers
 
 from trainables.data.examples import HeldOut
-from trainables.errors import InputError
+from trainables.errors import InputError, without_secrets
 from trainables.hardware.memory import is_out_of_memory, release_memory
-from trainables.redaction import without_secrets
 from trainables.storage.files import is_disk_full
 from trainables.storage.remote import RemoteError
 from trainables.training import checkpoints

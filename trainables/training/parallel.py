@@ -33,7 +33,7 @@ class Alone:
         return nullcontext()
 
     def whole(self, state: Any) -> Any:
-        """For the lead, tensors as one worker would hold them, so that any number of workers can resume from them."""
+        """For the lead, tensors as one worker would hold them, so that any group can resume from them."""
         return state
 
     def own_share(self, state: Any) -> Any:

@@ -13,11 +13,10 @@ import numpy as np
 from filelock import FileLock
 
 from trainables.data.finetune.conversations import is_answer
-from trainables.data.finetune.notes import split_notes
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.splits import Split, make_splits, sources_of
 from trainables.data.finetune.store import NO_ROOM, Manifest, SplitFacts, no_room
-from trainables.data.finetune.writer import Writer
+from trainables.data.finetune.writer import Writer, split_notes
 from trainables.data.readers.reading import Row
 from trainables.data.readers.sources import content_digest, digest_of_files
 from trainables.data.spec import DataSpec
