@@ -105,6 +105,29 @@ def test_a_column_may_mix_types_and_nan_is_null(tmp_path):
     ]
 
 
+def test_an_array_as_python_and_people_write_it_is_read_like_lines(tmp_path):
+    row = f'{{"a": [NaN, Infinity, -Infinity, 1e999, -1, 0.1, {10**30}], "b": ": NaN, -Infinity,]"}}'
+    expected = {"a": [None, None, None, None, -1, 0.1, 10**30], "b": ": NaN, -Infinity,]"}
+    assert read(tmp_path, "a.jsonl", row) == [expected]
+    assert read(tmp_path, "a.json", f"[{row},\n{row},\n]\n\ufeff[{row}]") == [expected] * 3
+    assert [location[-2:] for location, _ in read_rows("a.json", tmp_path)] == [":1", ":2", ":4"]
+    assert read(tmp_path, "a.json", " \n") == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-16", "utf-32"])
+@pytest.mark.parametrize("at", [2**16 - 1, 2**16, 200_000 - 1, 10**6])
+def test_an_encoding_is_found_wherever_the_first_accent_lies(tmp_path, encoding, at):
+    texts = ["x" * at + "é €", "Größe " * 50_000]
+    assert read(tmp_path, "a.txt", "\n".join(texts).encode(encoding)) == [{"text": text} for text in texts]
+
+
+@SEEDED
+@given(st.text(st.sampled_from("ab é€£±привет荷😀\x1b\x07"), min_size=1, max_size=12), st.integers(0, 3))
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path_factory, text, shift):
+    for row in (f"a{text}.", "a" * shift + f"{text}." * 60_000):
+        assert read(tmp_path_factory.getbasetemp(), "any.txt", row) == [{"text": row}]
+
+
 def test_plain_text_has_a_row_for_each_line_with_text(tmp_path):
     assert read(tmp_path, "a.txt", " one\r\n\r\ntwo") == [{"text": " one"}, {"text": "two"}]
 
@@ -128,6 +151,9 @@ REFUSED = {
     "half a character": ("a.jsonl", '{"a": "\\ud83d"}', ":1: .*half of a character"),
     "long number": ("a.jsonl", '{"a": ' + "1" * 5000 + "}", ":1: a number is too long"),
     "missing comma": ("a.json", '[\n{"a": 1}\n{"a": 2}]', ":3: this is not valid JSON"),
+    "repeated field in an array": ("a.json", '[\n{"a": 1, "a": 2}]', ':2: the field "a" is given twice'),
+    "half a character in an array": ("a.json", '[{"a": "\\ud83d"}]', ":1: .*half of a character"),
+    "two commas": ("a.json", '[{"a": 1},,\n{"a": 2}]', ":1: this is not valid JSON"),
     "cut array": ("a.json", '[{"a": 1},\n{"a": 2}', ":2: .*end of the file"),
     "fence": ("a.json", '```json\n[{"a": 1}]\n```', ":1: .*code fence"),
     "extra cell": ("a.csv", 'a,b\n"1\n1",2\n1,2\n1,2,3\n', ":5: the header has 2 cells and this row has 3"),

@@ -1,36 +1,32 @@
 """Open a file as text, whatever its encoding, line ends and compression."""
 
-import codecs
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import IO
+
+import chardet
 
 from trainables.data.readers.reading import Reading
 from trainables.errors import InputError
 
-_CHUNK = 1 << 20
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_CHUNK = 1 << 16
+_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_INFERRED = {"utf-16-le": "UTF-16", "utf-16-be": "UTF-16", "cp1252": "Windows-1252"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
     b"PAR1": "Parquet",
 }
-_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-# Western text has a few accents in a row at most; Cyrillic, Greek or Asian text has whole words of them.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]")
-_REMEDY = "Save it as UTF-8, or name its encoding in data.encoding."
+# Nearly any bytes decode as Windows-1252. These are whole words of another script, or UTF-8's characters.
+_NOT_WESTERN = re.compile(
+    rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}"
+)
 
 
 @contextmanager
@@ -42,10 +38,7 @@ def open_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
             with io.TextIOWrapper(_open_bytes(path), encoding=encoding) as file:
                 yield file
         except UnicodeError:
-            line = _first_bad_line(path, encoding)
-            raise InputError(
-                f"{path}:{line}: this is not {encoding.removesuffix('-sig')}. {_REMEDY}"
-            ) from None
+            raise _refusal(path, encoding) from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
@@ -62,43 +55,40 @@ def _chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def _first_bad_line(path: Path, encoding: str) -> int | None:
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
-        for chunk in _chunks(path):
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
-    except UnicodeError:
-        return line
-    return None
-
-
 def _encoding(path: Path, reading: Reading) -> str:
-    with _open_bytes(path) as file:
-        head = file.read(4096)
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
+    head = next(_chunks(path), b"")
     for mark, kind in _NOT_TEXT.items():
         if head.startswith(mark) and b"\0" in head:
             raise InputError(f"{path} is {kind}, whatever its name says. Save it as CSV or JSONL.")
-    if reading.encoding:
+    # The first accent may lie gigabytes in, and plain ASCII says nothing.
+    sample = b"".join(islice(dropwhile(bytes.isascii, _chunks(path)), 4)) or head
+    allowed = ("ascii", "utf-8", *_WITH_MARK, *_INFERRED)
+    found = chardet.detect(sample, include_encodings=allowed, compat_names=False)["encoding"]
+    found = "utf-8" if found in (None, "ascii") else found
+    if reading.encoding and found not in _WITH_MARK:
         return reading.encoding
-    if head.count(0) > len(head) / 8:
-        reading.note(f"{path.name} has no byte order mark, and was read as UTF-16.")
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    if (line := _first_bad_line(path, "utf-8")) is None:
-        return "utf-8"
-    for chunk in _chunks(path):
-        if _UTF8_CHARACTER.search(chunk) or _NOT_WESTERN.search(chunk):
-            raise InputError(
-                f"{path}:{line}: this is not UTF-8, and the file does not look like Windows-1252 either. "
-                f"It may mix two encodings. {_REMEDY}"
-            )
-    reading.note(
-        f"{path.name} is not UTF-8 (line {line}), and was read as Windows-1252. "
-        "Set data.encoding if it is something else."
+    if found == "cp1252" and any(map(_NOT_WESTERN.search, _chunks(path))):
+        raise _refusal(path, "utf-8")
+    if found in _INFERRED:
+        reading.note(
+            f"{path.name} is not UTF-8, and was read as {_INFERRED[found]}. "
+            "Set data.encoding if it is something else."
+        )
+    return found
+
+
+def _refusal(path: Path, encoding: str) -> InputError:
+    line = 1
+    with (
+        io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors="replace") as file,
+        suppress(UnicodeError),
+    ):
+        while text := file.read(_CHUNK):
+            good, bad, _ = text.partition("\ufffd")
+            line += good.count("\n")
+            if bad:
+                break
+    return InputError(
+        f"{path}:{line}: this is not {encoding.removesuffix('-sig')}. The file has another encoding, or "
+        "mixes two encodings. Save it as UTF-8, or name its encoding in data.encoding."
     )
-    return "cp1252"
