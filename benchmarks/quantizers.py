@@ -17,8 +17,8 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers.utils import logging
 
-from trainables.models.quantization import bnb
 from trainables.models.quantization.base import load_base
+from trainables.models.quantization.bnb import bnb
 from trainables.models.quantization.layer import block_layers, dense_weight
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource

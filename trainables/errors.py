@@ -13,6 +13,14 @@ class InputError(ValueError):
     """Bad input. The message says where, what, and how to mend it; the command exits with 2."""
 
 
+class MissingFileError(InputError):
+    """A file, folder or module that the user named is not there."""
+
+
+class DivergedError(ArithmeticError):
+    """Training left the range in which its numbers mean anything."""
+
+
 class SweepError(RuntimeError):
     """Our own machinery failed, as opposed to the input or a trial. The command exits with 1."""
 

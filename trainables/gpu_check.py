@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from trainables.data.examples import Example
 from trainables.errors import InputError
+from trainables.faults import is_wait_for_gpu
 from trainables.forward.attention import has_varlen_kernel
 from trainables.forward.micro_batches import split_batch
 from trainables.forward.paths import forward_for
@@ -166,7 +167,7 @@ def _waits(loop: _Loop, rows: list[Example]) -> bool:
     try:
         loop.step(rows)
     except RuntimeError as error:
-        if "synchronizing" not in str(error):
+        if not is_wait_for_gpu(error):
             raise
         traceback.print_exception(error)
         return True

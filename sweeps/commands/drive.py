@@ -22,7 +22,7 @@ from sweeps.scheduling.scheduler import Scheduler
 from sweeps.tracking.store import import_mlflow
 from sweeps.tracking.writer import Writer
 from trainables.errors import without_secrets
-from trainables.storage.files import is_disk_full
+from trainables.faults import is_disk_full
 
 
 def drive(start: Start, scratch: Path, stop: threading.Event) -> None:
@@ -64,7 +64,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, stop: threading.Event,
             run_on_tune(scheduler, manifest.placement, scratch, stopping)
     except Exception as error:
         status, account = "failed", without_secrets("".join(traceback.format_exception(error)))
-        if is_disk_full(RuntimeError(account)):  # Tune may have wrapped it
+        if is_disk_full(error):
             recorder.results.halted_by = "disk_full"
         recorder.warn(f"The sweep broke off: {account.strip().splitlines()[-1].rstrip('.')}. See {LOG}.")
         print(account, file=sys.stderr)

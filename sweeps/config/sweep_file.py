@@ -15,7 +15,7 @@ from sweeps.config.document import Document, Location, parse, read_document
 from sweeps.config.overrides import ALTERNATIVES, Overrides, apply_override, as_strings
 from sweeps.config.recipes import recipe_path, recipes
 from sweeps.config.sweep import Sweep
-from trainables.errors import InputError, suggestion
+from trainables.errors import InputError, MissingFileError, suggestion
 from trainables.settings import Settings
 
 SweepSource = str | Path | Mapping[str, Any]
@@ -49,7 +49,7 @@ def _locate(source: str | Path) -> Path:
     if path.is_dir():
         raise InputError(f"{source} is a folder. Give a sweep file or a recipe's name.")
     hint = "" if path.suffix else f" {suggestion(str(source), recipes())}"
-    raise InputError(f"{source}: no such sweep file or recipe.{hint}")
+    raise MissingFileError(f"{source}: no such sweep file or recipe.{hint}")
 
 
 def _checked(document: Document, name: str) -> Sweep:

@@ -14,7 +14,7 @@ from sweeps.driver.fork_server import forking_runtime_env
 from sweeps.resources.placement import Placement
 from trainables import HEAP_SETTINGS
 from trainables.runners import USER_HOME
-from trainables.storage.files import cache_root
+from trainables.storage.cache import cache_root
 
 # A Unix socket's path holds 107 bytes, of which Ray's session folder and socket name take about 66.
 _LONGEST_TEMP = 26

@@ -18,9 +18,9 @@ from pathlib import Path
 
 from sweeps.driver.fork_server import start_fork_server
 from sweeps.resources.ray_job import in_job
+from trainables.faults import is_disk_full
 from trainables.fields import Checked
 from trainables.runners.worker import importing
-from trainables.storage.files import is_disk_full
 
 DISK_FULL = errno.ENOSPC  # as an exit status
 

@@ -109,7 +109,7 @@ class Recorder:
         if record.saved_model:
             trial.model_dir = f"{trial.folder}/model"
         if record.status == "finished":
-            self.storage.fetch(trial.folder)
+            self.storage.fetch(trial.folder, "scores-*")
         if record.status != "running":
             self.end(trial, record.status, record.error)
         elif record.before_checkpoint:

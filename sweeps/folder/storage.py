@@ -16,22 +16,24 @@ from filelock import FileLock, Timeout
 from sweeps.folder.lease import CLAIMS, Lease
 from sweeps.folder.manifest import SweepManifest, load_manifest
 from trainables.errors import InputError
-from trainables.storage.files import cache_root
+from trainables.storage.cache import cache_root
 from trainables.storage.remote import Remote, RemoteError, is_uri
+from trainables.storage.replica import EVERYTHING, Replica
 from trainables.training.checkpoints import saved_checkpoints
 
 Value = TypeVar("Value")
 LOG = "sweep.log"
 _PUBLISH_SECONDS = 10
 _OUTAGE_SECONDS = 300
-# What the driver writes as the sweep goes. The results come last, so that they name nothing that is missing.
+# What the driver writes as the sweep goes.
 _PUBLISHED = (
     "trials/*/curves.jsonl",
     "trials/*/sample.txt",
     LOG,
     "trials.csv",
     "report.html",
-    "results.json",
+    "trials/*/result.json",
+    "experiment_state-*.json",
 )
 _LARGE = ("tokens/*", "models/*", "trials/*/model/*", "trials/*/checkpoints/*", f"{CLAIMS}/*")
 
@@ -75,8 +77,8 @@ class Storage:
         """A storage whose folder has all but the large files, for a process that holds no claim."""
         return self
 
-    def fetch(self, name: str) -> None:
-        """Bring a folder within the sweep's to this machine."""
+    def fetch(self, name: str, files: str = "*") -> None:
+        """Bring a folder within the sweep's to this machine, or its `files` that match a pattern."""
 
     def store(self, name: str) -> None:
         """Keep a file, or a folder that never changes, which was written on this machine."""
@@ -134,7 +136,7 @@ class RemoteStorage(Storage):
         super().__init__(cache_root() / "remote" / remote.key / copy)
         self._remote, self.uri = remote, remote.uri
         self._lease: Lease | None = None
-        self._published: dict[Path, tuple[int, int]] = {}
+        self._replica = Replica(remote, self.folder)
         self._published_at = 0.0
         self._patience = 0.0
         self._down_since: float | None = None
@@ -171,26 +173,17 @@ class RemoteStorage(Storage):
     def _fetch_small_files(self) -> None:
         # First, so that all that it names is there. And always, since S3 dates files to the second.
         results = self._remote.read("results.json")
-        self._remote.download(self.folder, "", lambda name: not any(fnmatch(name, big) for big in _LARGE))
+        self._replica.pull("", lambda name: not any(fnmatch(name, big) for big in _LARGE))
         if results is not None:
             (self.folder / "results.json").write_bytes(results)
 
-    def fetch(self, name: str) -> None:
-        skipped = f"{name}/model/", f"{name}/checkpoints/", f"{name}/curves.jsonl", f"{name}/sample.txt"
-        self._patiently(lambda: self._remote.download(self.folder, name, lambda f: not f.startswith(skipped)))
+    def fetch(self, name: str, files: str = "*") -> None:
+        self._patiently(lambda: self._replica.pull(name, lambda file: fnmatch(file, f"{name}/{files}")))
 
     def store(self, name: str) -> None:
-        if (self.folder / name).is_file():
-            self._remote.upload(self.folder, name)
-            return
-        there = self._remote.list(name)
-        for path in (self.folder / name).rglob("*"):
-            if path.is_file() and (file := path.relative_to(self.folder).as_posix()) not in there:
-                self._remote.upload(self.folder, file)
-
-    def _versions(self) -> dict[Path, tuple[int, int]]:
-        found = ((path, path.stat()) for pattern in _PUBLISHED for path in self.folder.glob(pattern))
-        return {path: (status.st_mtime_ns, status.st_size) for path, status in found}
+        if (self.folder / name).is_dir():
+            self._replica.assume_pushed(f"{name}/{EVERYTHING}", among=self._remote.list(name).__contains__)
+        self._replica.push(name, f"{name}/{EVERYTHING}")
 
     def publish(self, *, now: bool = True) -> None:
         if now or time.monotonic() - self._published_at > _PUBLISH_SECONDS:
@@ -198,11 +191,11 @@ class RemoteStorage(Storage):
 
     def _publish(self) -> None:
         assert self._lease is not None
-        for path, version in self._versions().items():
-            if self._published.get(path) != version or path.name == "results.json":
-                self._lease.check()
-                self._remote.write(path.relative_to(self.folder).as_posix(), path.read_bytes())
-                self._published[path] = version
+        self._lease.check()
+        self._replica.push(*_PUBLISHED)
+        self._lease.check()
+        # Last, so that they name nothing that is missing.
+        self._remote.write("results.json", (self.folder / "results.json").read_bytes())
         self._published_at = time.monotonic()
 
     def remove(self, name: str) -> None:
@@ -229,7 +222,6 @@ class RemoteStorage(Storage):
                 with lease.kept():
                     self._clear_copy()
                     self._fetch_small_files()
-                    self._published = self._versions()
                     yield
             finally:
                 lease.release()
@@ -244,7 +236,8 @@ class RemoteStorage(Storage):
 
     @contextmanager
     def writing(self, claim_token: str | None) -> Iterator[None]:
-        self._lease, self._published = Lease(self._remote, claim_token), self._versions()
+        self._lease = Lease(self._remote, claim_token)
+        self._replica.assume_pushed(*_PUBLISHED)
         self._patience = _OUTAGE_SECONDS
         with super().writing(claim_token), self._lease.kept():
             yield

@@ -7,17 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from trainables.errors import InputError
+from trainables.errors import InputError, MissingFileError
 
 _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-_MISSING = (
-    "no such file",
-    "no such sweep file",
-    "no folder",
-    "does not import",
-    "holds no data",
-    "has no weights",
-)
 
 
 def in_job() -> bool:
@@ -44,8 +36,8 @@ def refuse_within_upload(path: Path, what: str, remedy: str) -> None:
 def explaining_missing_files() -> Iterator[None]:
     try:
         yield
-    except InputError as error:
-        if not job_runtime_env().get("working_dir") or not any(sign in str(error) for sign in _MISSING):
+    except MissingFileError as error:
+        if not job_runtime_env().get("working_dir"):
             raise
         raise InputError(
             f"{error}\nIf it is on your machine, it did not arrive: ray job submit uploads only the working "

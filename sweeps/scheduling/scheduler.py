@@ -1,5 +1,6 @@
 """Which trial runs next, and whether a running one goes on. It knows nothing of Ray."""
 
+import errno
 import time
 from itertools import count, islice
 
@@ -202,7 +203,7 @@ class Scheduler:
     def _put_back(self, trial: Trial, record: Record) -> bool:
         """Queue the trial again if what ended it was not its own fault, or can be worked around."""
         if record.interrupted == "disk_full":
-            raise OSError(record.error)
+            raise OSError(errno.ENOSPC, record.error)
         point = point_of(trial) | trial.adjusted
         if record.interrupted != "time_limit" and not grant_retry(trial, point, record, self._manifest):
             return False

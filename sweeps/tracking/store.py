@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from filelock import FileLock
-
 from sweeps.folder.storage import Storage
 from sweeps.resources.ray_job import refuse_within_upload
 from trainables.errors import InputError, without_secrets
-from trainables.storage.files import cache_root, new_folder
+from trainables.storage.cache import cached_folder
 
 _SQLITE = "sqlite:///"
 QUIET = {
@@ -100,12 +98,11 @@ def create_own_store(folder: Path) -> None:
     """A copy of an empty store from the cache: making one takes seconds, and a kill leaves it half made."""
     if (folder / "mlflow.db").exists():
         return
-    empty = cache_root() / "empty-mlflow-v1" / metadata.version("mlflow")
-    empty.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{empty}.lock"):
-        if not empty.exists():
-            with new_folder(empty) as filling:
-                client_for(own_store(filling)).search_experiments(max_results=1)
+    empty = cached_folder(
+        "empty-mlflow-v1",
+        metadata.version("mlflow"),
+        lambda new: client_for(own_store(new)).search_experiments(max_results=1),
+    )
     shutil.copyfile(empty / "mlflow.db", folder / ".mlflow.db.partial").replace(folder / "mlflow.db")
 
 

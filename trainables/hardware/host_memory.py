@@ -11,9 +11,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from filelock import FileLock
-
-from trainables.storage.files import cache_root, replace_text
+from trainables.storage.cache import cached_folder
 
 STATUS = Path("/proc/self/status")
 _PROBE = """
@@ -53,12 +51,12 @@ def _mapped_at_first_trial() -> float:
 def _libraries_alone() -> tuple[float, float]:
     """Measured in a new process, once for each set of versions."""
     versions = [sys.version.split()[0], *map(metadata.version, ("torch", "transformers", "peft"))]
-    path = cache_root() / "libraries-v2" / "_".join(versions)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        if not path.exists():
-            environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            output = subprocess.check_output([sys.executable, "-c", _PROBE], env=environment, text=True)
-            replace_text(path, output.splitlines()[-1])
-    anonymous, mapped = map(float, path.read_text().split())
+
+    def measure(folder: Path) -> None:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        output = subprocess.check_output([sys.executable, "-c", _PROBE], env=environment, text=True)
+        (folder / "mb").write_text(output.splitlines()[-1])
+
+    folder = cached_folder("libraries-v3", "_".join(versions), measure)
+    anonymous, mapped = map(float, (folder / "mb").read_text().split())
     return anonymous, mapped

@@ -67,11 +67,3 @@ def _reset_resident_peak() -> bool:
     except OSError:
         return False
     return "VmHWM:" in STATUS.read_text()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's and MPS's allocators raise a plain RuntimeError."""
-    signs = ("out of memory", "can't allocate memory", "bad_alloc", "not enough memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
-    )

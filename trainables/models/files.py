@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from trainables.errors import InputError
+from trainables.errors import InputError, MissingFileError
 from trainables.models.source import ModelSource
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -30,7 +30,7 @@ def find_model(
     elif folder.exists():
         raise InputError(f"model: {name} is a file. Give the folder that holds config.json.")
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise InputError(f"model: there is no folder {folder}.")
+        raise MissingFileError(f"model: there is no folder {folder}.")
     else:
         path = _download(name, folder, revision, _SMALL_FILES + ["*.py"] * trust_remote_code)
         revision = path.name
@@ -48,7 +48,7 @@ def find_model(
             break
     else:
         if weights:
-            raise InputError(f"model: {name} has no weights ({' or '.join(_WEIGHTS)}).")
+            raise MissingFileError(f"model: {name} has no weights ({' or '.join(_WEIGHTS)}).")
     return source
 
 
@@ -94,7 +94,9 @@ def _download(
             cause = "the hub has no such model (a private one needs HF_TOKEN)"
         else:
             cause = f"the hub did not give it ({str(error.__cause__ or error).strip().splitlines()[0]})"
-        raise InputError(f"model: {name} was not found. There is no folder {folder}, and {cause}.") from error
+        raise MissingFileError(
+            f"model: {name} was not found. There is no folder {folder}, and {cause}."
+        ) from error
     if progress:
         gc.collect()  # the hub's bars finish only when they are collected, which would be amid our output
     return Path(str(found))
@@ -110,7 +112,7 @@ def empty_model(source: ModelSource) -> Any:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
     except (OSError, ValueError, KeyError) as error:
-        if "trust_remote_code" in str(error):
+        if not source.trust_remote_code and b'"auto_map"' in (source.path / "config.json").read_bytes():
             raise InputError(
                 f"model: {source.name} brings code of its own. To run that code, set trust_remote_code: true."
             ) from error

@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from trainables.errors import InputError
 from trainables.models.files import find_model, has_weights
 from trainables.models.source import ModelSource
-from trainables.storage.files import cache_root
+from trainables.storage.cache import cache_root
 from trainables.storage.remote import Remote, RemoteError
+from trainables.storage.replica import EVERYTHING, Replica, fetched_once
 from trainables.training.checkpoints import best_path
 from trainables.training.job import Job, Record
 from trainables.training.loop import last_record, run_trial
@@ -43,12 +44,12 @@ def _staged(job: Job, cache: ModelCache, group: ProcessGroup) -> Generator[Recor
         return
     remote = _remote(job.remote)
     with _scratch_folder() as root:
-        local = _fetched(job, remote, root)
-        stored = _versions(root)
+        replica = Replica(remote, root)
+        local = _fetched(job, replica)
         with closing(run_trial(local, cache, group)) as records:
             for record in records:
                 if group.leads:
-                    stored = _store_changes(remote, root, stored)
+                    replica.push(EVERYTHING, delete=True)
                 yield record
 
 
@@ -85,30 +86,18 @@ def _from_hub(source: ModelSource) -> ModelSource:
 _remote = cache(Remote)
 
 
-def _fetched(job: Job, remote: Remote, root: Path) -> Job:
+def _fetched(job: Job, replica: Replica) -> Job:
+    remote, root = replica.remote, replica.folder
     paths: dict[str, object] = {
-        "data_dir": remote.cached(job.data_dir.as_posix()),
+        "data_dir": fetched_once(remote, job.data_dir.as_posix()),
         "folder": root / job.folder,
     }
     if job.source and not job.source.path.is_absolute():
-        paths["source"] = job.source.model_copy(update={"path": remote.cached(job.source.path.as_posix())})
+        paths["source"] = job.source.model_copy(
+            update={"path": fetched_once(remote, job.source.path.as_posix())}
+        )
     if job.resume_from:
         wanted = (job.resume_from.as_posix(), best_path(job.folder).as_posix())
-        remote.download(root, job.resume_from.parent.as_posix(), wanted.__contains__)
+        replica.pull(job.resume_from.parent.as_posix(), wanted.__contains__)
         paths["resume_from"] = root / job.resume_from
     return job.model_copy(update=paths)
-
-
-def _versions(root: Path) -> dict[str, int]:
-    files = (path for path in root.rglob("*") if path.is_file())
-    return {path.relative_to(root).as_posix(): path.stat().st_mtime_ns for path in files}
-
-
-def _store_changes(remote: Remote, root: Path, stored: dict[str, int]) -> dict[str, int]:
-    now = _versions(root)
-    for name in sorted(now):  # best.pt before the checkpoint that relies on it
-        if now[name] != stored.get(name):
-            remote.upload(root, name)
-    for name in stored.keys() - now.keys():
-        remote.remove(name)
-    return now

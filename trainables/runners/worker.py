@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from trainables.errors import without_secrets
+from trainables.faults import is_memory_kill
 from trainables.runners import USER_HOME
 from trainables.training.job import Record
 
@@ -44,7 +45,7 @@ def death_record(error: BaseException | None) -> Record:
     failures = list(getattr(error, "worker_failures", {}).values())  # Ray Train's, by rank
     cause = getattr(failures[0], "health_check_failure", failures[0]) if failures else error
     told = str(cause or "").strip() or "It left without a word."
-    if "running low on memory" in told:
+    if is_memory_kill(told):
         return Record(status="out_of_memory", error="Ray ended the worker: its machine was low on memory.")
     first, last = told.splitlines()[0], told.splitlines()[-1]
     message = without_secrets(f"The worker died: {last if 'ray::' in first else first}")  # a traceback's end

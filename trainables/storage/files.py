@@ -1,27 +1,11 @@
-"""Writes that either happen whole or not at all, and the cache that sweeps share."""
+"""Writes that either happen whole or not at all."""
 
-import errno
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-
-def cache_root() -> Path:
-    """Where tokenized data and quantized weights are kept. All of it can be made again."""
-    if chosen := os.environ.get("SWEEPWRIGHT_CACHE"):
-        return Path(chosen).absolute()
-    from huggingface_hub.constants import HF_ASSETS_CACHE
-
-    return Path(HF_ASSETS_CACHE).absolute() / "sweepwright"
-
-
-def is_disk_full(error: BaseException) -> bool:
-    """By the text, since safetensors, SQLite and torch wrap the system's error in their own."""
-    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "disk is full")
-    return any(sign in str(error) for sign in signs)
 
 
 def replace_text(path: Path, text: str) -> None:

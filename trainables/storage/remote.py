@@ -3,15 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from trainables.errors import InputError, without_secrets
-from trainables.storage.files import cache_root, is_disk_full, new_folder
+from trainables.faults import is_disk_full
 
 # pathlib makes s3:/bucket of s3://bucket.
 _URI = re.compile(r"(\w{2,}):/+(.*)")
@@ -26,6 +24,8 @@ def is_uri(where: str | Path) -> bool:
 
 
 class Remote:
+    """Single files under one s3:// address. `Replica` keeps whole folders in step."""
+
     def __init__(self, uri: str | Path) -> None:
         found = _URI.fullmatch(str(uri))
         if not found or found[1] != "s3" or not found[2]:
@@ -84,63 +84,25 @@ class Remote:
         with self._explained(name), self._files.open_output_stream(self._path(name), None) as stream:
             stream.write(content)
 
-    def upload(self, folder: Path, name: str) -> None:
-        """The file or folder `folder/name`. S3 shows a file only once it is whole."""
+    def upload(self, path: Path, name: str) -> None:
+        """A file. S3 shows it only once it is whole."""
         from pyarrow import fs
 
-        path = folder.absolute() / name
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if file.is_file():
-                there = self._path(file.relative_to(folder.absolute()).as_posix())
-                with self._explained(name):
-                    fs.copy_files(str(file), there, fs.LocalFileSystem(), self._files)
+        with self._explained(name):
+            fs.copy_files(str(path.absolute()), self._path(name), fs.LocalFileSystem(), self._files)
 
-    def download(self, folder: Path, name: str = "", wanted: Callable[[str], bool] = bool) -> None:
-        """The `wanted` files below `name`, unless `folder` has them already."""
+    def download(self, name: str, path: Path) -> None:
+        """A file. A running sweep may just have removed it, and then `path` is left alone."""
         from pyarrow import fs
 
-        for file, (size, changed) in self.list(name).items():
-            path = folder.absolute() / file
-            if not wanted(file) or (
-                path.exists() and (path.stat().st_size, path.stat().st_mtime_ns) == (size, changed)
-            ):
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-            try:
-                with self._explained(file), suppress(FileNotFoundError):  # a running sweep removes files
-                    fs.copy_files(self._path(file), str(partial), self._files, fs.LocalFileSystem())
-                    os.utime(partial, ns=(changed, changed))
-                    partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
-
-    def cached(self, name: str) -> Path:
-        """A folder that never changes, fetched once for each machine."""
-        root = cache_root() / "fetched" / self.key / name.replace("/", "-")
-        root.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{root}.lock"):
-            if not root.exists():
-                with new_folder(root) as filling:
-                    self.download(filling, name)
-                    if not (filling / name).exists():
-                        raise RemoteError(f"{self.uri} has lost {name}.")
-        return root / name
-
-    def mirrored(self) -> Path:
-        """This file or folder, which may have changed since the last call, on this machine."""
-        root = cache_root() / "mirrored" / self.key
-        above, _, name = self.uri.rpartition("/")
-        parent = Remote(above) if "/" in self._root else self
-        name = name if parent is not self else ""
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{root}.lock"):
-            there = parent.list(name)
-            for path in list(root.rglob("*")):
-                if path.is_file() and path.relative_to(root).as_posix() not in there:
-                    path.unlink()
-            parent.download(root, name)
-        return root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.absolute().with_name(f".{path.name}.{os.getpid()}.partial")
+        try:
+            with self._explained(name), suppress(FileNotFoundError):
+                fs.copy_files(self._path(name), str(partial), self._files, fs.LocalFileSystem())
+                partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def remove(self, name: str) -> None:
         """A file."""

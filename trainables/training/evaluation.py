@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from trainables.data.examples import Example, HeldOut, Question, TrialData
+from trainables.errors import DivergedError
 from trainables.forward.micro_batches import split_batch
 from trainables.forward.passes import answer_room, generation_rows
 from trainables.forward.paths import PackedForward, PaddedForward
@@ -22,10 +23,6 @@ from trainables.training.trial_model import TrialModel
 
 _ROWS_IN_MEMORY = 512
 _SAMPLE_TOKENS = 120
-
-
-class DivergedError(ArithmeticError):
-    """Training left the range in which its numbers mean anything."""
 
 
 class Evaluator:

@@ -12,14 +12,14 @@ import torch
 import transformers
 
 from trainables.data.examples import HeldOut
-from trainables.errors import InputError, without_secrets
-from trainables.hardware.memory import is_out_of_memory, release_memory
-from trainables.storage.files import is_disk_full
+from trainables.errors import DivergedError, InputError, without_secrets
+from trainables.faults import is_disk_full, is_lost_peer, is_out_of_memory
+from trainables.hardware.memory import release_memory
 from trainables.storage.remote import RemoteError
 from trainables.training import checkpoints
-from trainables.training.evaluation import DivergedError, summary
+from trainables.training.evaluation import summary
 from trainables.training.job import Job, Record
-from trainables.training.process_group import ProcessGroup, is_lost_peer
+from trainables.training.process_group import ProcessGroup
 from trainables.training.schedules import rung_steps
 from trainables.training.trainer import Trainer
 from trainables.training.trial_files import CurvePoint, write_scores

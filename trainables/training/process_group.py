@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from trainables.training.evaluation import DivergedError
+from trainables.errors import DivergedError
 
 Value = TypeVar("Value")
 # The others wait while the lead evaluates. A worker that dies is noticed by its closed connections.
@@ -61,10 +61,3 @@ class Distributed(ProcessGroup):
     def summed(self, tensor: torch.Tensor) -> torch.Tensor:
         distributed.all_reduce(tensor)
         return tensor
-
-
-def is_lost_peer(error: BaseException) -> bool:
-    """gloo raises a plain RuntimeError, which names its own source file."""
-    return isinstance(error, distributed.DistError) or (
-        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
-    )

@@ -7,8 +7,8 @@ from scipy.cluster.vq import kmeans2
 from torch.profiler import ProfilerActivity, profile
 
 from tests.tiny import save_tiny_model
-from trainables.models.quantization import bnb
 from trainables.models.quantization.base import load_base
+from trainables.models.quantization.bnb import bnb
 from trainables.models.quantization.figquant import FigQuantLinear, nf4_levels
 from trainables.models.quantization.spec import Quantization
 

@@ -10,7 +10,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.shapes import Plain, Sample
@@ -22,7 +21,7 @@ from trainables.data.readers.sources import content_digest, digest_of_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.models.source import ModelSource
-from trainables.storage.files import cache_root, new_folder
+from trainables.storage.cache import cache_root, cached_folders, content_key
 
 # Raise this whenever the same input would be prepared differently.
 _RECIPE = 3
@@ -48,34 +47,24 @@ def prepare_data(spec: DataSpec, base: Path, models: Sequence[ModelSource], max_
     tokenizers = [_tokenizer_key(model) for model in models]
     # Which held-out rows are kept depends on every tokenizer in the sweep.
     settings = spec.model_dump(exclude={*contents, "tokenizer", "vocab_size"})
-    key = _key(_RECIPE, contents, settings, sorted(set(tokenizers)), max_length)
-    root = cache_root() / "data"
-    folders = [root / _key(key, tokenizer) for tokenizer in tokenizers]
-    if not _prepared(folders):
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f".{key}.lock"), ExitStack() as stack:
-            if not _prepared(folders):
-                splits = make_splits(spec, base, root, stack)
-                if _contents(spec, base) != contents:
-                    raise InputError("The data changed while it was being read. Run the command again.")
-                writers = [
-                    Writer(stack.enter_context(new_folder(folder)), model, max_length, spec.skip_broken)
-                    for folder, model in dict(zip(folders, models, strict=True)).items()
-                ]
-                _write(splits, writers, max_length)
-    return folders
+    key = content_key(_RECIPE, contents, settings, sorted(set(tokenizers)), max_length)
+    by_key = {content_key(key, tokenizer): model for tokenizer, model in zip(tokenizers, models, strict=True)}
+
+    def fill(folders: dict[str, Path]) -> None:
+        with ExitStack() as stack:
+            splits = make_splits(spec, base, cache_root() / "data", stack)
+            if _contents(spec, base) != contents:
+                raise InputError("The data changed while it was being read. Run the command again.")
+            writers = [
+                Writer(path, by_key[name], max_length, spec.skip_broken) for name, path in folders.items()
+            ]
+            _write(splits, writers, max_length)
+
+    return cached_folders("data", [content_key(key, tokenizer) for tokenizer in tokenizers], fill)
 
 
 def _contents(spec: DataSpec, base: Path) -> dict[str, str]:
     return {split: content_digest(source, base, split) for split, source in sources_of(spec).items()}
-
-
-def _prepared(folders: list[Path]) -> bool:
-    return all((folder / "data.json").is_file() for folder in folders)
-
-
-def _key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def _tokenizer_key(model: ModelSource) -> str:
@@ -85,7 +74,7 @@ def _tokenizer_key(model: ModelSource) -> str:
     # The model's type chooses the tokenizer's class, and the class may change how its files are read.
     config = model.path / "config.json"
     kind = json.loads(config.read_bytes()).get("model_type") if config.is_file() else None
-    return _key(digest_of_files(files), kind, model.trust_remote_code, version("transformers"))
+    return content_key(digest_of_files(files), kind, model.trust_remote_code, version("transformers"))
 
 
 @dataclass

@@ -1,14 +1,12 @@
 """Tokenize the text for pretraining once, into the cache."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import ArrayLike
 
 from trainables.data.finetune.splits import sources_of
@@ -20,7 +18,7 @@ from trainables.data.pretrain.vocabulary import Vocabulary, by_character, given_
 from trainables.data.readers.sources import content_digest, resolve_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
-from trainables.storage.files import cache_root, new_folder
+from trainables.storage.cache import cached_folder, content_key
 
 # Raise this whenever the same input would be prepared differently.
 _RECIPE = 1
@@ -51,19 +49,12 @@ def prepare_corpus(spec: DataSpec, base: Path) -> Path:
         given.fingerprint if given else (spec.tokenizer or "bpe", spec.vocab_size, version("tokenizers"))
     )
     settings = spec.model_dump(include=_USED_KEYS - {*sources, "tokenizer", "vocab_size"})
-    folder = cache_root() / "corpus" / _key(_RECIPE, contents, settings, tokenizer)
-    if not (folder / MANIFEST).is_file():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if not (folder / MANIFEST).is_file():
-                spans = _spans(spec, base, files, given)
-                with new_folder(folder) as filling:
-                    _write(filling, spec, spans, given or _made_vocabulary(spec, spans))
-    return folder
 
+    def fill(folder: Path) -> None:
+        spans = _spans(spec, base, files, given)
+        _write(folder, spec, spans, given or _made_vocabulary(spec, spans))
 
-def _key(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+    return cached_folder("corpus", content_key(_RECIPE, contents, settings, tokenizer), fill)
 
 
 def _refuse_unused_keys(spec: DataSpec) -> None:
@@ -171,7 +162,7 @@ def _write(folder: Path, spec: DataSpec, spans: dict[str, _Span], vocabulary: Vo
             )
         counts[split], digests[split] = count, digest.hexdigest()
     manifest = Manifest(
-        fingerprint=_key(digests, vocabulary.fingerprint),
+        fingerprint=content_key(digests, vocabulary.fingerprint),
         tokenizer_fingerprint=vocabulary.fingerprint,
         token_type=token_type,
         vocab_size=vocabulary.size,

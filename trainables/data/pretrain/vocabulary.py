@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from trainables.errors import InputError
+from trainables.errors import InputError, MissingFileError
 
 END = "<|endoftext|>"
 BPE_SAMPLE_CHARACTERS = 16_000_000
@@ -121,7 +121,7 @@ def given_vocabulary(name: str, base: Path) -> Vocabulary:
     """From a tokenizer.json, a model's folder or a hub name."""
     path = base / Path(name).expanduser()
     if name.endswith(".json") and not path.is_file():
-        raise InputError(f"data.tokenizer: no such file: {path}. A path is relative to the sweep file.")
+        raise MissingFileError(f"data.tokenizer: no such file: {path}. A path is relative to the sweep file.")
     try:
         tokenizer, end = _from_file(path) if path.is_file() else _from_model(path if path.is_dir() else name)
     except Exception as error:  # the hub, the network and the parser have errors of their own

@@ -15,7 +15,7 @@ from trainables.data.readers.reading import (
     Rows,
 )
 from trainables.data.spec import HubSource
-from trainables.errors import InputError
+from trainables.errors import InputError, MissingFileError
 
 _BATCH_ROWS = 256
 _SPLIT_NAMES = {"train": ["train"], "eval": ["validation", "eval", "valid", "val", "dev"], "test": ["test"]}
@@ -60,7 +60,7 @@ def open_dataset(source: str | HubSource, base: Path, split: str) -> Any:
     except Exception as error:  # The hub, the network and each format's loader have errors of their own.
         if local.exists():
             raise InputError(f"data.{split}: {local} cannot be loaded as a data set: {error}") from None
-        raise InputError(
+        raise MissingFileError(
             f"data.{split}: no such file or folder: {local}. "
             f"Nor could {hub.hub} be loaded from the hub: {error}"
         ) from None

@@ -13,8 +13,9 @@ from trainables.data.readers.json_rows import json_rows
 from trainables.data.readers.reading import Reading, Rows, bounded_lines
 from trainables.data.readers.table_rows import table_rows
 from trainables.data.spec import HubSource
-from trainables.errors import InputError
+from trainables.errors import InputError, MissingFileError
 from trainables.storage.remote import Remote, RemoteError
+from trainables.storage.replica import fetched_afresh
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)\b|~\$", re.IGNORECASE)
@@ -57,13 +58,13 @@ def resolve_files(source: str | HubSource, base: Path) -> list[Path] | None:
         names = glob.glob(str(Path(source).expanduser()), root_dir=base, recursive=True)  # noqa: PTH207
         if files := sorted(base / name for name in names if (base / name).is_file()):
             return files
-        raise InputError(f"no such file: nothing matches {path}.")
+        raise MissingFileError(f"no such file: nothing matches {path}.")
     if _HUB_NAME.fullmatch(source) and file_format(path) not in READERS and not path.parent.is_dir():
         return None
     beside = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     if nearest := get_close_matches(path.name, beside, n=1):
-        raise InputError(f"no such file or folder: {path}. Did you mean {nearest[0]}?")
-    raise InputError(
+        raise MissingFileError(f"no such file or folder: {path}. Did you mean {nearest[0]}?")
+    raise MissingFileError(
         f"no such file or folder: {path}. A path is relative to the sweep file, "
         "and a hub data set can be written as {hub: NAME}."
     )
@@ -71,7 +72,7 @@ def resolve_files(source: str | HubSource, base: Path) -> list[Path] | None:
 
 def _from_s3(uri: str) -> Path:
     try:
-        path = Remote(uri).mirrored()
+        path = fetched_afresh(Remote(uri))
     except RemoteError as error:
         raise InputError(str(error)) from None
     if not path.exists():
@@ -89,7 +90,7 @@ def _data_files(folder: Path) -> list[Path]:
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
     if not files:
-        raise InputError(f"{folder} holds no data files. Their names must end in {', '.join(READERS)}.")
+        raise MissingFileError(f"{folder} holds no data files. Their names must end in {', '.join(READERS)}.")
     return files
 
 

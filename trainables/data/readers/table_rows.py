@@ -17,6 +17,7 @@ from trainables.data.readers.reading import (
     refuse_fence,
 )
 from trainables.errors import InputError
+from trainables.faults import is_field_too_long
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SAMPLE_LINES = 100
@@ -91,7 +92,7 @@ def _records(lines: Iterable[str], layout: _Layout, quoted: bool) -> Iterator[tu
             line = layout.header_line + reader.line_num
     except csv.Error as error:
         unclosed = 'a quoted cell is not closed properly. Write a quotation mark inside it as "".'
-        yield line, f"{TOO_LARGE} Or a quoted cell is never closed." if "limit" in str(error) else unclosed
+        yield line, f"{TOO_LARGE} Or a quoted cell is never closed." if is_field_too_long(error) else unclosed
 
 
 def _uses_quoting(lines: Iterable[str], layout: _Layout) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import xxhash
-from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -20,7 +19,7 @@ from trainables.models.quantization.formats import LAYERS
 from trainables.models.quantization.layer import block_layers, dense_weight
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
-from trainables.storage.files import cache_root, new_folder
+from trainables.storage.cache import cached_folder
 
 FORMAT = 2
 
@@ -43,11 +42,13 @@ def quantized_weights(
         # These two name the tensors and lay out the codes.
         "libraries": [version("transformers"), version("bitsandbytes")],
     }
-    folder = cache_root() / f"quantized-v{FORMAT}" / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            _write(folder, *_quantize(source, quantization, dtype))
+
+    def fill(folder: Path) -> None:
+        manifest, tensors = _quantize(source, quantization, dtype)
+        save_file(tensors, folder / "weights.safetensors")
+        (folder / "manifest.json").write_text(json.dumps(asdict(manifest)))
+
+    folder = cached_folder(f"quantized-v{FORMAT}", xxhash.xxh3_128_hexdigest(json.dumps(key).encode()), fill)
     try:
         manifest = Manifest(**json.loads((folder / "manifest.json").read_text()))
         return manifest, load_file(folder / "weights.safetensors", backend="pread")
@@ -56,12 +57,6 @@ def quantized_weights(
             f"{folder}: the quantized copy of {source.name} is damaged ({error}). "
             "Delete this folder, and it is made again."
         ) from error
-
-
-def _write(folder: Path, manifest: Manifest, tensors: dict[str, Tensor]) -> None:
-    with new_folder(folder) as filling:
-        save_file(tensors, filling / "weights.safetensors")
-        (filling / "manifest.json").write_text(json.dumps(asdict(manifest)))
 
 
 def _quantize(
