@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
-from search_spaces.conditions import DECIDING, applies
 from search_spaces.distributions import Distribution
-from search_spaces.presets import preset_for
 
 Point = dict[str, Any]
 # Given a setting's name, its distribution and the settings chosen so far: its value.
@@ -14,10 +12,30 @@ Pick = Callable[[str, Distribution, Point], Any]
 
 
 @dataclass(frozen=True)
+class Preset:
+    """What is searched when the arm does not say, and the setting to try first."""
+
+    searched: Mapping[str, Distribution]
+    known_good: Mapping[str, Any]
+
+
+class Rules(Protocol):
+    """What a space must know of the settings' meaning. Tasks and methods own that."""
+
+    @property
+    def deciding(self) -> tuple[str, ...]:
+        """The settings that are chosen first, because others depend on them."""
+
+    def applies(self, name: str, chosen: Point) -> bool: ...
+
+    def preset(self, chosen: Point) -> Preset: ...
+
+
+@dataclass(frozen=True)
 class Space:
     """`given` holds values and distributions. What it leaves out comes from the preset, then `defaults`."""
 
-    task: str
+    rules: Rules
     given: Mapping[str, Any]
     defaults: Mapping[str, Any]
     # Given a point and `given`: the point, with any settings that follow from the others.
@@ -26,19 +44,18 @@ class Space:
     def point(self, pick: Pick) -> Point:
         """One value for each setting that applies."""
         chosen: Point = {}
-        for name in dict.fromkeys([*DECIDING, *self.defaults]):
+        for name in dict.fromkeys([*self.rules.deciding, *self.defaults, *self.given]):
             entry = self.entry(name, chosen)
-            unset = entry is None and self.defaults[name] is None
-            if not unset and applies(name, self.task, chosen):
+            unset = entry is None and name in self.defaults and self.defaults[name] is None
+            if not unset and self.rules.applies(name, chosen):
                 chosen[name] = pick(name, entry, chosen) if isinstance(entry, Distribution) else entry
         return self.finish(chosen, self.given) if self.finish else chosen
 
     def entry(self, name: str, chosen: Point) -> Any:
         if name in self.given:
             return self.given[name]
-        trains = name not in DECIDING and "method" in chosen and chosen.get("steps") != 0
-        searched = preset_for(self.task, chosen["method"]).searched if trains else {}
-        return searched.get(name, self.defaults[name])
+        searched = {} if name in self.rules.deciding else self.rules.preset(chosen).searched
+        return searched.get(name, self.defaults.get(name))
 
     def varied(self, point: Point) -> dict[str, Distribution]:
         """The distributions that `point` drew from."""
@@ -72,6 +89,5 @@ class Space:
 
     def known_good(self, name: str, distribution: Distribution, chosen: Point) -> Any:
         """A `Pick`: the preset's value or the default where the range allows it, otherwise its middle."""
-        preset = preset_for(self.task, chosen["method"]).known_good if "method" in chosen else {}
-        value = preset.get(name, self.defaults[name])
+        value = self.rules.preset(chosen).known_good.get(name, self.defaults.get(name))
         return value if value in distribution else distribution.at(0.499)

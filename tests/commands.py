@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import yaml
 
+from tests.forked import Forked
 from tests.jobs import TEMPLATES, write_intents
 
 ROOT = Path(__file__).parent.parent
@@ -31,10 +32,13 @@ def write_sweep(folder, source, **sections):
 
 
 def start(*arguments, cwd, env=None):
+    """With `env`, even an empty one, in a new Python as from a shell. Without, it starts sooner."""
+    if env is None:
+        return Forked(list(map(str, arguments)), cwd, dict(os.environ))
     return subprocess.Popen(
         [sys.executable, "-m", "sweeps", *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT)} | (env or {}),
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | env,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -102,3 +106,20 @@ def watch(process):
             output, errors = process.communicate(timeout=1)
             assert process.returncode == 0, output + errors
             return output + errors, seen, addresses
+
+
+def tune_table(folder):
+    """Each trial's status, settings and metrics as Ray Tune reads them from the folder."""
+    from ray.tune import ExperimentAnalysis
+
+    analysis, table = ExperimentAnalysis(folder.absolute()), {}
+    ours = {"trial_id", "arm", "stage", "status", "steps", "training_iteration", "done", "logdir"}
+    for row in analysis.dataframe().to_dict("records"):
+        metrics = {k: v for k, v in row.items() if k not in ours and "config/" not in k and v == v}
+        assert metrics.items() <= analysis.results[row["trial_id"]].items()
+        table[row["trial_id"]] = (row["status"], analysis.get_all_configs()[row["trial_id"]], metrics)
+    return table
+
+
+def our_table(folder):
+    return {t["id"]: (t["status"], t["settings"], t["metrics"]) for t in results_in(folder)["trials"]}

@@ -8,6 +8,8 @@ import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles our source again
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # test processes share the cores, so idle threads must not spin
 
 
@@ -29,6 +31,15 @@ def tiny_model(tmp_path_factory):
     return build
 
 
+@pytest.fixture(scope="session")
+def orphans():
+    """Processes that must end by themselves. After a kill, Ray's two agents take a minute to give up."""
+    from tests.commands import alive, wait_until
+
+    yield (processes := [])
+    wait_until(lambda: not alive(processes), seconds=90)
+
+
 @pytest.fixture
 def public_data():
     """The public data sets that CONTRIBUTING.md lists, from the folder in SWEEPWRIGHT_TEST_DATA."""
@@ -39,7 +50,11 @@ def public_data():
 
 
 def pytest_collection_finish():
+    if adapters := sys.modules.get("trainables.models.adapters"):
+        adapters.import_peft()
+
+
+def pytest_runtest_setup():
     """Each trial collects garbage. As in a warm worker, it need not walk the libraries to do it."""
-    if trial_model := sys.modules.get("trainables.training.trial_model"):
-        trial_model.import_peft()
+    gc.collect()
     gc.freeze()

@@ -8,7 +8,7 @@ import torch
 from trainables.data.finetune.prepare import prepare_data
 from trainables.data.spec import DataSpec
 from trainables.settings import Settings
-from trainables.training.job import Job, open_data
+from trainables.training.job import Job
 from trainables.training.loop import run_trial
 from trainables.training.trainer import Trainer
 from trainables.training.trial_model import ModelCache
@@ -61,7 +61,7 @@ def padded_batch(examples):
 
 def stock_eval_loss(model, job):
     with torch.no_grad():
-        examples = list(open_data(job.task, job.data_dir).scoring("eval", job.settings.max_length))
+        examples = list(job.open_data().scoring("eval", job.settings.max_length))
         return model.eval()(**padded_batch(examples)).loss.item()
 
 
@@ -76,5 +76,5 @@ def started(job):
 def first_step(trainer):
     parts = trainer.next_micro_batches()
     targets = sum(len(part.targets) for part in parts)
-    loss = sum(trainer.backward(part, targets) for part in parts)
+    loss = sum(trainer.stepper.backward(part, targets) for part in parts)
     return loss, {name: parameter.grad for name, parameter in trainer.trial_model.trainable.items()}

@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from trainables.models.families import FAMILIES
 from trainables.models.source import ModelSource
 
 END = "<|end|>"
@@ -37,6 +38,7 @@ SHAPES = {
     # Scales its logits, and is unknown to the packed path.
     "granite": DECODER | {"logits_scaling": 4.0},
 }
+PACKED_ARCHITECTURES = [name for name, family in FAMILIES.items() if family.packs]
 
 
 def tiny_tokenizer():

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -23,12 +24,16 @@ from trainables.data.examples import Example
 from trainables.errors import InputError
 from trainables.faults import is_wait_for_gpu
 from trainables.forward.attention import has_varlen_kernel
-from trainables.forward.micro_batches import split_batch
 from trainables.forward.paths import forward_for
 from trainables.hardware.devices import DTYPES, autocast, device_name, native_precision, synchronize
 from trainables.hardware.memory import PeakMemory
+from trainables.methods import METHODS
+from trainables.models.adapters import with_adapter
+from trainables.models.families import family_of
 from trainables.settings import Precision, Settings
-from trainables.training.trial_model import import_peft
+from trainables.tasks.finetune import FINETUNE
+from trainables.training.process_group import ProcessGroup
+from trainables.training.step import Stepper
 from trainables.training.updater import Updater
 
 Shape = dict[str, int]
@@ -48,51 +53,46 @@ _TIMED = {
 _TIMED_STEPS = 10
 # An error may be this large, or three times what the plain loop makes in the same precision.
 _TOLERATED = {"fp32": 1e-4, "fp16": 5e-3, "bf16": 2e-2}
-_LOSS_SCALE = 256.0  # keeps small fp16 gradients from vanishing
+_LOSS_SCALE = 256.0  # keeps small fp16 gradients from vanishing; the scaler's own start overflows
 
 
 class _Loop:
-    """The step of a trial."""
+    """A trial's own step."""
 
     def __init__(self, model: Any, settings: Settings) -> None:
-        self.model, self.settings, self.dtype = model, settings, DTYPES[settings.precision]
-        self.device: torch.device = model.device
-        self.updater = Updater(model, settings, self.device)
+        self.model, self.settings, self.device = model, settings, model.device
+        self.dtype = DTYPES[settings.precision]
         self._prepare()
+        enabled = self.updater.scaler.is_enabled()
+        self.updater.scaler = torch.amp.GradScaler(self.device.type, init_scale=_LOSS_SCALE, enabled=enabled)
 
     def _prepare(self) -> None:
-        self._forward = forward_for(self.model, self.dtype)
+        self._stepper = Stepper(forward_for(self.model, self.dtype), FINETUNE, self.settings, ProcessGroup())
+        self.updater = self._stepper.updater
 
-    def backward(self, rows: list[Example], scale: Any) -> Tensor:
-        micro_batches = split_batch(rows, self.settings, self.device)
-        targets, losses = sum(len(micro_batch.targets) for micro_batch in micro_batches), []
-        for micro_batch in micro_batches:
-            with self._forward.active():
-                with autocast(self.device, self.dtype):
-                    loss = self._forward.summed_loss(micro_batch) / targets
-                scale(loss).backward()
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+    def backward(self, rows: list[Example]) -> Tensor:
+        return self._stepper.gradients(self._stepper.micro_batches(rows))
 
     def step(self, rows: list[Example]) -> None:
-        self.backward(rows, self.updater.scaler.scale)
+        self.backward(rows)
         self.updater.step(self.settings.lr)
 
     def loss_and_gradient(self, rows: list[Example]) -> tuple[Tensor, Tensor]:
-        loss = self.backward(rows, lambda loss: loss * _LOSS_SCALE)
+        loss = self.backward(rows)
         gradient = torch.cat([p.grad.flatten() for p in self.model.parameters() if p.requires_grad])
         self.model.zero_grad()
-        return loss.double(), gradient.double()
+        return loss.double(), gradient.double() / self.updater.scaler.get_scale()
 
 
 class _PlainLoop(_Loop):
     """transformers' own loss on a padded batch, with the same optimizer."""
 
     def _prepare(self) -> None:
-        if self.model.config.model_type == "gemma2":
+        self.updater = Updater(self.model, self.settings, self.device, Path())
+        if family_of(self.model).caps_scores:
             self.model.set_attn_implementation("eager")  # the default one ignores the cap
 
-    def backward(self, rows: list[Example], scale: Any) -> Tensor:
+    def backward(self, rows: list[Example]) -> Tensor:
         def padded(arrays: list[Any], fill: int) -> Tensor:
             return pad_sequence(list(map(torch.tensor, arrays)), True, fill).to(self.device)
 
@@ -100,7 +100,7 @@ class _PlainLoop(_Loop):
         labels = padded([np.where(row.supervised, row.ids, -100) for row in rows], -100)
         with autocast(self.device, self.dtype):
             loss: Tensor = self.model(ids, attention_mask=mask, labels=labels, use_cache=False).loss
-        scale(loss).backward()
+        self.updater.scaler.scale(loss).backward()
         return loss.detach()
 
 
@@ -135,7 +135,9 @@ def check(device: Literal["cuda", "cpu"]) -> bool:
 
 
 def _settings(method: str, precision: str) -> Settings:
-    return Settings.model_validate({"method": method, "precision": precision, "lr": 1e-4})
+    return Settings.model_validate(
+        {"method": method, "precision": precision, "lr": 1e-4, "rank": 16, "alpha": 4}
+    )
 
 
 def _agrees(architecture: str, settings: Settings, device: str) -> bool:
@@ -181,7 +183,7 @@ def _timed(kind: type[_Loop], settings: Settings, device: str) -> tuple[float, f
     shape = _TIMED[device]
     loop = kind(_model("llama", shape, settings, device), settings)
     warm_up, *batches = (_rows(shape, seed) for seed in range(1 + _TIMED_STEPS))
-    memory = PeakMemory(loop.device)
+    memory = PeakMemory(loop.device).restart()
     loop.step(warm_up)
     synchronize(loop.device)
     start = time.perf_counter()
@@ -199,23 +201,22 @@ def _model(architecture: str, shape: Shape, settings: Settings, device: str) -> 
         "hidden_size": shape["width"],
         "num_attention_heads": shape["heads"],
         "vocab_size": shape["vocabulary"],
+        # GPT-2 reads none of these three.
+        "intermediate_size": 3 * shape["width"],
+        "num_key_value_heads": shape["heads"] // 2,
+        "head_dim": shape["width"] // shape["heads"],
     }
-    if architecture != "gpt2":
-        sizes["intermediate_size"] = 3 * shape["width"]
-        sizes |= {"num_key_value_heads": shape["heads"] // 2, "head_dim": shape["width"] // shape["heads"]}
     ends = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     config = AutoConfig.for_model(architecture, **sizes, **ends, **_ARCHITECTURES[architecture])
     torch.manual_seed(0)
-    adapted = settings.method == "lora"
-    model = AutoModelForCausalLM.from_config(config, dtype=DTYPES[settings.precision if adapted else "fp32"])
+    method = METHODS[settings.method]
+    model = AutoModelForCausalLM.from_config(
+        config, dtype=DTYPES[settings.precision if method.is_adapter else "fp32"]
+    )
     model.loss_type = "ForCausalLM"  # GPT-2 would take it too, with a warning
-    if adapted:
-        peft = import_peft()
-        # B is not zero, so that A has a gradient.
-        options = {"init_lora_weights": False, "fan_in_fan_out": architecture == "gpt2"}
-        peft.get_peft_model(
-            model, peft.LoraConfig(r=16, lora_alpha=4, target_modules="all-linear", **options)
-        )
+    if adapter := method.peft_config(settings, model, Path()):
+        adapter.init_lora_weights = False  # B is not zero, so that A has a gradient
+        with_adapter(model, adapter)
     return model.to(device).train()
 
 

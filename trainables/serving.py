@@ -1,4 +1,7 @@
-"""Prompts in, greedy text out, from a trial's saved model. MLflow loads this as a pyfunc's loader module."""
+"""Prompts in, greedy text out, from a trial's saved model. MLflow loads this as a pyfunc's loader module.
+
+Logged models name this module and `_load_pyfunc`, so neither can move.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -38,7 +41,7 @@ class Completer:
         note, remote_code = reloading.read_note(saved), bool(serving.base and serving.base.trust_remote_code)
         self._dtype = DTYPES[note.precision]
         self.tokenizer = AutoTokenizer.from_pretrained(saved, trust_remote_code=remote_code)
-        if note.is_adapter and serving.base and serving.base_fingerprint:
+        if reloading.holds_adapter(saved) and serving.base and serving.base_fingerprint:
             self.model = reloading.as_trained(
                 saved, find_again(serving.base, serving.base_fingerprint), device
             )

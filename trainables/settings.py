@@ -1,6 +1,7 @@
 """The settings of one trial. Importing this loads no torch, so a sweep file is checked at once."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -8,14 +9,18 @@ from trainables.fields import Checked, Count, NoneByName, Positive, Seed, Share,
 
 Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
+OPTION = "options."  # how a search names the user's own settings
 LossOn = Literal["completion", "all"]
 
 
 class Settings(Checked):
-    """Everything that decides what a trial computes. `docs/sweep-file.md` describes each."""
+    """Everything that decides what a trial computes. `docs/sweep-file.md` describes each.
+
+    A method, an optimizer and an architecture are checked against their tables as the sweep file is read.
+    """
 
     model: str | None = None
-    method: Literal["full", "lora", "dora", "rslora", "lora_plus", "pissa", "ia3"] = "lora"
+    method: str = "lora"
     lr: Positive = 1e-3
     seed: Seed = 0
 
@@ -32,7 +37,7 @@ class Settings(Checked):
     figquant_mode: Literal["low_memory", "fast"] = "low_memory"
 
     size: Literal["tiny", "10m", "50m", "124m"] | None = None
-    architecture: Literal["gpt2", "llama"] = "gpt2"
+    architecture: str = "gpt2"
     layers: Count | None = None
     heads: Count | None = None
     width: Count | None = None
@@ -46,7 +51,7 @@ class Settings(Checked):
     max_length: Annotated[Count, Field(ge=2)] = 512
     loss_on: LossOn = "completion"
 
-    optimizer: Literal["adamw", "adamw_8bit", "paged_adamw", "muon"] = "adamw"
+    optimizer: str = "adamw"
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     betas: tuple[Share, Share] = (0.9, 0.999)
     clip: Annotated[Annotated[float, Field(ge=0)] | None, NoneByName] = 1.0
@@ -64,9 +69,30 @@ class Settings(Checked):
     checkpoint_every: Annotated[Count | None, NoneByName] = None
     end_on: Literal["last", "best"] = "last"
 
-    def pass_tokens(self, device: str) -> int:
-        """Without a micro_batch_size, a step is split into passes of up to about this many tokens."""
-        if device == "cpu":
-            # Small passes stay in the processor's cache, but each one casts every weight that learns.
-            return 1024 if self.method == "full" else 512
-        return 4096 if device == "cuda" else 2048
+    options: dict[str, Any] = Field(default_factory=dict)  # the user's own
+
+    @classmethod
+    def of(cls, point: Mapping[str, Any]) -> Self:
+        return cls(**nested(point))
+
+    @property
+    def value_bytes(self) -> int:
+        """Of the type that the trial computes in."""
+        return 4 if self.precision == "fp32" else 2
+
+    def as_dict(self) -> dict[str, Any]:
+        """What a user's own code gets."""
+        return self.model_dump(mode="json")
+
+
+def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With `options: {d: 1}` as `options.d: 1`, so that an option is searched and shown like a setting."""
+    options = {OPTION + name: value for name, value in (settings.get("options") or {}).items()}
+    return {name: value for name, value in settings.items() if name != "options"} | options
+
+
+def nested(point: Mapping[str, Any]) -> dict[str, Any]:
+    """Undoes `flat`."""
+    options = {name.removeprefix(OPTION): value for name, value in point.items() if name.startswith(OPTION)}
+    others = {name: value for name, value in point.items() if not name.startswith(OPTION)}
+    return others | ({"options": options} if options else {})

@@ -8,7 +8,7 @@ from statistics import stdev
 
 import numpy as np
 
-from search_spaces.presets import PRESETS
+from sweeps.config.rules import SettingRules
 
 FILE = Path(__file__).with_name("curves.jsonl")
 STEPS, EVAL_ROWS, EVAL_EVERY = 18, 32, 6
@@ -18,7 +18,7 @@ MOST_TRIALS = 30  # of each arm, in a search
 
 
 def grid(arm: str) -> list[dict]:
-    searched = PRESETS[arm].searched
+    searched = SettingRules("finetune").preset({"method": arm}).searched
     rates = [float(f"{lr:.3g}") for lr in np.geomspace(*searched["lr"].values, RATES[arm])]
     ranks = [{"rank": rank} for rank in searched["rank"].values] if "rank" in searched else [{}]
     return [{"method": arm, "lr": lr, **rank, "seed": 0} for rank in ranks for lr in rates]

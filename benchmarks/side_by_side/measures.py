@@ -13,7 +13,8 @@ from benchmarks.side_by_side import curves, replay
 from benchmarks.side_by_side.log import Log
 from benchmarks.side_by_side.tools import Tools, peer_trials, product_trials
 from benchmarks.side_by_side.workloads import CORES, Workloads
-from sweeps.folder.results import Trial, load_results
+from sweeps.folder.results import Trial
+from sweeps.folder.storage import load_results
 
 _QUANTIZATIONS = {
     "product": {},

@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from sweeps.config.sweep_file import read_sweep
+from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.preparation import prepare
 from trainables.data.examples import Example
-from trainables.forward.micro_batches import rows_of_step
 from trainables.hardware.host_memory import host_memory_mb
 from trainables.methods.targets import target_names
 from trainables.models.files import empty_model
-from trainables.training.job import open_data
-from trainables.training.schedules import lr_factor
+from trainables.training.schedules import lr_factor, rows_of_step
 
 # The peers' fastest split of a step, by the sweep's name. A packed pass pays for attention across its rows.
 ROWS_A_PASS = {"alpaca": 2, "intents": 8}
@@ -31,10 +30,10 @@ def labelled(example: Example) -> dict:
 
 def plan_of(sweep: Path) -> dict:
     manifest = prepare(read_sweep(sweep, ())).manifest
-    by_arm = [manifest.coverage(arm).listed for arm in manifest.sweep.arms]
+    by_arm = [coverage_of(manifest, arm).listed for arm in manifest.sweep.arms]
     trials = [point for point in chain(*zip_longest(*by_arm)) if point]  # the arms take turns
     job = manifest.job(trials[-1], sweep.parent, "unused")
-    settings, data = job.settings, open_data(job.task, job.data_dir)
+    settings, data = job.settings, job.open_data()
     rows, steps = data.training(settings.max_length, settings.loss_on), range(1, settings.steps + 1)
     order = [rows_of_step(step, len(rows), settings.batch_size, settings.seed) for step in steps]
     return {

@@ -16,6 +16,7 @@ from benchmarks.side_by_side import curves
 from benchmarks.side_by_side.sizes import USUAL
 from benchmarks.side_by_side.workloads import Workloads
 from sweeps.config.sweep_file import read_sweep
+from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.preparation import prepare
 from trainables.hardware.devices import device_name
 from trainables.training.loop import run_trial
@@ -49,7 +50,7 @@ def record(data: Path, scratch: Path) -> Iterator[dict]:
         for settings in wanted(arm):
             if any(trial["settings"] == settings for trial in curves.recorded()):
                 continue
-            space = manifest.coverage(arm).space.with_values(settings)
+            space = coverage_of(manifest, arm).space.with_values(settings)
             job = manifest.job(space.point(space.known_good), scratch, "trial")
             records = list(run_trial(job.model_copy(update={"saves_model": False}), cache))
             if records[-1].status not in ("finished", "diverged"):

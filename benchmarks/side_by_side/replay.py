@@ -1,6 +1,6 @@
 """A search played on the recorded curves, with a simulated clock and as many workers as cores.
 
-The searches are the real ones: the product's `Study`, `rung_steps` and `is_weak`, and Optuna's own.
+The searches are the real ones: the product's `Study`, `rung_steps` and `bar`, and Optuna's own.
 """
 
 import heapq
@@ -15,10 +15,10 @@ import optuna
 from benchmarks.side_by_side import curves
 from benchmarks.side_by_side.curves import ARMS, MOST_TRIALS, STEPS
 from search_spaces.coverage import Coverage
-from search_spaces.presets import PRESETS
-from search_spaces.pruning import is_weak
+from search_spaces.pruning import bar
 from search_spaces.space import Space
 from search_spaces.study import Study
+from sweeps.config.rules import SettingRules
 from trainables.settings import Settings
 from trainables.training.schedules import rung_steps
 
@@ -77,7 +77,11 @@ class ProductSearch:
     """One arm, handled as `sweeps.scheduler` does."""
 
     def __init__(self, arm: str, seed: int, budget: int) -> None:
-        space = Space("finetune", {"method": arm, "steps": STEPS}, Settings().model_dump())
+        space = Space(
+            SettingRules("finetune"),
+            {"method": arm, "steps": STEPS},
+            Settings().model_dump(exclude={"options"}),
+        )
         self._arm, self._study = arm, Study(arm, Coverage(space, lambda _: None, budget), 1, seed)
         self._rungs = rung_steps(Settings(), STEPS)
         self.evaluated_at = [*self._rungs, STEPS]
@@ -88,9 +92,7 @@ class ProductSearch:
 
     def prunes(self, trial: Played) -> bool:
         others = [t for t in self.trials if t is not trial and t.status != "diverged"]
-        return is_weak(
-            trial.losses[trial.step], [t.losses[trial.step] for t in others if t.step >= trial.step]
-        )
+        return trial.losses[trial.step] > bar([t.losses[trial.step] for t in others if t.step >= trial.step])
 
     def learn(self, trial: Played) -> None:
         costs = None if trial.status == "diverged" else [trial.losses[trial.step]]
@@ -114,7 +116,7 @@ class OptunaSearch:
         self.trials: list[Played] = []
 
     def propose(self) -> Played:
-        asked, searched = self._study.ask(), PRESETS[self._arm].searched
+        asked, searched = self._study.ask(), SettingRules("finetune").preset({"method": self._arm}).searched
         asked.suggest_float("lr", *searched["lr"].values, log=True)
         if "rank" in searched:
             asked.suggest_categorical("rank", searched["rank"].values)

@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 
 from benchmarks.side_by_side.processes import FOR_PEERS, OFFLINE, Process
-from sweeps.folder.results import load_results
+from sweeps.folder.storage import load_results
 from trainables.storage.files import replace_text
 from trainables.training.trial_files import read_points
 

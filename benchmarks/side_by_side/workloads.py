@@ -10,7 +10,7 @@ import joblib
 
 from benchmarks.side_by_side import curves
 from benchmarks.side_by_side.sizes import Sizes
-from search_spaces.presets import PRESETS
+from trainables.methods import METHODS
 
 CORES = joblib.cpu_count()
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -39,7 +39,7 @@ class Workloads:
     def every_method(self) -> dict:
         """Short trials for one warm worker. The arms take turns, so most trials load their base anew."""
         content = self._intents(steps=2, eval_rows=4, cpus=CORES)
-        content["arms"] = {method: {"method": method} for method in PRESETS}
+        content["arms"] = {method: {"method": method} for method in METHODS}
         content["arms"]["qlora"] = {"method": "lora", "quantization": "nf4"}
         return content | {"search": _UNPRUNED | {"trials": self.sizes.warm_trials}}
 

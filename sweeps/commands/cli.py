@@ -115,13 +115,9 @@ def data(
 @app.command()
 def report(folder: Folder) -> None:
     """Write DIR/report.html and DIR/trials.csv, also while the sweep runs."""
-    from sweeps.folder.storage import open_storage
-    from sweeps.report.write import write_report
+    from sweeps.commands.report import write_report
 
-    storage = open_storage(folder).to_read()
-    print(write_report(storage.folder, storage.uri))
-    for name in ("trials.csv", "report.html"):
-        storage.store(name)
+    print(write_report(folder))
 
 
 @app.command()
@@ -146,7 +142,7 @@ def ui(
     browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
 ) -> None:
     """Open the MLflow UI on a sweep's runs."""
-    from sweeps.tracking.ui import serving
+    from sweeps.commands.ui import serving
 
     with contextlib.suppress(KeyboardInterrupt), serving(folder, port) as (link, server):
         print(f"{link}\nPress Ctrl-C to stop.", flush=True)
@@ -182,9 +178,9 @@ def export(
 @app.command()
 def recipes() -> None:
     """List the built-in sweep files."""
-    from sweeps.config.recipes import recipes
+    from sweeps.commands.init import list_recipes
 
-    for name, summary in recipes().items():
+    for name, summary in list_recipes().items():
         print(f"{name:<16}{summary}")
 
 
@@ -194,9 +190,9 @@ def init(
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to copy it into.")] = Path(),
 ) -> None:
     """Copy a recipe, with any data that it ships with, to edit."""
-    from sweeps.config.recipes import copy_recipe
+    from sweeps.commands.init import init
 
-    for path in copy_recipe(recipe, to):
+    for path in init(recipe, to=to):
         print(f"Wrote {path}")
 
 
@@ -215,9 +211,9 @@ def runtime_env() -> None:
     """Print a runtime environment with which `ray job submit` takes this Sweepwright along."""
     import yaml
 
-    from sweeps.resources import ray_job
+    from sweeps.commands.runtime_env import runtime_env
 
-    print(yaml.safe_dump(ray_job.runtime_env(), sort_keys=False), end="")
+    print(yaml.safe_dump(runtime_env(), sort_keys=False), end="")
 
 
 def _with_resume_value(arguments: list[str]) -> list[str]:

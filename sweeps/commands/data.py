@@ -4,10 +4,10 @@ from typing import Any
 
 from sweeps.config.overrides import Overrides
 from sweeps.config.sweep_file import SweepSource, read_sweep
-from sweeps.preflight.preparation import find_models, tokenize, within_context
-from sweeps.terminal.data_view import describe, describe_corpus
+from sweeps.preflight.inputs import find_models, tokenize, within_context
 from trainables.errors import InputError
 from trainables.models.files import empty_model
+from trainables.tasks import TASKS
 
 
 def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dict[str, Any]:
@@ -15,12 +15,14 @@ def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dic
     if rows < 0:
         raise InputError(f"rows is {rows}; it should be 0 or more.")
     file = read_sweep(sweep, overrides)
+    if file.sweep.trainer:
+        raise InputError(
+            f"{file.sweep.trainer} reads this sweep's data itself, so there are no tokens to show."
+        )
     models = find_models(file, None, weights=False)
     checked = within_context(
         file.sweep, {name: empty_model(source).config for name, source in models.items()}
     )
     folder = next(iter(tokenize(checked, file.base, models).values()))
     max_length = max(checked.values_of("max_length"))
-    if checked.task == "pretrain":
-        return describe_corpus(folder, rows, max_length)
-    return describe(folder, rows, max_length, checked.values_of("loss_on")[0])
+    return TASKS[checked.task].open(folder).describe(rows, max_length, checked.values_of("loss_on")[0])

@@ -1,26 +1,28 @@
-"""One start of a sweep, from opening its results to its report."""
+"""The driver's half of `sweepwright run`: one start, from opening the results to the report."""
 
 import signal
 import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
-from sweeps.driver.local_ray import WORKER_ENVIRONMENT, local_ray
+from sweeps.driver.jobs import job_for
+from sweeps.driver.local_ray import ray_for
 from sweeps.driver.process import Start
+from sweeps.driver.tune_experiment import write_experiment
 from sweeps.driver.tuning import run_on_tune
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import SweepStatus
 from sweeps.folder.storage import LOG, Storage, open_storage
-from sweeps.resources.cluster import joined
-from sweeps.resources.placement import Placement
-from sweeps.resources.ray_job import job_runtime_env
+from sweeps.preflight.fitting import coverage_of
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.tracking.store import import_mlflow
 from sweeps.tracking.writer import Writer
+from sweeps.verdict.conclude import conclude
 from trainables.errors import without_secrets
 from trainables.faults import is_disk_full
 
@@ -34,19 +36,23 @@ def drive(start: Start, scratch: Path, stop: threading.Event) -> None:
 
 def _drive(start: Start, storage: Storage, scratch: Path, stop: threading.Event, ray: ExitStack) -> None:
     manifest = load_manifest(storage.folder)
-    recorder = Recorder(manifest, storage, {arm: manifest.coverage(arm) for arm in manifest.sweep.arms})
-    recorder.results.warnings[:] = manifest.left_out.values()
+    recorder = Recorder(manifest, storage, {arm: coverage_of(manifest, arm) for arm in manifest.sweep.arms})
+    writer = Writer(manifest, storage, start.tracking_uri)
+    recorder.start(writer.stored_uri)
     scheduler = Scheduler(recorder, start.deadline)
-    writer = Writer(recorder, start.tracking_uri)
     status: SweepStatus | None = None
+
+    def note_tracking() -> None:
+        for state in writer.news():
+            recorder.note_tracking(state)
 
     def stopping() -> bool:
         if stop.is_set() and recorder.results.status == "running" and not scheduler.is_done:
             # Before Tune winds down, because `ray job stop` may wait no more than three seconds.
-            recorder.results.status = "stopped"
-            recorder.save()
+            recorder.stop()
             writer.start()
             writer.hurry()
+        note_tracking()
         recorder.save_if_due()
         if scheduler.has_begun:  # no sooner, since opening the store would slow the workers' start
             writer.start()
@@ -59,29 +65,27 @@ def _drive(start: Start, storage: Storage, scratch: Path, stop: threading.Event,
             # Ray's start is mostly waiting, and Tune imports MLflow whether or not we track.
             with ThreadPoolExecutor(1) as meanwhile:
                 meanwhile.submit(import_mlflow)
-                ray.enter_context(_ray(manifest.placement, scratch))
+                ray.enter_context(ray_for(manifest.placement, scratch))
             signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
-            run_on_tune(scheduler, manifest.placement, scratch, stopping)
+            jobs = partial(job_for, manifest=manifest, storage=storage, deadline=start.deadline)
+            run_on_tune(scheduler, jobs, manifest.placement, scratch, stopping)
     except Exception as error:
         status, account = "failed", without_secrets("".join(traceback.format_exception(error)))
         if is_disk_full(error):
-            recorder.results.halted_by = "disk_full"
+            recorder.halt("disk_full")
         recorder.warn(f"The sweep broke off: {account.strip().splitlines()[-1].rstrip('.')}. See {LOG}.")
         print(account, file=sys.stderr)
     if recorder.results.halted_by == "same_failure":
         status = "failed"
 
-    from sweeps.report.write import write_report
+    from sweeps.report.write import write_files
 
     try:
-        recorder.close(status or (None if scheduler.is_done else "stopped"))
-        write_report(storage.folder, storage.uri)
+        note_tracking()
+        recorder.close(status or (None if scheduler.is_done else "stopped"), conclude)
+        write_files(storage.folder, storage.uri)
+        write_experiment(recorder.results, storage.folder)
     finally:
         writer.finish()
-
-
-def _ray(placement: Placement, scratch: Path) -> AbstractContextManager[None]:
-    if not placement.on_cluster:
-        return local_ray(placement, scratch)
-    given = job_runtime_env().get("env_vars", {})  # Ray refuses a second value for any of these
-    return joined(runtime_env={"env_vars": {k: v for k, v in WORKER_ENVIRONMENT.items() if k not in given}})
+        note_tracking()
+        recorder.save()

@@ -14,6 +14,10 @@ from trainables.estimates.speed import Speed
 from trainables.estimates.workload import Workload
 
 FORMAT = 1
+_ESTIMATES = (
+    *("predicted_memory_mb", "memory_mb", "micro_batch_size", "gradient_checkpointing", "steps"),
+    *("trainable_parameters", "flops_per_trial", "seconds_per_trial", "seconds"),
+)
 
 
 def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
@@ -29,34 +33,38 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
     placement = manifest.placement
 
     speed = Speed(placement.device, placement.threads)
-    arms = {}
+    arms: dict[str, dict[str, Any]] = {}
     for name, coverage in preparation.coverages.items():
         fits = name not in manifest.left_out
-        arms[name] = arm = _memory(manifest, coverage, fits)
-        works = [manifest.workload(point) for point in coverage.points]
+        arm = arms.setdefault(name, {"fits": fits, **dict.fromkeys(_ESTIMATES)})
         arm["trials"], arm["confirm_trials"] = coverage.budget * fits, manifest.sweep.search.seeds * fits
+        if manifest.sweep.trainer:
+            continue
+        arm |= _memory(manifest, coverage, fits)
+        works = [manifest.workload(point) for point in coverage.points]
         arm["flops_per_trial"] = sum(map(_flops, works)) / len(works)
-        arm["seconds_per_trial"] = arm["seconds"] = None
         if fits and not absent:
             each = sum(_seconds(work, speed) for work in works) / len(works)
             arm["seconds_per_trial"], arm["seconds"] = each, each * (arm["trials"] + arm["confirm_trials"])
         needed = arm["predicted_memory_mb"]
         if fits and placement.device == "cpu" and needed > machine.free_memory_mb:
             notes.append(f"{name} needs {memory(needed)}, and {memory(machine.free_memory_mb)} is free here.")
-    if absent:
+    if manifest.sweep.trainer:
+        notes.append("A trainer's memory and time cannot be predicted.")
+    elif absent:
         notes.append(
             "There is no CUDA GPU here, so no time is predicted, and precision: auto is taken as bf16."
         )
-    if placement.device != "cpu":
+    if placement.device != "cpu" and not manifest.sweep.trainer:
         notes.append(f"Predictions for {placement.device.upper()} are unverified: none has been measured.")
-    seconds = None if absent else sum(arm["seconds"] or 0 for arm in arms.values()) / placement.at_once
+    total = sum(arm["seconds"] or 0 for arm in arms.values()) / placement.at_once
     return {
         "format": FORMAT,
         "name": manifest.sweep.name,
         "placement": placement.model_dump(),
         "max_memory_mb": resources.max_memory_mb,
         "arms": arms,
-        "seconds": seconds,
+        "seconds": None if absent or manifest.sweep.trainer else total,
         "notes": notes,
     }
 
@@ -66,7 +74,6 @@ def _memory(manifest: SweepManifest, coverage: Coverage, fits: bool) -> dict[str
     point = (max if fits else min)(coverage.points, key=lambda point: manifest.footprint(point).total)
     parts, work = manifest.footprint(point), manifest.workload(point)
     return {
-        "fits": fits,
         "predicted_memory_mb": parts.total,
         "memory_mb": parts._asdict(),
         "micro_batch_size": work.settings.micro_batch_size,

@@ -11,15 +11,16 @@ from sweeps.driver.launch import drive_and_follow, waiting_driver
 from sweeps.driver.process import Start
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import default_folder, earlier_sweep, refuse_changes, settle
-from sweeps.folder.results import Results, load_results
-from sweeps.folder.storage import LOG, Storage, open_storage
+from sweeps.folder.results import Results
+from sweeps.folder.storage import LOG, Storage, load_results, open_storage
 from sweeps.preflight.preparation import prepare
-from sweeps.resources.cluster import check_from_workers, surveyed
+from sweeps.resources.cluster import Workers, surveyed
 from sweeps.resources.ray_job import explaining_missing_files, in_job
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.progress import following
 from sweeps.terminal.summary import show_start, show_summary
 from sweeps.tracking.store import check_store, follow_move, store_uri
+from trainables.settings import flat
 
 
 def run(
@@ -43,21 +44,26 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
     earlier = earlier_sweep(storage)
     uri, notes = _tracking(file, storage)
     with ExitStack() as stack:
-        driver = stack.enter_context(waiting_driver(on_cluster=in_job()))
+        driver = stack.enter_context(
+            waiting_driver("sweeps.commands.drive:drive", file.sweep, on_cluster=in_job())
+        )
         with surveyed() if in_job() else nullcontext() as cluster:
+            workers = None if cluster is None else Workers(deadline, terminal.line)
             with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
-                preparation = prepare(file, earlier, cluster=cluster)
-                if earlier:
-                    refuse_changes(earlier, preparation.manifest, storage)
                 if uri and file.sweep.tracking.uri:
                     check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
+                preparation = prepare(
+                    file, earlier, cluster=cluster, precision_on=workers.precision if workers else None
+                )
+                if earlier:
+                    refuse_changes(earlier, preparation.manifest, storage)
             stack.enter_context(storage.claimed())
-            if cluster is not None and not _has_finished(earlier, file, storage):
+            if workers and not _has_finished(earlier, file, storage):
                 placement = preparation.manifest.placement
-                found = check_from_workers(placement, storage, uri, deadline, terminal.line)
-                notes += found.notes
-                if not earlier and found.precision != preparation.manifest.native_precision:
-                    preparation = prepare(file, cluster=cluster, precision=found.precision)
+                if earlier:  # a new sweep has waited for a node already
+                    workers.precision(placement)
+                with storage.marker() as marker:
+                    notes += workers.check_reach(placement, storage.address, marker, uri)
         preparation.notes.extend([*_shadowed_overrides(file), *notes])
         manifest = preparation.manifest
         if now := earlier_sweep(storage):  # another start may have come between the check and the claim
@@ -106,11 +112,13 @@ def _tracking(file: SweepFile, storage: Storage) -> tuple[str | None, list[str]]
 
 def _shadowed_overrides(file: SweepFile) -> list[str]:
     typed = [
-        name for name in file.sweep.train if file.document.origins.get(("train", name)) == "command line"
+        name
+        for name in flat(file.sweep.train)
+        if file.document.origins.get(("train", *name.split("."))) == "command line"
     ]
     return [
         f"train.{name} does not reach {arm}, which sets its own. Override arms.{arm}.{name} for that."
         for name in typed
         for arm, own in file.sweep.arms.items()
-        if name in own or name in displaced_by(own)
+        if name in flat(own) or name in displaced_by(own)
     ]

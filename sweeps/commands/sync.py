@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from sweeps.folder.results import load_results
-from sweeps.folder.storage import open_storage
+from sweeps.folder.recorder import Recorder
+from sweeps.folder.results import Mirrored
+from sweeps.folder.storage import load_results, open_storage
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import check_store, describe_failure, follow_move, public_uri, store_uri
-from sweeps.tracking.writer import note_caught_up
 from trainables.errors import InputError, SweepError, without_secrets
 
 
@@ -26,15 +26,13 @@ def sync(folder: str | Path, to: str | None = None) -> str:
         follow_move(storage.folder)
         if given:
             check_store(uri, "--to" if to else "The sweep's store", "Name another with --to.")
-        if results.status == "running":  # its driver is gone, since we hold the claim
-            results.status = "stopped"
         try:
             mirror = Mirror(uri, manifest, storage)
-            mirror.update(results)
+            mirror.update(results.as_left())  # its driver is gone, since we hold the claim
         except Exception as error:  # each kind of store has errors of its own
             raise SweepError(f"{without_secrets(uri)} was not filled: {describe_failure(error)}.") from error
         if (given and public_uri(uri)) == results.tracking_uri:
-            note_caught_up(results, mirror)
-            results.save(storage.folder)
-            storage.publish()
+            recorder = Recorder(manifest, storage)
+            recorder.note_tracking(Mirrored(mirror.experiment_id, mirror.run_ids))
+            recorder.stop()
         return mirror.run_ids[""]

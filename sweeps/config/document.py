@@ -21,6 +21,10 @@ Location = tuple[str | int, ...]
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
+class Quoted(str):
+    """Written in quotes. That matters only to `options`, whose keys have no type."""
+
+
 @dataclass
 class Document:
     name: str
@@ -82,7 +86,7 @@ def parse(text: str, document: Document, at: Location, origin: str) -> Any:
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise InputError(f"{where(node.start_mark)}: the tag {node.tag} means nothing here. Quote it.")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.tag == _NULL else node.value
+            return None if node.tag == _NULL else Quoted(node.value) if node.style else node.value
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, (*location, n), depth + 1) for n, item in enumerate(node.value)]
         merged: dict[str, Any] = {}

@@ -8,6 +8,7 @@ from typing import Any
 
 from sweeps.config.document import Document, Location, parse
 from trainables.errors import InputError, suggestion
+from trainables.settings import OPTION
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -24,6 +25,7 @@ def as_strings(overrides: Overrides) -> list[str]:
 
     def written(key: str, value: Any) -> str:
         is_text = isinstance(value, str | Path) and tuple(key.split(".")) not in _TEMPLATES
+        is_text &= f".{OPTION}" not in key
         return str(value) if is_text else json.dumps(value, default=str, ensure_ascii=False)
 
     return [f"{key}={written(key, value)}" for key, value in overrides.items()]
@@ -63,7 +65,7 @@ def apply_override(document: Document, override: str) -> None:
                 location, f" cannot be set: {'.'.join(parents[:depth])} has no keys under it."
             )
         section = section[parent]
-    for other in displaced_by([name]):
+    for other in displaced_by([name] if f".{OPTION}" not in key else []):
         section.pop(other, None)
     section[name] = _value(text, document, location, origin)
 
@@ -75,7 +77,7 @@ def _value(text: str, document: Document, location: Location, origin: str) -> An
     if text.startswith(("'", '"') if location in _TEMPLATES else ("'", '"', "{", "[")):
         return parse(text, document, location, origin)
     # A path typed in a shell is meant from there, not from the sweep file's folder.
-    if location in _PATHS or location[-1] == "model":
+    if location in _PATHS or (location[-1] == "model" and location[-2:-1] != ("options",)):
         path = Path(text).expanduser()
         if path.exists() or next(glob.iglob(str(path), recursive=True), None):  # noqa: PTH207
             return str(path.absolute())

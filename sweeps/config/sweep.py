@@ -9,20 +9,15 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from sweeps.config.overrides import displaced_by
+from sweeps.config.rules import SettingRules, from_json
 from trainables.data.spec import DataSpec
+from trainables.extensions.user_code import check_name
 from trainables.fields import Checked, Count, NoneByName, Seed, Whole
-from trainables.scoring.spec import MetricSpec
-from trainables.settings import Settings
-from trainables.training.job import LOSS_METRICS, Objective, Task
-
-COSTS = {
-    "peak_memory_mb": "min",
-    "train_seconds": "min",
-    "trainable_parameters": "min",
-    "weights_mb": "min",
-    "tokens_per_second": "max",
-    "examples_per_second": "max",
-}
+from trainables.scoring.metrics import COSTS, LOSSES
+from trainables.scoring.metrics.metric import Metric
+from trainables.scoring.spec import MetricSpec, Objective
+from trainables.settings import Settings, flat
+from trainables.tasks import TASKS
 
 
 def _as_list(value: object) -> object:
@@ -31,7 +26,7 @@ def _as_list(value: object) -> object:
 
 def _task_metrics(value: object) -> object:
     entries = _as_list(value)
-    return [entry for entry in entries if entry not in LOSS_METRICS] if isinstance(entries, list) else entries
+    return [entry for entry in entries if entry not in list(LOSSES)] if isinstance(entries, list) else entries
 
 
 def _share(value: object) -> object:
@@ -83,6 +78,7 @@ class Resources(Checked):
     parallel: Literal["auto", "ddp"] = "auto"
     at_once: Count | None = None
     retries: Whole = 3
+    fork_workers: bool = True
     max_memory: Annotated[str | None, BeforeValidator(_size)] = None
 
     @property
@@ -109,11 +105,12 @@ class Sweep(Checked):
     """In `train` and `arms`, a distribution is a mapping of one key, as it is written in the file."""
 
     name: Annotated[str, Field(min_length=1, max_length=100)]
-    task: Task = "finetune"
+    task: Annotated[str, AfterValidator(TASKS.checked)] = "finetune"
+    trainer: Annotated[str, AfterValidator(check_name)] | None = None
     model: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
-    data: DataSpec
+    data: DataSpec | None = None  # only a trainer can do without
     train: dict[str, Any] = Field(default_factory=dict)
     arms: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
     metrics: Annotated[tuple[MetricSpec, ...], BeforeValidator(_task_metrics)] = ()
@@ -122,9 +119,16 @@ class Sweep(Checked):
     resources: Resources = Resources()
     tracking: Tracking = Tracking()
 
+    @property
+    def data_spec(self) -> DataSpec:
+        assert self.data is not None, "a sweep without a trainer has data"
+        return self.data
+
     def directions(self) -> dict[str, str]:
         """Everything that can be an objective."""
-        return dict.fromkeys(LOSS_METRICS, "min") | {m.name: m.direction for m in self.metrics} | COSTS
+        costs = [cost for cost in COSTS.values() if cost.is_objective]
+        metrics: list[Metric | MetricSpec] = [*TASKS[self.task].losses.values(), *self.metrics, *costs]
+        return {metric.name: metric.direction for metric in metrics}
 
     def objectives(self) -> list[Objective]:
         directions = self.directions()
@@ -135,17 +139,18 @@ class Sweep(Checked):
     def space(self, arm: str) -> Space:
         own = {name: value for name, value in self.arms[arm].items() if name != "baseline"}
         shared = {name: value for name, value in self.train.items() if name not in displaced_by(own)}
-        defaults = Settings().model_dump() | {"model": self.model}
-        if self.task == "pretrain":
-            defaults["method"] = "full"
-        return Space(self.task, {name: from_json(value) for name, value in (shared | own).items()}, defaults)
+        defaults = (
+            Settings().model_dump(exclude={"options"}) | {"model": self.model} | TASKS[self.task].defaults
+        )
+        given = {name: from_json(value) for name, value in (flat(shared) | flat(own)).items()}
+        return Space(SettingRules(self.task), given, defaults)
 
     def baseline(self, arm: str) -> dict[str, Any] | None:
         given = self.arms[arm].get("baseline")
         if given is None:
             return None
         cleared = {name: Settings.model_fields[name].default for name in displaced_by(given)}
-        return cleared | {name: from_json(value) for name, value in given.items()}
+        return cleared | {name: from_json(value) for name, value in flat(given).items()}
 
     def values_of(self, name: str) -> list[Any]:
         """Every value that a setting takes in any arm; for a range, its bounds."""
@@ -155,11 +160,3 @@ class Sweep(Checked):
             found += entry.values if isinstance(entry, Distribution) else [entry]
             found += [value for key, value in (self.baseline(arm) or {}).items() if key == name]
         return list(dict.fromkeys(found))
-
-
-def from_json(value: Any) -> Any:
-    """A stored setting or distribution. Lists become tuples again, so that settings compare equal."""
-    if isinstance(value, dict):
-        ((kind, values),) = value.items()
-        return Distribution(kind, from_json(values))
-    return tuple(map(from_json, value)) if isinstance(value, list | tuple) else value

@@ -10,9 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from sweeps.config.sweep import Sweep
 from sweeps.driver.local_ray import ray_environment, scratch_folder
 from sweeps.driver.process import DISK_FULL, Start
-from sweeps.folder.results import Results, load_results
+from sweeps.folder.results import Results
+from sweeps.folder.storage import load_results
 from trainables.errors import SweepError, without_secrets
 
 _POLL_SECONDS, _LONGEST_PAUSE = 0.25, 5
@@ -20,13 +22,14 @@ _CPU_SHARE = 0.01  # what following may take from the trials as the results grow
 
 
 @contextlib.contextmanager
-def waiting_driver(*, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
-    """It touches nothing, and starts no Ray, before `drive_and_follow`."""
+def waiting_driver(work: str, sweep: Sweep, *, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
+    """It only imports `work`, a module:function, until `drive_and_follow` has it call that."""
+    forks = ["--fork"] * (sweep.resources.fork_workers and not on_cluster)
     with (
         scratch_folder() as scratch,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", "sweeps.driver.process", scratch],
-            env=ray_environment(on_cluster=on_cluster),
+            [sys.executable, "-P", "-m", "sweeps.driver.process", work, scratch, *forks],
+            env=ray_environment(on_cluster=on_cluster, offline=not sweep.trainer),
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -1,17 +1,18 @@
 """Ray's settings, and a Ray of our own that listens on loopback only and contacts nobody."""
 
-import gc
 import os
 import secrets
 import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from sweeps.driver.fork_server import forking_runtime_env
+from sweeps.resources.cluster import joined, leave_ray
 from sweeps.resources.placement import Placement
+from sweeps.resources.ray_job import job_runtime_env
 from trainables import HEAP_SETTINGS
 from trainables.runners import USER_HOME
 from trainables.storage.cache import cache_root
@@ -36,7 +37,7 @@ WORKER_ENVIRONMENT = {
 }
 
 
-def ray_environment(*, on_cluster: bool) -> dict[str, str]:
+def ray_environment(*, on_cluster: bool, offline: bool) -> dict[str, str]:
     """For the process that will start Ray or join it. Ray reads most of these when it is imported."""
     from huggingface_hub.constants import HF_HOME
 
@@ -65,7 +66,7 @@ def ray_environment(*, on_cluster: bool) -> dict[str, str]:
         "RAY_raylet_client_num_connect_attempts": "400",
         "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "HF_HUB_OFFLINE": "1",  # everything was fetched before
+        **({"HF_HUB_OFFLINE": "1"} if offline else {}),  # all was fetched before, but for a trainer's needs
         # Ray's processes get a scratch home, so pin all that is found through the real one.
         USER_HOME: str(Path.home()),
         "HF_HOME": HF_HOME,
@@ -108,15 +109,8 @@ def _leave_out_idle_helpers() -> None:
     Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # the autoscaler; usage statistics
 
 
-def leave_ray() -> None:
-    """If another thread collects one of Ray's handles while Ray shuts down, Ray ends the whole process."""
-    import ray
-
-    collecting = gc.isenabled()
-    gc.collect()
-    gc.disable()
-    try:
-        ray.shutdown()
-    finally:
-        if collecting:
-            gc.enable()
+def ray_for(placement: Placement, scratch: Path) -> AbstractContextManager[None]:
+    if not placement.on_cluster:
+        return local_ray(placement, scratch)
+    given = job_runtime_env().get("env_vars", {})  # Ray refuses a second value for any of these
+    return joined(runtime_env={"env_vars": {k: v for k, v in WORKER_ENVIRONMENT.items() if k not in given}})

@@ -1,4 +1,6 @@
-"""The process that runs a prepared sweep, and is the only writer of its results.
+"""The driver: the process that runs a checked sweep.
+
+    python -m sweeps.driver.process MODULE:FUNCTION SCRATCH [--fork]
 
 It is apart from the user's process because Ray is configured through the environment at import, prints
 from many threads and takes over signals. It is started early, and imports while the sweep is being checked.
@@ -8,8 +10,8 @@ the user's process ends.
 
 import contextlib
 import errno
-import importlib
 import os
+import pkgutil
 import shutil
 import signal
 import sys
@@ -17,7 +19,6 @@ import threading
 from pathlib import Path
 
 from sweeps.driver.fork_server import start_fork_server
-from sweeps.resources.ray_job import in_job
 from trainables.faults import is_disk_full
 from trainables.fields import Checked
 from trainables.runners.worker import importing
@@ -39,10 +40,10 @@ def main() -> None:
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())  # `ray job stop` signals every process of a job
     with importing(), contextlib.suppress(Exception):  # it fails again below, where there is a log to tell
-        importlib.import_module("sweeps.commands.drive")
-    status, scratch = 0, Path(sys.argv[1])
+        pkgutil.resolve_name(sys.argv[1])
+    status, scratch = 0, Path(sys.argv[2])
     try:
-        if not in_job():
+        if "--fork" in sys.argv[3:]:
             start_fork_server(scratch)
         if line := sys.stdin.buffer.readline():
             _run(Start.model_validate_json(line), scratch, stop)
@@ -65,9 +66,7 @@ def _run(start: Start, scratch: Path, stop: threading.Event) -> None:
         stop.set()
 
     threading.Thread(target=watch_input, args=(os.dup(0),), daemon=True).start()
-    from sweeps.commands.drive import drive
-
-    drive(start, scratch, stop)
+    pkgutil.resolve_name(sys.argv[1])(start, scratch, stop)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,11 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from sweeps.resources.placement import Placement
-from sweeps.scheduling.scheduler import Scheduler
+from sweeps.scheduling.scheduler import Assignment, Scheduler
 from trainables.runners.train import TrainRunner
 from trainables.runners.warm import WarmRunner
-from trainables.runners.worker import death_record
-from trainables.training.job import Record
+from trainables.runners.worker import RUNNER_KEY, death_record, tune_config
+from trainables.training.job import Bars, Job
 
 
 class _Searcher(Searcher):  # type: ignore[misc]
@@ -24,18 +24,18 @@ class _Searcher(Searcher):  # type: ignore[misc]
     Tune's OptunaSearch has one study, and tells it that a pruned trial completed.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, config_of: Callable[[Assignment], dict[str, Any]]) -> None:
         super().__init__()
-        self._scheduler = scheduler
+        self._scheduler, self._config_of = scheduler, config_of
 
     def suggest(self, trial_id: str) -> Any:
-        if dealt := self._scheduler.deal():
-            return {"key": dealt[0], "job": dealt[1].model_dump_json()}
+        if assignment := self._scheduler.next():
+            return self._config_of(assignment)
         # Told to wait while no trial runs, Tune would ask again for ten minutes, deaf to its stopper.
         return Searcher.FINISHED if self._scheduler.is_done or self._scheduler.must_halt else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The scheduler has heard already, from the scheduler or the callback."""
+        """The scheduler has heard already, from `_Records` or `_LostWorkers`."""
 
     def get_state(self) -> dict[str, Any]:
         return {}
@@ -44,16 +44,32 @@ class _Searcher(Searcher):  # type: ignore[misc]
         Path(checkpoint_path).touch()
 
 
-class _Pruner(FIFOScheduler):  # type: ignore[misc]
+class _Records(FIFOScheduler):  # type: ignore[misc]
+    """Hands each record to our scheduler, and tells a running trial when the bars for pruning have moved."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
         self._scheduler = scheduler
+        self._told: dict[str, Bars] = {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
-        if result["record"] is None:  # the train runner, while it waits
-            return self.CONTINUE
-        goes_on = self._scheduler.take(trial.config["key"], Record.model_validate_json(result["record"]))
-        return self.CONTINUE if goes_on else self.STOP
+        key = trial.config[RUNNER_KEY]["trial"]
+        if not all(self._scheduler.take(key, record) for record in result[RUNNER_KEY]):
+            self._told.pop(key, None)
+            return self.STOP
+        if (bars := self._scheduler.bars(key)) != self._told.get(key, {}):
+            self._told[key] = bars
+            trial.temporary_state.ray_actor.set_bars.remote(bars)
+        return self.CONTINUE
+
+
+class _MetricsAlone(tune.Callback):  # type: ignore[misc]
+    """Tune keeps each trial's last result, and need not keep our records with it."""
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
+    ) -> None:
+        del result[RUNNER_KEY]
 
 
 class _LostWorkers(tune.Callback):  # type: ignore[misc]
@@ -63,7 +79,7 @@ class _LostWorkers(tune.Callback):  # type: ignore[misc]
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         # `trial.get_error` looks in Tune's storage, where this file has not arrived yet.
         told = Path(trial.error_file).read_text(errors="replace").partition("\n")[2]
-        self._scheduler.take(trial.config["key"], death_record(RuntimeError(told)))
+        self._scheduler.take(trial.config[RUNNER_KEY]["trial"], death_record(RuntimeError(told)))
 
 
 class _OnRequest(tune.Stopper):  # type: ignore[misc]
@@ -78,7 +94,11 @@ class _OnRequest(tune.Stopper):  # type: ignore[misc]
 
 
 def run_on_tune(
-    scheduler: Scheduler, placement: Placement, scratch: Path, stop_requested: Callable[[], bool]
+    scheduler: Scheduler,
+    job_of: Callable[[Assignment], Job],
+    placement: Placement,
+    scratch: Path,
+    stop_requested: Callable[[], bool],
 ) -> None:
     worker = {"CPU": float(placement.threads)} | ({"GPU": placement.gpus} if placement.gpus else {})
     warm = placement.runner == "warm"
@@ -87,20 +107,25 @@ def run_on_tune(
     # A train runner that is killed before its workers have left can leave their resources held.
     os.environ["TUNE_FORCE_TRIAL_CLEANUP_S"] = "1" if warm else "60"
     _OnRequest.requested = stop_requested
+    group = {"worker_resources": worker, "workers": placement.workers, "on_cluster": placement.on_cluster}
+
+    def config_of(assignment: Assignment) -> dict[str, Any]:
+        return tune_config(job_of(assignment), trial=assignment.trial.id, **group)
+
     # Not tune.Tuner, which pickles the searcher and with it the open results.
     tune.run(
         WarmRunner if warm else TrainRunner,
         name="tune",
-        config={"worker_resources": worker, "workers": placement.workers, "on_cluster": placement.on_cluster},
         resources_per_trial=tune.PlacementGroupFactory([worker if warm else beside_driver]),
         num_samples=-1,
-        search_alg=ConcurrencyLimiter(_Searcher(scheduler), placement.at_once),
-        scheduler=_Pruner(scheduler),
-        callbacks=[_LostWorkers(scheduler)],
+        search_alg=ConcurrencyLimiter(_Searcher(scheduler, config_of), placement.at_once),
+        scheduler=_Records(scheduler),
+        callbacks=[_LostWorkers(scheduler), _MetricsAlone()],
         stop=_OnRequest(),
         reuse_actors=True,
         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         storage_path=str(scratch),
+        trial_name_creator=lambda trial: trial.config[RUNNER_KEY]["trial"],
         trial_dirname_creator=lambda trial: trial.trial_id,
         raise_on_failed_trial=False,
         verbose=0,

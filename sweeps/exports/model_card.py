@@ -5,46 +5,22 @@ import re
 from typing import Any
 
 import yaml
-from pydantic import BaseModel
 
-from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.results import Results, Trial
-from trainables.models.quantization.spec import Quantization
-from trainables.models.source import ModelSource
-from trainables.settings import Settings
-
-_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+from sweeps.exports.formats.export_format import ExportFormat
+from sweeps.exports.saved_trial import LossCheck, SavedTrial
 
 
-class LossCheck(BaseModel):
-    """The loss of an export and of its trial, on the first `rows` of the eval split."""
-
-    rows: int
-    loss: float
-    trial_loss: float
-    tolerance: float
-
-    def describe(self) -> str:
-        return (
-            f"Reloaded with stock libraries, its loss on {self.rows:,} eval rows is {self.loss:.4f}; "
-            f"the trial's was {self.trial_loss:.4f} (tolerance {self.tolerance:.4f})."
-        )
-
-
-def model_card(manifest: SweepManifest, results: Results, trial: Trial, format: str, check: LossCheck) -> str:
-    sweep, settings = manifest.sweep, Settings(**trial.settings)
-    base = manifest.models.get(settings.model or "")
+def model_card(saved: SavedTrial, format: ExportFormat, check: LossCheck) -> str:
+    sweep, results, trial, settings = saved.manifest.sweep, saved.results, saved.trial, saved.settings
+    base = saved.manifest.models.get(settings.model or "")
     header: dict[str, Any] = {
-        "library_name": "peft" if format == "adapter" else "transformers",
+        "library_name": format.library,
         "pipeline_tag": "text-generation",
         "tags": ["sweepwright", settings.method],
     }
     if base and base.revision:
         header["base_model"] = base.name
     made = "Trained from scratch." if base is None else f"Fine-tuned with method {settings.method}."
-    if settings.method != "full" and format == "merged":
-        dense = "" if settings.quantization == "none" else f", dequantized from {settings.quantization}"
-        made += f" The adapter is merged into the base that it was trained on{dense}."
     untrained = results.untrained.get(settings.model or "", {})
     scores = [
         f"| {name} | {value:.4g} | {f'{untrained[name]:.4g}' if name in untrained else ''} |"
@@ -54,7 +30,7 @@ def model_card(manifest: SweepManifest, results: Results, trial: Trial, format: 
     origin = {
         "sweep": sweep.name,
         "revision": base and base.revision,
-        "data": sweep.data.model_dump(
+        "data": sweep.data_spec.model_dump(
             mode="json", include={"prompt", "completion", "system"}, exclude_none=True
         ),
         "data_fingerprint": results.data_fingerprint,
@@ -65,9 +41,9 @@ def model_card(manifest: SweepManifest, results: Results, trial: Trial, format: 
     sections = [
         f"---\n{_yaml(header)}\n---",
         f"# {trial.id}",
-        f"{made} {check.describe()}",
+        " ".join(filter(None, [made, format.describe(saved), check.describe()])),
         "## Loading",
-        _block("python", _snippet(settings, base if format == "adapter" else None, sweep.trust_remote_code)),
+        _block("python", format.loading_code(saved)),
         "## Scores",
         "\n".join(["| metric | this model | untrained |", "|---|---|---|", *scores]),
         "The eval split chose among the trials, so its scores flatter this one. Those named `test_…` do not.",
@@ -75,34 +51,6 @@ def model_card(manifest: SweepManifest, results: Results, trial: Trial, format: 
         _block("yaml", _yaml({name: value for name, value in origin.items() if value not in (None, {})})),
     ]
     return "\n\n".join(sections) + "\n"
-
-
-def _snippet(settings: Settings, base: ModelSource | None, remote_code: bool) -> str:
-    trust = ", trust_remote_code=True" * remote_code
-    lines = [
-        "import torch, transformers" if base is None else "import peft, torch, transformers",
-        "",
-        'path = "."  # this folder',
-        f"tokenizer = transformers.AutoTokenizer.from_pretrained(path{trust})",
-    ]
-    load = "transformers.AutoModelForCausalLM.from_pretrained"
-    if base is None:
-        return "\n".join([*lines, f"model = {load}(path, dtype=torch.float32{trust})"])
-    named = f"{base.base_name!r}{f', revision={base.revision!r}' if base.revision else ''}{trust}"
-    if settings.quantization == "none":
-        lines.append(f"base = {load}({named}, dtype=torch.float32)")
-    else:
-        options = ", ".join(f"{k}={v!r}" for k, v in Quantization.of(settings).stock_options().items())
-        lines += [
-            f"quantization = transformers.BitsAndBytesConfig({options})",
-            f"base = {load}(\n    {named},",
-            f"    dtype=torch.{_TYPES[settings.precision]}, quantization_config=quantization,\n)",
-            "for layer in base.modules():  # or some CPUs repack 4-bit weights, with loss",
-            '    if hasattr(layer, "support_avx512bf16_for_cpu"):',
-            "        layer.support_avx512bf16_for_cpu = False",
-            "base = peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)",
-        ]
-    return "\n".join([*lines, "model = peft.PeftModel.from_pretrained(base, path)"])
 
 
 def _yaml(content: dict[str, Any]) -> str:

@@ -1,34 +1,36 @@
 """`sweep.json`: a sweep with its models pinned and its data tokenized, from which any trial can be made."""
 
-import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from search_spaces.coverage import Coverage
-from search_spaces.distributions import Distribution
 from search_spaces.space import Point
-from sweeps.config.sweep import COSTS, Sweep
+from sweeps.config.sweep import Sweep
 from sweeps.folder.stored import load_stored
-from sweeps.preflight.fitting import Limit
 from sweeps.resources.placement import Placement
+from trainables.data.examples import RowSizes, TrialData
 from trainables.estimates.footprint import Footprint, footprint
-from trainables.estimates.model_shape import ModelShape, RowSizes
+from trainables.estimates.model_shape import ModelShape
 from trainables.estimates.workload import Workload
 from trainables.fields import Checked
+from trainables.models.families.llama import LLAMA
 from trainables.models.source import ModelSource
+from trainables.scoring.metrics import COSTS
+from trainables.scoring.metrics.costs import TRAIN_SECONDS
+from trainables.scoring.spec import Objective
 from trainables.settings import Precision, Settings
 from trainables.storage.files import replace_text
-from trainables.training.job import Job, Objective
-from trainables.training.refusals import refusal
+from trainables.tasks import TASKS
+from trainables.tasks.task import FROM_SCRATCH
+from trainables.training.job import Job
 
-FORMAT = 1
-FROM_SCRATCH = ""  # stands for the model's name in pretraining
+FORMAT = 2
 
 
 class SweepManifest(Checked):
+    """What the preflight found and fixed, once. The driver, the exports and MLflow only read it."""
+
     format: int = FORMAT
     id: str
     command: Literal["run", "train"] = "run"
@@ -46,38 +48,18 @@ class SweepManifest(Checked):
     row_sizes: dict[str, RowSizes] = Field(default_factory=dict)  # by model, once tokenized
     left_out: dict[str, str] = Field(default_factory=dict)  # by arm: why it does not fit max_memory
 
-    def coverage(self, arm: str) -> Coverage:
-        space = self.sweep.space(arm)
-        # An outside library gets NumPy arrays, which have no bf16. All arms then take fp32, to compare.
-        outside = set(self.sweep.values_of("backend")) - {"eager", "compile"}
-        if outside and str(self.base) not in sys.path:
-            sys.path.append(str(self.base))  # its module may lie beside the sweep file
-        auto = "fp32" if outside and self.native_precision == "bf16" else self.native_precision
-        space = space.with_values({"precision": _without_auto(space.entry("precision", {}), auto)})
-        baseline = self.sweep.baseline(arm)
-        if baseline and "precision" in baseline:
-            baseline["precision"] = _without_auto(baseline["precision"], auto)
-        limit = self.limit()
-
-        def refused(point: Point) -> str | None:
-            reason = refusal(Settings(**point), self.sweep.task, self.placement.device)
-            return reason or (limit.refusal(point) if limit and arm not in self.left_out else None)
-
-        return Coverage(
-            replace(space, finish=limit.fitted if limit else None),
-            refused,
-            self.sweep.search.trials,
-            baseline,
-        )
-
-    def limit(self) -> Limit | None:
-        most = self.sweep.resources.max_memory_mb
-        if most is None or not self.row_sizes:
-            return None
-        return Limit(most, self.placement.device, lambda point: self.footprint(point).total)
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        """It named no family, and estimated all packed models like Llama. Resuming finds the real one."""
+        if not isinstance(stored, dict) or stored.get("format") != 1:
+            return stored
+        shapes = stored.get("anatomies", {}).items()
+        named = {model: shape | {"family": LLAMA.name if shape["packed"] else ""} for model, shape in shapes}
+        return stored | {"format": FORMAT, "anatomies": named}
 
     def workload(self, point: Point) -> Workload:
-        settings, model = Settings(**point), point.get("model") or FROM_SCRATCH
+        settings, model = Settings.of(point), point.get("model") or FROM_SCRATCH
         sizes = self.row_sizes[model]
         return Workload(
             settings, self.anatomies.get(model) or ModelShape.from_scratch(settings, sizes.vocabulary), sizes
@@ -90,11 +72,15 @@ class SweepManifest(Checked):
         """A trial of the sweep in `root` that runs to its end and saves its model."""
         sweep, model = self.sweep, point.get("model") or FROM_SCRATCH
         quality = [objective for objective in sweep.objectives() if objective.metric not in COSTS]
+        measured = dict.fromkeys([*sweep.search.objective, *(metric.name for metric in sweep.metrics)])
         return Job(
             task=sweep.task,
-            settings=Settings(**point),
+            settings=Settings.of(point),
             source=self.models.get(model),
-            data_dir=root / self.data_dirs[model],
+            data_dir=root / self.data_dirs[model] if self.data_dirs else None,
+            trainer=sweep.trainer,
+            data=sweep.data.model_dump(mode="json") if sweep.trainer and sweep.data else None,
+            expected=tuple(name for name in measured if name != TRAIN_SECONDS.name),
             folder=root / folder,
             device=self.placement.device,
             threads=self.placement.threads,
@@ -104,6 +90,9 @@ class SweepManifest(Checked):
             max_new_tokens=sweep.max_new_tokens,
             objective=quality[0] if quality else Objective(),
         )
+
+    def open_data(self, model: str, folder: Path) -> TrialData:
+        return TASKS[self.sweep.task].open(folder / self.data_dirs[model])
 
     def model_copy_dir(self, model: str) -> str | None:
         """Where a sweep on a cluster keeps a model that is no hub's, for the workers and for later."""
@@ -121,12 +110,6 @@ class SweepManifest(Checked):
         # A tracking URI may hold a password, and is asked for anew at each start.
         stored = self.model_dump_json(indent=1, exclude={"sweep": {"tracking": {"uri"}}})
         replace_text(folder / "sweep.json", stored + "\n")
-
-
-def _without_auto(entry: Any, auto: Precision) -> Any:
-    if isinstance(entry, Distribution):
-        return Distribution(entry.kind, tuple(dict.fromkeys(_without_auto(v, auto) for v in entry.values)))
-    return auto if entry == "auto" else entry
 
 
 def load_manifest(folder: Path) -> SweepManifest:

@@ -52,7 +52,9 @@ def refuse_changes(earlier: SweepManifest, now: SweepManifest, folder: Storage) 
         raise InputError(
             f"{folder} was made by sweepwright {earlier.command}. Choose another folder with --out."
         )
-    before, after = (_flat(p.sweep.model_dump(mode="json", exclude=_MAY_CHANGE)) for p in (earlier, now))
+    # A trainer's sources may be anything, so only their names can be compared.
+    may_change = _MAY_CHANGE | {"data": set()} if now.sweep.trainer else _MAY_CHANGE
+    before, after = (_flat(p.sweep.model_dump(mode="json", exclude=may_change)) for p in (earlier, now))
     changes = [
         f"{key} was {before.get(key, 'not set')} and is now {after.get(key, 'not set')}"
         for key in before | after

@@ -2,18 +2,33 @@
 
 import platform
 import time
+from collections.abc import Callable, Mapping
 from importlib import metadata
+from pathlib import Path
 
 from search_spaces.coverage import Coverage
+from search_spaces.space import Point
 from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.results import Arm, Results, SweepStatus, Trial, TrialStatus, load_results
+from sweeps.folder.results import (
+    Arm,
+    Behind,
+    Cause,
+    Conclusion,
+    Halt,
+    Mirrored,
+    Results,
+    Retry,
+    SweepStatus,
+    Trial,
+    TrialStatus,
+    read_results,
+)
+from sweeps.folder.selection import best_of, trials_of
 from sweeps.folder.storage import Storage
-from sweeps.scheduling.halting import has_failed
-from sweeps.verdict.conclude import conclude
-from sweeps.verdict.selection import best_of, trials_of
+from trainables.scoring.metrics import COSTS
 from trainables.storage.files import replace_text
-from trainables.training.job import LOSS_METRICS, Record
-from trainables.training.trial_files import append_points, keep_points_up_to
+from trainables.training.job import Record
+from trainables.training.trial_files import append_points, restart_points
 
 _LIBRARIES = (
     "sweepwright",
@@ -40,21 +55,30 @@ def library_versions() -> dict[str, str]:
 
 
 class Recorder:
-    def __init__(self, manifest: SweepManifest, storage: Storage, coverages: dict[str, Coverage]) -> None:
-        self.manifest, self.storage, self.coverages = manifest, storage, coverages
+    """The one writer of a sweep's results. Others tell it what happened, and read `results`.
+
+    Without `coverages` it takes no trials: that is for a command that only notes what MLflow now holds.
+    """
+
+    def __init__(
+        self, manifest: SweepManifest, storage: Storage, coverages: Mapping[str, Coverage] | None = None
+    ) -> None:
+        self.manifest, self.storage, self.coverages = manifest, storage, coverages or {}
         self.folder = folder = storage.folder
         if (folder / "results.json").exists():
-            self.results = load_results(folder)
+            self.results = read_results(folder)
         else:
             self.results = Results(
                 name=manifest.sweep.name,
+                trainer=manifest.sweep.trainer,
                 objectives=manifest.sweep.objectives(),
+                metrics=[metric.name for metric in manifest.sweep.metrics],
                 arms={},
                 data_fingerprint=manifest.data_fingerprint,
                 versions=library_versions(),
                 started_at=time.time(),
             )
-        for arm in coverages:
+        for arm in self.coverages:
             self._review(arm)
         self._heard_from: set[str] = set()
         self._saved_at, self._changed = 0.0, False
@@ -62,11 +86,65 @@ class Recorder:
     def trials(self, arm: str, stage: str) -> list[Trial]:
         return trials_of(self.results, stage, arm)
 
-    def reopen(self) -> None:
-        self.results.status, self.results.ended_at = "running", None
-        self.results.verdict, self.results.pareto = None, []
-        self.results.halted_by = None
+    def leader(self, trials: list[Trial]) -> Trial | None:
+        return best_of(trials, self.results.objectives[0])
+
+    # The sweep
+
+    def start(self, tracking_uri: str | None) -> None:
+        """Warnings belong to one start."""
+        self.results.warnings, self.results.causes = list(self.manifest.left_out.values()), {}
+        self.results.tracking_uri = tracking_uri
+
+    def reopen(self, *, keep_trials: bool = True) -> None:
+        results = self.results
+        results.status, results.ended_at, results.halted_by = "running", None, None
+        results.verdict, results.pareto = None, []
+        if not keep_trials:
+            results.trials, results.best = [], None
         self.save()
+
+    def halt(self, reason: Halt) -> None:
+        self.results.halted_by = reason
+
+    def stop(self) -> None:
+        self.results.status = self.results.as_left().status
+        self.save()
+
+    def close(
+        self, status: SweepStatus | None, conclude: Callable[[Results, Path, float], Conclusion]
+    ) -> None:
+        results = self.results
+        any_finished = any(trial.status == "finished" for trial in results.trials)
+        results.status = status or ("finished" if any_finished else "failed")
+        results.ended_at = results.ended_at or time.time()
+        results.verdict, results.pareto, results.best = conclude(
+            results, self.folder, self.manifest.sweep.search.min_difference
+        )
+        self.save()
+
+    def warn(self, warning: str, cause: Cause | None = None) -> None:
+        if warning not in self.results.warnings:
+            self.results.warnings.append(warning)
+            self.results.causes |= {warning: cause} if cause else {}
+            self._changed = True
+
+    def note_tracking(self, state: Mirrored | Behind) -> None:
+        results = self.results
+        behind = [warning for warning, cause in results.causes.items() if cause.kind == "tracking"]
+        if isinstance(state, Behind):
+            if not behind:
+                self.warn(state.warning, Cause(kind="tracking"))
+            return
+        results.warnings = [warning for warning in results.warnings if warning not in behind]
+        results.causes = {
+            warning: cause for warning, cause in results.causes.items() if warning not in behind
+        }
+        results.mlflow_experiment_id, results.mlflow_run_id = state.experiment_id, state.run_ids.get("")
+        for trial in results.trials:
+            trial.mlflow_run_id = state.run_ids.get(trial.id)
+
+    # Its trials
 
     def add(self, trial: Trial) -> None:
         trial.started_at = time.time()
@@ -79,22 +157,31 @@ class Recorder:
         """For a trial's first try, and for each that follows."""
         self._heard_from.discard(trial.id)
         if self.manifest.row_sizes:
-            trial.metrics["predicted_memory_mb"] = self.manifest.footprint(
-                trial.settings | trial.adjusted
-            ).total
+            trial.metrics["predicted_memory_mb"] = self.manifest.footprint(trial.point | trial.adjusted).total
         # MLflow follows the working copy, and must not hear of a trial that S3 would forget in a kill.
         if trial.retries or self.storage.uri:
             self.save()
         else:  # its worker need not wait for this
             self._changed = True
 
+    def note_retry(self, trial: Trial, retry: Retry, adjusted: Point) -> None:
+        trial.retries, trial.adjusted = [*trial.retries, retry], trial.adjusted | adjusted
+
+    def revive(self, trial: Trial) -> None:
+        """As if it had never failed."""
+        trial.status, trial.error, trial.ended_at = "running", None, None
+        trial.retries, trial.adjusted = [], {}
+
     def take(self, trial: Trial, record: Record) -> None:
         folder = self.folder / trial.folder
         folder.mkdir(parents=True, exist_ok=True)
         if trial.id not in self._heard_from and record.total_steps is not None:
             self._heard_from.add(trial.id)
-            keep_points_up_to(folder, record.step)
-        append_points(folder, record.points)
+            restart_points(folder, record.step, record.points)
+            if self.manifest.sweep.trainer:  # it starts from nothing
+                trial.metrics, trial.rungs = {}, {}
+        else:
+            append_points(folder, record.points)
         if record.total_steps is not None:  # a worker that died says nothing of where it was
             trial.steps, trial.total_steps = record.step, record.total_steps
         trial.metrics |= record.metrics
@@ -111,18 +198,34 @@ class Recorder:
         if record.status == "finished":
             self.storage.fetch(trial.folder, "scores-*")
         if record.status != "running":
-            self.end(trial, record.status, record.error)
+            self._end(trial, record.status, record.error)
         elif record.before_checkpoint:
             self.save()
         else:
             self._changed = True
             self.save_if_due()
 
-    def end(self, trial: Trial, status: TrialStatus, error: str | None = None) -> None:
+    def take_untrained(self, scoring: Trial, record: Record) -> None:
+        model = scoring.settings["model"]
+        if record.status == "finished":
+            scores = {*self.manifest.sweep.directions()} - {*COSTS}
+            self.results.untrained[model] = {
+                name: value
+                for name, value in record.metrics.items()
+                if name in scores or name.startswith("test_")
+            }
+            self.results.untrained_dirs[model] = scoring.id
+            self.storage.fetch(scoring.id)
+        elif record.status != "running":
+            cause = Cause(kind="untrained", error=str(record.error))
+            self.warn(f"The untrained {model} could not be scored: {cause.error}", cause)
+        self.save()
+
+    def _end(self, trial: Trial, status: TrialStatus, error: str | None) -> None:
         trial.status, trial.error, trial.ended_at = status, error, time.time()
         if status not in ("finished", "pruned"):
             # An earlier evaluation describes weights that no longer exist.
-            scores = {*LOSS_METRICS, *(metric.name for metric in self.manifest.sweep.metrics)}
+            scores = {*self.manifest.sweep.directions()} - {*COSTS}
             trial.metrics = {name: value for name, value in trial.metrics.items() if name not in scores}
         self._review(trial.arm)
         leader = self.leader(
@@ -131,20 +234,17 @@ class Recorder:
         self.results.best = leader.id if leader else None
         surplus = self._surplus_models(trial.arm)
         # After a full disk or a lost worker, `train --resume PATH` can still go on from a checkpoint.
-        if self.manifest.command == "run" and not has_failed(trial):
+        if self.manifest.command == "run" and not trial.has_failed:
             surplus.append(f"{trial.folder}/checkpoints")
         self.save()
         # Only now, so that the results never name weights that are gone.
         for name in surplus:
             self.storage.remove(name)
 
-    def leader(self, trials: list[Trial]) -> Trial | None:
-        return best_of(trials, self.results.objectives[0])
-
     def _review(self, arm: str) -> None:
         coverage, search = self.coverages[arm], self.trials(arm, "search")
         finalist = self.leader(search)
-        searched = coverage.searched(finalist.settings if finalist else None)
+        searched = coverage.searched(finalist.point if finalist else None)
         self.results.arms[arm] = Arm(
             budget=max(coverage.budget if self.manifest.command == "run" else 1, len(search)),
             searched={name: d.as_written() for name, d in searched.items() if self.manifest.command == "run"},
@@ -161,18 +261,6 @@ class Recorder:
                 surplus.append(trial.model_dir)
                 trial.model_dir = None
         return surplus
-
-    def warn(self, warning: str) -> None:
-        if warning not in self.results.warnings:
-            self.results.warnings.append(warning)
-
-    def close(self, status: SweepStatus | None = None) -> None:
-        results = self.results
-        any_finished = any(trial.status == "finished" for trial in results.trials)
-        results.status = status or ("finished" if any_finished else "failed")
-        results.ended_at = results.ended_at or time.time()
-        conclude(results, self.folder, self.manifest.sweep.search.min_difference)
-        self.save()
 
     def save_if_due(self) -> None:
         if self._changed and time.monotonic() - self._saved_at > _SAVE_SECONDS:

@@ -1,18 +1,21 @@
 """`results.json`: what a sweep found. Paths in it are relative to the sweep's folder."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
+from search_spaces.space import Point
+from sweeps.config.rules import from_json
 from sweeps.folder.stored import load_stored
 from trainables.errors import InputError
+from trainables.scoring.metrics.metric import Direction
+from trainables.scoring.spec import Objective
+from trainables.settings import flat
 from trainables.storage.files import replace_text
-from trainables.storage.remote import is_uri
-from trainables.training.job import Direction
-from trainables.training.job import Objective as Objective
 
 FORMAT = 1
+COLUMNS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 TrialStatus = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
 Halt = Literal["time_limit", "disk_full", "same_failure"]
 SweepStatus = Literal["running", "finished", "stopped", "failed"]
@@ -28,7 +31,16 @@ class Retry(Stored):
     error: str
 
 
+class Cause(Stored):
+    """What lies behind a warning."""
+
+    kind: Literal["tracking", "untrained"]
+    error: str = ""  # with which the warning ends
+
+
 class Trial(Stored):
+    """One training run, of the search or on a fresh seed."""
+
     id: str
     arm: str
     stage: Literal["search", "confirm"] = "search"
@@ -52,6 +64,15 @@ class Trial(Stored):
     @property
     def folder(self) -> str:
         return f"trials/{self.id}"
+
+    @property
+    def point(self) -> Point:
+        """Its settings as the search names them."""
+        return {name: from_json(value) for name, value in flat(self.settings).items()}
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status in ("failed", "out_of_memory")
 
 
 class Arm(Stored):
@@ -87,8 +108,11 @@ class Verdict(Stored):
 
 
 class Results(Stored):
+    """All that a sweep found. Only the `Recorder` changes it; everything else reads it."""
+
     format: int = FORMAT
     name: str
+    trainer: str | None = None
     status: SweepStatus = "running"
     best: str | None = None
     untrained: dict[str, dict[str, float]] = {}
@@ -96,6 +120,7 @@ class Results(Stored):
     trials: list[Trial] = []
     verdict: Verdict | None = None
     objectives: list[Objective]
+    metrics: list[str] = []  # the sweep file's
     arms: dict[str, Arm]
     untrained_dirs: dict[str, str] = {}  # by model: the folder with its scores and predictions
     data_fingerprint: str = ""
@@ -105,8 +130,41 @@ class Results(Stored):
     mlflow_run_id: str | None = None
     mlflow_experiment_id: str | None = None
     warnings: list[str] = []  # what went wrong outside any trial, such as tracking
+    causes: dict[str, Cause] = {}  # by warning
     started_at: float = 0.0
     ended_at: float | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_causes(cls, stored: Any) -> Any:
+        """The first release kept only the text."""
+        if not isinstance(stored, dict) or "causes" in stored:
+            return stored
+        behind = [text for text in stored.get("warnings", []) if text.startswith("MLflow is behind")]
+        return stored | {"causes": {text: {"kind": "tracking"} for text in behind}}
+
+    def as_left(self) -> Self:
+        """For a reader who knows that the sweep's driver is gone."""
+        return self.model_copy(update={"status": "stopped"}) if self.status == "running" else self
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each trial, with the columns of trials.csv."""
+        return [
+            {name: getattr(trial, name) for name in COLUMNS}
+            | {f"settings.{name}": value for name, value in flat(trial.settings).items()}
+            | {f"metrics.{name}": value for name, value in trial.metrics.items()}
+            for trial in self.trials
+        ]
+
+    def to_pandas(self) -> Any:
+        """That table as a `DataFrame`."""
+        import pandas
+
+        return pandas.DataFrame(self.table(), columns=self.columns())
+
+    def columns(self) -> list[str]:
+        names = dict.fromkeys([*COLUMNS, *(name for row in self.table() for name in row)])
+        return sorted(names, key=lambda name: name.startswith("metrics."))
 
     def trial(self, trial_id: str) -> Trial:
         for trial in self.trials:
@@ -119,10 +177,24 @@ class Results(Stored):
         replace_text(folder / "results.json", self.model_dump_json(indent=1) + "\n")
 
 
-def load_results(folder: Path | str) -> Results:
-    """Read the results of the sweep in `folder`, finished or not. It may be an s3:// address."""
-    if is_uri(folder):
-        from sweeps.folder.storage import open_storage
+def read_results(folder: Path) -> Results:
+    return load_stored(Results, folder / "results.json", FORMAT)
 
-        folder = open_storage(folder).to_read().folder
-    return load_stored(Results, Path(folder) / "results.json", FORMAT)
+
+class Conclusion(NamedTuple):
+    verdict: Verdict | None
+    pareto: list[str]
+    best: str | None
+
+
+class Mirrored(NamedTuple):
+    """MLflow is up to date. `run_ids` are by trial; the sweep's own is under the empty name."""
+
+    experiment_id: str
+    run_ids: dict[str, str]
+
+
+class Behind(NamedTuple):
+    """MLflow could not be written."""
+
+    warning: str

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from sweeps.folder.lease import CLAIMS, Lease
 from sweeps.folder.manifest import SweepManifest, load_manifest
+from sweeps.folder.results import Results, read_results
 from trainables.errors import InputError
 from trainables.storage.cache import cache_root
 from trainables.storage.remote import Remote, RemoteError, is_uri
@@ -250,3 +251,8 @@ class RemoteStorage(Storage):
             yield name
         finally:
             self._remote.remove(name)
+
+
+def load_results(folder: Path | str) -> Results:
+    """Read the results of the sweep in `folder`, finished or not. It may be an s3:// address."""
+    return read_results(open_storage(folder).to_read().folder)

@@ -12,11 +12,12 @@ Content = TypeVar("Content", bound=BaseModel)
 
 
 def load_stored(kind: type[Content], path: Path, version: int) -> Content:
+    """Any format up to `version`. `kind` migrates the earlier ones as it validates."""
     if not path.is_file():
         raise InputError(f"{path.parent} is not a sweep's folder: it has no {path.name}.")
     try:
         stored = json.loads(path.read_bytes())
-        if isinstance(stored, dict) and stored.get("format", version) != version:
+        if isinstance(stored, dict) and stored.get("format", version) not in range(1, version + 1):
             raise InputError(f"{path} has format {stored['format']}. Upgrade Sweepwright to open it.")
         return kind.model_validate(stored)
     except (json.JSONDecodeError, UnicodeDecodeError, ValidationError) as error:

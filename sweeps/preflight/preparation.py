@@ -1,73 +1,41 @@
 """Everything that can be checked and prepared before Ray starts."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from search_spaces.coverage import Coverage, SpaceError
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
-from sweeps.folder.manifest import FROM_SCRATCH, SweepManifest
-from sweeps.preflight.fitting import room_for
-from sweeps.resources.placement import Machine, Node, place, place_on_cluster
-from trainables.data.examples import TrialData
+from sweeps.folder.manifest import SweepManifest
+from sweeps.preflight.fitting import coverage_of, memory_limit, room_for
+from sweeps.preflight.inputs import (
+    check_data,
+    check_targets,
+    find_models,
+    tokenize,
+    trainers_data_fingerprint,
+    within_context,
+)
+from sweeps.preflight.parts import TriedParts, try_parts
+from sweeps.resources.placement import Machine, Node, Placement, place, place_on_cluster
 from trainables.errors import InputError
-from trainables.estimates.model_shape import ModelShape, RowSizes
-from trainables.methods.method import METHODS
-from trainables.models.files import empty_model, find_model, model_fingerprint
-from trainables.models.source import ModelSource
-from trainables.settings import Precision, Settings
-from trainables.training.job import open_data
+from trainables.estimates.model_shape import ModelShape
+from trainables.methods import METHODS
+from trainables.models.files import empty_model, model_fingerprint
+from trainables.settings import OPTION, Precision
+from trainables.tasks import TASKS
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """The manifest, each arm's space, and what the user should be told before training."""
+
     manifest: SweepManifest
     coverages: dict[str, Coverage]
     notes: list[str]
-
-
-def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool) -> dict[str, ModelSource]:
-    """A sweep that was started before keeps the revisions that it pinned then."""
-    sweep = file.sweep
-    pinned = {sweep.model: sweep.revision}
-    if earlier:
-        pinned |= {name: source.revision for name, source in earlier.models.items()}
-    return {
-        name: find_model(
-            name,
-            file.base,
-            revision=pinned.get(name),
-            trust_remote_code=sweep.trust_remote_code,
-            weights=weights,
-        )
-        for name in (sweep.values_of("model") if sweep.task == "finetune" else [])
-    }
-
-
-def within_context(sweep: Sweep, configs: Mapping[str, Any]) -> Sweep:
-    """The default `max_length` gives way to a shorter context; one that was asked for does not."""
-    for name, config in configs.items():
-        context = getattr(config.get_text_config(), "max_position_embeddings", None)
-        if context and "max_length" not in sweep.train and context < Settings().max_length:
-            sweep = sweep.model_copy(update={"train": sweep.train | {"max_length": context}})
-        if context and (longest := max(sweep.values_of("max_length"))) > context:
-            raise InputError(f"max_length is {longest}, but {name} has a context of {context} tokens.")
-    return sweep
-
-
-def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dict[str, Path]:
-    if sweep.task == "pretrain":
-        from trainables.data.pretrain.prepare import prepare_corpus
-
-        return {FROM_SCRATCH: prepare_corpus(sweep.data, base)}
-    from trainables.data.finetune.prepare import prepare_data
-
-    folders = prepare_data(sweep.data, base, list(models.values()), max(sweep.values_of("max_length")))
-    return dict(zip(models, folders, strict=True))
 
 
 def prepare(
@@ -76,11 +44,11 @@ def prepare(
     *,
     planned_for: Machine | None = None,
     cluster: list[Node] | None = None,
-    precision: Precision | None = None,
+    precision_on: Callable[[Placement], Precision] | None = None,
 ) -> Preparation:
     """With `planned_for`, no weights are fetched, and arms that do not fit stay in, to be shown.
 
-    `precision` is what `auto` means on the workers, where that is not what it means here.
+    `precision_on` asks the workers what `auto` means. That may start a machine, so the checks come first.
     """
     from trainables.hardware.devices import native_precision
 
@@ -100,26 +68,20 @@ def prepare(
         models=models,
         model_fingerprints={},
         data_dirs={},
-        data_fingerprint="",
-        has_test=sweep.data.test is not None,
-        native_precision=earlier.native_precision if earlier else precision or native_precision(device),
+        data_fingerprint=trainers_data_fingerprint(file) if sweep.trainer else "",
+        has_test=bool(sweep.data and sweep.data.test is not None),
+        native_precision=earlier.native_precision if earlier else native_precision(device),
         placement=placed(1, 1),
     )
-    _check_targets(_points(_coverages(manifest, file)), shapes)
+    corners = _coverages(manifest, file)
+    tried = try_parts(file, {arm: coverage.points for arm, coverage in corners.items()}, models, device)
+    notes = tried.notes
+    if not sweep.trainer:
+        check_targets(_points(corners), shapes)
+        manifest = _with_tokens(manifest, shapes, tried, notes)
+    if precision_on and not earlier:
+        manifest = manifest.model_copy(update={"native_precision": precision_on(manifest.placement)})
 
-    data_dirs = tokenize(sweep, file.base, models)
-    data = {name: open_data(sweep.task, folder) for name, folder in data_dirs.items()}
-    notes = _check_data(sweep, file.base, data)
-    longest = max(sweep.values_of("max_length"))
-    manifest = manifest.model_copy(
-        update={
-            "data_dirs": data_dirs,
-            "data_fingerprint": next(iter(data.values())).fingerprint,
-            "tokenizer_fingerprints": {name: tokens.tokenizer_fingerprint for name, tokens in data.items()},
-            "anatomies": {name: ModelShape.of(shape) for name, shape in shapes.items()},
-            "row_sizes": {name: RowSizes.of(tokens, longest) for name, tokens in data.items()},
-        }
-    )
     manifest = manifest.model_copy(update={"left_out": _too_large(manifest, file)})
     if manifest.left_out and not planned_for:
         manifest = _without_left_out(manifest)
@@ -130,7 +92,9 @@ def prepare(
     # Last, so that a mistake elsewhere never costs a download of weights.
     models = find_models(replace(file, sweep=manifest.sweep), manifest, weights=not planned_for)
     trials = sum(coverage.budget + sweep.search.seeds for coverage in coverages.values())
-    largest = room_for(max(manifest.footprint(point).total for point in points), device)
+    largest = (
+        1 if sweep.trainer else room_for(max(manifest.footprint(point).total for point in points), device)
+    )
     update = {
         "model_fingerprints": {name: model_fingerprint(source) for name, source in models.items()},
         "placement": placed(trials, min(largest, resources.max_memory_mb or largest)),
@@ -138,8 +102,31 @@ def prepare(
     return Preparation(manifest.model_copy(update=update), coverages, notes)
 
 
+def _with_tokens(
+    manifest: SweepManifest, shapes: Mapping[str, Any], tried: TriedParts, notes: list[str]
+) -> SweepManifest:
+    sweep = manifest.sweep
+    data_dirs = tokenize(sweep, manifest.base, manifest.models)
+    data = {name: TASKS[sweep.task].open(folder) for name, folder in data_dirs.items()}
+    notes += check_data(sweep, manifest.base, data)
+    longest = max(sweep.values_of("max_length"))
+    update = {
+        "data_dirs": data_dirs,
+        "data_fingerprint": next(iter(data.values())).fingerprint,
+        "tokenizer_fingerprints": {name: tokens.tokenizer_fingerprint for name, tokens in data.items()},
+        "anatomies": {
+            name: ModelShape.of(shape).model_copy(
+                update={"own_parameters": tried.own_parameters.get(name, {})}
+            )
+            for name, shape in shapes.items()
+        },
+        "row_sizes": {name: tokens.sizes(longest) for name, tokens in data.items()},
+    }
+    return manifest.model_copy(update=update)
+
+
 def _too_large(manifest: SweepManifest, file: SweepFile) -> dict[str, str]:
-    if not (limit := manifest.limit()):
+    if not (limit := memory_limit(manifest)):
         return {}
     unlimited = manifest.model_copy(update={"left_out": dict.fromkeys(manifest.sweep.arms, "")})
     reasons = {
@@ -169,43 +156,9 @@ def _points(coverages: Mapping[str, Coverage]) -> list[dict[str, Any]]:
 
 def _coverage(manifest: SweepManifest, arm: str, file: SweepFile) -> Coverage:
     try:
-        return manifest.coverage(arm)
-    except (SpaceError, InputError) as error:
+        return coverage_of(manifest, arm)
+    except SpaceError as error:
         raise file.document.error(("arms", arm), f": {str(error).rstrip('.')}.") from error
-
-
-def _check_targets(points: list[dict[str, Any]], shapes: Mapping[str, Any]) -> None:
-    from trainables.methods.targets import target_names
-
-    for model, targets in {(point["model"], point["targets"]) for point in points if "targets" in point}:
-        target_names(shapes[model], targets)
-
-
-def _check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[str]:
-    from trainables.scoring.metrics import check_metric
-
-    by_token = [name for name in sweep.search.objective if name in ("eval_loss", "perplexity")]
-    if by_token and len({tokens.tokenizer_fingerprint for tokens in data.values()}) > 1:
-        raise InputError(
-            f"{' and '.join(data)} have different tokenizers, so their {by_token[0]} cannot be compared. "
-            "Set search.objective to bits_per_byte or a task metric."
-        )
-    notes: list[str | None] = []
-    for tokens in data.values():
-        notes += tokens.notes
-        for loss_on in sweep.values_of("loss_on"):
-            tokens.training(min(sweep.values_of("max_length")), loss_on)  # refuses a split with nothing left
-    first = next(iter(data.values()))
-    if sweep.metrics and not first.has_questions:
-        raise InputError(
-            f"metrics: {sweep.metrics[0].name} needs prompts to answer, and the data is plain text."
-        )
-    for metric in sweep.metrics:
-        notes.append(check_metric(metric, first.questions("eval"), base))
-        if "test" in first.splits and sweep.search.seeds:
-            note = check_metric(metric, first.questions("test"), base)
-            notes.append(note and f"On the test split, {note}")
-    return [note for note in dict.fromkeys(notes) if note]
 
 
 def _setting_notes(
@@ -214,11 +167,18 @@ def _setting_notes(
     notes = []
     for arm, coverage in coverages.items():
         notes += [f"{arm} leaves out a corner of its space: {why.rstrip('.')}." for why in coverage.left_out]
-        used = {name for point in coverage.workable for name in point} | {"baseline"}
+        used = {name for point in coverage.workable for name in point} | {"baseline", "options"}
         unused = [name for name, value in sweep.arms[arm].items() if name not in used and value is not None]
         notes += [f"{arm} has no use for {name}, which is ignored." for name in unused]
+        parts = [point[name] for point in coverage.workable for name in ("method", "optimizer")]
+        if any(name.startswith(OPTION) for name in used) and not any(
+            ":" in name for name in [*parts, sweep.trainer or ""]
+        ):
+            notes.append(
+                f"{arm} has no use for options, which only your own method, optimizer or trainer reads."
+            )
         methods = {point["method"] for point in coverage.workable}
-        if arm in METHODS and arm not in methods:
+        if arm in METHODS and arm not in methods and not any(":" in method for method in methods):
             notes.append(f"The arm {arm} trains with {', '.join(sorted(methods))}. Its name sets no method.")
     if device == "cpu" and any(point["precision"] == "fp16" for point in points):
         notes.append("fp16 is very slow on most CPUs; precision: auto takes the fastest type.")

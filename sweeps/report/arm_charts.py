@@ -3,8 +3,8 @@
 from typing import Any
 
 from sweeps.folder.results import Interval, Results
+from sweeps.folder.selection import evidence_for
 from sweeps.report.figure import MUTED, Figure, arm_colours, axis, figure, label, trace
-from sweeps.verdict.selection import evidence_for
 from sweeps.verdict.wording import judged_metric, number, with_margin
 
 

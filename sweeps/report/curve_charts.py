@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from sweeps.folder.results import Results, Trial
+from sweeps.folder.selection import finalist_of, trials_of
 from sweeps.report.figure import Figure, arm_colours, axis, figure, hover, trace
-from sweeps.verdict.selection import finalist_of, trials_of
 from trainables.training.trial_files import CurvePoint, read_points
 
 Curve = list[tuple[int, float]]

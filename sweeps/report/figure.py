@@ -25,8 +25,8 @@ def label(text: str, limit: int = 40) -> str:
 
 
 def searched_settings(results: Results, trial: Trial) -> list[str]:
-    names = [name for name in results.arms[trial.arm].searched if name in trial.settings]
-    return [f"{name}={setting(trial.settings[name])}" for name in names]
+    names = [name for name in results.arms[trial.arm].searched if name in trial.point]
+    return [f"{name}={setting(trial.point[name])}" for name in names]
 
 
 def hover(results: Results, trial: Trial, *metrics: str) -> str:

@@ -7,10 +7,10 @@ import numpy as np
 from scipy.special import fdtrc
 
 from sweeps.folder.results import Results, Trial
+from sweeps.folder.selection import trials_of
 from sweeps.verdict.edges import is_number
 from sweeps.verdict.intervals import Floats
-from sweeps.verdict.selection import trials_of
-from trainables.training.job import Objective
+from trainables.scoring.spec import Objective
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def effects(results: Results, arm: str) -> list[Effect]:
     ]
     found = []
     for setting in results.arms[arm].searched:
-        own = [(trial.settings[setting], place) for trial, place in placed if setting in trial.settings]
+        own = [(trial.point[setting], place) for trial, place in placed if setting in trial.point]
         if len(own) < 5:
             continue
         values, places = zip(*own, strict=True)

@@ -3,16 +3,17 @@
 from typing import Any
 
 from sweeps.folder.results import Results, Trial
+from sweeps.folder.selection import finalist_of, finished, pareto_front, trials_of
 from sweeps.report.figure import MUTED, Figure, arm_colours, axis, figure, hover, label, trace
-from sweeps.verdict.selection import finalist_of, finished, is_cost, pareto_front, trials_of
-from trainables.training.job import Objective
+from trainables.scoring.metrics import COSTS
+from trainables.scoring.spec import Objective
 
 _TITLES = {"peak_memory_mb": "peak memory (MiB)", "train_seconds": "training time (s)"}
 
 
 def cost_charts(results: Results) -> list[Figure]:
     loss = Objective(metric="eval_loss", direction="min")
-    quality = next((goal for goal in results.objectives if not is_cost(goal.metric)), loss)
+    quality = next((goal for goal in results.objectives if goal.metric not in COSTS), loss)
     costs = {name: Objective(metric=name, direction="min") for name in _TITLES}
     costs |= {goal.metric: goal for goal in results.objectives if goal != quality}
     charts = []

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweeps.folder.results import Results, Trial
+from sweeps.folder.selection import finalist_of, ranked_arms, trials_of
 from sweeps.report.figure import searched_settings
-from sweeps.verdict.selection import finalist_of, ranked_arms, trials_of
 from sweeps.verdict.wording import counted, duration, memory, number
 from trainables.training.trial_files import Prediction, read_scores
 
@@ -53,6 +53,11 @@ def failures(results: Results) -> list[Failure]:
     return sorted(causes.values(), key=lambda failure: -len(failure.trials))
 
 
+def has_memory(results: Results) -> bool:
+    """A user's trainer may measure none."""
+    return any("peak_memory_mb" in trial.metrics for trial in results.trials)
+
+
 def trial_row(results: Results, trial: Trial) -> list[str]:
     """Its settings, steps, objectives, memory and time."""
     seed = [f"seed={trial.settings.get('seed')}"] * (trial.stage == "confirm")
@@ -60,7 +65,7 @@ def trial_row(results: Results, trial: Trial) -> list[str]:
         " ".join(dict.fromkeys(searched_settings(results, trial) + seed)),
         str(trial.steps),
         *(number(trial.metrics.get(goal.metric)) for goal in results.objectives),
-        memory(trial.metrics.get("peak_memory_mb")),
+        *[memory(trial.metrics.get("peak_memory_mb"))] * has_memory(results),
         duration(trial.metrics.get("train_seconds")),
     ]
 

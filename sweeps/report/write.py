@@ -9,7 +9,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from sweeps.folder.results import Results, load_results
+from sweeps.folder.results import Results
+from sweeps.folder.selection import ranked_arms
+from sweeps.folder.storage import load_results
 from sweeps.report import sections
 from sweeps.report.arm_charts import interval_charts
 from sweeps.report.curve_charts import curve_charts
@@ -19,13 +21,10 @@ from sweeps.report.search_charts import cost_charts, rate_chart
 from sweeps.verdict import wording
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.notes import cautions
-from sweeps.verdict.selection import ranked_arms
 from trainables.storage.files import replace_text
 
-FIELDS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 
-
-def write_report(folder: Path, uri: str | None = None) -> Path:
+def write_files(folder: Path, uri: str | None = None) -> Path:
     """Write both files, each atomically, and return the report's path. The sweep may be running.
 
     `uri` is where the sweep is kept, if `folder` is only a copy.
@@ -64,6 +63,7 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         command=best and sections.repeat_command(uri or str(folder.absolute()), best),
         failures=sections.failures(results),
         trial_row=sections.trial_row,
+        has_memory=sections.has_memory,
         style=(assets / "report.css").read_text(encoding="utf-8"),
         script=(assets / "report.js").read_text(encoding="utf-8"),
         plotly=get_plotlyjs(),
@@ -71,15 +71,10 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
 
 
 def trials_csv(results: Results) -> str:
-    settings = list(dict.fromkeys(name for trial in results.trials for name in trial.settings))
-    metrics = list(dict.fromkeys(name for trial in results.trials for name in trial.metrics))
-    text = io.StringIO()
+    text, columns = io.StringIO(), results.columns()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow([*FIELDS, *(f"settings.{n}" for n in settings), *(f"metrics.{n}" for n in metrics)])
-    for trial in results.trials:
-        row = [getattr(trial, name) for name in FIELDS]
-        row += [*map(trial.settings.get, settings), *map(trial.metrics.get, metrics)]
-        writer.writerow(map(_cell, row))
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in results.table())
     return text.getvalue()
 
 

@@ -1,5 +1,6 @@
 """The Ray cluster that a job runs on: its nodes, those that it can add, and the checks made from them."""
 
+import gc
 import logging
 import signal
 import threading
@@ -13,8 +14,6 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from sweeps.driver.local_ray import leave_ray
-from sweeps.folder.storage import Storage
 from sweeps.resources.placement import Node, Placement
 from trainables.errors import InputError, SweepError, without_secrets
 from trainables.runners import probes
@@ -43,12 +42,15 @@ def joined(**options: Any) -> Iterator[None]:
 @contextmanager
 def surveyed() -> Iterator[list[Node]]:
     """The nodes that are there, and as many more as the autoscaler may add."""
+    with joined(logging_level=logging.ERROR, log_to_driver=False):
+        nodes = _nodes_alive()
+        yield nodes + nodes_to_come(Path.home() / "ray_bootstrap_config.yaml", len(nodes) - 1)
+
+
+def _nodes_alive() -> list[Node]:
     import ray
 
-    with joined(logging_level=logging.ERROR, log_to_driver=False):
-        alive = [node for node in ray.nodes() if node["Alive"]]
-        nodes = [_node(node["Resources"], node["NodeID"], node["NodeManagerAddress"]) for node in alive]
-        yield nodes + nodes_to_come(Path.home() / "ray_bootstrap_config.yaml", len(nodes) - 1)
+    return [_node(n["Resources"], n["NodeID"], n["NodeManagerAddress"]) for n in ray.nodes() if n["Alive"]]
 
 
 def _node(resources: dict[str, float], node_id: str | None = None, address: str = "") -> Node:
@@ -69,29 +71,55 @@ def nodes_to_come(launcher_file: Path, workers_now: int) -> list[Node]:
 
 
 @dataclass(frozen=True)
-class Findings:
-    precision: Precision
-    notes: list[str]
+class Workers:
+    """Questions to the nodes that will train, for use inside `surveyed`. `say` tells of a long wait."""
 
+    deadline: float | None
+    say: Callable[[str], None]
 
-def check_from_workers(
-    placement: Placement,
-    storage: Storage,
-    tracking_uri: str | None,
-    deadline: float | None,
-    say: Callable[[str], None],
-) -> Findings:
-    """Waits for a node that can train, then asks each such node whether it reaches the storage."""
-    import ray
+    def precision(self, placement: Placement) -> Precision:
+        """Waits for a node that can train, and returns what `precision: auto` means there."""
+        needs = {"num_cpus": placement.threads, "num_gpus": placement.gpus}
+        task = _run(probes.precision_here, placement.device, **needs)
+        precision: Precision = self._answer(task, f"a node with {placement.describe_worker()} free")
+        return precision
 
-    def run(probe: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return ray.remote(max_calls=1)(probe).options(**options).remote(*arguments)
+    def check_reach(self, placement: Placement, out: str, marker: str, tracking_uri: str | None) -> list[str]:
+        """Refuses an `out` in which a node does not see the file `marker`. Returns notes."""
+        import ray
 
-    def answer(task: Any, waiting_for: str) -> Any:
+        server = tracking_uri if tracking_uri and _is_shared_server(tracking_uri) else None
+        asked = {
+            node: _run(probes.reach, out, marker, server, num_cpus=0, scheduling_strategy=_on(node.id))
+            for node in _nodes_alive()
+            if node.id and node.room(placement.threads, placement.gpus)
+        }
+        notes = []
+        for node, task in asked.items():
+            try:
+                problem, tracks = self._answer(task, f"an answer from the node {node.address}")
+            except ray.exceptions.RayError:
+                notes.append(f"The node {node.address} left while it was being checked.")
+                continue
+            if problem:
+                raise InputError(
+                    f"--out {out} cannot be used from the node {node.address}: {problem.rstrip('.')}. "
+                    "Give a folder that all nodes mount, or an s3:// address that all have credentials for."
+                )
+            if not tracks:
+                notes.append(
+                    f"The node {node.address} cannot reach {without_secrets(str(server))}. "
+                    "Tracking works all the same, since only the head writes to MLflow."
+                )
+        return notes
+
+    def _answer(self, task: Any, waiting_for: str) -> Any:
+        import ray
+
         if not ray.wait([task], timeout=_PATIENCE_SECONDS)[0]:
-            say(f"Waiting for {waiting_for}.")
+            self.say(f"Waiting for {waiting_for}.")
         try:
-            return ray.get(task, timeout=deadline and max(deadline - time.time(), 1))
+            return ray.get(task, timeout=self.deadline and max(self.deadline - time.time(), 1))
         except ray.exceptions.GetTimeoutError:
             raise SweepError(f"search.time_limit passed while waiting for {waiting_for}.") from None
         except ray.exceptions.RayTaskError as error:
@@ -100,33 +128,11 @@ def check_from_workers(
                 "They need the head's packages, and Sweepwright by --working-dir or sweepwright runtime-env."
             ) from None
 
-    task = run(probes.precision_here, placement.device, num_cpus=placement.threads, num_gpus=placement.gpus)
-    precision = answer(task, f"a node with {placement.describe_worker()} free")
-    server = tracking_uri if tracking_uri and _is_shared_server(tracking_uri) else None
-    notes = []
-    with surveyed() as nodes, storage.marker() as marker:
-        asked = {}
-        for node in nodes:
-            if node.id and node.room(placement.threads, placement.gpus):
-                there = {"num_cpus": 0, "scheduling_strategy": _on(node.id)}
-                asked[node] = run(probes.reach, storage.address, marker, server, **there)
-        for node, task in asked.items():
-            try:
-                problem, tracks = answer(task, f"an answer from the node {node.address}")
-            except ray.exceptions.RayError:
-                notes.append(f"The node {node.address} left while it was being checked.")
-                continue
-            if problem:
-                raise InputError(
-                    f"--out {storage} cannot be used from the node {node.address}: {problem.rstrip('.')}. "
-                    "Give a folder that all nodes mount, or an s3:// address that all have credentials for."
-                )
-            if not tracks:
-                notes.append(
-                    f"The node {node.address} cannot reach {without_secrets(str(server))}. "
-                    "Tracking works all the same, since only the head writes to MLflow."
-                )
-    return Findings(precision, notes)
+
+def _run(probe: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    import ray
+
+    return ray.remote(max_calls=1)(probe).options(**options).remote(*arguments)
 
 
 def _on(node_id: str) -> Any:
@@ -137,3 +143,17 @@ def _on(node_id: str) -> Any:
 
 def _is_shared_server(uri: str) -> bool:
     return uri.startswith("http") and urlsplit(uri).hostname not in ("localhost", "127.0.0.1", "::1")
+
+
+def leave_ray() -> None:
+    """If another thread collects one of Ray's handles while Ray shuts down, Ray ends the whole process."""
+    import ray
+
+    collecting = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        if collecting:
+            gc.enable()

@@ -9,11 +9,6 @@ from sweeps.folder.results import Results, Trial
 FEWEST_FAILURES = 3
 # For trials to save a checkpoint, or to finish their last evaluation.
 GRACE_SECONDS = 120
-NOT_SCORED = " could not be scored: "  # in the warning on an untrained model, before its error
-
-
-def has_failed(trial: Trial) -> bool:
-    return trial.status in ("failed", "out_of_memory")
 
 
 def kind_of_error(error: str | None) -> str:
@@ -26,7 +21,7 @@ def all_fail_alike(results: Results) -> bool:
     ended = [trial for trial in results.trials if trial.status != "running"]
     return (
         len(ended) >= FEWEST_FAILURES
-        and all(map(has_failed, ended))
+        and all(trial.has_failed for trial in ended)
         and {trial.arm for trial in ended} == set(results.arms)
         and len({kind_of_error(trial.error) for trial in ended}) == 1
     )

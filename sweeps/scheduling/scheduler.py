@@ -1,18 +1,39 @@
-"""Which trial runs next, and whether a running one goes on. It knows nothing of Ray."""
+"""Which trial runs next, and what a running one must reach to go on."""
 
 import errno
+import math
 import time
+from dataclasses import dataclass
 from itertools import count, islice
+from typing import Any
 
-from search_spaces.pruning import is_weak
+from search_spaces.pruning import bar
+from search_spaces.space import Point
 from search_spaces.study import Study
-from sweeps.config.sweep import COSTS
-from sweeps.driver.jobs import point_of, portable_job, untrained_point
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
-from sweeps.scheduling.halting import GRACE_SECONDS, NOT_SCORED, all_fail_alike, has_failed, would_overrun
-from sweeps.scheduling.retries import grant_retry
-from trainables.training.job import Job, Record
+from sweeps.folder.selection import finished
+from sweeps.scheduling.halting import GRACE_SECONDS, all_fail_alike, would_overrun
+from sweeps.scheduling.retries import retry_for
+from trainables.methods.lora import LORA
+from trainables.scoring.metrics import COSTS
+from trainables.settings import nested
+from trainables.training.job import Bars, Record
+
+# What the untrained model shares with a trial, so that it fits wherever that trial does.
+_FOR_UNTRAINED = (
+    *("model", "precision", "max_length", "batch_size", "micro_batch_size", "loss_on"),
+    *("quantization", "double_quantization", "group_size", "figquant_mode"),
+)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A trial for the next free worker. `terms` are fields of its `Job`."""
+
+    trial: Trial
+    folder: str
+    terms: dict[str, Any]
 
 
 class Scheduler:
@@ -26,16 +47,18 @@ class Scheduler:
             arm: Study(arm, coverage, len(self._objectives), self._search.seed)
             for arm, coverage in recorder.coverages.items()
         }
-        self._tried = {arm: [*map(point_of, recorder.trials(arm, "search"))] for arm in self._studies}
+        self._tried = {
+            arm: [trial.point for trial in recorder.trials(arm, "search")] for arm in self._studies
+        }
         self._last_arm = ""  # of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
         self._deadline, self._since = deadline, time.time()
-        self._out: dict[str, bool] = {}  # what was dealt and has not ended, and whether it has begun
+        self._out: dict[str, bool] = {}  # what was assigned and has not ended, and whether it has begun
         self._revive_failed_sweep()
         self._interrupted = [trial for trial in self._results.trials if trial.status == "running"]
         names = {f"untrained/{number}": name for number, name in enumerate(self._manifest.models, 1)}
         self._untrained = {
-            key: Trial(id=key, arm="", settings=untrained_point(recorder, name))
+            key: Trial(id=key, arm="", settings=_untrained_point(recorder, name))
             for key, name in names.items()
             if self._lacks_scores(name)
         }
@@ -46,11 +69,10 @@ class Scheduler:
     def _revive_failed_sweep(self) -> None:
         """Where nothing worked the fault was hardly the trials', and may have been mended since."""
         if self._results.status == "failed" and all(
-            has_failed(t) or t.status == "running" for t in self._results.trials
+            t.has_failed or t.status == "running" for t in self._results.trials
         ):
             for trial in self._results.trials:
-                trial.status, trial.error, trial.ended_at = "running", None, None
-                trial.retries, trial.adjusted = [], {}
+                self._recorder.revive(trial)
 
     def _lacks_scores(self, model: str) -> bool:
         return ("test_loss" if self._tests else "eval_loss") not in self._results.untrained.get(model, {})
@@ -80,7 +102,7 @@ class Scheduler:
         if self._deadline and not self._results.halted_by and not self.is_done:
             late = time.time() - self._deadline > (GRACE_SECONDS if self.has_begun else 0)
             if late or (not self._out and self._out_of_time):
-                self._results.halted_by = "time_limit"
+                self._recorder.halt("time_limit")
         return self._results.halted_by is not None
 
     @property
@@ -91,19 +113,19 @@ class Scheduler:
         by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in self._studies)
         return any(would_overrun(trials, self._deadline, self._since) for trials in by_arm)
 
-    def deal(self) -> tuple[str, Job] | None:
-        """A key for `take`, and its job. None when nothing can start now."""
+    def next(self) -> Assignment | None:
+        """None when nothing can start now."""
         if self._results.halted_by or self._out_of_time:
             return None
         if self._untrained_waiting:
-            key = self._untrained_waiting.pop(0)
-            job = self._untrained_job(self._untrained[key])
+            scoring = self._untrained[self._untrained_waiting.pop(0)]
+            assignment = Assignment(scoring, scoring.id, {"saves_model": False, "scores_test": self._tests})
         elif trial := self._next_trial():
-            key, job = trial.id, self._job(trial)
+            assignment = Assignment(trial, trial.folder, self._terms(trial))
         else:
             return None
-        self._out[key] = False
-        return key, job
+        self._out[assignment.trial.id] = False
+        return assignment
 
     def _next_trial(self) -> Trial | None:
         return self._interrupted.pop(0) if self._interrupted else self._next_search() or self._next_confirm()
@@ -127,7 +149,9 @@ class Scheduler:
                 self._spent.add(arm)
                 continue
             baseline = point == recorder.coverages[arm].baseline
-            trial = Trial(id=f"{arm}-{len(tried) + 1:02d}", arm=arm, settings=point, baseline=baseline)
+            trial = Trial(
+                id=f"{arm}-{len(tried) + 1:02d}", arm=arm, settings=nested(point), baseline=baseline
+            )
             tried.append(point)
             recorder.add(trial)
             return trial
@@ -151,7 +175,7 @@ class Scheduler:
                     id=f"{arm}-s{number}",
                     arm=arm,
                     stage="confirm",
-                    settings=point_of(original) | {"seed": seeds[0]},
+                    settings=nested(original.point) | {"seed": seeds[0]},
                     repeats=finalist,
                     adjusted=original.adjusted,
                 )
@@ -159,53 +183,47 @@ class Scheduler:
                 return trial
         return None
 
-    def _job(self, trial: Trial) -> Job:
-        job = portable_job(self._recorder, trial, trial.folder, self._deadline)
-        by_quality = self._objectives[0].metric not in COSTS
+    def _terms(self, trial: Trial) -> dict[str, Any]:
+        objective = self._objectives[0].metric
         leader = self._recorder.leader(self._recorder.trials(trial.arm, trial.stage))
-        selective = leader and by_quality and self._search.keep_models == "best"
-        searching = trial.stage == "search" and self._results.arms[trial.arm].budget > 2
-        return job.model_copy(
-            update={
-                "prunable": self._search.prune and searching and by_quality,
-                "scores_test": trial.stage == "confirm" and self._tests,
-                "to_beat": leader.metrics[job.objective.metric] if leader and selective else None,
-            }
-        )
+        selective = objective not in COSTS and self._search.keep_models == "best"
+        return {
+            "prunable": self._is_prunable(trial),
+            "bars": self.bars(trial.id),
+            "scores_test": trial.stage == "confirm" and self._tests,
+            "to_beat": leader.metrics[objective] if leader and selective else None,
+        }
 
-    def _untrained_job(self, scoring: Trial) -> Job:
-        job = portable_job(self._recorder, scoring, scoring.id, self._deadline)
-        return job.model_copy(update={"saves_model": False, "scores_test": self._tests})
+    def _is_prunable(self, trial: Trial) -> bool:
+        searching = trial.stage == "search" and self._results.arms[trial.arm].budget > 2
+        return self._search.prune and searching and self._objectives[0].metric not in COSTS
 
     def take(self, key: str, record: Record) -> bool:
-        """Note a record. False when its worker is done with the trial, which may yet be dealt again."""
+        """Note that trial's record. False when its worker is done with it, though it may run again."""
         if key not in self._out:  # a worker that died after its last word
             return False
         self._out[key] = True
         trial = self._untrained.get(key) or self._results.trial(key)
-        goes_on = record.status == "running"
-        put_back = self._put_back(trial, record)
-        if key in self._untrained and not put_back:
-            self._take_untrained(key, record)
-        elif not put_back:
-            self._recorder.take(trial, record)
-            if record.rung is not None and self._is_weak(trial, record.rung):
-                self._recorder.end(trial, "pruned")
-            self._teach(trial)
-            goes_on = trial.status == "running"
-        if not goes_on:
+        if not self._put_back(trial, record):
+            if key in self._untrained:
+                self._recorder.take_untrained(trial, record)
+            else:
+                self._recorder.take(trial, record)
+                self._teach(trial)
+        if record.status != "running":
             del self._out[key]
             self._last_arm = trial.arm
             if all_fail_alike(self._results) and not self.is_done:
-                self._results.halted_by = "same_failure"
-        return goes_on
+                self._recorder.halt("same_failure")
+        return record.status == "running"
 
     def _put_back(self, trial: Trial, record: Record) -> bool:
         """Queue the trial again if what ended it was not its own fault, or can be worked around."""
         if record.interrupted == "disk_full":
             raise OSError(errno.ENOSPC, record.error)
-        point = point_of(trial) | trial.adjusted
-        if record.interrupted != "time_limit" and not grant_retry(trial, point, record, self._manifest):
+        if retry := retry_for(trial, record, self._manifest):
+            self._recorder.note_retry(trial, *retry)
+        elif record.interrupted != "time_limit":
             return False
         if trial.id in self._untrained:
             self._untrained_waiting.append(trial.id)
@@ -214,34 +232,32 @@ class Scheduler:
             self._recorder.begin(trial)
         return True
 
-    def _take_untrained(self, key: str, record: Record) -> None:
-        model = self._untrained[key].settings["model"]
-        if record.status == "finished":
-            scores = {*self._manifest.sweep.directions()} - {*COSTS}
-            self._results.untrained[model] = {
-                name: value
-                for name, value in record.metrics.items()
-                if name in scores or name.startswith("test_")
-            }
-            self._results.untrained_dirs[model] = key
-            self._recorder.storage.fetch(key)
-        elif record.status != "running":
-            self._recorder.warn(f"The untrained {model}{NOT_SCORED}{record.error}")
-        self._recorder.save()
-
-    def _is_weak(self, trial: Trial, rung: int) -> bool:
-        if trial.baseline:  # the gain over it is reported, which needs its final score
-            return False
-        cost = self._objectives[0].cost
-        others = [t for t in self._recorder.trials(trial.arm, "search") if t is not trial and rung in t.rungs]
+    def bars(self, key: str) -> Bars:
+        """What that trial must stay under, by its arm's others so far. It prunes itself, and never waits."""
+        trial = self._untrained.get(key) or self._results.trial(key)
+        # The gain over a baseline is reported, which needs its final score.
+        if key in self._untrained or trial.baseline or not self._is_prunable(trial):
+            return {}
         # A pace set by a trial that later blew up is no reason to stop one that has not.
-        peers = [cost(t.rungs[rung]) for t in others if t.status in ("running", "finished", "pruned")]
-        return is_weak(cost(trial.rungs[rung]), peers)
+        peers = [
+            other
+            for other in self._recorder.trials(trial.arm, "search")
+            if other is not trial and other.status in ("running", "finished", "pruned")
+        ]
+        rungs = {rung for peer in peers for rung in peer.rungs}
+        if self._results.trainer:  # only a finished trial tells how long one is
+            last = min((max(peer.rungs, default=0) for peer in finished(peers)), default=0)
+            rungs = {rung for rung in rungs if last / 3 <= rung < last}
+        cost = self._objectives[0].cost
+        found = {
+            rung: bar([cost(peer.rungs[rung]) for peer in peers if rung in peer.rungs]) for rung in rungs
+        }
+        return {rung: value for rung, value in found.items() if math.isfinite(value)}
 
     def _teach(self, trial: Trial) -> None:
         if trial.stage != "search" or trial.status in ("running", "failed"):
             return
-        study, point = self._studies[trial.arm], point_of(trial)
+        study, point = self._studies[trial.arm], trial.point
         if trial.status == "finished":
             study.learn(point, [o.cost(trial.metrics.get(o.metric, 0.0)) for o in self._objectives])
         elif trial.status == "pruned":
@@ -249,3 +265,12 @@ class Scheduler:
             study.learn(point, [self._objectives[0].cost(trial.rungs[rung])], pruned_at=rung)
         else:
             study.learn(point, None)
+
+
+def _untrained_point(recorder: Recorder, model: str) -> Point:
+    coverages = recorder.coverages.values()
+    points = [p for c in coverages for p in [*c.workable, c.baseline] if p and p["model"] == model]
+    like = min(points or [{"model": model}], key=lambda p: p.get("quantization") != "none")
+    # A new adapter changes nothing, and lets the base stay frozen in the compute type.
+    point = {"method": LORA.name, "rank": 1, "steps": 0, "precision": recorder.manifest.native_precision}
+    return point | {name: like[name] for name in _FOR_UNTRAINED if name in like}

@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sweeps.scheduling.halting import NOT_SCORED, kind_of_error
+from sweeps.folder.results import Results
+from sweeps.scheduling.halting import kind_of_error
 from sweeps.verdict.wording import printable
 
 
@@ -39,9 +40,9 @@ class Terminal:
         self._causes.add(kind_of_error(error))
         return "the same cause as above" if known else (error or "").partition("\n")[0][:500]
 
-    def warning(self, warning: str) -> str:
-        what, found, error = warning.partition(NOT_SCORED)
-        return what + found + self.cause(error) if found else warning
+    def warning(self, results: Results, warning: str) -> str:
+        error = results.causes[warning].error if warning in results.causes else ""
+        return warning.removesuffix(error) + self.cause(error) if error else warning
 
     def note(self, text: str) -> None:
         self.prose(f"Note: {text}", "yellow")

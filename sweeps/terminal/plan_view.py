@@ -12,16 +12,19 @@ def show_plan(terminal: Terminal, plan: dict[str, Any]) -> None:
     limit = f", within {memory(plan['max_memory_mb'])} a trial" if plan["max_memory_mb"] else ""
     terminal.line(f"Plan for {plan['name']} on {Placement(**plan['placement']).describe()}{limit}", "bold")
     arms = plan["arms"].items()
-    work = [[name, *_work(arm)] for name, arm in arms]
-    sizes = [
-        [name, *map(memory, [arm["predicted_memory_mb"], *arm["memory_mb"].values()])] for name, arm in arms
-    ]
-    for drawn in (
-        table(
-            ["arm", "trials", "steps", "rows a pass", "checkpointing", "FLOPs a trial", "time a trial"], work
-        ),
-        table(["arm", "peak memory", *Footprint._fields], sizes),
-    ):
+    if all(arm["memory_mb"] for _, arm in arms):
+        work = ["arm", "trials", "steps", "micro-batch", "checkpointing", "FLOPs a trial", "time a trial"]
+        sizes = [
+            [name, *map(memory, [arm["predicted_memory_mb"], *arm["memory_mb"].values()])]
+            for name, arm in arms
+        ]
+        tables = [
+            table(work, [[name, _trials(arm), *_work(arm)] for name, arm in arms]),
+            table(["arm", "peak memory", *Footprint._fields], sizes),
+        ]
+    else:
+        tables = [table(["arm", "trials"], [[name, _trials(arm)] for name, arm in arms])]
+    for drawn in tables:
         terminal.line()
         terminal.console.print(drawn)
     terminal.line()
@@ -34,10 +37,13 @@ def show_plan(terminal: Terminal, plan: dict[str, Any]) -> None:
         terminal.note(note)
 
 
-def _work(arm: dict[str, Any]) -> list[str]:
+def _trials(arm: dict[str, Any]) -> str:
     confirm = f" + {arm['confirm_trials']}" if arm["confirm_trials"] else ""
+    return f"{arm['trials']}{confirm}" if arm["fits"] else "does not fit"
+
+
+def _work(arm: dict[str, Any]) -> list[str]:
     return [
-        f"{arm['trials']}{confirm}" if arm["fits"] else "does not fit",
         f"{arm['steps']:,}",
         str(arm["micro_batch_size"] or "auto"),
         "yes" if arm["gradient_checkpointing"] else "no",

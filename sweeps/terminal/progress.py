@@ -10,10 +10,10 @@ from rich.live import Live
 from rich.text import Text
 
 from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.results import Results, Retry, Trial, load_results
-from sweeps.scheduling.halting import has_failed
+from sweeps.folder.results import Results, Retry, Trial
+from sweeps.folder.selection import trials_of
+from sweeps.folder.storage import load_results
 from sweeps.terminal.console import Terminal, clock, table
-from sweeps.verdict.selection import trials_of
 from sweeps.verdict.wording import duration, memory, number, printable, setting
 
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
@@ -50,7 +50,7 @@ def _share(trial: Trial) -> float:
 
 def _settings(results: Results, trial: Trial) -> str:
     names = ["seed"] if trial.stage == "confirm" else list(results.arms[trial.arm].searched)
-    chosen = [f"{name}={setting(trial.settings[name])}" for name in names if name in trial.settings]
+    chosen = [f"{name}={setting(trial.point[name])}" for name in names if name in trial.point]
     return " ".join(chosen + ["(baseline)"] * trial.baseline)
 
 
@@ -82,11 +82,12 @@ def _outcome(terminal: Terminal, results: Results, trial: Trial) -> str:
     metric = results.objectives[0].metric
     facts = [_settings(results, trial)]
     if trial.status == "finished":
-        facts += [duration(trial.metrics.get("train_seconds")), memory(trial.metrics.get("peak_memory_mb"))]
+        costs = ((duration, "train_seconds"), (memory, "peak_memory_mb"))
+        facts += [spell(trial.metrics[name]) for spell, name in costs if name in trial.metrics]
     if metric in trial.metrics:
         facts.insert(1, f"{metric} {number(trial.metrics[metric])}")
     where = "" if trial.status == "finished" else f" at step {trial.steps}"
-    error = terminal.cause(trial.error) if has_failed(trial) else trial.error
+    error = terminal.cause(trial.error) if trial.has_failed else trial.error
     return f"{trial.id} {trial.status}{where}: " + ", ".join(filter(None, [*facts, error]))
 
 
@@ -139,7 +140,9 @@ def following(
             running = [trial for trial in results.trials if trial.status == "running" and trial.total_steps]
             lines = [f"{trial.id} at step {trial.steps}/{trial.total_steps}" for trial in running]
         lines += [
-            f"Warning: {terminal.warning(warning)}" for warning in results.warnings if warning not in told
+            f"Warning: {terminal.warning(results, warning)}"
+            for warning in results.warnings
+            if warning not in told
         ]
         told.update(results.warnings)
         for line in lines:

@@ -7,7 +7,7 @@ from pathlib import Path
 from sweeps.folder.results import Results
 from sweeps.folder.storage import LOG, Storage
 from sweeps.preflight.preparation import Preparation
-from sweeps.scheduling.halting import has_failed, kind_of_error
+from sweeps.scheduling.halting import kind_of_error
 from sweeps.terminal.console import Terminal, table
 from sweeps.tracking.view import runs_link
 from sweeps.verdict.comparison import comparison
@@ -45,12 +45,12 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
         terminal.line(f"A sample from {results.best}:")
         for line in sample.read_text(encoding="utf-8").splitlines():
             terminal.line(f"  {line}", "dim")
-    errors = [trial.error for trial in results.trials if has_failed(trial)]
+    errors = [trial.error for trial in results.trials if trial.has_failed]
     for kind, trials in Counter(map(kind_of_error, errors)).most_common(_MOST_CAUSES):
         cause = terminal.cause(next(error for error in errors if kind_of_error(error) == kind))
         terminal.line(f"{counted(trials, 'trial')} failed: {cause} (see {storage}/{LOG})", "red")
     for warning in results.warnings:
-        terminal.line(f"Warning: {terminal.warning(warning)}", "yellow")
+        terminal.line(f"Warning: {terminal.warning(results, warning)}", "yellow")
     if results.halted_by:
         terminal.line(f"{_HALTS[results.halted_by]} same command resumes the sweep.", "bold")
     elif results.status == "stopped":
@@ -66,6 +66,7 @@ def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:
         commands[f"sweepwright train {where} --trial {results.best}"] = (
             "repeat the best trial, or train longer"
         )
+    if results.best and not results.trainer:
         commands[f"sweepwright export {where} --to {shlex.quote(exported)}"] = (
             "write a model that transformers loads"
         )

@@ -32,7 +32,7 @@ class TrainingLog:
             self._first = (now, record.step)
             if record.step:
                 self._write(f"Resumed at step {record.step}.")
-        steps = [point for point in record.points if "loss" in point.metrics]
+        steps = [point for point in record.points if "loss" in point.metrics and point.step > self._first[1]]
         scores = next((point.metrics for point in record.points if "eval_loss" in point.metrics), None)
         prefix = f"step {record.step}/{record.total_steps}"
         if steps and (scores or record.step == record.total_steps or now - self._last_line > _LINE_SECONDS):
@@ -53,17 +53,19 @@ class TrainingLog:
     def _finish(self, record: Record) -> None:
         metrics = record.metrics
         names = [name for point in record.points for name in point.metrics] + ["best_step"]
+        if not self._trial.model_dir:  # a trainer's final metrics are on no curve
+            names = list(metrics)
         self._write(
             f"finished  {_listed({name: metrics[name] for name in names if name in metrics})}", "green"
         )
-        self._write(
-            f"Trained for {duration(metrics['train_seconds'])}; peak {memory(metrics['peak_memory_mb'])}."
-        )
+        peak = f"; peak {memory(metrics['peak_memory_mb'])}" if "peak_memory_mb" in metrics else ""
+        self._write(f"Trained for {duration(metrics['train_seconds'])}{peak}.")
         if record.sample is not None:
             self._write("Sample:")
             for line in record.sample.splitlines():
                 self._write(f"  {line}")
-        self._write(f"Model: {self._folder / str(self._trial.model_dir)}")
+        if self._trial.model_dir:
+            self._write(f"Model: {self._folder / str(self._trial.model_dir)}")
 
     def _write(self, line: str, style: str = "") -> None:
         self._terminal.line(line, style)

@@ -12,6 +12,7 @@ from sweeps.folder.storage import Storage
 from sweeps.tracking.artifacts import log_artifacts
 from sweeps.tracking.store import artifact_root, client_for, create_own_store, own_store
 from sweeps.tracking.view import save_view
+from trainables.settings import flat
 from trainables.training.trial_files import read_points
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "pruned": "KILLED", "stopped": "KILLED"}
@@ -109,8 +110,11 @@ class Mirror:
             "objective": ", ".join(sweep.search.objective),
             "arms": ", ".join(sweep.arms),
         }
-        fixed |= {"model": sweep.model} if sweep.model else {}
-        tags = {"trials": sweep.search.trials, "seeds": sweep.search.seeds, "data": sweep.data.train}
+        fixed |= {
+            name: value for name, value in (("model", sweep.model), ("trainer", sweep.trainer)) if value
+        }
+        tags: dict[str, Any] = {"trials": sweep.search.trials, "seeds": sweep.search.seeds}
+        tags |= {"data": sweep.data.train} if sweep.data else {}
         self._log(parent, [], fixed, facts | tags | {"placement": self._manifest.placement.describe()})
 
     def _summary(self, results: Results) -> list[tuple[str, float, int, float]]:
@@ -147,7 +151,7 @@ class Mirror:
         }
         optional |= {"retries": len(trial.retries), "adjusted": trial.adjusted and json.dumps(trial.adjusted)}
         tags |= {name: str(value)[:5000] for name, value in optional.items() if value}
-        self._log(run, curves, {} if run.described else {"arm": trial.arm, **trial.settings}, tags)
+        self._log(run, curves, {} if run.described else {"arm": trial.arm, **flat(trial.settings)}, tags)
 
     def _log(
         self,

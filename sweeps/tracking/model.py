@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import trainables
-from sweeps.folder.manifest import FROM_SCRATCH, SweepManifest
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Trial
 from sweeps.tracking.store import link_artifacts
 from trainables import serving
 from trainables.forward.passes import answer_room
-from trainables.training.job import open_data
+from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.trial_files import read_scores
 
 _NAME = "model"  # so that runs:/RUN_ID/model finds it
@@ -56,7 +56,7 @@ def log_model(client: Any, run_id: str, manifest: SweepManifest, trial: Trial, f
 
 def _serving(manifest: SweepManifest, trial: Trial, folder: Path) -> serving.Serving:
     name = trial.settings.get("model", FROM_SCRATCH)
-    data = open_data(manifest.sweep.task, folder / manifest.data_dirs[name])
+    data = manifest.open_data(name, folder)
     scores = read_scores(folder / trial.folder, "eval")
     longest = max(scores.rows["eval_loss"].weights) if scores else trial.settings["max_length"]
     return serving.Serving(

@@ -3,36 +3,34 @@
 import contextlib
 import threading
 import traceback
+from collections import deque
 
-from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import Results, load_results
+from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.results import Behind, Mirrored
+from sweeps.folder.storage import Storage, load_results
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model import prepare_logging
 from sweeps.tracking.store import describe_failure, own_store, public_uri
 from trainables.errors import without_secrets
 
 _ROUND_SECONDS = 3.0
-_BEHIND = "MLflow is behind"
-
-
-def note_caught_up(results: Results, mirror: Mirror) -> None:
-    for warning in [warning for warning in results.warnings if warning.startswith(_BEHIND)]:
-        results.warnings.remove(warning)
-    run_ids = mirror.run_ids
-    results.mlflow_experiment_id, results.mlflow_run_id = mirror.experiment_id, run_ids.get("")
-    for trial in results.trials:
-        trial.mlflow_run_id = run_ids.get(trial.id)
 
 
 class Writer:
     """Without a `uri` it writes nothing."""
 
-    def __init__(self, recorder: Recorder, uri: str | None) -> None:
-        self._recorder, self._uri = recorder, uri
-        recorder.results.tracking_uri = public_uri(uri) if uri and uri != own_store(recorder.folder) else None
+    def __init__(self, manifest: SweepManifest, storage: Storage, uri: str | None) -> None:
+        self._manifest, self._storage, self._uri = manifest, storage, uri
+        self.stored_uri = public_uri(uri) if uri and uri != own_store(storage.folder) else None
         self._mirror: Mirror | None = None
+        self._is_behind = False
+        self._news: deque[Mirrored | Behind] = deque()
         self._ending, self._wanted = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._keep_up, daemon=True)
+
+    def news(self) -> list[Mirrored | Behind]:
+        """How the rounds since the last call went, for the recorder."""
+        return [self._news.popleft() for _ in range(len(self._news))]
 
     def start(self) -> None:
         if self._thread.ident is None:
@@ -48,7 +46,6 @@ class Writer:
         if self._thread.is_alive():
             self._thread.join()
         self._round(last=True)
-        self._recorder.save()
 
     def _keep_up(self) -> None:
         while not self._ending.is_set():
@@ -61,20 +58,22 @@ class Writer:
     def _round(self, *, last: bool) -> None:
         if self._uri is None:
             return
-        recorder = self._recorder
         try:
-            self._mirror = self._mirror or Mirror(self._uri, recorder.manifest, recorder.storage)
+            self._mirror = self._mirror or Mirror(self._uri, self._manifest, self._storage)
             # From the file, not from the object that the sweep is changing.
-            self._mirror.update(load_results(recorder.folder), artifacts=last)
+            self._mirror.update(load_results(self._storage.folder), artifacts=last)
         except Exception as error:  # each kind of store has errors of its own
             # A call may have taken effect before it failed, so ask the store again next time.
             self._mirror = None
-            if not any(warning.startswith(_BEHIND) for warning in recorder.results.warnings):
-                recorder.warn(
-                    f"{_BEHIND}: {without_secrets(self._uri)} gave {describe_failure(error)}. "
-                    "It catches up when it answers again, or later with sweepwright sync."
+            if not self._is_behind:
+                self._news.append(
+                    Behind(
+                        f"MLflow is behind: {without_secrets(self._uri)} gave {describe_failure(error)}. "
+                        "It catches up when it answers again, or later with sweepwright sync."
+                    )
                 )
                 with contextlib.suppress(OSError):  # the log's disk may be the one that is full
                     print(without_secrets(traceback.format_exc()))
-            return
-        note_caught_up(recorder.results, self._mirror)
+        else:
+            self._news.append(Mirrored(self._mirror.experiment_id, self._mirror.run_ids))
+        self._is_behind = self._mirror is None

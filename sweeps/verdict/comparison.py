@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from sweeps.folder.results import Results
+from sweeps.folder.selection import evidence_for, finalist_of, mean_of, ranked_arms, task_metrics
 from sweeps.verdict.headline import headline
 from sweeps.verdict.notes import cautions, context
-from sweeps.verdict.selection import evidence_for, finalist_of, mean_of, on_split, ranked_arms, task_metrics
 from sweeps.verdict.wording import (
     MISSING,
     duration,
@@ -18,6 +18,16 @@ from sweeps.verdict.wording import (
     setting,
     with_margin,
 )
+from trainables.scoring.metrics import COSTS, on_split
+from trainables.scoring.metrics.costs import (
+    BITS_PER_WEIGHT,
+    EXAMPLES_PER_SECOND,
+    PEAK_MEMORY,
+    TFLOPS,
+    TRAIN_SECONDS,
+    WEIGHTS,
+)
+from trainables.scoring.metrics.losses import EVAL_LOSS
 
 
 @dataclass(frozen=True)
@@ -47,8 +57,8 @@ def _settings(results: Results, arm: str) -> str:
     finalist = finalist_of(results, arm)
     if finalist is None:
         return "no finished trial"
-    names = [name for name in results.arms[arm].searched if name in finalist.settings]
-    return " ".join(f"{name}={setting(finalist.settings[name])}" for name in names) or "fixed"
+    names = [name for name in results.arms[arm].searched if name in finalist.point]
+    return " ".join(f"{name}={setting(finalist.point[name])}" for name in names) or "fixed"
 
 
 def _objective_columns(results: Results, arms: list[str]) -> list[tuple[str, list[str]]]:
@@ -68,21 +78,21 @@ def _other_columns(results: Results, arms: list[str]) -> list[tuple[str, list[st
     evidence = [evidence_for(results, arm) for arm in arms]
     trials = [trial for own in evidence for trial in own]
     split = results.verdict.split if results.verdict else "eval"
-    short = partial(number, digits=3)
-    costs: dict[str, tuple[str, Callable[[float | None], str]]] = {
-        "peak_memory_mb": ("memory", memory),
-        "train_seconds": ("time", duration),
-        "weights_mb": ("weights", memory),
-        "bits_per_weight": ("bits", short),
-    }
+    costs = [PEAK_MEMORY, TRAIN_SECONDS, WEIGHTS, BITS_PER_WEIGHT]
     if len({trial.settings.get("backend", "eager") for trial in trials}) > 1:
-        costs |= {"examples_per_second": ("examples/s", short), "tflops": ("TFLOPS", short)}
+        costs += [EXAMPLES_PER_SECOND, TFLOPS]
     # Whatever the objective is, the table says something about quality.
-    quality = task_metrics(results) or ["eval_loss"]
+    quality = task_metrics(results) or [EVAL_LOSS.name]
     wanted = [on_split(name, split) for name in quality + [goal.metric for goal in results.objectives]]
-    columns = {name: (name.removeprefix("test_"), short) for name in wanted if name not in costs} | costs
+    columns = {name: (name.removeprefix("test_"), "") for name in wanted if COSTS.get(name) not in costs}
+    columns |= {cost.name: (cost.label, cost.unit) for cost in costs}
+    spellings: dict[str, Callable[[float | None], str]] = {
+        "": partial(number, digits=3),
+        "MiB": memory,
+        "s": duration,
+    }
     return [
-        (title, [spell(mean_of(own, name)) for own in evidence])
-        for name, (title, spell) in columns.items()
+        (title, [spellings[unit](mean_of(own, name)) for own in evidence])
+        for name, (title, unit) in columns.items()
         if name != judged_metric(results)
     ]

@@ -5,35 +5,26 @@ from pathlib import Path
 
 import numpy as np
 
-from sweeps.folder.results import Results, Trial, Verdict
+from sweeps.folder.results import Conclusion, Results, Trial, Verdict
+from sweeps.folder.selection import best_of, finalist_of, finished, mean_of, pareto_front, trials_of
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.intervals import Floats, Sample, row_pulls
 from sweeps.verdict.rule import contenders, rank
-from sweeps.verdict.selection import (
-    best_of,
-    finalist_of,
-    finished,
-    is_cost,
-    mean_of,
-    on_split,
-    pareto_front,
-    trials_of,
-)
 from trainables.data.examples import HeldOut
+from trainables.scoring.metrics import COSTS, LOSSES, on_split
 from trainables.training.trial_files import read_scores
 
 SAME_MEMORY = 1.05  # resident memory moves by a few percent between runs of the same settings
 
 
-def conclude(results: Results, folder: Path, min_difference: float) -> None:
-    """Set `results.verdict`, `.pareto` and `.best`. `min_difference` is a share of the leader's mean."""
+def conclude(results: Results, folder: Path, min_difference: float) -> Conclusion:
+    """`min_difference` is a share of the leader's mean."""
     search = trials_of(results, "search")
     front = pareto_front(search, results.objectives) if len(results.objectives) > 1 else []
-    results.pareto = [trial.id for trial in front]
-    results.verdict = _verdict(results, folder, min_difference) if trials_of(results, "confirm") else None
-    leader = results.verdict and results.verdict.leader
+    verdict = _verdict(results, folder, min_difference) if trials_of(results, "confirm") else None
+    leader = verdict and verdict.leader
     best = best_of(trials_of(results, "confirm", leader) if leader else search, results.objectives[0])
-    results.best = best.id if best else None
+    return Conclusion(verdict, [trial.id for trial in front], best.id if best else None)
 
 
 def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
@@ -80,15 +71,15 @@ def _pulls(
     folder: Path, trials: dict[int, Trial], metric: str, split: HeldOut
 ) -> tuple[dict[int, Floats] | None, int]:
     """Each seed's row pulls and the count of scored rows, or (None, 0) when a trial has no row scores."""
-    if is_cost(metric):
+    if metric in COSTS:
         return None, 0
-    pulls, counts = {}, []
+    pulls, counts, loss = {}, [], LOSSES.get(metric)
     for seed, trial in trials.items():
         scores = read_scores(folder / trial.folder, split)
-        rows = scores.rows.get("eval_loss" if metric == "perplexity" else metric) if scores else None
+        rows = scores.rows.get(loss.rows_of if loss else metric) if scores else None
         if rows is None or not any(rows.weights):
             return None, 0
-        slope = trial.metrics[on_split(metric, split)] if metric == "perplexity" else 1.0  # of exp
+        slope = loss.slope(trial.metrics[on_split(metric, split)]) if loss else 1.0
         pulls[seed] = slope * row_pulls(np.array(rows.totals), np.array(rows.weights))
         counts.append(int(np.count_nonzero(rows.weights)))
     return (pulls, min(counts)) if len({len(row) for row in pulls.values()}) == 1 else (None, 0)

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweeps.folder.results import Results, Trial
-from sweeps.verdict.selection import finalist_of, trials_of
+from sweeps.folder.selection import finalist_of, trials_of
 from trainables.settings import Settings
 
 
@@ -33,7 +33,7 @@ def range_edges(results: Results, arm: str) -> list[Edge]:
     edges = []
     for setting, distribution in results.arms[arm].searched.items():
         ((kind, values),) = distribution.items()
-        value: Any = finalist.settings.get(setting)
+        value: Any = finalist.point.get(setting)
         if setting == "seed" or not all(map(is_number, [value, *values])) or len(set(values)) < 2:
             continue
         if kind in ("choice", "grid"):
@@ -67,8 +67,8 @@ def _side(setting: str, value: float, kind: str, bounds: list[float], tried: lis
     low, high, at = map(math.log if kind == "loguniform" else float, (*bounds, value))
     position = (at - low) / (high - low)
     side, room = (1, 1 - position) if position > 0.5 else (-1, position)
-    others = [trial for trial in tried if is_number(trial.settings.get(setting))]
-    beyond = [trial for trial in others if side * (trial.settings[setting] - value) > 0]
+    others = [trial for trial in tried if is_number(trial.point.get(setting))]
+    beyond = [trial for trial in others if side * (trial.point[setting] - value) > 0]
     if room <= 0.1:
         return 0 if any(trial.status in ("diverged", "out_of_memory") for trial in beyond) else side
     # A small budget seldom lands in the last tenth. The outermost trial winning is the same sign.
@@ -82,7 +82,7 @@ def _recentred(setting: str, value: float, kind: str, bounds: list[float]) -> li
         ends = [value / reach, value * reach]
     else:
         reach = max((high - low) / 2, 1 if kind == "int" else 0)
-        ends = [max(value - reach, 0), value + reach]
+        ends = [max(value - reach, 0) if low >= 0 else value - reach, value + reach]
     if kind == "int":
         ends = [math.floor(ends[0]), math.ceil(ends[1])]
         return [end if _allowed(setting, end) else 1 for end in ends]

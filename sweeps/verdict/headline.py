@@ -1,7 +1,7 @@
 """The verdict in a sentence."""
 
 from sweeps.folder.results import Results, Verdict
-from sweeps.verdict.selection import best_of, evidence_for, mean_of, trials_of
+from sweeps.folder.selection import best_of, evidence_for, mean_of, trials_of
 from sweeps.verdict.wording import counted, duration, judged_metric, listed, memory, number, percent
 
 

@@ -4,19 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sweeps.folder.results import Results
+from sweeps.folder.selection import evidence_for, finalist_of, mean_of, ranked_arms, task_metrics, trials_of
 from sweeps.verdict.edges import range_edges
-from sweeps.verdict.selection import (
-    evidence_for,
-    finalist_of,
-    is_cost,
-    mean_of,
-    on_split,
-    ranked_arms,
-    task_metrics,
-    trials_of,
-)
 from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
-from trainables.training.job import Objective
+from trainables.scoring.metrics import COSTS, on_split
+from trainables.scoring.spec import Objective
 
 
 def cautions(results: Results) -> list[str]:
@@ -87,14 +79,21 @@ def _hardware(results: Results) -> Iterator[str]:
 
 def _split(results: Results) -> Iterator[str]:
     verdict = results.verdict
-    if verdict is None or verdict.leader is None or is_cost(verdict.metric):
+    if verdict is None or verdict.leader is None or verdict.metric in COSTS:
         return
     if verdict.split == "eval":
+        remedy = (
+            f"Have the trainer return {on_split(verdict.metric, 'test')} too,"
+            if results.trainer
+            else "Set data.test"
+        )
         yield (
             "The verdict uses the eval split, which also chose the finalists, and this flatters them. "
-            "Set data.test for an unbiased score."
+            f"{remedy} for an unbiased score."
         )
-    if verdict.rows is None:
+    if results.trainer:
+        yield "A trainer gives no scores by row, so the intervals cover the seeds, not the sample of rows."
+    elif verdict.rows is None:
         yield "Some confirm trials have no scores by row, so the intervals leave out the sample of rows."
 
 
@@ -116,7 +115,7 @@ def _over_untrained(results: Results) -> Iterator[str]:
             after = mean_of(trials, metric)
             if before is not None and after is not None:
                 changes.append(f"{arm} {_change(objective, before, after)}")
-    if changes and not is_cost(metric):
+    if changes and metric not in COSTS:
         yield f"From the untrained model, {metric} went: {'; '.join(changes)}."
     split = results.verdict.split if results.verdict else "eval"
     others = [on_split(name, split) for name in task_metrics(results) if name != objective.metric]
@@ -140,7 +139,7 @@ def _over_baselines(results: Results) -> Iterator[str]:
         elif trial.status != "finished":
             yield f"{trial.arm}: the baseline did not finish ({trial.status.replace('_', ' ')})."
         elif before is not None and after is not None:
-            split = "" if is_cost(objective.metric) else "eval split, "
+            split = "" if objective.metric in COSTS else "eval split, "
             yield (
                 f"{trial.arm}: from the baseline ({split}one seed), tuning took {objective.metric} "
                 f"from {_change(objective, before, after)}."

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sweeps.folder.results import ArmVerdict, Interval
 from sweeps.verdict.intervals import Sample, mean_interval, paired_interval
-from trainables.training.job import Objective
+from trainables.scoring.spec import Objective
 
 
 def rank(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from sweeps.folder.results import Interval, Results
-from sweeps.verdict.selection import on_split
+from trainables.scoring.metrics import on_split
 
 MISSING = "-"
 

@@ -162,7 +162,7 @@ def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking,
     assert uri.encode() in read(s3, "intents/report.html")
     best_lora = results["arms"]["lora"]["finalist"]
     assert sweeps.export(uri, tmp_path / "exported", trial=best_lora).trial == best_lora
-    viewer = start("ui", uri, "--port", 5055, cwd=tmp_path)
+    viewer = start("ui", uri, "--port", 5055, cwd=tmp_path, env={})
     try:
         experiment = re.search(r"experiments/(\d+)", viewer.stdout.readline())[1]
         assert len(mlflow.MlflowClient("http://127.0.0.1:5055").search_runs([experiment])) == 9

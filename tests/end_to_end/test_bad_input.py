@@ -99,7 +99,7 @@ def test_a_folder_with_someone_elses_results_is_left_alone(tiny_model, tmp_path)
     "arguments", [("run", "quickstart", "arms.lora.rnak=4"), ("ui", "."), ("init", "quikstart")]
 )
 def test_the_command_exits_with_2_and_one_line(tmp_path, arguments):
-    output, errors = sweepwright(*arguments, cwd=tmp_path, status=2)
+    output, errors = sweepwright(*arguments, cwd=tmp_path, status=2, env={})
     assert (output, len(errors.splitlines())) == ("", 1)
 
 

@@ -6,7 +6,16 @@ import time
 
 import pytest
 
-from tests.commands import curve, results_in, start, sweepwright, wait_until, write_sweep
+from tests.commands import (
+    curve,
+    our_table,
+    results_in,
+    start,
+    sweepwright,
+    tune_table,
+    wait_until,
+    write_sweep,
+)
 from tests.tiny import faulty_arms, save_faulty_model
 
 TRAIN = {"steps": 12, "batch_size": 4, "max_length": 64, "precision": "fp32", "lr": 3e-3, "rank": 4}
@@ -54,6 +63,7 @@ def test_trials_are_retried_after_running_out_of_memory_or_losing_their_worker(t
             trials["healthy"]["metrics"]["eval_loss"], 1e-4
         )
     assert "squeezed-01 ran out of memory, and is tried again with micro_batch_size=2" in output
+    assert tune_table(folder) == our_table(folder)
     assert "The worker died" in trials["doomed"]["error"]
     assert "Traceback" not in output + errors
 

@@ -9,15 +9,35 @@ import pytest
 
 import sweeps
 from sweeps.folder.storage import Storage
-from tests.commands import alive, curve, family, results_in, start, sweepwright, wait_until, write_sweep
+from tests.commands import (
+    alive,
+    curve,
+    family,
+    our_table,
+    results_in,
+    start,
+    sweepwright,
+    tune_table,
+    wait_until,
+    write_sweep,
+)
 from tests.tiny import save_faulty_model
 
 STEPS = 120
 
 
-def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_model, tmp_path):
+def wait_for_all_but_agents(processes, orphans):
+    orphans += processes
+    agents = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            agents += [process] * ("agent" in " ".join([process.name(), *process.cmdline()[:3]]).lower())
+    wait_until(lambda: set(alive(processes)) <= set(agents), seconds=90)
+
+
+def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_model, tmp_path, orphans):
     train = {"steps": STEPS, "batch_size": 4, "max_length": 64, "precision": "fp32", "checkpoint_every": 20}
-    search = {"trials": 4, "seeds": 0, "prune": False}
+    search = {"trials": 4, "seeds": 0, "prune": False, "keep_models": "all"}
     file = write_sweep(
         tmp_path, tiny_model("gpt2"), train=train, arms={"lora": {}}, search=search, resources={"cpus": 1}
     )
@@ -48,12 +68,17 @@ def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_mo
     early_points = (folder / "trials" / stopped_trial / "curves.jsonl").read_text().splitlines()[:40]
 
     second = start("run", file, cwd=tmp_path)
-    wait_until(lambda: "finished" in statuses() and midway(), second)
+    stalled_trial, *_ = wait_until(lambda: "finished" in statuses() and midway(), second)
     processes = family(second)
+    for driver in psutil.Process(second.pid).children():
+        driver.suspend()
+    # The trial trains on to its end, and only its checkpoints hold that part of the curve.
+    wait_until((folder / "trials" / stalled_trial / "model").exists, seconds=60)
+    assert len(curve(folder, stalled_trial)) < STEPS
     for process in [second, *psutil.Process(second.pid).children()]:
         process.kill()
     second.communicate()
-    wait_until(lambda: not alive(processes), seconds=90)
+    wait_for_all_but_agents(processes, orphans)
     finished = [trial for trial in results_in(folder)["trials"] if trial["status"] == "finished"]
 
     sweepwright("run", file, "search.trials=5", cwd=tmp_path)
@@ -68,6 +93,7 @@ def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_mo
     assert (folder / "trials" / stopped_trial / "curves.jsonl").read_text().splitlines()[:40] == early_points
     sweeps.train(folder, trial=stopped_trial, out=tmp_path / "unbroken", quiet=True)
     assert curve(folder, stopped_trial) == curve(tmp_path / "unbroken", stopped_trial)
+    assert tune_table(folder) == our_table(folder)
     store, found = runs()
     assert [run.info.status for run in found] == ["FINISHED"] * 6
     for trial in after.values():
@@ -75,7 +101,7 @@ def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_mo
         assert steps == list(range(1, STEPS + 1))
 
 
-def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path):
+def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path, orphans):
     model = save_faulty_model(tmp_path / "model", pause=0.03)
     train = {"steps": 30, "batch_size": 4, "max_length": 64, "precision": "fp32", "checkpoint_every": 10}
     search = {"trials": 3, "seeds": 2, "prune": False}
@@ -101,7 +127,7 @@ def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path):
                 driver.kill()
         command.communicate(timeout=120)
         assert command.returncode == (1 if number == signal.SIGINT else -9)
-        wait_until(lambda left=processes: not alive(left), seconds=90)
+        wait_for_all_but_agents(processes, orphans)
         for trial in trials("search", "finished") + trials("confirm", "finished"):
             finished.setdefault(trial["id"], (trial["metrics"], trial["ended_at"]))
 

@@ -56,7 +56,7 @@ def test_a_pretrained_model_loads_in_transformers_and_can_be_fine_tuned(file, tm
 
 def test_a_killed_run_resumes_to_the_losses_of_an_unbroken_one(file, tmp_path):
     command = ("train", file, "--arm", "gpt2", "resources.cpus=1")
-    killed, folder = start(*command, cwd=tmp_path), tmp_path / "runs" / "story-gpt2"
+    killed, folder = start(*command, cwd=tmp_path, env={}), tmp_path / "runs" / "story-gpt2"
     wait_until(lambda: list(folder.glob("trials/*/checkpoints/step-*")), killed)
     killed.kill()
     killed.communicate()

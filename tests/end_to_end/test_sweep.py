@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import mlflow
+import pandas
 import pytest
 import transformers
 
@@ -18,15 +19,17 @@ from tests.commands import (
     alive,
     curve,
     family,
+    our_table,
     results_in,
     start,
     sweepwright,
+    tune_table,
     wait_until,
     watch,
     write_sweep,
 )
 from tests.jobs import TEMPLATES, stock_eval_loss, write_intents
-from trainables.training.trial_model import import_peft
+from trainables.models.adapters import import_peft
 
 ARMS = {
     # In this order, the later rates meet better trials at the first rung.
@@ -163,6 +166,18 @@ def test_mlflow_mirrors_every_trial(sweep):
     ]
 
 
+def test_tune_and_pandas_give_our_table_of_a_moved_folder(sweep, tmp_path):
+    from ray.tune import ExperimentAnalysis
+
+    moved = Path(shutil.copytree(sweep.folder, tmp_path / "moved"))
+    assert tune_table(moved) == our_table(sweep.folder)
+    best = min(sweep.trials.values(), key=lambda trial: trial["metrics"].get("eval_loss", 99))
+    assert ExperimentAnalysis(moved).get_best_config("eval_loss", "min") == best["settings"]
+    frame, stored = sweeps.load_results(moved).to_pandas(), pandas.read_csv(moved / "trials.csv")
+    assert list(frame.columns) == list(stored.columns)
+    pandas.testing.assert_series_equal(frame["metrics.eval_loss"], stored["metrics.eval_loss"])
+
+
 def test_it_stays_on_loopback_and_leaves_nothing_behind(sweep):
     assert sweep.addresses
     assert sweep.addresses <= {"127.0.0.1", "::1"}
@@ -173,7 +188,7 @@ def test_it_stays_on_loopback_and_leaves_nothing_behind(sweep):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 def test_no_worker_had_to_import_the_libraries_itself(sweep):
-    assert (sweep.work / "parent.txt").read_text().split()[-2:-1] == ["sweeps.driver.process"]
+    assert (sweep.work / "parent.txt").read_text().split()[-4:-3] == ["sweeps.driver.process"]
 
 
 def test_the_output_is_plain_lines_then_the_comparison_and_what_to_type(sweep):
@@ -245,7 +260,7 @@ def test_the_ui_opens_on_the_runs_of_a_moved_folder(sweep, tmp_path):
     from playwright.sync_api import sync_playwright
 
     moved = Path(shutil.copytree(sweep.folder, tmp_path / "moved 100%"))
-    server = start("ui", moved, cwd=tmp_path)
+    server = start("ui", moved, cwd=tmp_path, env={})
     try:
         link = server.stdout.readline().strip()
         assert link.startswith("http://127.0.0.1:"), server.communicate()

@@ -8,7 +8,7 @@ import mlflow
 import pytest
 
 import sweeps
-from tests.commands import curve, results_in, sweepwright
+from tests.commands import curve, our_table, results_in, sweepwright, tune_table
 from tests.served import answers_without_sweepwright, in_new_python, stored_answers
 
 # The fixtures come from another processor, which may round otherwise.
@@ -55,6 +55,7 @@ def test_a_stopped_sweep_goes_on_from_its_checkpoint_to_the_losses_that_the_rele
     assert dict(curve(folder, "lora-02")) == pytest.approx(dict(expected["losses"]), **CLOSE)
     assert results["trials"][1]["metrics"]["eval_loss"] == pytest.approx(expected["eval_loss"], **CLOSE)
     assert token_files(folder) == tokens
+    assert tune_table(folder) == our_table(folder)
     assert manifest.keys() <= json.loads((folder / "sweep.json").read_text()).keys()
     runs = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_runs([results["mlflow_experiment_id"]])
     assert {run.info.run_id: run.info.status for run in runs} == {
@@ -108,3 +109,17 @@ def test_the_store_keeps_its_runs_and_its_model_is_served(released):
     for first, second in ((use, load), (load, use)):
         shutil.rmtree(released / "out", ignore_errors=True)
         assert in_new_python(f"import mlflow; {first}; {second}", f"model.predict({prompts!r})") == expected
+
+
+def test_a_stored_warning_that_mlflow_is_behind_goes_once_it_has_caught_up(released):
+    folder = released / "runs" / "stopped"
+    warnings = ["MLflow is behind: the store gave timed out.", "Another warning."]
+    (folder / "results.json").write_text(json.dumps(results_in(folder) | {"warnings": warnings}))
+    sweeps.sync(folder)
+    assert results_in(folder)["warnings"] == warnings[1:]
+
+
+def test_a_manifest_of_an_earlier_format_predicts_the_memory_that_it_did(released):
+    (before,) = [trial for trial in sweeps.load_results("runs/stopped").trials if trial.status == "finished"]
+    (again,) = sweeps.train("runs/stopped", trial=before.id, out="again", quiet=True).trials
+    assert again.metrics["predicted_memory_mb"] == before.metrics["predicted_memory_mb"]

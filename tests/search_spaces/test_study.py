@@ -5,9 +5,10 @@ import pytest
 
 from search_spaces.coverage import Coverage, SpaceError
 from search_spaces.distributions import Distribution
-from search_spaces.pruning import is_weak
+from search_spaces.pruning import bar
 from search_spaces.space import Space
 from search_spaces.study import Study
+from sweeps.config.rules import SettingRules
 from trainables.settings import Settings
 from trainables.training.refusals import refusal
 
@@ -17,7 +18,9 @@ def choice(*values, kind="choice"):
 
 
 def search(given, trials, *, cost=lambda point: 0.0, task="finetune", baseline=None, seed=0):
-    space = Space(task, {"precision": "fp32", **given}, Settings().model_dump())
+    space = Space(
+        SettingRules(task), {"precision": "fp32", **given}, Settings().model_dump(exclude={"options"})
+    )
     coverage = Coverage(space, lambda point: refusal(Settings(**point), task, "cpu"), trials, baseline)
     study, tried = Study("arm", coverage, 1, seed), []
     while len(tried) < coverage.budget:
@@ -129,7 +132,7 @@ def test_a_shape_that_cannot_be_built_costs_no_trial():
     ],
 )
 def test_a_trial_is_weak_only_when_clearly_behind_enough_peers(cost, peers, weak):
-    assert is_weak(cost, peers) is weak
+    assert (cost > bar(peers)) is weak
 
 
 def test_wide_whole_ranges_are_searched_even_around_a_fractional_default():
@@ -139,7 +142,7 @@ def test_wide_whole_ranges_are_searched_even_around_a_fractional_default():
 
 
 def test_the_sampler_takes_pruned_and_diverged_trials_under_several_objectives():
-    space = Space("finetune", {"precision": "fp32"}, Settings().model_dump())
+    space = Space(SettingRules("finetune"), {"precision": "fp32"}, Settings().model_dump(exclude={"options"}))
     study, tried = Study("arm", Coverage(space, lambda point: None, 9), 2, 0), []
     for number in range(9):
         tried.append(study.propose(tried))

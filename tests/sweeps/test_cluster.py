@@ -3,10 +3,10 @@
 import pytest
 import yaml
 
+from sweeps.commands.runtime_env import runtime_env
 from sweeps.config.sweep import Resources
 from sweeps.resources.cluster import nodes_to_come
 from sweeps.resources.placement import Node, place_on_cluster
-from sweeps.resources.ray_job import runtime_env
 from tests.commands import ROOT
 from trainables.errors import InputError, without_secrets
 

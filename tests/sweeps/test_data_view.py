@@ -4,9 +4,10 @@ import json
 import pytest
 from rich.console import Console
 
-from sweeps.terminal.data_view import describe, show
+from sweeps.terminal.data_view import show
 from tests.tiny import END
 from trainables.data.finetune.prepare import prepare_data
+from trainables.data.finetune.store import Dataset
 from trainables.data.spec import DataSpec
 
 TRICKY = "[bold]é\x1b[2J[/x]:smile:"
@@ -20,7 +21,7 @@ def folder(tmp_path, tiny_model):
 
 
 def test_the_description_counts_what_a_trial_keeps_cuts_and_drops(folder):
-    splits = json.loads(json.dumps(describe(folder, 1, 32, "completion")))["splits"]
+    splits = json.loads(json.dumps(Dataset(folder).describe(1, 32, "completion")))["splits"]
     train, held_out = splits["train"], splits["eval"]
     assert (train["rows"], train["cut"], train["lengths"]["max"]) == (2, 1, 38)
     assert train["dropped"] == {"no answer": 1, "the prompt fills max_length": 1}
@@ -29,7 +30,7 @@ def test_the_description_counts_what_a_trial_keeps_cuts_and_drops(folder):
 
 
 def test_loss_on_all_changes_train_alone(folder):
-    splits = describe(folder, 1, 64, "all")["splits"]
+    splits = Dataset(folder).describe(1, 64, "all")["splits"]
     assert splits["train"]["examples"][0]["supervised"] == f"{TRICKY[1:]} yy{END}"
     assert splits["eval"]["examples"][0]["supervised"] == f" yy{END}"
 
@@ -40,7 +41,7 @@ def test_loss_on_all_changes_train_alone(folder):
 )
 def test_rows_are_shown_as_text_with_the_loss_marked(folder, encoding, line):
     output = io.TextIOWrapper(io.BytesIO(), encoding)
-    show(describe(folder, 1, 64, "completion"), Console(file=output, width=200, color_system=None))
+    show(Dataset(folder).describe(1, 64, "completion"), Console(file=output, width=200, color_system=None))
     output.seek(0)
     shown = output.read()
     assert line in shown

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import sweeps
+from sweeps.exports.formats import EXPORT_FORMATS
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.finetune.store import Dataset
@@ -77,6 +78,21 @@ def test_the_cards_snippet_loads_a_model_with_the_trials_loss(
     if method == "full" or quantization == "figquant":
         with pytest.raises(sweeps.InputError, match=r"(no adapter|no use to them)\. Use --format merged"):
             sweeps.export(run, tmp_path / "adapter", format="adapter")
+
+
+@pytest.mark.parametrize("format", EXPORT_FORMATS)
+def test_every_format_answers_as_the_trial_did_and_notices_other_weights(lora, tmp_path, monkeypatch, format):
+    (trial,) = sweeps.load_results(lora).trials
+    done = sweeps.export(lora, tmp_path / "out", format=format)
+    assert done.check.loss == pytest.approx(trial.metrics["eval_loss"], abs=1e-4)
+    assert loss_by_labels(loaded_by_its_card(done.path, monkeypatch)[0], lora) == pytest.approx(
+        done.check.loss
+    )
+    run = shutil.copytree(lora, tmp_path / "run")
+    weights = run / "trials/one-01/model/adapter_model.safetensors"
+    save_file({name: tensor * 0 for name, tensor in load_file(weights).items()}, weights)
+    with pytest.raises(sweeps.SweepError, match="was not kept"):
+        sweeps.export(run, tmp_path / "other", format=format)
 
 
 def test_a_pretrained_model_is_exported_with_its_tokenizer(tmp_path, monkeypatch):

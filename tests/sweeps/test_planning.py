@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import sweeps
 from sweeps.commands.cli import app
 from sweeps.config.sweep_file import read_sweep
+from sweeps.driver.jobs import job_for
 from sweeps.folder.opening import refuse_changes, settle
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.storage import Storage
@@ -77,14 +78,17 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
     manifest = settle(preparation.manifest, Storage(tmp_path))
     recorder = Recorder(manifest, Storage(tmp_path), preparation.coverages)
     scheduler = Scheduler(recorder)
-    jobs = dict(iter(scheduler.deal, None))
+    jobs = {
+        one.trial.id: job_for(one, manifest, recorder.storage, None) for one in iter(scheduler.next, None)
+    }
     assert [trial.baseline for trial in recorder.results.trials] == [True, False, False]
     for trial in recorder.results.trials:
         assert trial.settings["micro_batch_size"] == jobs[trial.id].settings.micro_batch_size < 32
         assert trial.metrics["predicted_memory_mb"] < 584
 
     loaded = "p.load_manifest(pathlib.Path(sys.argv[1]))"
-    program = f"import sys, pathlib, sweeps.folder.manifest as p; {loaded}.coverage('lora')"
+    program = "import sys, pathlib, sweeps.folder.manifest as p, sweeps.preflight.fitting as f; "
+    program += f"f.coverage_of({loaded}, 'lora')"
     subprocess.run(
         [sys.executable, "-c", f"{program}; assert 'torch' not in sys.modules", tmp_path], check=True
     )

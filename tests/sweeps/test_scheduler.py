@@ -6,10 +6,10 @@ import time
 import pytest
 
 from sweeps.config.sweep_file import read_sweep
+from sweeps.driver.jobs import job_for
 from sweeps.folder.opening import settle
 from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import load_results
-from sweeps.folder.storage import Storage
+from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.preparation import prepare
 from sweeps.scheduling.scheduler import Scheduler
 from tests.commands import curve
@@ -24,6 +24,14 @@ def recorder_in(folder, content):
     return Recorder(settle(preparation.manifest, storage), storage, preparation.coverages)
 
 
+def next_job(scheduler):
+    recorder, assignment = scheduler._recorder, scheduler.next()
+    return assignment and (
+        assignment.trial.id,
+        job_for(assignment, recorder.manifest, recorder.storage, scheduler._deadline),
+    )
+
+
 def play(scheduler, key, job):
     for record in run_trial(job):
         if not scheduler.take(key, record):
@@ -35,7 +43,7 @@ def test_arms_keep_level_and_a_worker_stays_on_its_arm_where_they_tie(tiny_model
     content |= {"arms": {"a": {}, "b": {"quantization": "nf4"}}, "search": {"trials": 4, "seeds": 0}}
     recorder = recorder_in(tmp_path, content)
     scheduler = Scheduler(recorder)
-    while dealt := scheduler.deal():
+    while dealt := next_job(scheduler):
         play(scheduler, *dealt)
     assert "".join(trial.arm for trial in load_results(tmp_path).trials) == "abbaabba"
 
@@ -44,8 +52,8 @@ def test_a_trial_is_in_the_results_before_it_has_a_checkpoint(tiny_model, tmp_pa
     monkeypatch.setattr("sweeps.folder.recorder._SAVE_SECONDS", math.inf)
     content = tiny_sweep(tiny_model("gpt2"), rank=4, checkpoint_every=2) | {"search": {"seeds": 0}}
     scheduler = Scheduler(recorder_in(tmp_path, content))
-    play(scheduler, *scheduler.deal())
-    key, job = scheduler.deal()
+    play(scheduler, *next_job(scheduler))
+    key, job = next_job(scheduler)
     for record in run_trial(job):
         if (job.folder / "checkpoints").exists():
             break
@@ -57,12 +65,12 @@ def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_mod
     content = tiny_sweep(tiny_model("gpt2"), rank=4) | {"search": {"seeds": 0}}
     recorder, deadline = recorder_in(tmp_path / "cut", content), time.time() + 1000
     scheduler = Scheduler(recorder, deadline)
-    play(scheduler, *scheduler.deal())
-    key, job = scheduler.deal()
+    play(scheduler, *next_job(scheduler))
+    key, job = next_job(scheduler)
     with monkeypatch.context() as later:
         later.setattr(time, "time", lambda: deadline + 1)
         play(scheduler, key, job)
-        assert (scheduler.deal(), scheduler.must_halt, scheduler.is_done) == (None, True, False)
+        assert (next_job(scheduler), scheduler.must_halt, scheduler.is_done) == (None, True, False)
     (trial,) = recorder.results.trials
     assert (recorder.results.halted_by, trial.status, trial.steps, trial.retries) == (
         "time_limit",
@@ -75,7 +83,7 @@ def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_mod
         recorder = recorder_in(tmp_path / folder, content)
         recorder.reopen()
         scheduler, starts = Scheduler(recorder), []
-        while dealt := scheduler.deal():
+        while dealt := next_job(scheduler):
             starts.append(dealt[1].resume_from and dealt[1].resume_from.name)
             play(scheduler, *dealt)
         assert starts == (["step-00000001.pt"] if folder == "cut" else [None, None])

@@ -2,8 +2,9 @@ import re
 
 import pytest
 
+import sweeps
 from search_spaces.distributions import Distribution
-from sweeps.config.recipes import copy_recipe, recipes
+from sweeps.config.recipes import recipes
 from sweeps.config.sweep_file import read_sweep
 from trainables.errors import InputError
 
@@ -82,6 +83,25 @@ def test_python_values_mean_what_yaml_does(read):
     assert read_sweep(content, overrides).sweep == same
 
 
+def test_an_option_is_a_number_or_a_switch_only_if_it_looks_like_one_and_has_no_quotes(read):
+    written = "{a: 1e-4, b: 3, c: True, d: '3', e: 007, f: gelu, g: [1, .5], h: null, steps: 'no', i: nan}"
+    expected = {"a": 1e-4, "b": 3, "c": True, "d": "3", "e": "007", "f": "gelu", "g": (1, 0.5), "h": None}
+    expected |= {"steps": "no", "i": "nan"}
+    sweep = read(START + f"train: {{options: {written}}}\narms: {{a: {{}}}}", "train.options.epochs=2")
+    assert repr(sweep.train["options"]) == repr(expected | {"epochs": 2})
+    content = {"model": "m", "data": {"train": "a.csv"}, "arms": {"a": {"options": expected}}}
+    again = read_sweep(content, {"arms.a.options.b": "4"}).sweep
+    assert repr(again.arms["a"]["options"]) == repr(expected | {"b": "4"})
+
+
+def test_an_arms_options_are_laid_over_the_shared_ones_and_searched_like_settings(read):
+    shared = "train: {options: {x: {uniform: [0, 1]}, y: 1, n: {int: [2, 4]}}}\n"
+    sweep = read(START + shared + "arms: {a: {options: {y: 2}, baseline: {options: {x: 9}}}}")
+    ranges = {"options.x": Distribution("uniform", (0.0, 1.0)), "options.n": Distribution("int", (2, 4))}
+    assert sweep.space("a").given == ranges | {"options.y": 2}
+    assert sweep.baseline("a") == {"options.x": 9}
+
+
 BOMB = "a: &a [x, x, x, x, x, x, x, x]\n" + "".join(
     f"{new}: &{new} [{', '.join([f'*{old}'] * 8)}]\n"
     for old, new in zip("abcdefghij", "bcdefghijk", strict=True)
@@ -97,6 +117,12 @@ MISTAKES = [
     (ARM + "metrics: [exact_mach]", "Did you mean exact_match?"),
     (ARM + "task: pretrain", "s.yaml:1: model is for fine-tuning"),
     ("", "arms is missing"),
+    ("arms: {a: {options: {bias: no}}}", "s.yaml:3: arms.a.options.bias is no. Write true or false"),
+    ("arms: {a: {options: {d: {a: 1, b: 2}}}}", "arms.a.options.d should be a value, or one of"),
+    ("arms: {a: {options: 3}}", "should hold names and values"),
+    ("arms: {a: {options: {a.b: 3}}}", "cannot name an option"),
+    ("arms: {a: {baseline: {options: {d: {int: [1, 2]}}}}}", "a baseline is a single trial"),
+    (ARM + "metrics: [{name: bleu, direction: max}]", "bleu is not a metric"),
     ("arms: {a: {lr: fast}}", "arms.a.lr is 'fast'; it should be a valid number"),
     ("arms: {a: {lr: .nan}}", "arms.a.lr is '.nan'"),
     ("arms: {a: {lr: -1}}", "should be greater than 0"),
@@ -141,16 +167,16 @@ def test_a_wrong_override_is_named(read, override, message):
 
 @pytest.mark.parametrize("name", recipes())
 def test_a_recipe_reads_the_same_when_copied(name, tmp_path):
-    copied, *_ = copy_recipe(name, tmp_path)
+    copied, *_ = sweeps.init(name, to=tmp_path)
     assert read_sweep(copied).sweep == read_sweep(name).sweep
 
 
 def test_copying_a_recipe_brings_its_data_and_overwrites_nothing(tmp_path):
-    assert [path.name for path in copy_recipe("quickstart", tmp_path)] == [
+    assert [path.name for path in sweeps.init("quickstart", to=tmp_path)] == [
         "quickstart.yaml",
         "support-requests.csv",
     ]
     (tmp_path / "quickstart.yaml").write_text("mine")
     with pytest.raises(InputError, match="already exists"):
-        copy_recipe("quickstart", tmp_path)
+        sweeps.init("quickstart", to=tmp_path)
     assert (tmp_path / "quickstart.yaml").read_text() == "mine"

@@ -10,14 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.jobs import finish, first_step, make_job, padded_batch, started
-from tests.tiny import SHAPES
+from tests.tiny import PACKED_ARCHITECTURES, SHAPES
 from trainables.data.examples import Example
 from trainables.forward import attention, passes, short_attention
-from trainables.forward.micro_batches import MicroBatch, rows_of_step
-from trainables.forward.paths import PACKED_ARCHITECTURES, forward_for
+from trainables.forward.micro_batches import MicroBatch
+from trainables.forward.paths import forward_for
 from trainables.forward.prefixes import Sharing
+from trainables.models.adapters import import_peft
+from trainables.training.schedules import rows_of_step
 from trainables.training.trainer import Trainer
-from trainables.training.trial_model import ModelCache, import_peft
+from trainables.training.trial_model import ModelCache
 
 CPU = torch.device("cpu")
 
@@ -149,7 +151,7 @@ def test_rows_that_begin_alike_are_computed_once_to_the_same_effect(
         lambda _, ids: looked_up.append(ids[0])
     )
 
-    loss = run.backward(part, len(part.targets))
+    loss = run.stepper.backward(part, len(part.targets))
 
     assert looked_up[0].numel() == 14 + 12 + 2
     torch.testing.assert_close(loss, output.loss.detach())
@@ -189,7 +191,7 @@ def test_a_pass_as_a_gpu_takes_it_reads_no_value_from_a_tensor(
     monkeypatch.setitem(attention.PackedRows.__init__.__kwdefaults__, "one_call", True)
     (part,) = run.next_micro_batches()
     with Watching():
-        loss = run.backward(part, 1)
+        loss = run.stepper.backward(part, 1)
     assert loss > 0
 
 
@@ -226,7 +228,7 @@ def test_flops_agree_with_torchs_own_count_of_the_linear_layers(tiny_model, tmp_
     part = MicroBatch.of([run.rows[0]], CPU)  # one row with loss throughout, so that no work is saved
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        run.backward(part, 1)
+        run.stepper.backward(part, 1)
     products = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "bmm" not in str(op))
     ours = run.flops.per_token * len(part.ids) + run.flops.per_target * len(part.targets)
     # Under a frozen embedding, autograd skips the gradient into the first block's q, k and v.
@@ -237,6 +239,6 @@ def test_compiling_the_stand_in_layers_leaves_the_gradients_unchanged(tiny_model
     found = []
     for backend in ("eager", "compile"):
         run = started(make_job(tiny_model("llama"), tmp_path, backend=backend))
-        found.append((*first_step(run), run.backend.products))
+        found.append((*first_step(run), run.stepper.backend.products))
         run.close()
     torch.testing.assert_close(*found, rtol=1e-4, atol=2e-6)

@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from trainables.models.architectures import SIZES, model_config, shape_refusal
+from trainables.models.families import ARCHITECTURES, model_config
+from trainables.models.sizes import SIZES
 from trainables.settings import Settings
 
 
@@ -49,7 +50,7 @@ def test_exactly_the_shapes_that_cannot_run_are_refused(architecture, heads, wid
         runs = True
     except Exception:
         runs = False
-    assert (shape_refusal(Settings(**shape)) is None) == runs
+    assert (ARCHITECTURES[architecture].refusal(Settings(**shape)) is None) == runs
 
 
 def test_gpt2_starts_as_its_paper_says():
@@ -71,6 +72,6 @@ def test_there_is_dropout_only_when_it_is_set(architecture, dropout):
 
 
 def test_checking_a_sweep_file_loads_no_heavy_library():
-    code = "import sys, trainables.models.architectures, trainables.scoring.spec; print(*sys.modules)"
+    code = "import sys, sweeps.config.sweep_file as f; f.read_sweep('text-to-sql'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "sqlglot", "numpy"} & set(loaded.split())

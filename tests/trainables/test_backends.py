@@ -1,5 +1,6 @@
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,7 +12,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trainables.backends.attach import attach_backend
-from trainables.backends.spec import backend_refusal
+from trainables.backends.spec import backend_refusal, check_backend
 from trainables.errors import InputError
 from trainables.models.quantization.base import load_base
 from trainables.models.quantization.spec import Quantization
@@ -127,20 +128,20 @@ def test_a_backend_that_computed_nothing_fails(tiny_model, name):
 def test_a_wrong_backend_is_explained(monkeypatch, name, message):
     monkeypatch.setitem(sys.modules, "oktoblas", None)
     with pytest.raises(InputError, match=message):
-        backend_refusal(name, "cpu", "fp32", "none")
+        check_backend(name, "cpu", "fp32", Path())
 
 
 def test_corners_that_a_library_cannot_reach_are_refused():
-    assert "no bf16" in backend_refusal("numpy:matmul", "cpu", "bf16", "none")
-    assert "its own kernels" in backend_refusal("numpy:matmul", "cpu", "fp32", "nf4")
-    assert backend_refusal("numpy:matmul", "cuda", "fp16", "figquant") is None
-    assert backend_refusal("eager", "cpu", "bf16", "nf4") is None
+    assert "no bf16" in backend_refusal("numpy:matmul", "bf16", "none")
+    assert "its own kernels" in backend_refusal("numpy:matmul", "fp32", "nf4")
+    assert backend_refusal("numpy:matmul", "fp16", "figquant") is None
+    assert backend_refusal("eager", "bf16", "nf4") is None
 
 
 def test_compile_needs_a_compiler_on_the_cpu(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(InputError, match="no-such-compiler was not found"):
-        backend_refusal("compile", "cpu", "fp32", "none")
+        check_backend("compile", "cpu", "fp32", Path())
 
 
 @torch.compiler.disable

@@ -7,17 +7,19 @@ import pytest
 import torch
 import transformers
 
-from search_spaces.presets import PRESETS
+from sweeps.config.rules import SettingRules
 from tests.jobs import finish, make_job, padded_batch, stock_eval_loss
-from trainables.methods.method import METHODS
+from trainables.methods import METHODS
+from trainables.models.adapters import import_peft
 from trainables.models.quantization.base import dequantized, weights_digest
 from trainables.models.quantization.spec import Quantization
+from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Settings
 from trainables.training.checkpoints import checkpoint_path
 from trainables.training.loop import train
 from trainables.training.refusals import refusal
 from trainables.training.trainer import Trainer
-from trainables.training.trial_model import ModelCache, import_peft
+from trainables.training.trial_model import ModelCache
 
 
 def options(name):
@@ -32,7 +34,7 @@ CONTESTANTS = [
     {"quantization": "figquant", "group_size": 48, "figquant_mode": "fast"},
     {"quantization": "nf4", "method": "dora"},
     {"quantization": "figquant", "method": "ia3", "lr": RATES["ia3"]},
-    *({"method": "full", "optimizer": name} for name in options("optimizer") if name != "adamw"),
+    *({"method": "full", "optimizer": name} for name in OPTIMIZERS if name != "adamw"),
     {"optimizer": "muon"},
     {"backend": "numpy:matmul"},
     {"precision": "bf16"},
@@ -45,8 +47,12 @@ CASES = [(name, c) for c in ON_CPU for name in ("gpt2", "llama")] + [("gpt2", {"
 every_case = pytest.mark.parametrize(("architecture", "settings"), CASES, ids=str)
 
 
-def test_every_method_has_a_preset_and_a_name_in_the_settings():
-    assert set(METHODS) == set(PRESETS) == set(options("method"))
+@pytest.mark.parametrize("method", METHODS.values(), ids=list(METHODS))
+def test_a_methods_prior_is_over_settings_that_it_uses_and_starts_within_them(method):
+    preset = SettingRules("finetune").preset({"method": method.name})
+    assert "lr" in preset.searched
+    assert set(preset.searched) - {"lr"} <= method.uses <= set(Settings.model_fields)
+    assert all(preset.known_good[name] in searched for name, searched in preset.searched.items())
 
 
 def test_only_what_needs_a_gpu_is_left_out_here():

@@ -5,10 +5,11 @@ from transformers import AutoModelForCausalLM
 import sweeps
 from sweeps.folder.manifest import load_manifest
 from tests.tiny_sweep import tiny_sweep
+from trainables.data.examples import RowSizes
 from trainables.estimates.footprint import footprint
-from trainables.estimates.model_shape import ModelShape, RowSizes
+from trainables.estimates.model_shape import ModelShape
 from trainables.estimates.workload import Workload
-from trainables.models.architectures import model_config
+from trainables.models.families import FAMILIES, model_config
 from trainables.settings import Settings
 from trainables.training.trainer import Trainer
 from trainables.training.trial_model import ModelCache
@@ -46,7 +47,7 @@ def test_the_arithmetic_agrees_with_what_a_trial_counts(tiny_model, tmp_path, ar
     assert measured["predicted_memory_mb"] == parts.total
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+@pytest.mark.parametrize("architecture", FAMILIES)
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_the_activations_are_those_that_autograd_keeps(tiny_model, tmp_path, architecture, method):
     sweep = tiny_sweep(tiny_model(architecture), method=method, steps=1, max_length=24, loss_on="all")
@@ -63,7 +64,7 @@ def test_the_activations_are_those_that_autograd_keeps(tiny_model, tmp_path, arc
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        run.backward(part, 1)
+        run.stepper.backward(part, 1)
     weights = {weight.untyped_storage().data_ptr() for weight in run.trial_model.model.parameters()}
     measured = sum(size for address, size in kept.items() if address not in weights) / len(part.ids)
     work = prepared.workload(trial.settings)

@@ -8,14 +8,13 @@ import transformers
 
 from tests.jobs import finish, make_job, stock_eval_loss
 from trainables.errors import InputError
-from trainables.forward.micro_batches import rows_of_step
 from trainables.hardware.memory import PeakMemory
 from trainables.methods.targets import target_names
 from trainables.models.files import empty_model
-from trainables.scoring.spec import MetricSpec
+from trainables.scoring.spec import MetricSpec, Objective
 from trainables.training import checkpoints
-from trainables.training.job import Objective
 from trainables.training.loop import run_trial, train
+from trainables.training.schedules import rows_of_step
 from trainables.training.trainer import Trainer
 from trainables.training.trial_model import ModelCache
 
@@ -164,13 +163,15 @@ def test_a_checkpoint_of_other_settings_is_refused(job_with):
 
 
 def test_a_peak_counts_what_was_freed_and_forgets_what_came_before():
-    first = PeakMemory(torch.device("cpu"))
+    first = PeakMemory(torch.device("cpu")).restart()
     start = first.metrics()["peak_memory_mb"]
     block = torch.ones(200 * 2**18)
     first.sample()
     del block
     assert first.metrics()["peak_memory_mb"] - start == pytest.approx(200, abs=10)
-    assert PeakMemory(torch.device("cpu")).metrics()["peak_memory_mb"] == pytest.approx(start, abs=10)
+    assert PeakMemory(torch.device("cpu")).restart().metrics()["peak_memory_mb"] == pytest.approx(
+        start, abs=10
+    )
 
 
 def test_a_peak_leaves_out_what_the_process_held_before_the_trial(job_with):

@@ -15,17 +15,20 @@ from trainables.training.checkpoints import checkpoint_path
 from trainables.training.loop import run_trial
 
 WORKER = """
-import pickle, sys
+import gc, pickle, sys
 from pathlib import Path
 from torch import distributed
+from trainables.models.adapters import import_peft
 from trainables.training.trial_model import ModelCache
 from trainables.training.loop import run_trial
 from trainables.training.process_group import Distributed
 
+import_peft()
+gc.freeze()
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-team, cache, jobs = Distributed(), ModelCache(), pickle.loads((folder / "jobs").read_bytes())
-records = {name: list(run_trial(job, cache, team)) for name, job in jobs.items()}
+group, cache, jobs = Distributed(), ModelCache(), pickle.loads((folder / "jobs").read_bytes())
+records = {name: list(run_trial(job, cache, group)) for name, job in jobs.items()}
 (folder / f"records-{rank}").write_bytes(pickle.dumps(records))
 """
 # 48 rows in batches of 47 leave a step of one row, so one worker has none.
@@ -65,7 +68,7 @@ def trained(tiny_model, tmp_path_factory):
     for method in ("lora", "full"):
         jobs[f"{method} with dropout"] = whole = job("gpt2", method=method, dropout=0.2, checkpoint_every=4)
         jobs[f"{method} resumed"] = moved(whole, "resumed", resume_from=checkpoint_path(whole.folder, 4))
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("group")
     (folder / "jobs").write_bytes(pickle.dumps(jobs))
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": str(Path(__file__).parents[2])}
@@ -102,13 +105,13 @@ def first_norm(job):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_a_team_resumes_to_the_same_losses_with_dropout_on(trained, method):
+def test_a_group_resumes_to_the_same_losses_with_dropout_on(trained, method):
     _, (records, _) = trained
     whole, resumed = losses(records[f"{method} with dropout"]), losses(records[f"{method} resumed"])
     assert resumed == {step: whole[step] for step in range(5, 9)}
 
 
-def test_one_worker_goes_on_from_a_sharded_teams_checkpoint(trained):
+def test_one_worker_goes_on_from_a_sharded_groups_checkpoint(trained):
     jobs, (records, _) = trained
     _, rest = finish(moved(jobs["full"], "rest", resume_from=checkpoint_path(jobs["full"].folder, 4)))
     assert rest == pytest.approx({step: losses(records["full"])[step] for step in range(5, 9)}, rel=1e-4)

@@ -1,5 +1,7 @@
 """From a backend's name to the backend."""
 
+from pathlib import Path
+
 from torch import nn
 
 from trainables.backends.backend import Backend
@@ -7,13 +9,11 @@ from trainables.backends.compiled import Compiled
 from trainables.backends.eager import Eager
 from trainables.backends.outside import Outside
 
-__all__ = ["Backend", "attach_backend"]
 
-
-def attach_backend(name: str, model: nn.Module) -> Backend:
+def attach_backend(name: str, model: nn.Module, import_from: Path = Path()) -> Backend:
     """Call once the model has its adapters, and `detach` before it loses them."""
     if name == "eager":
         return Eager(model)
     if name == "compile":
         return Compiled(model)
-    return Outside(name)
+    return Outside(name, import_from)

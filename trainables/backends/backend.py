@@ -10,6 +10,8 @@ _PASSES = ModuleTracker()
 
 
 class Backend(ABC):
+    """What computes the products of a trial's training steps, and counts them as proof that it did."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.products = 0

@@ -1,6 +1,7 @@
 """Sends matrix products, forward and backward, to an outside library."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ _NUMPY_TYPES = {torch.float32: "float32", torch.float16: "float16"}
 
 
 class Outside(Backend):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, import_from: Path) -> None:
         super().__init__(name)
-        self._functions = {torch.float32: checked_product(name, "float32")}
+        self._import_from = import_from
+        self._functions = {torch.float32: checked_product(name, "float32", import_from)}
 
     def active(self) -> TorchDispatchMode:
         return _Routing(self._multiply)
@@ -27,7 +29,9 @@ class Outside(Backend):
         if left.dtype not in self._functions:
             if left.dtype not in _NUMPY_TYPES:
                 raise RuntimeError(f"backend {self.name} takes fp32 or fp16 matrices, not {left.dtype}.")
-            self._functions[left.dtype] = checked_product(self.name, _NUMPY_TYPES[left.dtype])
+            self._functions[left.dtype] = checked_product(
+                self.name, _NUMPY_TYPES[left.dtype], self._import_from
+            )
         # Transposes stay views for NumPy, whose BLAS reads them in place. Others may assume rows in order.
         arrays = [tensor.detach().cpu().numpy() for tensor in (left, right)]
         if not self.name.startswith("numpy:"):

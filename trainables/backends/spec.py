@@ -3,24 +3,32 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 from trainables.backends.library import checked_product, library_function
 from trainables.errors import InputError
 from trainables.models.quantization.spec import BITSANDBYTES_FORMATS
-from trainables.settings import Device, Precision
+from trainables.settings import Device
 
 
-def backend_refusal(name: str, device: Device, precision: Precision, quantization: str) -> str | None:
-    """Why the backend cannot work with these settings. Raises InputError if it can work with none."""
-    if name == "eager":
+def is_outside(name: str) -> bool:
+    return name not in ("eager", "compile")
+
+
+def check_backend(name: str, device: Device, precision: str, import_from: Path) -> None:
+    """Raises `InputError` if it is not installed, or multiplies wrongly."""
+    if name == "compile" and device == "cpu":
+        _require_compiler()
+    if is_outside(name):
+        library_function(name, "float16" if precision == "fp16" else "float32", import_from)
+        if device == "cpu":  # A GPU library may work only where the trials run.
+            checked_product(name, "float32", import_from)
+
+
+def backend_refusal(name: str, precision: str, quantization: str) -> str | None:
+    """Why the backend cannot work with these settings."""
+    if not is_outside(name):
         return None
-    if name == "compile":
-        if device == "cpu":
-            _require_compiler()
-        return None
-    library_function(name, "float16" if precision == "fp16" else "float32")
-    if device == "cpu":  # A GPU library may work only where the trials run.
-        checked_product(name, "float32")
     if precision == "bf16":
         return f"backend {name} takes NumPy arrays, which have no bf16. Use precision: fp32 or fp16."
     if quantization in BITSANDBYTES_FORMATS:

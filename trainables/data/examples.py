@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trainables.fields import Checked
 from trainables.settings import LossOn
 
 HeldOut = Literal["eval", "test"]
@@ -29,6 +30,33 @@ class Question:
     prompt: str
     reference: str
     row: dict[str, Any]
+
+
+class RowSizes(Checked):
+    """In tokens. For pretraining, where the settings decide the rows, `lengths` is empty."""
+
+    train_tokens: int
+    held_out_tokens: dict[str, int]
+    vocabulary: int = 0  # pretraining only
+    rows: int = 0
+    lengths: tuple[int, ...] = ()  # of the train rows: evenly spaced quantiles
+    longest: int = 0  # of any split
+    answer_share: float = 1.0
+
+
+class TokenizerSource(Protocol):
+    """A model, as far as its tokenizer goes."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def trust_remote_code(self) -> bool: ...
+
+    def tokenizer(self) -> Any: ...
 
 
 class TrialData(Protocol):
@@ -71,3 +99,9 @@ class TrialData(Protocol):
 
     def questions(self, split: HeldOut) -> Sequence[Question]:
         """One for each example of `scoring`, or none when the data has no prompts."""
+
+    def sizes(self, max_length: int) -> RowSizes:
+        """For the estimates of memory and time."""
+
+    def describe(self, rows: int, max_length: int, loss_on: LossOn) -> dict[str, Any]:
+        """What `sweepwright data` shows, as a trial with these settings sees it: `rows` of each split."""

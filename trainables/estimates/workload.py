@@ -4,15 +4,24 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from trainables.estimates.model_shape import ModelShape, RowSizes
+from trainables.data.examples import RowSizes
+from trainables.estimates.model_shape import ModelShape
+from trainables.forward.passes import pass_tokens
+from trainables.methods import METHODS
 from trainables.settings import Device, Settings
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One trial's settings, on its model and data."""
+
     settings: Settings
     model: ModelShape
     sizes: RowSizes
+
+    @property
+    def base_learns(self) -> bool:
+        return not METHODS[self.settings.method].is_adapter
 
     @cached_property
     def _lengths(self) -> list[int]:
@@ -61,7 +70,7 @@ class Workload:
 
     def flops_per_token(self, *, backward: bool = True) -> float:
         """As a trial counts its `flops`."""
-        model, learns = self.model, self.settings.method == "full"
+        model, learns = self.model, self.base_learns
         weights = model.block_weights + self.target_share * model.vocabulary * model.width
         adapters = 0 if learns else model.trainable_parameters(self.settings)
         pairs = (self.mean_square_length / self.mean_length + 1) / 2
@@ -82,8 +91,8 @@ class Workload:
         tokens = min(rows * self.mean_length + max(luck, met), rows * self.longest)
         if micro is None:
             even = self.batch_rows * self.mean_length
-            even /= math.ceil(even / self.settings.pass_tokens(device))
-            uneven = max(self.settings.pass_tokens(device) + self.mean_length / 2, self.mean_length + met)
+            even /= math.ceil(even / pass_tokens(device, self.base_learns))
+            uneven = max(pass_tokens(device, self.base_learns) + self.mean_length / 2, self.mean_length + met)
             tokens = min(
                 tokens, uneven if deviation else math.ceil(even / self.mean_length) * self.mean_length
             )

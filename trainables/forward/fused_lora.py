@@ -26,10 +26,10 @@ def fusable_layers(model: nn.Module) -> list[nn.Module]:
         plain = (
             base.multiplies_dense if isinstance(base, QuantizedLayer) else type(base) in (nn.Linear, Conv1D)
         )
-        known = not layer.lora_variant or is_dora(layer)
-        return plain and known and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
+        known = plain and (not layer.lora_variant or is_dora(layer))
+        return known and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
 
-    return [layer for layer in model.modules() if hasattr(layer, "lora_A") and fusable(layer)]
+    return [layer for layer in model.modules() if hasattr(layer, "lora_variant") and fusable(layer)]
 
 
 def is_dora(layer: Any) -> bool:

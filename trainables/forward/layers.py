@@ -10,28 +10,30 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import NewGELUActivation, SiLUActivation
 
-# Gemma 2's norm and MLP have other formulas.
-_LLAMA_KIN = ("Llama", "Mistral", "Qwen2", "Qwen3")
+from trainables.models.families.family import Family
+
 _DROPOUT_LEVELS = 2**16
 
 
-def replace_layers(model: nn.Module) -> None:
+def replace_layers(model: nn.Module, family: Family) -> None:
     """In place, and harmless to repeat. Parameters keep their names, so what is saved stays stock."""
     for name, layer in list(model.named_children()):
-        replace_layers(layer)
-        if (new := _stand_in(layer)) is not None:
+        replace_layers(layer, family)
+        if (new := _stand_in(layer, family)) is not None:
             setattr(model, name, new.train(layer.training))
 
 
-def _stand_in(layer: Any) -> nn.Module | None:
+def _stand_in(layer: Any, family: Family) -> nn.Module | None:
     kind = type(layer).__name__
     if isinstance(layer, NewGELUActivation):
         return nn.GELU(approximate="tanh")
     if type(layer) is nn.Dropout:
         return Dropout(layer.p)
-    if kind.removesuffix("RMSNorm") in _LLAMA_KIN:
+    if not family.llama_layers or isinstance(layer, RMSNorm | GatedMLP):
+        return None
+    if kind.endswith("RMSNorm"):
         return RMSNorm(layer.weight, layer.variance_epsilon)
-    if kind.removesuffix("MLP") in _LLAMA_KIN and isinstance(layer.act_fn, SiLUActivation | nn.SiLU):
+    if kind.endswith("MLP") and isinstance(layer.act_fn, SiLUActivation | nn.SiLU):
         return GatedMLP(layer)
     return None
 

@@ -1,16 +1,14 @@
-"""Which rows each step trains on, and how they are laid out for the model."""
+"""How the rows of a batch are laid out for the model."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from trainables.data.examples import Example
-from trainables.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -52,28 +50,15 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def split_batch(examples: Sequence[Example], settings: Settings, device: torch.device) -> list[MicroBatch]:
-    """Of `micro_batch_size` rows or, without that, of similar token counts that suit the device."""
-    if (rows := settings.micro_batch_size) is None:
+def split_batch(
+    examples: Sequence[Example], rows: int | None, tokens: int, device: torch.device
+) -> list[MicroBatch]:
+    """Of so many `rows` or, without that, of similar sizes up to about so many `tokens`."""
+    if rows is None:
         sizes = np.array([len(example.ids) - 1 for example in examples])
-        size = sizes.sum() / math.ceil(sizes.sum() / settings.pass_tokens(device.type))
+        size = sizes.sum() / math.ceil(sizes.sum() / tokens)
         batch_of_row = (np.cumsum(sizes) - sizes / 2) // size
     else:
         batch_of_row = np.arange(len(examples)) // rows
     groups = [np.flatnonzero(batch_of_row == micro_batch).tolist() for micro_batch in np.unique(batch_of_row)]
     return [MicroBatch.of([examples[row] for row in group], device) for group in groups]
-
-
-def steps_per_epoch(rows: int, batch_size: int) -> int:
-    return math.ceil(rows / batch_size)
-
-
-def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
-    """A function of the step alone, so a resumed run rereads nothing. An epoch's last batch may be short."""
-    epoch, batch = divmod(step - 1, steps_per_epoch(rows, batch_size))
-    return [int(row) for row in _order(rows, seed, epoch)[batch * batch_size : (batch + 1) * batch_size]]
-
-
-@lru_cache(maxsize=1)
-def _order(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, epoch]).permutation(rows)

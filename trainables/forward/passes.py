@@ -7,6 +7,14 @@ SHORT_ROW = 384  # up to here the CPU keeps a row's attention weights for the ba
 QUERY_TILE = 64
 
 
+def pass_tokens(device: str, base_learns: bool) -> int:
+    """Without a micro_batch_size, a batch is split into micro-batches of up to about this many tokens."""
+    if device == "cpu":
+        # Small passes stay in the processor's cache, but each one casts every weight that learns.
+        return 1024 if base_learns else 512
+    return 4096 if device == "cuda" else 2048
+
+
 def chunk_logits(device: str, head_learns: bool) -> int:
     """Each chunk adds a whole matrix to the head's gradient, so a head that learns takes fewer chunks."""
     return CHUNK_LOGITS[device] * (4 if head_learns else 1)

@@ -1,4 +1,4 @@
-"""From a micro-batch to its loss: packed for the architectures that we know, padded for any other."""
+"""From a micro-batch to its loss: packed for the families that we know, padded for any other."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,14 +16,12 @@ from trainables.forward.head_loss import TokenScores
 from trainables.forward.layers import replace_layers
 from trainables.forward.micro_batches import MicroBatch, to_device
 from trainables.forward.prefixes import Predictions, Sharing
-
-# Each is tested against transformers' own loss and gradients. Others may mix tokens outside attention, or
-# do more to the logits than cap them.
-PACKED_ARCHITECTURES = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma2")
+from trainables.models.families import family_of
+from trainables.models.layers import layer_shape
 
 
 class PaddedForward:
-    """The model's own forward pass."""
+    """The model's own forward pass. The loop and the evaluation reach a model only through such an object."""
 
     name = "padded"
     shares_beginnings = False  # in training
@@ -60,19 +58,20 @@ class PackedForward(PaddedForward):
 
     name = "packed"
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, *, fuses: bool) -> None:
         super().__init__(model, dtype)
-        self._cap = getattr(model.config, "final_logit_softcapping", None)
+        self._family = family = family_of(model)
+        self._cap = family.logit_cap(model.config)
         self.shares_beginnings = not any(map(_drops, model.modules()))
-        self._adapted = fused_lora.fusable_layers(model)
-        replace_layers(model)
+        self._adapted = fused_lora.fusable_layers(model) if fuses else []
+        replace_layers(model, family)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with (
             attention.packed(self.model),
             fused_lora.fused(self._adapted),
-            _last_mlp_where_read(self.model),
+            _last_mlp_where_read(*self._family.last_block(self.model)),
             _sparse_lookups(self.model),
         ):
             yield
@@ -141,10 +140,8 @@ def _drops(module: nn.Module) -> bool:
 
 
 @contextmanager
-def _last_mlp_where_read(model: Any) -> Iterator[None]:
+def _last_mlp_where_read(attention: nn.Module, mlp: nn.Module) -> Iterator[None]:
     """No attention follows the last block's MLP, so it need only see the places that the head reads."""
-    gpt2 = model.config.model_type == "gpt2"
-    block = (model.base_model.h if gpt2 else model.base_model.layers)[-1]
     read: Tensor | None = None
     tokens = 0
 
@@ -167,9 +164,9 @@ def _last_mlp_where_read(model: Any) -> Iterator[None]:
 
     # By way of attention, which gets the pass's arguments again when gradient checkpointing repeats it.
     with (
-        (block.attn if gpt2 else block.self_attn).register_forward_pre_hook(note, with_kwargs=True),
-        block.mlp.register_forward_pre_hook(gather),
-        block.mlp.register_forward_hook(scatter),
+        attention.register_forward_pre_hook(note, with_kwargs=True),
+        mlp.register_forward_pre_hook(gather),
+        mlp.register_forward_hook(scatter),
     ):
         yield
 
@@ -202,10 +199,18 @@ def _accumulating_apart(weight: Tensor) -> Tensor:
     return leaf
 
 
-def packs(model: Any) -> bool:
-    stock = type(model).__module__.startswith("transformers.models.")  # remote code may reuse a known name
-    return stock and model.config.model_type in PACKED_ARCHITECTURES
+def forward_for(model: Any, dtype: torch.dtype, *, fuses: bool = True) -> PaddedForward:
+    """`fuses` allows plain LoRA and DoRA layers to be computed as one operation."""
+    if family_of(model).packs and not _adapts_beyond_linear_layers(model):
+        return PackedForward(model, dtype, fuses=fuses)
+    return PaddedForward(model, dtype)
 
 
-def forward_for(model: Any, dtype: torch.dtype) -> PaddedForward:
-    return (PackedForward if packs(model) else PaddedForward)(model, dtype)
+def _adapts_beyond_linear_layers(model: Any) -> bool:
+    """The packed path reads the head's and the norms' weights directly, and would miss an adapter on them."""
+    wrappers = [
+        getattr(module, "base_layer", None)
+        for module in model.modules()
+        if hasattr(module, "base_layer") or hasattr(module, "original_module")
+    ]
+    return hasattr(model.get_output_embeddings(), "base_layer") or not all(map(layer_shape, wrappers))

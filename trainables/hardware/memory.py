@@ -3,6 +3,7 @@
 import ctypes
 import gc
 from pathlib import Path
+from typing import Self
 
 import psutil
 import torch
@@ -28,15 +29,19 @@ def release_memory(device: torch.device) -> None:
 
 
 class PeakMemory:
-    """The most memory held since this was made: allocated on a GPU, resident on the CPU less `host_mb`."""
+    """The most memory held since `restart`: allocated on a GPU, resident on the CPU less `host_mb`."""
 
     def __init__(self, device: torch.device, host_mb: float = 0.0) -> None:
         self._device, self._host_mb = device, host_mb
+        self._sampled, self._kernel_counts = 0, False
+
+    def restart(self) -> Self:
         self._sampled = 0
-        release_memory(device)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-        self._kernel_counts = device.type == "cpu" and _reset_resident_peak()
+        release_memory(self._device)
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+        self._kernel_counts = self._device.type == "cpu" and _reset_resident_peak()
+        return self
 
     @property
     def method(self) -> str:

@@ -1,55 +1,85 @@
-"""The ways to train a model. Adding one is an entry here, a preset, and its name in `Settings`."""
+"""What the search, the estimates, the loop and the exports ask about a way to train."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from trainables.models.families.family import Family
+from trainables.models.layers import Matrix
 from trainables.settings import Settings
-
-# The name of a peft configuration class, and its arguments.
-PeftRecipe = tuple[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Method:
-    adapter: Callable[[Settings, list[str]], PeftRecipe] | None
-    rewrites_base: bool = False  # then no other trial can use the same loaded weights
-    quantizations: tuple[str, ...] = ("none", "nf4", "fp4", "int8", "figquant")
-    why_not_quantized: str = ""
+class Prior:
+    """What is searched by default, as a sweep file would write it, and the setting to try first."""
+
+    searched: Mapping[str, Mapping[str, tuple[Any, ...]]]
+    first: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_rates(cls, low: float, first: float, high: float) -> "Prior":
+        return cls({"lr": {"loguniform": (low, high)}}, {"lr": first})
+
+    def with_ranks(self) -> "Prior":
+        return Prior({**self.searched, "rank": {"choice": (4, 8, 16, 32)}}, {**self.first, "rank": 16})
 
 
-def _lora(**variant: Any) -> Callable[[Settings, list[str]], PeftRecipe]:
-    def recipe(settings: Settings, layers: list[str]) -> PeftRecipe:
-        alpha = settings.alpha if settings.alpha_ratio is None else settings.alpha_ratio * settings.rank
-        shared = {"r": settings.rank, "lora_alpha": alpha, "lora_dropout": settings.adapter_dropout}
-        return "LoraConfig", shared | variant
+class Method(ABC):
+    """A way to train. Subclass it in a file of this folder, and make one instance there; `dora.py` is short.
 
-    return recipe
+    `tests/trainables/test_contract.py` then trains, resumes and reloads it, and checks its estimates.
+    """
+
+    name: str
+    prior: Prior
+    uses: frozenset[str] = frozenset()  # of the settings that not every method has
+    is_adapter = True  # the base stays frozen, in the compute type
+    trains_matrices = True
+    reuses_base = True  # peft can take the adapter off again, and leave the base as it was loaded
+    can_fuse = False  # with the frozen matrix, on the packed path
+    casts_inputs = True  # peft's cast of an adapter's input matters, and is not undone by autocast
+    quantizations: tuple[str, ...] | None = None  # None for all
+    why_not_quantized = ""
+
+    @abstractmethod
+    def peft_config(self, settings: Settings, model: Any, import_from: Path) -> Any:
+        """None if the model learns as it is. `import_from` is the folder of the user's code."""
+
+    @abstractmethod
+    def parameters(self, name: str, matrix: Matrix, settings: Settings, family: Family) -> int:
+        """How many learn for one target layer."""
+
+    @abstractmethod
+    def kept_per_token(self, trained: Mapping[str, Matrix], settings: Settings, *, fused: bool) -> float:
+        """The bytes that all target layers together keep of a token, for the backward pass."""
+
+    def scratch_per_weight(self, *, fused: bool) -> float:
+        """Bytes for each weight of a target layer, held only while that layer computes."""
+        return 0
+
+    def lr_ratio(self, parameter: str, settings: Settings) -> float:
+        return 1.0
+
+    def merge(self, adapted: Any) -> Any:
+        """The plain model of a peft model."""
+        return adapted.merge_and_unload()
+
+    def refusal(self, settings: Settings) -> str | None:
+        if self.quantizations is None or settings.quantization in self.quantizations:
+            return None
+        return f"method {self.name} cannot use quantization {settings.quantization}: {self.why_not_quantized}"
 
 
-def _ia3(settings: Settings, layers: list[str]) -> PeftRecipe:
-    # IA3 scales a layer's outputs, except in the MLP's last layer, where it scales the inputs.
-    ends = ("mlp.c_proj", "down_proj", "dense_4h_to_h", "fc2", "fc_out")
-    return "IA3Config", {"feedforward_modules": [name for name in layers if name.endswith(ends)]}
+def input_widths(trained: Mapping[str, Matrix], *, shared: bool) -> int:
+    """Their sum. Query, key and value read one `shared` tensor, unless each casts it or drops from it."""
+    if not shared:
+        return sum(m.inputs * m.copies for m in trained.values())
+    return sum(
+        {(name.rpartition(".")[0], m.inputs): m.inputs * m.copies for name, m in trained.items()}.values()
+    )
 
 
-METHODS: dict[str, Method] = {
-    "full": Method(
-        None, rewrites_base=True, quantizations=("none",), why_not_quantized="quantized weights cannot learn"
-    ),
-    "lora": Method(_lora()),
-    "dora": Method(_lora(use_dora=True)),
-    "rslora": Method(_lora(use_rslora=True)),
-    "lora_plus": Method(_lora()),  # its difference lies in the optimizer
-    "pissa": Method(
-        _lora(init_lora_weights="pissa_niter_4"),
-        rewrites_base=True,
-        quantizations=("none",),
-        why_not_quantized="it subtracts its adapter from the base weights",
-    ),
-    "ia3": Method(
-        _ia3,
-        quantizations=("none", "figquant"),
-        why_not_quantized="peft cannot take it off a bitsandbytes layer",
-    ),
-}
+def output_widths(trained: Mapping[str, Matrix]) -> int:
+    return sum(m.outputs * m.copies for m in trained.values())

@@ -1,6 +1,5 @@
-"""A trial's saved model, loaded again: as it was trained, merged, or by stock libraries alone."""
+"""A trial's saved model, loaded again: as it was trained, to be merged, or by stock libraries alone."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -14,12 +13,14 @@ from trainables.data.examples import Example
 from trainables.errors import InputError
 from trainables.fields import Checked
 from trainables.hardware.devices import DTYPES
+from trainables.models.adapters import with_saved_adapter
 from trainables.models.quantization.base import dequantized, load_base
 from trainables.models.quantization.bnb_import import import_bitsandbytes
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
 from trainables.settings import Precision
-from trainables.training.trial_model import MODEL_NOTE
+
+MODEL_NOTE = "sweepwright.json"
 
 
 class ModelNote(Checked):
@@ -32,9 +33,9 @@ class ModelNote(Checked):
     revision: str | None
     quantization: Quantization
 
-    @property
-    def is_adapter(self) -> bool:
-        return self.method != "full"
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
 
 
 def read_note(folder: Path) -> ModelNote:
@@ -49,15 +50,15 @@ def as_trained(folder: Path, base: ModelSource, device: torch.device) -> Any:
     import_bitsandbytes()
     note = read_note(folder)
     model = load_base(base, note.quantization, DTYPES[note.precision], device).model
-    return _adapted(model, folder).get_base_model()
+    return with_saved_adapter(model, folder).get_base_model()
 
 
-def merged(folder: Path, base: ModelSource) -> Any:
-    """The adapter added to the weights that it was trained on. In fp32: 16 bits would round some away."""
+def for_merging(folder: Path, base: ModelSource) -> Any:
+    """The adapter on the weights that it was trained on. In fp32: 16 bits would round some away."""
     import_bitsandbytes()
     note = read_note(folder)
     model = dequantized(base, note.quantization, DTYPES[note.precision]).float()
-    return _adapted(model, folder).merge_and_unload()
+    return with_saved_adapter(model, folder)
 
 
 def stock_model(folder: Path, trust_remote_code: bool) -> Any:
@@ -71,7 +72,7 @@ def stock_adapter(folder: Path, base: ModelSource) -> Any:
     """What the snippet in the model card does."""
     note = read_note(folder)
     if note.quantization.format == "none":
-        return _adapted(stock_model(base.path, base.trust_remote_code), folder)
+        return with_saved_adapter(stock_model(base.path, base.trust_remote_code), folder)
     import_bitsandbytes()
     import peft
 
@@ -85,15 +86,9 @@ def stock_adapter(folder: Path, base: ModelSource) -> Any:
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             layer.support_avx512bf16_for_cpu = False
-    return _adapted(peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False), folder)
-
-
-def _adapted(model: Any, folder: Path) -> Any:
-    import peft
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself, and says so
-        return peft.PeftModel.from_pretrained(model, str(folder)).eval()
+    return with_saved_adapter(
+        peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False), folder
+    )
 
 
 @torch.no_grad()

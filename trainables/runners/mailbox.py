@@ -11,17 +11,17 @@ from typing import Any
 
 import ray
 
-GO_ON, END = "go on", "end"  # any other order is a job
+END = "end"  # any other order is a job, or the bars with which the present one goes on
 
 
 class _Queues:
     def __init__(self) -> None:
-        self._queues: dict[str, asyncio.Queue[str]] = defaultdict(asyncio.Queue)
+        self._queues: dict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
 
-    async def put(self, name: str, item: str) -> None:
+    async def put(self, name: str, item: Any) -> None:
         self._queues[name].put_nowait(item)
 
-    async def get(self, name: str, seconds: float | None) -> str | None:
+    async def get(self, name: str, seconds: float | None) -> Any:
         try:
             return await asyncio.wait_for(self._queues[name].get(), seconds)
         except TimeoutError:
@@ -39,9 +39,8 @@ class Mailbox:
     queues: Any
     name: str
 
-    def put(self, item: str) -> None:
+    def put(self, item: Any) -> None:
         ray.get(self.queues.put.remote(self.name, item))
 
-    def get(self, seconds: float | None) -> str | None:
-        item: str | None = ray.get(self.queues.get.remote(self.name, seconds))
-        return item
+    def get(self, seconds: float | None) -> Any:
+        return ray.get(self.queues.get.remote(self.name, seconds))

@@ -1,11 +1,11 @@
-"""A trial on a worker that shares no disk with the driver: its inputs come here, and its files go back."""
+"""Running a job. Where the driver shares no disk, the job's inputs come here and its files go back."""
 
 import shutil
 import socket
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,44 +13,54 @@ from filelock import FileLock, Timeout
 from trainables.errors import InputError
 from trainables.models.files import find_model, has_weights
 from trainables.models.source import ModelSource
+from trainables.runners.record_queue import RecordQueue
 from trainables.storage.cache import cache_root
 from trainables.storage.remote import Remote, RemoteError
 from trainables.storage.replica import EVERYTHING, Replica, fetched_once
 from trainables.training.checkpoints import best_path
-from trainables.training.job import Job, Record
-from trainables.training.loop import last_record, run_trial
+from trainables.training.job import Job, Outbox, last_record
+from trainables.training.loop import run_trial
 from trainables.training.process_group import ProcessGroup
 from trainables.training.trial_model import ModelCache
+from trainables.training.user_trainer import run_user_trainer
 
 
-def run_staged(job: Job, cache: ModelCache, group: ProcessGroup) -> Generator[Record, None, None]:
-    """`run_trial`, where each record comes only once the files written before it are stored."""
-    record = Record()
-    try:
-        with closing(_staged(job, cache, group)) as records:
-            for record in records:
-                yield record
+def run_job(
+    job: Job, outbox: Outbox, cache: ModelCache | None = None, group: ProcessGroup | None = None
+) -> None:
+    """One trial, by the loop or by the user's trainer."""
+    if job.trainer:
+        run_user_trainer(job, outbox)
         return
+    with closing(run_trial(job, cache, group, outbox)) as records:
+        for record in records:
+            outbox.put(record)
+
+
+def run_staged(job: Job, queue: RecordQueue, cache: ModelCache, group: ProcessGroup) -> None:
+    """`run_job` on a worker: any error becomes the last record, and the queue is closed."""
+    try:
+        _staged(job, queue, cache, group)
     except Exception as error:
-        failure = last_record(record, error)
-    yield failure
+        queue.put(last_record(queue.last, error))
+    finally:
+        queue.close()
 
 
-def _staged(job: Job, cache: ModelCache, group: ProcessGroup) -> Generator[Record, None, None]:
+def _staged(job: Job, queue: RecordQueue, cache: ModelCache, group: ProcessGroup) -> None:
     if job.source and job.source.revision and not has_weights(job.source.path):
         job = job.model_copy(update={"source": _from_hub(job.source)})
     if job.remote is None:
-        yield from run_trial(job, cache, group)
+        run_job(job, queue, cache, group)
         return
-    remote = _remote(job.remote)
     with _scratch_folder() as root:
-        replica = Replica(remote, root)
-        local = _fetched(job, replica)
-        with closing(run_trial(local, cache, group)) as records:
-            for record in records:
-                if group.leads:
-                    replica.push(EVERYTHING, delete=True)
-                yield record
+        replica = Replica(_remote(job.remote), root)
+        if group.leads:  # a record goes only once the files written before it are stored
+            queue.before_put = partial(replica.push, EVERYTHING, delete=True)
+        try:
+            run_job(_fetched(job, replica), queue, cache, group)
+        finally:
+            queue.before_put = None
 
 
 @contextmanager
@@ -89,7 +99,7 @@ _remote = cache(Remote)
 def _fetched(job: Job, replica: Replica) -> Job:
     remote, root = replica.remote, replica.folder
     paths: dict[str, object] = {
-        "data_dir": fetched_once(remote, job.data_dir.as_posix()),
+        "data_dir": job.data_dir and fetched_once(remote, job.data_dir.as_posix()),
         "folder": root / job.folder,
     }
     if job.source and not job.source.path.is_absolute():

@@ -1,7 +1,7 @@
 """The train runner: a Tune actor that hands trial after trial to the workers of Ray Train's `TorchTrainer`.
 
 Starting a Train run takes longer than many a trial, so one lasts until a worker fails or has nothing to do.
-A pruned trial's workers are not killed, which can leave their placement group held: they take the next job.
+A pruned trial ends itself. Killing its workers instead can leave their placement group held.
 """
 
 import tempfile
@@ -12,10 +12,10 @@ from typing import Any
 from ray import train, tune
 from ray.train.backend import Backend, BackendConfig
 
-from trainables.runners.mailbox import END, GO_ON, Mailbox, open_queues
+from trainables.runners.mailbox import END, Mailbox, open_queues
 from trainables.runners.train_worker import breaks_group, serve
-from trainables.runners.worker import death_record
-from trainables.training.job import Record
+from trainables.runners.worker import RUNNER_KEY, death_record, job_of, tune_result
+from trainables.training.job import Bars, Record
 
 _STEP_SECONDS = 0.5  # Tune can stop an actor only between its steps
 _LEAVING_SECONDS = 30
@@ -33,14 +33,14 @@ class _OwnGroup(BackendConfig):  # type: ignore[misc]
 
 
 class _TrainRun(threading.Thread):
-    def __init__(self, queues: Any, config: dict[str, Any]) -> None:
+    def __init__(self, queues: Any, placement: dict[str, Any]) -> None:
         super().__init__(daemon=True, name=uuid.uuid4().hex)
         self.orders = Mailbox(queues, f"{self.name}/orders")
         self.records = Mailbox(queues, f"{self.name}/records")
         self.error: Exception | None = None
-        self._on_cluster, resources = config["on_cluster"], config["worker_resources"]
+        self._on_cluster, resources = placement["on_cluster"], placement["worker_resources"]
         self._scaling = train.ScalingConfig(
-            num_workers=config["workers"], use_gpu="GPU" in resources, resources_per_worker=resources
+            num_workers=placement["workers"], use_gpu="GPU" in resources, resources_per_worker=resources
         )
         self.start()
 
@@ -59,7 +59,7 @@ class _TrainRun(threading.Thread):
                 usual = super()._create_default_callbacks()
                 return [one for one in usual if type(one).__name__ != "PlacementGroupCleanerCallback"]
 
-        # Workers that Train restarted by itself would not know their job. The scheduler deals it again.
+        # Workers that Train restarted by itself would not know their job. The scheduler starts it again.
         never_again = train.FailureConfig(max_failures=0, max_preemption_failures=0)
         with tempfile.TemporaryDirectory() as storage:
             (TorchTrainer if self._on_cluster else LocalTrainer)(
@@ -82,35 +82,39 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
     def _start(self, config: dict[str, Any], *, fresh: bool) -> None:
         if fresh:
             self._runs = [run for run in self._runs if run.is_alive()]
-            self._runs.append(_TrainRun(self._queues, config))
-        self._runs[-1].orders.put(config["job"])
-        self._config = config
+            self._runs.append(_TrainRun(self._queues, config[RUNNER_KEY]))
+        job = job_of(config)
+        self._runs[-1].orders.put(job)
+        self._config, self._bars = config, job.bars
         self._last: Record | None = None
-        self._workers_wait = False
+        self._lead_waits = False
 
     def step(self) -> dict[str, Any]:
         run = self._runs[-1]
-        if self._workers_wait:
-            run.orders.put(GO_ON)
+        if self._lead_waits:
+            run.orders.put(self._bars)
         ended = not run.is_alive()
-        record = run.records.get(_STEP_SECONDS)
-        self._workers_wait = record is not None
-        if record is None and ended and run.error is None and self._last is None:
+        records = run.records.get(_STEP_SECONDS) or []
+        self._lead_waits = bool(records)
+        if not records and ended and run.error is None and self._last is None:
             self._start(self._config, fresh=True)  # the workers had left for want of a job
-        elif record is None and ended:
-            record = death_record(run.error).model_dump_json()
-        if record is not None:
-            self._last = Record.model_validate_json(record)
-        return {"record": record}
+        elif not records and ended:
+            records = [death_record(run.error)]
+        if records:
+            self._last = records[-1]
+        return tune_result(records)
+
+    def set_bars(self, bars: Bars) -> None:
+        self._bars = bars
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        broken = self._last is not None and breaks_group(self._last, new_config["workers"])
+        broken = self._last is not None and breaks_group(self._last, new_config[RUNNER_KEY]["workers"])
         self._start(new_config, fresh=broken or not self._runs[-1].is_alive())
         return True
 
     def cleanup(self) -> None:
         self._runs[-1].orders.put(END)
         # In the middle of a trial it is the sweep that stops, and Ray frees everything with it.
-        if self._last and (self._last.status != "running" or self._last.rung is not None):
+        if self._last and self._last.status != "running":
             for run in self._runs:
                 run.join(_LEAVING_SECONDS)

@@ -2,14 +2,15 @@
 
 import os
 import socket
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import ray
 
-from trainables.runners.mailbox import END, GO_ON, Mailbox
+from trainables.runners.mailbox import Mailbox
+from trainables.runners.record_queue import RecordQueue
 from trainables.runners.worker import enter_worker
 from trainables.training.job import Job, Record
 
@@ -32,21 +33,44 @@ def serve(config: dict[str, Mailbox]) -> None:
     from trainables.runners.staging import run_staged
     from trainables.training.trial_model import ModelCache
 
-    orders, outbox = config["orders"], config["records"]
+    orders, records = config["orders"], config["records"]
     group, cache = _join_group(), ModelCache()
     order = group.from_lead(partial(orders.get, IDLE_SECONDS))
-    while order not in (None, END):
-        with closing(run_staged(Job.model_validate_json(str(order)), cache, group)) as records:
-            for record in records:
-                broken = breaks_group(record, group.size)
-                if group.leads or broken:
-                    outbox.put(record.model_dump_json())
-                if broken:
-                    raise RuntimeError(record.error)  # Ray Train then ends the others, and frees their place
-                may_be_last = record.status != "running" or record.rung is not None
-                order = group.from_lead(partial(orders.get, IDLE_SECONDS if may_be_last else None))
-                if order != GO_ON:
-                    break
+    with ThreadPoolExecutor(1, "courier") as courier:
+        while isinstance(order, Job):
+            queue = RecordQueue(order)
+            delivery = courier.submit(
+                _deliver if group.leads else _discard, queue, orders, records, group.size
+            )
+            run_staged(order, queue, cache, group)
+            if breaks_group(queue.last, group.size):
+                delivery.result()
+                if not group.leads:
+                    records.put([queue.last])
+                raise RuntimeError(queue.last.error)  # Ray Train then ends the others, and frees their place
+            order = group.from_lead(delivery.result)
+
+
+def _deliver(queue: RecordQueue, orders: Mailbox, records: Mailbox, workers: int) -> Any:
+    """Runs beside the training, which then never waits. Returns the order that follows the trial."""
+    try:
+        while taken := queue.take():
+            records.put(taken)
+            if breaks_group(taken[-1], workers):
+                break
+            order = orders.get(None if taken[-1].status == "running" else IDLE_SECONDS)
+            if not isinstance(order, dict):
+                return order
+            queue.bars = order
+        return None
+    finally:
+        queue.stopped = True
+
+
+def _discard(queue: RecordQueue, *_: object) -> None:
+    """The lead's records say the same."""
+    while queue.take():
+        pass
 
 
 def _join_group() -> "ProcessGroup":

@@ -1,41 +1,51 @@
 """The warm runner: a Tune actor that runs trial after trial, keeping its imports and one frozen base."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ray import tune
 
-from trainables.runners.worker import enter_worker
-from trainables.training.job import Job, Record
+from trainables.runners.record_queue import RecordQueue
+from trainables.runners.worker import enter_worker, job_of, tune_result
+from trainables.training.job import Bars, Record
 
 
 class WarmRunner(tune.Trainable):  # type: ignore[misc]
+    """Trials run in a thread of their own. Tune's steps only fetch their records, so training never waits."""
+
     def setup(self, config: dict[str, Any]) -> None:
         enter_worker()
         from trainables.training.trial_model import ModelCache
 
-        self._cache = ModelCache()
+        self._cache, self._thread = ModelCache(), ThreadPoolExecutor(1, "trial")
         self._start(config)
 
     def _start(self, config: dict[str, Any]) -> None:
         from trainables.runners.staging import run_staged
         from trainables.training.process_group import ProcessGroup
 
-        self._job = Job.model_validate_json(config["job"])
-        self._records = run_staged(self._job, self._cache, ProcessGroup())
+        self._job = job_of(config)
+        self._queue = RecordQueue(self._job)
+        self._trial = self._thread.submit(run_staged, self._job, self._queue, self._cache, ProcessGroup())
 
     def step(self) -> dict[str, Any]:
-        record = next(self._records)
-        if record.status == "failed" and self._job.device == "cuda":
-            _check_device(record)
-        return {"record": record.model_dump_json()}
+        if not (records := self._queue.take()):
+            raise RuntimeError(f"The trial ended on {self._trial.exception()!r}.")
+        if records[-1].status == "failed" and self._job.device == "cuda":
+            _check_device(records[-1])
+        return tune_result(records)
+
+    def set_bars(self, bars: Bars) -> None:
+        self._queue.bars = bars
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._records.close()
+        self._queue.stopped = True
         self._start(new_config)
         return True
 
     def cleanup(self) -> None:
-        self._records.close()
+        self._queue.stopped = True
+        self._thread.shutdown()
 
 
 def _check_device(failure: Record) -> None:

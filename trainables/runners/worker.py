@@ -1,24 +1,54 @@
-"""What the runners share: how a worker begins, and what is said when one dies."""
+"""What the runners share: what Tune gives and gets, how a worker begins, and what is said when one dies."""
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from trainables.errors import without_secrets
 from trainables.faults import is_memory_kill
 from trainables.runners import USER_HOME
-from trainables.training.job import Record
+from trainables.settings import Settings
+from trainables.training.job import Job, Record
+
+RUNNER_KEY = "sweepwright"  # in a config and a result: what is for the runner or the driver alone
+# What Tune acts on in a result, and the columns that our own table adds.
+_STEERING = ("done", "should_checkpoint", "experiment_tag", "logdir", "arm", "stage", "status", "steps")
+
+
+def tune_config(job: Job, **placement: Any) -> dict[str, Any]:
+    """To Tune, a trial's config is its settings. The rest of the job rides along under one key."""
+    rest = job.model_dump(mode="json", exclude={"settings"})
+    return job.settings.model_dump(mode="json", exclude_unset=True) | {RUNNER_KEY: {"job": rest, **placement}}
+
+
+def job_of(config: dict[str, Any]) -> Job:
+    settings = {name: value for name, value in config.items() if name in Settings.model_fields}
+    return Job.model_validate(config[RUNNER_KEY]["job"] | {"settings": settings})
+
+
+def tune_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A metric called `done` would end the trial, so any with a name of Tune's goes under `metrics/`."""
+    from ray.tune.result import AUTO_RESULT_KEYS, DEBUG_METRICS, RESULT_DUPLICATE
+
+    taken = {*AUTO_RESULT_KEYS, *DEBUG_METRICS, RESULT_DUPLICATE, *_STEERING, RUNNER_KEY}
+    return {f"metrics/{name}" if name in taken else name: value for name, value in metrics.items()}
+
+
+def tune_result(records: list[Record]) -> dict[str, Any]:
+    latest = tune_metrics(records[-1].metrics) | {"steps": records[-1].step} if records else {}
+    return {**latest, RUNNER_KEY: records}
 
 
 def enter_worker() -> None:
     if home := os.environ.get(USER_HOME):
         os.environ["HOME"] = home
-    if why := os.environ.get("SWEEPWRIGHT_NOT_FORKED"):  # by sweeps/fork_client.py
+    if why := os.environ.get("SWEEPWRIGHT_NOT_FORKED"):  # by sweeps/driver/fork_client.py
         print(f"This worker imports its libraries itself, which is slower: {why}.")
     with importing():
         import trainables.runners.staging  # noqa: F401
-        from trainables.training.trial_model import import_peft
+        from trainables.models.adapters import import_peft
 
         import_peft()
 

@@ -1,1 +1,1 @@
-"""Task metrics: generate an answer for each held-out row, and score it."""
+"""Answers and metrics: generating an answer for each held-out row, and all that a trial is measured by."""

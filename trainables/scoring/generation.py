@@ -34,8 +34,8 @@ def generate(
     `begun` holds the tokens with which each answer is known to begin. `reader` reads the prompts faster.
     """
     context, stops = _context(model), set(stop_ids)
-    if getattr(model, "_is_stateful", False):
-        batch_size = 1  # a recurrent model may read padding as text
+    if _reads_padding(model):
+        batch_size = 1
     answers, texts, rooms = [], {}, {}
     for row, (prompt, known) in enumerate(zip(prompts, begun or [[]] * len(prompts), strict=True)):
         room = max(0, min(max_new_tokens, context - len(prompt)))
@@ -139,6 +139,13 @@ class _Decoding:
         self._ids, self._mask = self._ids[kept], self._mask[kept]
         if self._cache is not None:
             self._cache.reorder_cache(kept)
+
+
+def _reads_padding(model: Any) -> bool:
+    """A recurrent layer may ignore the mask, or make input of masked zeros by a convolution's bias."""
+    convolutions = [module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Conv1d)]
+    attends = hasattr(model.config.get_text_config(), "num_attention_heads")
+    return not attends or any(module.bias is not None for module in convolutions)
 
 
 def _context(model: Any) -> int:

@@ -1,13 +1,8 @@
-"""What a built-in metric is."""
+"""How a built-in task metric scores one row."""
 
 from collections.abc import Callable
 
-from trainables.data.examples import Question
-from trainables.scoring.spec import MetricSpec
-
 Grader = Callable[[str], float]
-# A grading sees the row before any prediction, so that every trial is scored on the same rows.
-Grading = Callable[[Question, MetricSpec], Grader]
 
 
 class Unscorable(Exception):

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from trainables.data.examples import Example
-from trainables.forward.micro_batches import MicroBatch, steps_per_epoch
-from trainables.methods.targets import layer_shape, linear_layers
+from trainables.forward.micro_batches import MicroBatch
+from trainables.models.layers import layer_shape, linear_layers
 from trainables.settings import Settings
+from trainables.training.schedules import steps_per_epoch
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from trainables.data.examples import Example, HeldOut, Question, TrialData
 from trainables.errors import DivergedError
-from trainables.forward.micro_batches import split_batch
 from trainables.forward.passes import answer_room, generation_rows
 from trainables.forward.paths import PackedForward, PaddedForward
 from trainables.hardware.devices import autocast
 from trainables.scoring.generation import generate, sample_text
-from trainables.scoring.metrics import score
+from trainables.scoring.metrics import on_split
+from trainables.scoring.scores import score
 from trainables.scoring.spec import MetricSpec
+from trainables.tasks import TASKS
 from trainables.training.job import Job
 from trainables.training.trial_files import Prediction, RowScores, SplitScores
 from trainables.training.trial_model import TrialModel
@@ -26,9 +27,11 @@ _SAMPLE_TOKENS = 120
 
 
 class Evaluator:
+    """Scores a trial's model as it is now, and leaves it ready to train on."""
+
     def __init__(self, job: Job, data: TrialData, trial_model: TrialModel, forward: PaddedForward) -> None:
         self._job, self._data, self._trial_model, self._forward = job, data, trial_model, forward
-        self._device = torch.device(job.device)
+        self._device, self._task = torch.device(job.device), TASKS[job.task]
 
     def scores(self, split: HeldOut, metrics: Sequence[MetricSpec]) -> SplitScores:
         losses, likeliest = self._losses(split)
@@ -36,6 +39,15 @@ class Evaluator:
         if metrics:
             self._add_task_metrics(scores, split, metrics, likeliest)
         return scores
+
+    def summary(self, scores: SplitScores, split: HeldOut) -> dict[str, float]:
+        """By their public names: `eval_loss` and `exact_match`, `test_loss` and `test_exact_match`."""
+        means = {name: rows.value for name, rows in scores.rows.items() if sum(rows.weights)}
+        losses = self._task.losses.items()
+        values = means | {
+            name: loss.value(means[loss.rows_of]) for name, loss in losses if loss.rows_of in means
+        }
+        return {on_split(name, split): value for name, value in values.items()}
 
     def sample(self) -> str:
         """A short text that continues the start of the eval split."""
@@ -65,21 +77,25 @@ class Evaluator:
         with self._inference(), self._forward.active():
             for start in range(0, len(examples), _ROWS_IN_MEMORY):
                 rows = [examples[row] for row in range(start, min(start + _ROWS_IN_MEMORY, len(examples)))]
-                micro_batches = split_batch(rows, settings, self._device)
+                micro_batches = self._task.micro_batches(rows, settings, self._device)
                 found = [self._forward.token_scores(micro_batch) for micro_batch in micro_batches]
                 losses, chosen = (torch.cat(column).cpu() for column in zip(*found, strict=True))
-                by_row = [count for micro_batch in micro_batches for count in micro_batch.targets_by_row]
-                starts = np.cumsum([0, *by_row[:-1]])
+                targets = [count for micro_batch in micro_batches for count in micro_batch.targets_by_row]
+                starts = np.cumsum([0, *targets[:-1]])
                 totals += np.add.reduceat(losses.double().numpy(), starts).tolist()
                 likeliest += np.split(chosen.numpy(), starts[1:])
-                counts += by_row
+                counts += targets
         if not math.isfinite(sum(totals)):
             raise DivergedError(f"The loss on the {split} split is {sum(totals)}.")
         sizes = self._data.scored_bytes(split, settings.max_length).tolist()
-        return {
-            "eval_loss": RowScores(totals=totals, weights=list(counts)),
-            "bits_per_byte": RowScores(totals=[total / math.log(2) for total in totals], weights=sizes),
-        }, likeliest
+        scores = {}
+        for name, loss in self._task.losses.items():
+            if loss.rows_of == name:
+                by_row = list(map(loss.row, totals, counts, sizes))
+                scores[name] = RowScores(
+                    totals=[row[0] for row in by_row], weights=[row[1] for row in by_row]
+                )
+        return scores, likeliest
 
     def _add_task_metrics(
         self,
@@ -129,12 +145,3 @@ def _known_answer(question: Question, example: Example, likeliest: NDArray[np.bo
     follows[np.flatnonzero(example.supervised)] = likeliest
     known: list[int] = example.ids[start : start + follows[start:].argmin()].tolist()
     return known
-
-
-def summary(scores: SplitScores, split: HeldOut) -> dict[str, float]:
-    """By their public names: `eval_loss` and `exact_match`, `test_loss` and `test_exact_match`."""
-    values = {name: rows.value for name, rows in scores.rows.items() if sum(rows.weights)}
-    values["perplexity"] = math.exp(min(values["eval_loss"], 700))  # beyond that a float overflows
-    if split == "eval":
-        return values
-    return {f"test_{'loss' if name == 'eval_loss' else name}": value for name, value in values.items()}

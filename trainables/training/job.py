@@ -1,67 +1,61 @@
-"""What goes into a trial and what comes out. Both cross process boundaries as JSON."""
+"""What goes into a trial and what comes out. Importing this loads no torch."""
 
+import math
+import sys
+import traceback
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from trainables.data.examples import TrialData
+from trainables.errors import DivergedError, without_secrets
+from trainables.faults import is_disk_full, is_lost_peer, is_out_of_memory
 from trainables.fields import Checked
 from trainables.models.source import ModelSource
-from trainables.scoring.spec import MetricSpec
+from trainables.scoring.spec import MetricSpec, Objective
 from trainables.settings import Device, Settings
+from trainables.storage.remote import RemoteError
+from trainables.tasks import TASKS
 from trainables.training.trial_files import CurvePoint
 
-Task = Literal["finetune", "pretrain"]
-Direction = Literal["min", "max"]
-Status = Literal["running", "finished", "diverged", "out_of_memory", "failed"]
+Status = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
+Bars = dict[int, float]  # by rung: a trial whose objective costs more there is pruned
 Interruption = Literal["lost", "disk_full", "time_limit"]
-LOSS_METRICS = ("eval_loss", "perplexity", "bits_per_byte")
-
-
-class Objective(Checked):
-    metric: str = "eval_loss"
-    direction: Direction = "min"
-
-    def cost(self, value: float) -> float:
-        """The value on a scale where lower is better."""
-        return value if self.direction == "min" else -value
 
 
 class Job(Checked):
     """One trial, with every choice made."""
 
-    task: Task = "finetune"
+    task: str = "finetune"
     settings: Settings
     source: ModelSource | None
-    data_dir: Path
+    data_dir: Path | None
     folder: Path
     device: Device = "cpu"
     threads: int = 1
     shards: bool = True  # whether several workers may use FSDP
+    trainer: str | None = None  # the user's module:function, in place of the loop
+    data: dict[str, Any] | None = None  # for that function: the sweep file's section
+    expected: tuple[str, ...] = ()  # the metrics that it must return
     remote: str | None = None  # the sweep's folder on S3, from which relative paths start
     deadline: float | None = None  # when to save a checkpoint and give way
 
     metrics: tuple[MetricSpec, ...] = ()
-    import_from: Path = Path()
+    import_from: Path = Path()  # the folder of the user's code
     max_new_tokens: int | None = None
     objective: Objective = Objective()  # a score of the eval split: decides pruning and `end_on: best`
     prunable: bool = False
+    bars: Bars = Field(default_factory=dict)
     scores_test: bool = False
 
     saves_model: bool = True
     to_beat: float | None = None  # a model that does worse would be deleted at once, so is not saved
     resume_from: Path | None = None
 
-
-def open_data(task: Task, folder: Path) -> TrialData:
-    if task == "pretrain":
-        from trainables.data.pretrain.store import Corpus
-
-        return Corpus(folder)
-    from trainables.data.finetune.store import Dataset
-
-    return Dataset(folder)
+    def open_data(self) -> TrialData:
+        assert self.data_dir is not None
+        return TASKS[self.task].open(self.data_dir)
 
 
 class Record(BaseModel):
@@ -77,5 +71,42 @@ class Record(BaseModel):
     saved_model: bool = False
     sample: str | None = None
     error: str | None = None
-    before_checkpoint: bool = False  # the curve so far must be safe before the trial goes on
+    before_checkpoint: bool = False  # whoever takes this stores the curve so far at once
     interrupted: Interruption | None = None  # a failure that is not the trial's own, so it can go on later
+
+
+class Outbox:
+    """Where a running trial puts its records, and finds what it has been told since. No call ever waits.
+
+    This one keeps nothing, which suits a caller that takes each record of `run_trial` as it comes.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.bars = job.bars
+        self.stopped = False  # nobody takes records any more
+
+    def put(self, record: Record) -> None:
+        pass
+
+    def unstored_points(self) -> list[CurvePoint]:
+        """The end of the curve that a kill would lose. A checkpoint takes it along."""
+        return []
+
+    def is_behind(self, rung: int, cost: float) -> bool:
+        return cost > self.bars.get(rung, math.inf)
+
+
+def last_record(before: Record, error: BaseException) -> Record:
+    """How a trial ends on `error`, given the record before."""
+    record = before.model_copy(update={"points": [], "rung": None, "saved_model": False})
+    if isinstance(error, DivergedError):
+        record.status, record.error = "diverged", str(error)
+        return record
+    print(without_secrets("".join(traceback.format_exception(error))), file=sys.stderr)
+    record.status = "out_of_memory" if is_out_of_memory(error) else "failed"
+    record.error = without_secrets(f"{type(error).__name__}: {error}")
+    if is_disk_full(error):
+        record.interrupted = "disk_full"
+    elif record.status == "failed" and (is_lost_peer(error) or isinstance(error, RemoteError)):
+        record.interrupted = "lost"
+    return record

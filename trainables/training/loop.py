@@ -2,9 +2,7 @@
 
 import contextlib
 import math
-import sys
 import time
-import traceback
 from collections.abc import Generator, Iterator
 from functools import partial
 
@@ -12,13 +10,12 @@ import torch
 import transformers
 
 from trainables.data.examples import HeldOut
-from trainables.errors import DivergedError, InputError, without_secrets
-from trainables.faults import is_disk_full, is_lost_peer, is_out_of_memory
+from trainables.errors import DivergedError, InputError
 from trainables.hardware.memory import release_memory
-from trainables.storage.remote import RemoteError
+from trainables.scoring.spec import beside_users
+from trainables.tasks import TASKS
 from trainables.training import checkpoints
-from trainables.training.evaluation import summary
-from trainables.training.job import Job, Record
+from trainables.training.job import Job, Outbox, Record, last_record
 from trainables.training.process_group import ProcessGroup
 from trainables.training.schedules import rung_steps
 from trainables.training.trainer import Trainer
@@ -32,13 +29,13 @@ DIVERGED_RATIO = 3
 
 
 def run_trial(
-    job: Job, cache: ModelCache | None = None, group: ProcessGroup | None = None
+    job: Job, cache: ModelCache | None = None, group: ProcessGroup | None = None, outbox: Outbox | None = None
 ) -> Generator[Record, None, None]:
-    """Every record of a trial. The last has a final status, whatever went wrong. Close it to prune."""
+    """Every record of a trial. The last has a final status, whatever went wrong, unless it was stopped."""
     transformers.utils.logging.disable_progress_bar()
     last = Record()
     try:
-        for last in _attempt(job, cache or ModelCache(), group):
+        for last in _attempt(job, cache or ModelCache(), group, outbox):
             yield last
         return
     except Exception as error:
@@ -50,47 +47,35 @@ def run_trial(
     yield last
 
 
-def last_record(before: Record, error: Exception) -> Record:
-    """How a trial ends on `error`, given the record before."""
-    record = before.model_copy(update={"points": [], "rung": None, "saved_model": False})
-    if isinstance(error, DivergedError):
-        record.status, record.error = "diverged", str(error)
-        return record
-    print(without_secrets("".join(traceback.format_exception(error))), file=sys.stderr)
-    record.status = "out_of_memory" if is_out_of_memory(error) else "failed"
-    record.error = without_secrets(f"{type(error).__name__}: {error}")
-    if is_disk_full(error):
-        record.interrupted = "disk_full"
-    elif record.status == "failed" and (is_lost_peer(error) or isinstance(error, RemoteError)):
-        record.interrupted = "lost"
-    return record
-
-
-def _attempt(job: Job, cache: ModelCache, group: ProcessGroup | None) -> Iterator[Record]:
+def _attempt(
+    job: Job, cache: ModelCache, group: ProcessGroup | None, outbox: Outbox | None
+) -> Iterator[Record]:
     trainer = Trainer(job, cache, group)
     try:
-        yield from train(trainer)
+        yield from train(trainer, outbox)
     except GeneratorExit:
         trainer.close()
         raise
     trainer.close()  # not after an error: nothing vouches for that base
 
 
-def train(trainer: Trainer) -> Iterator[Record]:
+def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
     """Train to the last step, yielding a record every second or two and at each evaluation."""
-    settings = trainer.settings
-    rungs = rung_steps(settings, trainer.total_steps) if trainer.job.prunable else {}
-    yield _record(trainer, [])
+    job, settings, group = trainer.job, trainer.settings, trainer.group
+    outbox = outbox or Outbox(job)
+    rungs = rung_steps(settings, trainer.total_steps) if job.prunable else {}
+    yield _record(trainer, trainer.recovered_points)
     best, saved_at = _Best(trainer), time.monotonic()
     while trainer.step < trainer.total_steps:
-        micro_batches = trainer.next_micro_batches()
-        trainer.update(micro_batches, trainer.gradients(micro_batches))
+        trainer.take_step()
 
-        at_end = trainer.step == trainer.total_steps
+        at_end, rung = trainer.step == trainer.total_steps, rungs.get(trainer.step)
         evaluates = _every(settings.eval_every, trainer.step) and not at_end
         # The workers' clocks differ, so the lead's counts.
-        reports, saves, gives_way = trainer.group.from_lead(partial(_due, trainer, saved_at))
-        if not (reports or saves or evaluates or at_end or trainer.step in rungs):
+        reports, saves, gives_way, stopped = group.from_lead(partial(_due, trainer, saved_at, outbox))
+        if stopped:
+            return
+        if not (reports or saves or evaluates or at_end or rung):
             continue
         points = trainer.meter.read()
         trainer.compare_peaks()
@@ -99,46 +84,46 @@ def train(trainer: Trainer) -> Iterator[Record]:
             yield _record(trainer, [point for point in points if point.step < trainer.step])
             raise DivergedError(f"The training loss is not finite at step {trainer.step}.")
         scores = {}
-        if evaluates or trainer.step in rungs:
+        if evaluates or rung:
             scores = trainer.on_lead(partial(_interim_scores, trainer, best if evaluates else None))
-        yield _record(trainer, points, scores).model_copy(
-            update={"rung": rungs.get(trainer.step), "before_checkpoint": saves}
+        record = _record(trainer, points, scores).model_copy(
+            update={"rung": rung, "before_checkpoint": saves}
         )
-        # After the yield, so that a checkpoint is never ahead of the curve that was delivered.
+        if rung and group.from_lead(
+            partial(outbox.is_behind, rung, job.objective.cost(scores[job.objective.metric]))
+        ):
+            yield record.model_copy(update={"status": "pruned"})
+            return
+        yield record
         if saves:
-            trainer.save_checkpoint()
+            trainer.save_checkpoint(outbox.unstored_points())
             saved_at = time.monotonic()
             if gives_way:
                 yield _record(trainer, []).model_copy(
                     update={"status": "failed", "interrupted": "time_limit"}
                 )
                 return
-            if trainer.job.remote:
+            if job.remote:
                 yield _record(trainer, [])  # a record is what sends a checkpoint on its way
     try:
         last = trainer.on_lead(partial(_finish, trainer, best))
     except Exception as error:
         # Scoring may run out of memory where training did not. Keep what was trained.
-        if (
-            trainer.step
-            and trainer.group.size == 1
-            and not isinstance(error, DivergedError)
-            and not best.restored
-        ):
+        if trainer.step and group.size == 1 and not isinstance(error, DivergedError) and not best.restored:
             with contextlib.suppress(OSError):
-                trainer.save_checkpoint()
+                trainer.save_checkpoint(outbox.unstored_points())
         raise
     yield last
 
 
-def _due(trainer: Trainer, saved_at: float) -> tuple[bool, bool, bool]:
-    """Whether it is time for a record, for a checkpoint, and to give way to the sweep's time limit."""
+def _due(trainer: Trainer, saved_at: float, outbox: Outbox) -> tuple[bool, bool, bool, bool]:
+    """Whether it is time for a record, for a checkpoint, to give way to the time limit, and to stop."""
     at_end, period = trainer.step == trainer.total_steps, trainer.settings.checkpoint_every
     gives_way = not at_end and trainer.job.deadline is not None and time.time() > trainer.job.deadline
     saves = (
         at_end or _every(period, trainer.step) if period else time.monotonic() - saved_at > CHECKPOINT_SECONDS
     )
-    return trainer.meter.unread_seconds > RECORD_SECONDS, saves or gives_way, gives_way
+    return trainer.meter.unread_seconds > RECORD_SECONDS, saves or gives_way, gives_way, outbox.stopped
 
 
 def _every(period: int | None, step: int) -> bool:
@@ -160,7 +145,7 @@ def _record(trainer: Trainer, points: list[CurvePoint], scores: dict[str, float]
 def _interim_scores(trainer: Trainer, best: "_Best | None") -> dict[str, float]:
     """Answers are generated only if the objective needs them."""
     needed = [metric for metric in trainer.job.metrics if metric.name == trainer.job.objective.metric]
-    scores = summary(trainer.evaluator.scores("eval", needed), "eval")
+    scores = trainer.evaluator.summary(trainer.evaluator.scores("eval", needed), "eval")
     if best:
         best.consider(scores)
     return scores
@@ -203,24 +188,26 @@ def _finish(trainer: Trainer, best: _Best) -> Record:
     def scored(split: HeldOut) -> dict[str, float]:
         scores = trainer.evaluator.scores(split, job.metrics)
         write_scores(job.folder, split, scores)
-        return summary(scores, split)
+        return trainer.evaluator.summary(scores, split)
 
     if trainer.total_steps > trainer.resumed_at:
-        trainer.backend.verify()
+        trainer.stepper.backend.verify()
     record = _record(trainer, [], scored("eval"))
     metrics = record.metrics
     if job.settings.end_on == "best":
-        metrics["best_step"] = trainer.step
+        step = trainer.step
         if job.settings.checkpoint_every:  # a longer run may go on from here
             best.consider(metrics)
         if best.cost < objective.cost(metrics[objective.metric]):
-            metrics |= {"best_step": best.restore(), **scored("eval")}
+            step = best.restore()
+            metrics |= scored("eval")
+        metrics |= beside_users({"best_step": step}, job.metrics)
     if trainer.step and metrics["eval_loss"] > DIVERGED_RATIO * math.log(trainer.trial_model.vocabulary_size):
         raise DivergedError(f"The loss grew to {metrics['eval_loss']:.3g}, far above that of guessing.")
     if job.scores_test:
         metrics |= scored("test")
     metrics |= trainer.trial_model.check_base()
-    if job.task == "pretrain":
+    if TASKS[job.task].writes_sample:
         record.sample = trainer.evaluator.sample()
     beats = job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)
     if job.saves_model and beats:

@@ -1,8 +1,9 @@
 """A model as its workers train it: alone, as copies kept equal by DDP, or in FSDP's shards."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,19 +11,23 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from trainables.forward.micro_batches import MicroBatch
-from trainables.forward.paths import PaddedForward, forward_for, packs
-from trainables.training.job import Job
+from trainables.forward.paths import PackedForward, PaddedForward, forward_for
 from trainables.training.process_group import ProcessGroup
+
+SummedLoss = Callable[[PaddedForward, MicroBatch], torch.Tensor]
 
 
 class Alone:
+    """One worker. Its subclasses spread the same calls over several."""
+
     name = "none"
 
-    def __init__(self, forward: PaddedForward) -> None:
+    def __init__(self, forward: PaddedForward, loss: SummedLoss) -> None:
         self.forward = forward  # of the model that learns
+        self._loss = loss
 
     def summed_loss(self, micro_batch: MicroBatch) -> torch.Tensor:
-        return self.forward.summed_loss(micro_batch)
+        return self._loss(self.forward, micro_batch)
 
     def holding_gradients(self) -> AbstractContextManager[None]:
         """Around each pass of a step but its last."""
@@ -43,24 +48,24 @@ class Alone:
 class _Pass(nn.Module):
     """DDP and FSDP hook into a module's call, and our loss calls the model's parts."""
 
-    def __init__(self, forward: PaddedForward) -> None:
+    def __init__(self, forward: PaddedForward, loss: SummedLoss) -> None:
         super().__init__()
-        self.model, self._forward = forward.model, forward
+        self.model, self._loss = forward.model, partial(loss, forward)
 
     def forward(self, micro_batch: MicroBatch) -> torch.Tensor:
-        return self._forward.summed_loss(micro_batch)
+        return self._loss(micro_batch)
 
 
 class Replicated(Alone):
     name = "ddp"
 
-    def __init__(self, forward: PaddedForward) -> None:
-        super().__init__(forward)
+    def __init__(self, forward: PaddedForward, loss: SummedLoss) -> None:
+        super().__init__(forward, loss)
         self._pass = nn.parallel.DistributedDataParallel(
-            _Pass(forward),
+            _Pass(forward, loss),
             init_sync=False,  # every worker began from the same files and seed
             forward_sync_buffers=False,
-            find_unused_parameters=not packs(forward.model),  # such as experts that no token chose
+            find_unused_parameters=not isinstance(forward, PackedForward),  # experts that no token chose
         )
 
     def summed_loss(self, micro_batch: MicroBatch) -> torch.Tensor:
@@ -76,17 +81,18 @@ class Sharded(Alone):
 
     name = "fsdp"
 
-    def __init__(self, forward: PaddedForward, group: ProcessGroup, device: torch.device) -> None:
+    def __init__(self, forward: PaddedForward, loss: SummedLoss, group: ProcessGroup) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
+        device = forward.model.device
         self._device, self._whole = device, None
         if group.leads:
             self._whole = forward.model.cpu()
             forward = forward_for(copy.deepcopy(self._whole).to(device), forward.dtype)
-        super().__init__(forward)
+        super().__init__(forward, loss)
         self._mesh = init_device_mesh(device.type, (group.size,))
-        self._pass = _Pass(forward)
+        self._pass = _Pass(forward, loss)
         for module in list(forward.model.modules()):
             if type(module).__name__ in (forward.model._no_split_modules or ()):
                 fully_shard(module, mesh=self._mesh)
@@ -131,10 +137,7 @@ class Sharded(Alone):
         return tree_map_only(torch.Tensor, shard, state)
 
 
-def in_parallel(forward: PaddedForward, job: Job, group: ProcessGroup) -> Alone:
+def in_parallel(forward: PaddedForward, loss: SummedLoss, group: ProcessGroup, *, shards: bool) -> Alone:
     if group.size == 1:
-        return Alone(forward)
-    # Muon and bitsandbytes' optimizers need whole tensors.
-    if job.shards and job.settings.method == "full" and job.settings.optimizer == "adamw":
-        return Sharded(forward, group, torch.device(job.device))
-    return Replicated(forward)
+        return Alone(forward, loss)
+    return Sharded(forward, loss, group) if shards else Replicated(forward, loss)

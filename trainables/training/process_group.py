@@ -15,6 +15,8 @@ _PATIENCE = timedelta(days=1)
 
 
 class ProcessGroup:
+    """One worker alone. `Distributed` makes the same calls collective, so the loop has one path for both."""
+
     rank = 0
     size = 1
 

@@ -1,7 +1,11 @@
-"""The learning rate over a run, and the steps at which a run may be pruned."""
+"""What happens at each step: its rows, its learning rate, and whether the trial may be pruned there."""
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trainables.settings import Settings
 
@@ -36,3 +40,18 @@ def rung_steps(settings: Settings, total_steps: int) -> dict[int, int]:
     earliest = 2 * warmup_steps(settings, total_steps)
     steps = {round(share * total_steps): rung for rung, share in enumerate(RUNGS, 1)}
     return {step: rung for step, rung in steps.items() if max(earliest, 1) <= step < total_steps}
+
+
+def steps_per_epoch(rows: int, batch_size: int) -> int:
+    return math.ceil(rows / batch_size)
+
+
+def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
+    """A function of the step alone, so a resumed run rereads nothing. An epoch's last batch may be short."""
+    epoch, batch = divmod(step - 1, steps_per_epoch(rows, batch_size))
+    return [int(row) for row in _order(rows, seed, epoch)[batch * batch_size : (batch + 1) * batch_size]]
+
+
+@lru_cache(maxsize=1)
+def _order(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, epoch]).permutation(rows)

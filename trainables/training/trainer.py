@@ -1,29 +1,29 @@
 """The parts of one training run, put together, and the state that a checkpoint holds."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from trainables.backends.attach import attach_backend
 from trainables.errors import InputError
-from trainables.forward.micro_batches import MicroBatch, rows_of_step, split_batch
+from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import forward_for
-from trainables.hardware.devices import DTYPES, autocast, device_name
+from trainables.hardware.devices import DTYPES, device_name
 from trainables.hardware.memory import PeakMemory
+from trainables.scoring.spec import beside_users
+from trainables.tasks import TASKS
 from trainables.training import checkpoints
 from trainables.training.budget import FlopCounter, total_steps
 from trainables.training.evaluation import Evaluator
-from trainables.training.job import Job, open_data
+from trainables.training.job import Job
 from trainables.training.meter import Meter, Work
-from trainables.training.parallel import in_parallel
 from trainables.training.process_group import ProcessGroup
-from trainables.training.schedules import lr_factor
+from trainables.training.schedules import lr_factor, rows_of_step
+from trainables.training.step import Stepper
+from trainables.training.trial_files import CurvePoint
 from trainables.training.trial_model import ModelCache, TrialModel
-from trainables.training.updater import Updater
 
 Value = TypeVar("Value")
 
@@ -35,93 +35,71 @@ _MAY_CHANGE = {
 
 
 class Trainer:
+    """One trial's model, data, optimizer and meters, ready for `loop.train` to step."""
+
     def __init__(self, job: Job, cache: ModelCache, group: ProcessGroup | None = None) -> None:
         self.job, self.settings, self.group = job, job.settings, group or ProcessGroup()
         self.device = torch.device(job.device)
         torch.set_num_threads(job.threads)
         if job.device == "cuda":
             torch.set_float32_matmul_precision("high")  # TF32
-        data = open_data(job.task, job.data_dir)
+        data = job.open_data()
         self._data_fingerprint = f"{data.fingerprint}/{data.tokenizer_fingerprint}"
         self.rows = data.training(self.settings.max_length, self.settings.loss_on)
         self.trial_model = TrialModel(job, data, cache)
         model = self.trial_model.model
-        self.forward = forward_for(model, DTYPES[self.settings.precision])
+        self.forward = forward_for(
+            model, DTYPES[self.settings.precision], fuses=self.trial_model.method.can_fuse
+        )
         self.flops = FlopCounter.of(model)
         self.evaluator = Evaluator(job, data, self.trial_model, self.forward)
-        self.meter = Meter(self.device)
+        self.meter, self.memory = Meter(self.device), PeakMemory(self.device, cache.host_memory_mb)
         self.step = 0
         self.total_steps = total_steps(self.settings, self.rows, self.flops)
+        self.recovered_points: list[CurvePoint] = []
         self._earlier_peaks: dict[str, float] = {}
         self._earlier_backend: dict[str, float] = {}
         state = job.resume_from and self._read_checkpoint(job.resume_from)
         if state:
             self.set_weights(state.pop("weights"))  # before they are cut into shards
-        self.parallel = in_parallel(self.forward, job, self.group)
-        self.backend = attach_backend(self.settings.backend, self.parallel.forward.model)
-        self.updater = Updater(self.parallel.forward.model, self.settings, self.device)
+        self.stepper = Stepper(
+            self.forward,
+            TASKS[job.task],
+            self.settings,
+            self.group,
+            shards=job.shards,
+            import_from=job.import_from,
+            sample_memory=self.memory.sample,
+        )
         # Each worker drops out its own units. The CPU's generator reads only the low 32 bits of a seed.
         torch.manual_seed((self.settings.seed + 0x9E3779B1 * self.group.rank) % 2**32)
         if state:
             self._restore(state)
         del state
         self.resumed_at = self.step
-        self.memory = PeakMemory(self.device, cache.host_memory_mb)
+        self.memory.restart()
 
     def next_micro_batches(self) -> list[MicroBatch]:
         """Move on one step, and give its rows: those of all workers."""
         self.meter.start()
         self.step += 1
         chosen = rows_of_step(self.step, len(self.rows), self.settings.batch_size, self.settings.seed)
-        rows, workers = [self.rows[row] for row in chosen], self.group.size
-        if workers > 1:
-            rows.sort(key=lambda row: len(row.ids))  # dealt in this order, the shares come out even
-        shares = [rows[worker::workers] for worker in range(min(workers, len(rows)))]
-        if self.forward.shares_beginnings and self.device.type == "cpu":
-            for share in shares:
-                share.sort(key=lambda row: row.ids.tobytes())  # rows that begin alike meet in one pass
-        return [
-            micro_batch for share in shares for micro_batch in split_batch(share, self.settings, self.device)
-        ]
+        return self.stepper.micro_batches([self.rows[row] for row in chosen])
 
-    def gradients(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
-        """Find the gradients of the step's mean loss, and return that loss."""
-        # Dividing by the whole step's targets makes the micro-batches invisible to the gradient.
-        targets = sum(len(micro_batch.targets) for micro_batch in micro_batches)
-        group, losses = self.group, []
-        for first in range(0, len(micro_batches), group.size):
-            place, is_last = first + group.rank, first + group.size >= len(micro_batches)
-            with nullcontext() if is_last else self.parallel.holding_gradients():
-                # The workers pass together, so one that has none left repeats one that counts for nothing.
-                has_part = place < len(micro_batches)
-                losses.append(
-                    self.backward(micro_batches[place if has_part else -1], targets, counts=has_part)
-                )
-        return group.summed(torch.stack(losses).sum())
-
-    def backward(self, micro_batch: MicroBatch, step_targets: int, *, counts: bool = True) -> torch.Tensor:
-        """Add this micro-batch's share of the step's mean loss to the gradients, and return that share."""
-        with self.parallel.forward.active(), self.backend.active():
-            with autocast(self.device, self.forward.dtype):
-                loss = self.parallel.summed_loss(micro_batch) / step_targets * counts
-            self.memory.sample()
-            # DDP and FSDP take the mean of the workers' gradients, and the step wants their sum.
-            self.updater.scaler.scale(loss * self.group.size).backward()
-        return loss.detach()
-
-    def update(self, micro_batches: list[MicroBatch], loss: torch.Tensor) -> None:
-        self.memory.sample()
+    def take_step(self) -> None:
+        micro_batches = self.next_micro_batches()
+        loss = self.stepper.gradients(micro_batches)
         lr = self.settings.lr * lr_factor(self.settings, self.step, self.total_steps)
         work = Work(
-            examples=sum(len(micro_batch.lengths) for micro_batch in micro_batches),
-            tokens=sum(len(micro_batch.ids) for micro_batch in micro_batches),
+            examples=sum(len(one.lengths) for one in micro_batches),
+            tokens=sum(len(one.ids) for one in micro_batches),
             flops=sum(map(self.flops.count, micro_batches)),
         )
-        self.meter.add(self.step, lr, loss, self.parallel.whole(self.updater.step(lr)), work)
+        self.meter.add(self.step, lr, loss, self.stepper.update(lr), work)
 
     def on_lead(self, work: Callable[[], Value], *, computes: bool = True) -> Value:
         """For what needs the whole model. All workers call this together, and all get the result."""
-        with self.parallel.gathered(to_compute=computes):
+        with self.stepper.parallel.gathered(to_compute=computes):
             self.compare_peaks()
             return self.group.from_lead(work)
 
@@ -133,12 +111,8 @@ class Trainer:
     def costs(self) -> dict[str, float]:
         """What the run has cost so far, before any checkpoint that it resumed from too."""
         backend = self._backend_metrics()
-        return (
-            self.trial_model.metrics
-            | backend
-            | self.meter.metrics(backend.get("compile_seconds", 0))
-            | self._peaks()
-        )
+        timed = self.meter.metrics(backend.get("compile_seconds", 0))
+        return beside_users(self.trial_model.metrics | backend | timed | self._peaks(), self.job.metrics)
 
     def _peaks(self) -> dict[str, float]:
         return {
@@ -147,7 +121,8 @@ class Trainer:
 
     def _backend_metrics(self) -> dict[str, float]:
         return {
-            name: now + self._earlier_backend.get(name, 0) for name, now in self.backend.metrics().items()
+            name: now + self._earlier_backend.get(name, 0)
+            for name, now in self.stepper.backend.metrics().items()
         }
 
     def hardware(self) -> dict[str, str]:
@@ -159,7 +134,7 @@ class Trainer:
             "forward": self.forward.name,
             "peak_memory": self.memory.method,
             "workers": str(self.group.size),
-            "parallel": self.parallel.name,
+            "parallel": self.stepper.parallel.name,
         }
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -169,7 +144,7 @@ class Trainer:
         for name, weight in self.weights().items():
             weight.copy_(weights[name])
 
-    def save_checkpoint(self) -> None:
+    def save_checkpoint(self, unstored_points: Iterable[CurvePoint] = ()) -> None:
         random = {"cpu": torch.get_rng_state()}
         if self.device.type != "cpu":
             random[self.device.type] = torch.get_device_module(self.device).get_rng_state()
@@ -177,12 +152,13 @@ class Trainer:
         state = {
             "identity": self._identity(),
             "step": self.step,
-            "updater": self.parallel.whole(self.updater.state()),
+            "updater": self.stepper.parallel.whole(self.stepper.updater.state()),
             "random": random,
             "others_random": others,
             "work": asdict(self.meter.work),
             "peaks": self._peaks(),
             "backend": self._backend_metrics(),
+            "points": [point.model_dump() for point in unstored_points],
         }
 
         def save() -> None:
@@ -211,9 +187,10 @@ class Trainer:
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.step = state["step"]
-        self.updater.restore(self.parallel.own_share(state["updater"]))
+        self.stepper.updater.restore(self.stepper.parallel.own_share(state["updater"]))
         self.meter.work = Work(**state["work"])
         self._earlier_peaks, self._earlier_backend = state["peaks"], state["backend"]
+        self.recovered_points = [CurvePoint(**point) for point in state.get("points", [])]
         by_worker = [state["random"], *state.get("others_random", [])]
         if self.group.rank >= len(by_worker):  # the group has grown
             return
@@ -223,5 +200,5 @@ class Trainer:
             torch.get_device_module(self.device).set_rng_state(random[self.device.type])
 
     def close(self) -> None:
-        self.backend.detach()
+        self.stepper.backend.detach()
         self.trial_model.return_to_cache()

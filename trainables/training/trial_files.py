@@ -70,7 +70,8 @@ def read_points(folder: Path) -> list[CurvePoint]:
     return [CurvePoint(**json.loads(line)) for line in path.read_text(encoding="utf-8").split("\n")[:-1]]
 
 
-def keep_points_up_to(folder: Path, step: int) -> None:
-    """Forget the steps that a resumed trial is about to repeat."""
-    kept = [point for point in read_points(folder) if 0 < point.step <= step]
+def restart_points(folder: Path, step: int, recovered: Iterable[CurvePoint]) -> None:
+    """Forget the steps that a resumed trial is about to repeat, and add what its checkpoint `recovered`."""
+    points = {(point.step, *point.metrics): point for point in [*read_points(folder), *recovered]}
+    kept = [point for point in points.values() if 0 < point.step <= step]
     replace_text(folder / "curves.jsonl", "".join(point.model_dump_json() + "\n" for point in kept))

@@ -3,7 +3,6 @@
 import json
 import shutil
 import tempfile
-import warnings
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,23 +14,16 @@ from trainables.data.examples import TrialData
 from trainables.hardware.devices import DTYPES
 from trainables.hardware.host_memory import anonymous_mb, host_memory_mb
 from trainables.hardware.memory import MIB, release_memory
-from trainables.methods.method import METHODS
-from trainables.methods.targets import target_names
-from trainables.models.architectures import model_config
+from trainables.methods import METHODS
+from trainables.models.adapters import import_peft, with_adapter
+from trainables.models.families import model_config
 from trainables.models.quantization.base import Base, load_base, weights_digest
-from trainables.models.quantization.bnb_import import import_bitsandbytes
 from trainables.models.quantization.spec import Quantization
+from trainables.models.reloading import MODEL_NOTE
 from trainables.storage.files import new_folder
 from trainables.training.job import Job
 
-MODEL_NOTE = "sweepwright.json"
-
-
-def import_peft() -> Any:
-    import_bitsandbytes()
-    import peft
-
-    return peft
+_REWRITE_THE_BASE = ("pissa", "olora")  # of peft's ways to start a LoRA
 
 
 class ModelCache:
@@ -71,7 +63,7 @@ class TrialModel:
         peft = import_peft()
         self._job, self._data, self._cache = job, data, cache
         settings = job.settings
-        self._method = METHODS[settings.method]
+        self.method = METHODS[settings.method]
         self._base = self._load()
         self.model = self._base.model
         self.vocabulary_size = len(self.tokenizer)
@@ -79,7 +71,7 @@ class TrialModel:
         self._adapted: Any = None
         self._first_adapter: tempfile.TemporaryDirectory[str] | None = None
         torch.manual_seed(settings.seed)
-        if self._method.adapter:
+        if self.method.is_adapter:
             self._adapt(peft)
         else:
             self.model.requires_grad_(True)
@@ -100,7 +92,7 @@ class TrialModel:
     def _load(self) -> Base:
         job, settings = self._job, self._job.settings
         device = torch.device(job.device)
-        dtype = DTYPES[settings.precision] if self._method.adapter else torch.float32
+        dtype = DTYPES[settings.precision] if self.method.is_adapter else torch.float32
         self._key = (job.source, Quantization.of(settings), dtype, device, settings.dropout)
         if base := self._cache.take(self._key if job.source else None):
             return base
@@ -119,21 +111,18 @@ class TrialModel:
         return base
 
     def _adapt(self, peft: Any) -> None:
-        source, settings = self._job.source, self._job.settings
-        assert source is not None
-        assert self._method.adapter is not None
-        layers = target_names(self.model, settings.targets)
-        kind, arguments = self._method.adapter(settings, layers)
-        config = getattr(peft, kind)(task_type="CAUSAL_LM", target_modules=layers, **arguments)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself, and says so
-            self._adapted = peft.get_peft_model(self.model, config)
-        config.base_model_name_or_path, config.revision = source.base_name, source.revision
-        if settings.method != "dora":
-            for module in self.model.modules():
-                if isinstance(module, peft.tuners.lora.LoraLayer):
-                    module.cast_input_dtype_enabled = False  # autocast would only cast it back
-        if self._method.rewrites_base:
+        job = self._job
+        assert job.source is not None
+        config = self.method.peft_config(job.settings, self.model, job.import_from)
+        self._adapted = with_adapter(self.model, config)
+        config.base_model_name_or_path, config.revision = job.source.base_name, job.source.revision
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:  # peft leaves biases and copied layers in the base's type
+                parameter.data = parameter.data.float()
+        for module in self.model.modules():
+            if isinstance(module, peft.tuners.lora.LoraLayer):
+                module.cast_input_dtype_enabled = self.method.casts_inputs
+        if str(getattr(config, "init_lora_weights", "")).startswith(_REWRITE_THE_BASE):
             # With the adapter as it began, peft can save one that fits the original weights.
             config.init_lora_weights = True
             self._first_adapter = tempfile.TemporaryDirectory()
@@ -174,7 +163,7 @@ class TrialModel:
         """Take the adapter off, and keep the base for the next trial."""
         if self._first_adapter:
             self._first_adapter.cleanup()
-        if not self._method.rewrites_base:
+        if self.method.reuses_base:
             self._adapted.unload()
             self.model.activation_checkpointing_disable()
             self._cache.put(self._key, self._base)

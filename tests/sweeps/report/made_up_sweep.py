@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from sweeps.folder.selection import finalist_of
 from sweeps.verdict.conclude import conclude
-from sweeps.verdict.selection import finalist_of
 from tests.sweeps.verdict.synthetic import add_trial, score_rows, sweep
 from trainables.training.trial_files import CurvePoint, Prediction, append_points, read_scores, write_scores
 
@@ -71,7 +71,7 @@ def write_sweep(folder, arms=("full", "lora", "qlora"), trials=12, rows=ROWS, er
     scores.predictions = predictions(rows[::-1])
     write_scores(folder / "untrained", "test", scores)
     results.untrained, results.untrained_dirs = {"tiny": {"test_loss": 5.4}}, {"tiny": "untrained"}
-    conclude(results, folder, 0.01)
+    results.verdict, results.pareto, results.best = conclude(results, folder, 0.01)
     results.save(folder)
     return results
 

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from sweeps.folder.results import load_results
-from sweeps.report.write import write_report
+from sweeps.folder.storage import load_results
+from sweeps.report.write import write_files
 from sweeps.verdict.comparison import comparison
 from tests.sweeps.report.made_up_sweep import write_sweep
 
@@ -29,7 +29,7 @@ def open_report(browser):
     context, problems = browser.new_context(offline=True), []
 
     def visit(folder):
-        page, address = context.new_page(), write_report(folder).as_uri()
+        page, address = context.new_page(), write_files(folder).as_uri()
         page.on("request", lambda request: request.url == address or problems.append(request.url))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: message.type != "error" or problems.append(message.text))

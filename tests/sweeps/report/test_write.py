@@ -5,7 +5,7 @@ import re
 import pytest
 
 from sweeps.folder.results import Arm
-from sweeps.report.write import write_report
+from sweeps.report.write import write_files
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
 from trainables.errors import InputError
@@ -13,9 +13,9 @@ from trainables.training.trial_files import CurvePoint, append_points
 
 
 def page_of(results, folder):
-    conclude(results, folder, 0.01)
+    results.verdict, results.pareto, results.best = conclude(results, folder, 0.01)
     results.save(folder)
-    return write_report(folder).read_text(encoding="utf-8").partition("</main>")[0]
+    return write_files(folder).read_text(encoding="utf-8").partition("</main>")[0]
 
 
 def figures_in(page):
@@ -24,7 +24,7 @@ def figures_in(page):
 
 def test_a_folder_that_is_no_sweep_is_refused(tmp_path):
     with pytest.raises(InputError, match="not a sweep's folder"):
-        write_report(tmp_path)
+        write_files(tmp_path)
 
 
 def test_a_sweep_with_no_trial_yet_has_a_report(tmp_path):

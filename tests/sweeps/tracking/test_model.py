@@ -8,6 +8,7 @@ from sweeps.folder.manifest import load_manifest
 from sweeps.folder.storage import Storage
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import client_for, follow_move, own_store
+from tests.served import answers_without_sweepwright
 from tests.tiny_sweep import tiny_sweep
 from trainables.training.trial_files import read_scores
 
@@ -42,6 +43,11 @@ def test_the_best_model_is_logged_once_and_gives_the_trials_answers_after_a_move
     for uri in (registered, logged.model_uri, f"runs:/{mirror.run_ids['one-01']}/model"):
         model = mlflow.pyfunc.load_model(uri)
         assert model.predict([row.prompt for row in rows]) == [row.prediction for row in rows]
+    if quantization != "none":
+        prompts = [row.prompt for row in rows]
+        assert answers_without_sweepwright(
+            client.get_logged_model(logged.model_id).artifact_location, prompts
+        ) == model.predict(prompts)
     assert model.predict(rows[0].prompt, params={"max_new_tokens": 0}) == [""]
     with pytest.raises(ValueError, match="takes 1 to 255"):
         model.predict(["z " * 300])

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from sweeps.folder.results import Arm, Results, Trial
-from trainables.training.job import Objective
+from trainables.scoring.spec import Objective
 from trainables.training.trial_files import RowScores, SplitScores, write_scores
 
 LR_RANGE = {"lr": {"loguniform": [1e-5, 1e-3]}}

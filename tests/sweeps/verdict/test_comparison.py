@@ -20,7 +20,7 @@ def results(tmp_path):
     add_arm(results, "full", [0.121, 0.129, 0.118], exact_match=0.785, **COSTS, **speed)
     results.arms["qlora"].searched = {"lr": {"loguniform": [1e-4, 2e-2]}, "rank": {"choice": [8, 16, 32]}}
     results.trial("qlora-00").settings |= {"lr": 0.002348, "rank": 16}
-    conclude(results, tmp_path, 0.01)
+    results.verdict, results.pareto, results.best = conclude(results, tmp_path, 0.01)
     return results
 
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from sweeps.folder.results import load_results
+from sweeps.folder.storage import load_results
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, score_rows, sweep
@@ -19,7 +19,7 @@ def judge(tmp_path):
         results = results or sweep()
         for arm, scores in arms.items():
             add_arm(results, arm, scores)
-        conclude(results, tmp_path, 0.01)
+        results.verdict, results.pareto, results.best = conclude(results, tmp_path, 0.01)
         results.save(tmp_path)
         assert load_results(tmp_path) == results
         return results, results.verdict, comparison(results)

@@ -6,7 +6,7 @@ from scipy import stats
 
 from sweeps.verdict.intervals import Sample, mean_interval, paired_interval, row_pulls
 from sweeps.verdict.rule import contenders, rank
-from trainables.training.job import Objective
+from trainables.scoring.spec import Objective
 
 LOSS = Objective(metric="eval_loss", direction="min")
 

@@ -16,7 +16,7 @@ from trainables.data.pretrain.prepare import prepare_corpus
 from trainables.data.pretrain.store import Corpus
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
-from trainables.models.architectures import model_config
+from trainables.models.families import model_config
 from trainables.settings import Settings
 
 WORDS = ["the", "cat's", "naïve", "猫が", "🙂", "1234567", ",", " .", "\n", "\n\n", "  ", "\t", "<0x41>"]

@@ -156,7 +156,8 @@ def test_cached_and_moved_data_is_read_without_heavy_imports(tmp_path, tiny_mode
     script = f"""
 import sys
 from pathlib import Path
-from trainables.data.finetune.prepare import DataSpec, ModelSource, prepare_data
+from trainables.data.finetune.prepare import DataSpec, prepare_data
+from trainables.models.source import ModelSource
 from trainables.data.finetune.store import Dataset
 model = ModelSource(name="tiny", path={str(tiny_model().path)!r})
 print(prepare_data(DataSpec(train="a.json", eval="a.json"), Path({str(base)!r}), [model], 64)[0])

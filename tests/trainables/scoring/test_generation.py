@@ -4,12 +4,11 @@ from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.jobs import LABELS, make_job
-from tests.tiny import SHAPES, tiny_tokenizer
-from trainables.forward.paths import PACKED_ARCHITECTURES, forward_for
+from tests.tiny import PACKED_ARCHITECTURES, SHAPES, tiny_tokenizer
+from trainables.forward.paths import forward_for
 from trainables.scoring import generation
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.spec import MetricSpec
-from trainables.training.job import open_data
 from trainables.training.loop import train
 from trainables.training.trainer import Trainer
 from trainables.training.trial_model import ModelCache
@@ -19,6 +18,15 @@ PROMPTS = [list(range(30 + length, 30 + 2 * length)) for length in (3, 1, 12, 7,
 OTHER_SHAPES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # takes no positions
     "mamba": {"hidden_size": 32, "num_hidden_layers": 1},  # keeps no keys and values
+}
+ATTENDING = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+RECURRENT_SHAPES = {
+    "falcon_mamba": OTHER_SHAPES["mamba"],
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2},
+    "recurrent_gemma": ATTENDING | {"lru_width": 32, "num_hidden_layers": 3},
+    "lfm2": ATTENDING | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": ATTENDING
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
 }
 
 
@@ -36,7 +44,7 @@ class Numbers:
 
 def lively_model(architecture):
     """Weights large enough that the next token depends on the whole prompt."""
-    shape = {**(SHAPES | OTHER_SHAPES)[architecture], "max_position_embeddings": CONTEXT}
+    shape = {**(SHAPES | OTHER_SHAPES | RECURRENT_SHAPES)[architecture], "max_position_embeddings": CONTEXT}
     shape.pop("n_positions", None)
     ends = {"bos_token_id": 0, "eos_token_id": 0}
     config = AutoConfig.for_model(architecture, vocab_size=300, initializer_range=0.3, **ends, **shape)
@@ -67,6 +75,17 @@ def test_a_batch_gives_the_answers_of_one_row_at_a_time_without_a_cache(architec
     assert len({len(answer.split()) for answer in expected}) > 2
 
 
+@pytest.mark.parametrize("architecture", RECURRENT_SHAPES)
+@torch.no_grad()
+def test_padding_changes_no_answer_of_a_recurrent_model(architecture):
+    model = lively_model(architecture)
+    for parameter in model.parameters():  # biases begin at zero
+        parameter += 0.3 * torch.randn_like(parameter)
+    expected = [one_at_a_time(model, prompt, [], 4) for prompt in PROMPTS[:4]]
+    assert generate(model, Numbers(), PROMPTS[:4], [], 4, batch_size=4) == expected
+    assert generation._reads_padding(model) == (architecture not in ("lfm2", "qwen3_5_text"))
+
+
 @pytest.mark.parametrize("architecture", PACKED_ARCHITECTURES)
 @torch.no_grad()
 def test_known_beginnings_and_packed_prompts_change_no_answer(architecture):
@@ -87,7 +106,7 @@ def test_a_trial_generates_only_the_answers_that_leave_the_reference(
 ):
     monkeypatch.setitem(LABELS, "parcel", LABELS["card"])  # so that a short run gets some answers right
     job = make_job(tiny_model(architecture), tmp_path, method="full", steps=40, batch_size=12, lr=1e-2)
-    run, data = Trainer(job, ModelCache()), open_data(job.task, job.data_dir)
+    run, data = Trainer(job, ModelCache()), job.open_data()
     list(train(run))
     greedy, decoded = generation._greedy, []
     monkeypatch.setattr(generation, "_greedy", lambda *given: decoded.extend(given[2]) or greedy(*given))

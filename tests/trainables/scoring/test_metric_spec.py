@@ -1,12 +1,13 @@
 import pytest
 
-from trainables.scoring.spec import BUILT_IN, MetricSpec
+from trainables.scoring.metrics import TASK_METRICS
+from trainables.scoring.spec import MetricSpec
 
 
 @pytest.mark.parametrize(
     ("entry", "name", "direction"),
     [
-        *((name, name, "max") for name in BUILT_IN),
+        *((name, name, "max") for name in TASK_METRICS),
         ({"name": "sql_execution", "context": "schema"}, "sql_execution", "max"),
         ({"function": "own.rules:errors", "direction": "min"}, "errors", "min"),
         ({"function": "own:exact_match", "direction": "max", "name": "strict"}, "strict", "max"),

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from trainables.data.examples import Question
 from trainables.errors import InputError
-from trainables.scoring.metrics import check_metric, score
-from trainables.scoring.spec import BUILT_IN, MetricSpec
+from trainables.scoring.metrics import TASK_METRICS
+from trainables.scoring.scores import check_metric, score
+from trainables.scoring.spec import MetricSpec
 
 ROW = {"context": "CREATE TABLE t (a INT); INSERT INTO t VALUES (1), (2);"}
 QUESTION = Question([], "All of a?", "SELECT a FROM t", ROW)
@@ -25,7 +26,7 @@ def own(folder, source, module="metrics"):
     return MetricSpec(function=f"{module}:grade", direction="max")
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", TASK_METRICS)
 class TestEveryMetric:
     def test_the_reference_scores_one_and_a_wrong_answer_less(self, name):
         answers = [" SELECT a FROM t\n", "SELECT 7"]

@@ -7,7 +7,7 @@ import pytest
 
 from trainables.data.examples import Question
 from trainables.errors import InputError
-from trainables.scoring.metrics import check_metric, score
+from trainables.scoring.scores import check_metric, score
 from trainables.scoring.spec import MetricSpec
 from trainables.scoring.sql import isolation
 

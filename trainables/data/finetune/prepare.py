@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trainables.data.examples import TokenizerSource
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.splits import Split, make_splits, sources_of
@@ -20,7 +21,6 @@ from trainables.data.readers.reading import Row
 from trainables.data.readers.sources import content_digest, digest_of_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
-from trainables.models.source import ModelSource
 from trainables.storage.cache import cache_root, cached_folders, content_key
 
 # Raise this whenever the same input would be prepared differently.
@@ -41,7 +41,9 @@ _TOKENIZER_FILES = (
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
 
 
-def prepare_data(spec: DataSpec, base: Path, models: Sequence[ModelSource], max_length: int) -> list[Path]:
+def prepare_data(
+    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int
+) -> list[Path]:
     """A prepared folder for each model. When they are all cached, no tokenizer is loaded."""
     contents = _contents(spec, base)
     tokenizers = [_tokenizer_key(model) for model in models]
@@ -67,7 +69,7 @@ def _contents(spec: DataSpec, base: Path) -> dict[str, str]:
     return {split: content_digest(source, base, split) for split, source in sources_of(spec).items()}
 
 
-def _tokenizer_key(model: ModelSource) -> str:
+def _tokenizer_key(model: TokenizerSource) -> str:
     files = sorted({path for name in _TOKENIZER_FILES for path in model.path.glob(name) if path.is_file()})
     if not files:
         raise InputError(f"{model.name} has no tokenizer files in {model.path}. Save its tokenizer there.")

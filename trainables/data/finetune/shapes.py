@@ -10,6 +10,7 @@ from trainables.data.templates import as_text, fields_of, fill, find_field
 from trainables.errors import InputError
 
 
+# The data's fingerprint hashes these two as they print, so their names and fields are a stored format.
 class Plain(NamedTuple):
     """Text that is tokenized as it stands. With no prompt, all of it is the completion."""
 

@@ -7,13 +7,14 @@ For each split, `.tokens` holds the rows' ids end to end, `.mask` a byte for eac
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel, ValidationError
 
-from trainables.data.examples import Example, HeldOut, Question
+from trainables.data.decoder import Decoder
+from trainables.data.examples import Example, HeldOut, Question, RowSizes
 from trainables.errors import InputError
 from trainables.settings import LossOn
 
@@ -27,6 +28,7 @@ INDEX = np.dtype(
     ]
 )
 NO_ROOM = "the prompt fills max_length"
+_SAMPLED_ROWS, _QUANTILES = 2000, 32
 Item = TypeVar("Item")
 
 
@@ -126,6 +128,60 @@ class Dataset:
             )
 
         return _Lazy(np.arange(len(index)), question)
+
+    def sizes(self, max_length: int) -> RowSizes:
+        lengths = {split: self.index(split)["length"] for split in self.splits}
+        train = lengths["train"]
+        rows = self._examples("train", self.training_rows(max_length, "completion"), max_length, "completion")
+        sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
+        tokens, shares = sum(len(row.ids) for row in sample), (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+        return RowSizes(
+            train_tokens=int(train.sum()),
+            held_out_tokens={split: int(found.sum()) for split, found in lengths.items() if split != "train"},
+            rows=len(train),
+            lengths=tuple(np.quantile(train, shares).round().astype(int).tolist()),
+            longest=max(int(found.max()) for found in lengths.values()),
+            answer_share=sum(int(row.supervised.sum()) for row in sample) / tokens if tokens else 1.0,
+        )
+
+    def describe(self, rows: int, max_length: int, loss_on: LossOn) -> dict[str, Any]:
+        decoder = Decoder(self.tokenizer_dir)
+        splits = {}
+        for split, facts in self.manifest.splits.items():
+            index, dropped = self.index(split), dict(facts.dropped)
+            if split == "train":
+                examples, limit = self.training(max_length, loss_on), max_length
+                if left_out := len(index) - len(examples):
+                    dropped[NO_ROOM] = left_out
+                index = index[self.training_rows(max_length, loss_on)]
+            else:
+                examples, limit = self.scoring(cast(HeldOut, split), max_length), self.manifest.max_length
+            lengths = index["uncut_length"]
+            splits[split] = {
+                "rows": len(examples),
+                "available": facts.available,
+                "dropped": dropped,
+                "cut": int(np.sum(index["answers_end"] > limit)),
+                "tokens": int(np.minimum(lengths, limit).sum()),
+                "lengths": {
+                    name: int(np.percentile(lengths, share, method="nearest"))
+                    for name, share in {"min": 0, "median": 50, "p95": 95, "max": 100}.items()
+                },
+                "overlap": {
+                    other: {"rows": count, "prompts": facts.same_prompts[other]}
+                    for other, count in facts.same_rows.items()
+                },
+                "examples": [decoder.example(example) for example in examples[:rows]],
+            }
+        return {
+            "format": 1,
+            "shape": self.manifest.shape,
+            "fingerprint": self.fingerprint,
+            "max_length": max_length,
+            "loss_on": loss_on,
+            "notes": self.notes,
+            "splits": splits,
+        }
 
     def _examples(
         self, split: str, rows: NDArray[np.intp], max_length: int, loss_on: LossOn

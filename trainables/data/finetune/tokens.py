@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from trainables.data.examples import TokenizerSource
 from trainables.data.finetune.chat_text import ChatText, Pieces
 from trainables.data.finetune.shapes import Chat, Plain, Sample
 from trainables.errors import InputError
-from trainables.models.source import ModelSource
 
 
 class Tokens(NamedTuple):
@@ -23,7 +23,7 @@ class Encoder:
     A prompt then has the same ids in training as when it is tokenized alone to generate from.
     """
 
-    def __init__(self, model: ModelSource, note: Callable[[str], None]) -> None:
+    def __init__(self, model: TokenizerSource, note: Callable[[str], None]) -> None:
         try:
             self.tokenizer = model.tokenizer()
         except (OSError, ValueError) as error:

@@ -12,11 +12,11 @@ from typing import Literal
 
 import numpy as np
 
+from trainables.data.examples import TokenizerSource
 from trainables.data.finetune.shapes import Chat, Sample
 from trainables.data.finetune.store import INDEX, NO_ROOM, SplitFacts
 from trainables.data.finetune.tokens import Encoder, Tokens
 from trainables.data.readers.reading import BrokenRow, Reading, Row
-from trainables.models.source import ModelSource
 
 _RECORD = struct.Struct(f"<{INDEX.itemsize // 8}q")
 
@@ -33,7 +33,7 @@ class Tally:
 
 
 class Writer:
-    def __init__(self, folder: Path, model: ModelSource, max_length: int, skip_broken: bool) -> None:
+    def __init__(self, folder: Path, model: TokenizerSource, max_length: int, skip_broken: bool) -> None:
         self.folder, self.max_length = folder, max_length
         self.reading = Reading(skip_broken=skip_broken)
         self.encoder = Encoder(model, self.reading.note)

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from trainables.data.examples import Example, HeldOut, Question
+from trainables.data.decoder import Decoder
+from trainables.data.examples import Example, HeldOut, Question, RowSizes
 from trainables.errors import InputError
 from trainables.settings import LossOn
 
@@ -103,3 +104,36 @@ class Corpus:
 
     def questions(self, split: HeldOut) -> Sequence[Question]:
         return ()
+
+    def sizes(self, max_length: int) -> RowSizes:
+        held_out = {split: count for split, count in self.token_counts.items() if split != "train"}
+        return RowSizes(
+            train_tokens=self.token_counts["train"], held_out_tokens=held_out, vocabulary=self.vocab_size
+        )
+
+    def describe(self, rows: int, max_length: int, loss_on: LossOn) -> dict[str, Any]:
+        decoder = Decoder(self.tokenizer_dir)
+        splits = {}
+        for split, tokens in self.token_counts.items():
+            held_out = cast(HeldOut, split)
+            blocks = (
+                self.training(max_length, "all") if split == "train" else self.scoring(held_out, max_length)
+            )
+            splits[split] = {
+                "rows": len(blocks),
+                "available": len(blocks),
+                "dropped": {},
+                "cut": 0,
+                "tokens": tokens,
+                "lengths": dict.fromkeys(("median", "p95", "max"), len(blocks[0].ids)),
+                "examples": [decoder.example(block) for block in blocks[:rows]],
+            }
+        return {
+            "format": 1,
+            "shape": f"blocks of text, with a vocabulary of {self.vocab_size:,}",
+            "fingerprint": self.fingerprint,
+            "max_length": max_length,
+            "loss_on": "all",
+            "notes": self.notes,
+            "splits": splits,
+        }

@@ -61,7 +61,8 @@ def _encoding(path: Path, reading: Reading) -> str:
         if head.startswith(mark) and b"\0" in head:
             raise InputError(f"{path} is {kind}, whatever its name says. Save it as CSV or JSONL.")
     # The first accent may lie gigabytes in, and plain ASCII says nothing.
-    sample = b"".join(islice(dropwhile(lambda chunk: chunk.isascii(), _chunks(path)), 4)) or head
+    telling = dropwhile(bytes.isascii, _chunks(path))
+    sample = b"".join(islice(telling, 4)) or head
     allowed = ("ascii", "utf-8", *_WITH_MARK, *_INFERRED)
     found = chardet.detect(sample, include_encodings=allowed, compat_names=False)["encoding"]
     found = "utf-8" if found in (None, "ascii") else found

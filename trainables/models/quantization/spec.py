@@ -8,7 +8,7 @@ from trainables.fields import Checked, Count
 from trainables.settings import Device, Settings
 
 BITSANDBYTES_FORMATS = ("nf4", "fp4", "int8")
-_USED_BY = {
+USED_BY = {
     "double_quantization": ("nf4", "fp4"),
     "group_size": ("figquant",),
     "figquant_mode": ("figquant",),
@@ -29,7 +29,7 @@ class Quantization(Checked):
         if not isinstance(given, dict):
             return given
         options = dict(given)
-        for name, formats in _USED_BY.items():
+        for name, formats in USED_BY.items():
             if given.get("format") not in formats:
                 options[name] = None
             elif given.get(name) is None:

@@ -9,7 +9,6 @@ from functools import lru_cache
 from trainables.data.examples import Question
 from trainables.errors import InputError
 from trainables.scoring.grading import Grader, Unscorable
-from trainables.scoring.spec import MetricSpec
 from trainables.scoring.sql.isolation import isolated
 from trainables.scoring.sql.sandbox import OverLimit, Rows, Sandbox
 from trainables.scoring.sql.text import sql_in
@@ -17,8 +16,8 @@ from trainables.scoring.sql.text import sql_in
 _QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/""", re.DOTALL)
 
 
-def sql_execution(question: Question, metric: MetricSpec) -> Grader:
-    context = _context(question, metric)
+def execution_grader(question: Question, field: str | None) -> Grader:
+    context = _context(question, field)
     wanted, ordered = _reference_outcome(context, question.reference)
 
     def grade(prediction: str) -> float:
@@ -32,8 +31,8 @@ def sql_execution(question: Question, metric: MetricSpec) -> Grader:
     return grade
 
 
-def _context(question: Question, metric: MetricSpec) -> str:
-    wanted = [metric.context] if metric.context else ["sql_context", "context"]
+def _context(question: Question, field: str | None) -> str:
+    wanted = [field] if field else ["sql_context", "context"]
     fields = {name.lower(): value for name, value in question.row.items()} | question.row
     for name in wanted:
         if name in fields or name.lower() in fields:

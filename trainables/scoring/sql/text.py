@@ -9,7 +9,6 @@ from sqlglot import exp
 
 from trainables.data.examples import Question
 from trainables.scoring.grading import Grader, Unscorable
-from trainables.scoring.spec import MetricSpec
 from trainables.scoring.sql.isolation import isolated
 
 _DIALECTS = ("postgres", "mysql", "tsql", "sqlite")
@@ -35,7 +34,7 @@ def readings(sql: str) -> Iterator[list[exp.Expr]]:
             yield statements
 
 
-def sql_match(question: Question, metric: MetricSpec) -> Grader:
+def match_grader(question: Question) -> Grader:
     wanted = _normal_reference(question.reference)
 
     def grade(prediction: str) -> float:

@@ -1,15 +1,15 @@
 """Score predictions by a task metric, and find out beforehand whether that will work."""
 
-import pkgutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainables.data.examples import Question
 from trainables.errors import InputError
-from trainables.scoring.grading import Grader, Grading, Unscorable
+from trainables.scoring.grading import Grader, Unscorable
+from trainables.scoring.metrics import TASK_METRICS
 from trainables.scoring.own_function import OwnFunction
-from trainables.scoring.spec import BUILT_IN, MetricSpec
+from trainables.scoring.spec import MetricSpec
 
 
 def score(
@@ -46,11 +46,10 @@ def check_metric(metric: MetricSpec, questions: Sequence[Question], import_from:
 
 
 def _graders(metric: MetricSpec, questions: Sequence[Question]) -> list[Grader | Unscorable]:
-    grading: Grading = pkgutil.resolve_name(BUILT_IN[metric.name])
     graders: list[Grader | Unscorable] = []
     for question in questions:
         try:
-            graders.append(grading(question, metric))
+            graders.append(TASK_METRICS[metric.name].grader(question, metric.context))
         except Unscorable as reason:
             graders.append(reason)
     return graders

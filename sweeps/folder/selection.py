@@ -1,38 +1,22 @@
 """The trials and the metrics that speak for an arm."""
 
-import re
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from sweeps.folder.results import Results, Trial
-from trainables.scoring.spec import BUILT_IN
-from trainables.training.job import Objective
-
-_COST = re.compile(r"peak_.*|.*_(mb|seconds|per_second|parameters)|t?flops|bits_per_weight")
-_NOT_A_TASK = re.compile(r"(eval_)?loss|perplexity|bits_per_byte|quantization_error|base_unchanged|best_step")
-
-
-def is_cost(metric: str) -> bool:
-    """Whether `metric` measures the run (time, memory, size) and not its answers on a split."""
-    return bool(_COST.fullmatch(metric))
+from trainables.scoring.metrics import METRICS, TASK_METRICS
+from trainables.scoring.spec import Objective
 
 
 def task_metrics(results: Results) -> list[str]:
-    """The metrics that grade answers. A user's own is known by its test score or its untrained score."""
-    names = [
-        name
-        for trial in results.trials
-        for name in trial.metrics
-        if name in BUILT_IN or name.startswith("test_")
+    """The metrics that grade answers. Older results name them only among their scores."""
+    scored = (name for trial in results.trials for name in trial.metrics)
+    known = [
+        name for name in scored if name in TASK_METRICS or (name.startswith("test_") and not results.trainer)
     ]
-    names += [name for scores in results.untrained.values() for name in scores]
-    unique = dict.fromkeys(name.removeprefix("test_") for name in names)
-    return [name for name in unique if not is_cost(name) and not _NOT_A_TASK.fullmatch(name)]
-
-
-def on_split(metric: str, split: str) -> str:
-    """The name under which a trial keeps `metric` for `split`."""
-    return metric if split == "eval" or is_cost(metric) else f"test_{metric.removeprefix('eval_')}"
+    known += [name for scores in results.untrained.values() for name in scores]
+    unique = dict.fromkeys(name.removeprefix("test_") for name in results.metrics or known)
+    return [name for name in unique if name in results.metrics or name not in METRICS or name in TASK_METRICS]
 
 
 def trials_of(results: Results, stage: str, arm: str | None = None) -> list[Trial]:

@@ -1,4 +1,4 @@
-"""The MLflow UI on a sweep's own store."""
+"""`sweepwright ui`: the MLflow UI on a sweep's own store."""
 
 import contextlib
 import os
@@ -14,8 +14,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from sweeps.folder.manifest import load_manifest
-from sweeps.folder.results import load_results
-from sweeps.folder.storage import Storage, open_storage, writer_lock
+from sweeps.folder.storage import Storage, load_results, open_storage, writer_lock
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import QUIET, client_for, follow_move, own_store
 from sweeps.tracking.view import runs_link
@@ -31,11 +30,9 @@ def _filled_store(storage: Storage) -> str:
     try:
         with writer_lock(folder).acquire(blocking=False):
             results = load_results(folder)
-            if results.status == "running" and not storage.uri:  # its writer is gone, since we hold the lock
-                results.status = "stopped"
             follow_move(folder)
             mirror = Mirror(uri, manifest, storage)
-            mirror.update(results)
+            mirror.update(results if storage.uri else results.as_left())  # we hold its writer's lock
             return mirror.experiment_id
     except Timeout:
         name = manifest.sweep.tracking.experiment or manifest.sweep.name

@@ -1,0 +1,15 @@
+"""`sweepwright report` and `sweeps.write_report`."""
+
+from pathlib import Path
+
+from sweeps.folder.storage import open_storage
+from sweeps.report.write import write_files
+
+
+def write_report(folder: str | Path) -> Path:
+    """Write `report.html` and `trials.csv` again, also while it runs. Returns the report's path."""
+    storage = open_storage(folder).to_read()
+    path = write_files(storage.folder, storage.uri)
+    for name in ("trials.csv", "report.html"):
+        storage.store(name)
+    return path

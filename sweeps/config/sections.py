@@ -1,0 +1,139 @@
+"""The settings under `train`, an arm or a baseline: from text to values and distributions."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
+
+from search_spaces.distributions import KINDS, Distribution
+from sweeps.config.document import Document, Location, Quoted
+from sweeps.config.overrides import ALTERNATIVES
+from sweeps.config.rules import SettingRules
+from sweeps.config.sweep import Sweep
+from sweeps.config.validation import validated
+from trainables.errors import suggestion
+from trainables.extensions.table import Table
+from trainables.methods import METHODS
+from trainables.models.families import ARCHITECTURES
+from trainables.optimizers import OPTIMIZERS
+from trainables.settings import Settings
+
+_TABLES: dict[str, Table[Any]] = {"method": METHODS, "optimizer": OPTIMIZERS, "architecture": ARCHITECTURES}
+_WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99})", re.ASCII)
+_FRACTION = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+# What other tools call our settings.
+_USUAL = {
+    "learning_rate": "lr",
+    "r": "rank",
+    "lora_r": "rank",
+    "max_steps": "steps",
+    "target_modules": "targets",
+}
+
+
+def typed_section(given: dict[str, Any], sweep: Sweep, document: Document, at: Location) -> dict[str, Any]:
+    """The settings of `train`, an arm or a baseline."""
+    typed = {}
+    for name, value in given.items():
+        location = (*at, name)
+        if name == "baseline" and len(at) == 2:
+            if not isinstance(value, dict | None):
+                raise document.error(location, " should hold settings, such as {lr: 2e-4, rank: 16}.")
+            typed[name] = value and typed_section(value, sweep, document, location)
+        elif name == "options":
+            typed[name] = _options(value, document, location)
+        elif name not in Settings.model_fields:
+            known = [*Settings.model_fields, *(["baseline"] if len(at) == 2 else [])]
+            own = " Your trainer's own go under options." * bool(sweep.trainer)
+            raise document.error(
+                location, f" is not a setting. {suggestion(_USUAL.get(name, name), known)}{own}"
+            )
+        elif not SettingRules(sweep.task).allows(name):
+            raise document.error(location, f" has no meaning for task: {sweep.task}.")
+        elif not isinstance(value, dict):
+            typed[name] = _setting(name, value, document, at)
+        else:
+            typed[name] = _distribution(
+                value, partial(_setting, name, document=document, at=at), document, location
+            )
+    for group in ALTERNATIVES:
+        if len(both := [name for name in group if typed.get(name) is not None]) > 1:
+            raise document.error((*at, both[1]), f" and {both[0]} say the same thing in two ways. Keep one.")
+    return typed
+
+
+def _setting(name: str, value: Any, document: Document, at: Location) -> Any:
+    if isinstance(value, list) and name not in ("targets", "betas"):
+        raise document.error(
+            (*at, name), " is a list. To try each value, write {choice: [...]} or {grid: [...]}."
+        )
+    if isinstance(value, str) and name in _TABLES:
+        try:
+            return _TABLES[name].checked(value)
+        except ValueError as error:
+            raise document.error((*at, name), f": {error}") from None
+    if isinstance(value, str) and value.lower() in get_args(Settings.model_fields[name].annotation):
+        value = value.lower()  # NF4, as papers spell it
+    return getattr(validated(Settings, {name: value}, document, at), name)
+
+
+def _distribution(
+    written: dict[str, Any], convert: Callable[[Any], Any], document: Document, location: Location
+) -> dict[str, list[Any]]:
+    if location[2:3] == ("baseline",) and location[0] == "arms":
+        raise document.error(location, " must be one value: a baseline is a single trial.")
+    if len(written) != 1:
+        raise document.error(location, f" should be a value, or one of {', '.join(KINDS)} with its values.")
+    ((key, values),) = written.items()
+    kind = next((kind for kind in KINDS if kind == key), None)
+    if kind is None:
+        raise document.error((*location, key), f" is not a distribution. {suggestion(key, KINDS)}")
+    if not isinstance(values, list):
+        raise document.error(location, f": {kind} takes a list, such as {{{kind}: [1, 2]}}.")
+    typed = list(map(convert, values))
+    if kind in ("uniform", "loguniform") and any(isinstance(value, int) for value in typed):
+        raise document.error(location, f" is a whole number, so it takes int or choice, not {kind}.")
+    if kind == "int" and all(type(value) in (int, float) for value in typed):
+        if not all(float(value).is_integer() for value in typed):
+            raise document.error(location, ": int takes whole bounds. For fractions use uniform.")
+        typed = [int(value) for value in typed]
+    try:
+        return Distribution(kind, tuple(typed)).as_written()
+    except ValueError as error:
+        raise document.error(location, f": {error}.") from error
+
+
+def _options(given: Any, document: Document, at: Location) -> dict[str, Any]:
+    if not isinstance(given, dict | None):
+        raise document.error(at, " should hold names and values, such as {d: 0.1}.")
+    typed = {}
+    for name, value in (given or {}).items():
+        location = (*at, name)
+        if not re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII):
+            raise document.error(location, " cannot name an option: use up to 64 letters, digits, _ and -.")
+        convert = partial(_option, document=document, at=location)
+        if isinstance(value, dict):
+            # An option has no type to say that the bounds of [0, 1] stand for fractions.
+            convert = partial(convert, fraction=bool(value.keys() & {"uniform", "loguniform"}))
+            typed[name] = _distribution(value, convert, document, location)
+        else:
+            typed[name] = convert(value)
+    return typed
+
+
+def _option(value: Any, document: Document, at: Location, fraction: bool = False) -> Any:
+    """A number or a truth value if it looks like one and has no quotes, else text."""
+    if isinstance(value, dict):
+        raise document.error(at, " holds a mapping. Give each of its entries as an option of its own.")
+    if isinstance(value, list):
+        return tuple(_option(item, document, at) for item in value)
+    if value is None or isinstance(value, Quoted):
+        return None if value is None else str(value)
+    if value.lower() in ("yes", "no", "on", "off"):
+        raise document.error(at, f' is {value}. Write true or false for a switch, or "{value}" for the word.')
+    if _WHOLE.fullmatch(value) and not fraction:
+        return int(value)
+    if _FRACTION.fullmatch(value) and math.isfinite(float(value)):
+        return float(value)
+    return {"true": True, "false": False}.get(value.lower(), value)

@@ -1,0 +1,43 @@
+"""What `sweepwright export` and the model card ask about a format."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from sweeps.exports.saved_trial import LossCheck, SavedTrial
+
+
+class ExportFormat(ABC):
+    """Subclass it in a file of this folder, and make one instance there."""
+
+    name: str
+    library: str  # that loads it, as the hub names libraries
+    remedy = ""  # if the check fails
+
+    def refusal(self, saved: SavedTrial) -> str | None:
+        return None
+
+    @abstractmethod
+    def write(self, saved: SavedTrial, folder: Path) -> None:
+        """Fill the empty `folder`."""
+
+    @abstractmethod
+    def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
+        """Load what was written as its users will, and compare it with the trial."""
+
+    @abstractmethod
+    def loading_code(self, saved: SavedTrial) -> str:
+        """Python for the card, to be run in the folder. It sets `model` and `tokenizer`."""
+
+    def describe(self, saved: SavedTrial) -> str:
+        """For the card: what was done to the trial's weights, if anything."""
+        return ""
+
+
+def card_code(saved: SavedTrial, imports: str, *lines: str) -> str:
+    """Loads the tokenizer, then runs `lines`."""
+    tokenizer = f"tokenizer = transformers.AutoTokenizer.from_pretrained(path{trust_argument(saved)})"
+    return "\n".join([f"import {imports}", "", 'path = "."  # this folder', tokenizer, *lines])
+
+
+def trust_argument(saved: SavedTrial) -> str:
+    return ", trust_remote_code=True" * saved.manifest.sweep.trust_remote_code

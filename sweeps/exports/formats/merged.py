@@ -1,0 +1,56 @@
+"""A whole model for `AutoModelForCausalLM`, with any adapter merged into its base."""
+
+import shutil
+from pathlib import Path
+
+from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
+from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from trainables.data.examples import TrialData
+
+
+class Merged(ExportFormat):
+    name = "merged"
+    library = "transformers"
+
+    def write(self, saved: SavedTrial, folder: Path) -> None:
+        from trainables.models import reloading
+
+        if saved.method.is_adapter:
+            saved.method.merge(reloading.for_merging(saved.weights, saved.base)).save_pretrained(folder)
+        shutil.copytree(saved.weights, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("adapter_*"))
+        _stop_where_training_did(saved.data, folder)
+
+    def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
+        from trainables.models import reloading
+
+        return saved.check_loss(reloading.stock_model(folder, saved.manifest.sweep.trust_remote_code))
+
+    def loading_code(self, saved: SavedTrial) -> str:
+        arguments = f"path, dtype=torch.float32{trust_argument(saved)}"
+        return card_code(
+            saved,
+            "torch, transformers",
+            f"model = transformers.AutoModelForCausalLM.from_pretrained({arguments})",
+        )
+
+    def describe(self, saved: SavedTrial) -> str:
+        if not saved.method.is_adapter:
+            return ""
+        quantization = saved.settings.quantization
+        dense = "" if quantization == "none" else f", dequantized from {quantization}"
+        return f"The adapter is merged into the base that it was trained on{dense}."
+
+
+def _stop_where_training_did(data: TrialData, folder: Path) -> None:
+    """A chat template may end an answer with a token at which the base model would not stop."""
+    from transformers import GenerationConfig
+
+    generation = GenerationConfig.from_pretrained(folder)
+    own = generation.eos_token_id
+    own = [own] if isinstance(own, int) else own or []
+    if not set(data.stop_ids) <= set(own):
+        generation.eos_token_id = list(dict.fromkeys([*data.stop_ids, *own]))
+        generation.save_pretrained(folder)
+
+
+MERGED = Merged()

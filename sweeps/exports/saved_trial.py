@@ -1,0 +1,94 @@
+"""A trial whose weights were kept, with all that an export needs of its sweep."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.results import Results, Trial
+from trainables.data.examples import TrialData
+from trainables.errors import InputError
+from trainables.methods import METHODS
+from trainables.methods.method import Method
+from trainables.models.files import find_again
+from trainables.models.source import ModelSource
+from trainables.settings import Settings
+from trainables.tasks.task import FROM_SCRATCH
+from trainables.training.trial_files import read_scores
+
+# Of 1 + the loss. The check computes in fp32, so this is the rounding of the trial's own arithmetic.
+TOLERANCES = {"fp32": 0.001, "fp16": 0.003, "bf16": 0.01}
+INT8_TOLERANCE = 0.03  # int8 also rounds activations, in a way that depends on the other rows of a pass
+CHECKED_TOKENS = 32_768
+
+
+class LossCheck(BaseModel):
+    """The loss of an export and of its trial, on the first `rows` of the eval split."""
+
+    rows: int
+    loss: float
+    trial_loss: float
+    tolerance: float
+
+    def describe(self) -> str:
+        return (
+            f"Reloaded with stock libraries, its loss on {self.rows:,} eval rows is {self.loss:.4f}; "
+            f"the trial's was {self.trial_loss:.4f} (tolerance {self.tolerance:.4f})."
+        )
+
+
+@dataclass(frozen=True)
+class SavedTrial:
+    """`folder` is the sweep's."""
+
+    manifest: SweepManifest
+    results: Results
+    trial: Trial
+    folder: Path
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings(**self.trial.settings)
+
+    @property
+    def method(self) -> Method:
+        return METHODS[self.settings.method]
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / str(self.trial.model_dir)
+
+    @cached_property
+    def base(self) -> ModelSource:
+        """The very weights that an adapter was trained on. They may have to be fetched."""
+        name = str(self.settings.model)
+        return find_again(self.manifest.source(name, self.folder), self.manifest.model_fingerprints[name])
+
+    @cached_property
+    def data(self) -> TrialData:
+        return self.manifest.open_data(self.settings.model or FROM_SCRATCH, self.folder)
+
+    def check_loss(self, model: Any) -> LossCheck:
+        """Of a stock transformers or peft model, beside the trial's own."""
+        from trainables.models.reloading import stock_loss
+
+        scores = read_scores(self.folder / self.trial.folder, "eval")
+        if scores is None:
+            raise InputError(
+                f"{self.folder / self.trial.folder} has lost scores-eval.json, which the check needs."
+            )
+        examples, tokens = [], 0
+        for example in self.data.scoring("eval", self.settings.max_length):
+            examples.append(example)
+            if (tokens := tokens + len(example.ids)) >= CHECKED_TOKENS:
+                break
+        rows, by_row = len(examples), scores.rows["eval_loss"]
+        expected = sum(by_row.totals[:rows]) / sum(by_row.weights[:rows])
+        int8 = self.settings.quantization == "int8"
+        tolerance = (INT8_TOLERANCE if int8 else TOLERANCES[self.settings.precision]) * (1 + expected)
+        return LossCheck(
+            rows=rows, loss=stock_loss(model, examples), trial_loss=expected, tolerance=tolerance
+        )

@@ -1,0 +1,107 @@
+"""A sweep's models and data: finding them, and checking that they suit its settings and metrics."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from search_spaces.space import Point
+from sweeps.config.sweep import Sweep
+from sweeps.config.sweep_file import SweepFile
+from sweeps.folder.manifest import SweepManifest
+from trainables.data.examples import TrialData
+from trainables.data.finetune.splits import sources_of
+from trainables.data.readers.sources import READERS, digest_of_files, file_format
+from trainables.errors import InputError, MissingFileError
+from trainables.methods.targets import target_names
+from trainables.models.files import find_model
+from trainables.models.source import ModelSource
+from trainables.scoring.metrics import LOSSES, METRICS, TASK_METRICS
+from trainables.scoring.scores import check_metric
+from trainables.settings import Settings
+from trainables.storage.remote import is_uri
+from trainables.tasks import TASKS
+
+
+def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool) -> dict[str, ModelSource]:
+    """A sweep that was started before keeps the revisions that it pinned then."""
+    sweep = file.sweep
+    pinned = {sweep.model: sweep.revision}
+    if earlier:
+        pinned |= {name: source.revision for name, source in earlier.models.items()}
+    return {
+        name: find_model(
+            name,
+            file.base,
+            revision=pinned.get(name),
+            trust_remote_code=sweep.trust_remote_code,
+            weights=weights,
+        )
+        for name in (
+            sweep.values_of("model") if TASKS[sweep.task].starts_from_model and not sweep.trainer else []
+        )
+    }
+
+
+def within_context(sweep: Sweep, configs: Mapping[str, Any]) -> Sweep:
+    """The default `max_length` gives way to a shorter context; one that was asked for does not."""
+    for name, config in configs.items():
+        context = getattr(config.get_text_config(), "max_position_embeddings", None)
+        if context and "max_length" not in sweep.train and context < Settings().max_length:
+            sweep = sweep.model_copy(update={"train": sweep.train | {"max_length": context}})
+        if context and (longest := max(sweep.values_of("max_length"))) > context:
+            raise InputError(f"max_length is {longest}, but {name} has a context of {context} tokens.")
+    return sweep
+
+
+def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dict[str, Path]:
+    return TASKS[sweep.task].prepare(sweep.data_spec, base, models, max(sweep.values_of("max_length")))
+
+
+def trainers_data_fingerprint(file: SweepFile) -> str:
+    """Of the sources that are files. A trainer may read anything, so only a missing data file is refused."""
+    files = []
+    for split, source in (sources_of(file.sweep.data) if file.sweep.data else {}).items():
+        if isinstance(source, str) and not is_uri(source) and "*" not in source:
+            if (path := file.base / Path(source).expanduser()).is_file():
+                files.append(path)
+            elif file_format(path) in READERS and not path.exists():
+                raise MissingFileError(
+                    f"data.{split}: no such file: {path}. A path is relative to the sweep file."
+                )
+    return digest_of_files(files)[:24] if files else ""
+
+
+def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[str]:
+    """Returns notes."""
+    by_token = [
+        name for name in sweep.search.objective if name in LOSSES and not LOSSES[name].compares_tokenizers
+    ]
+    if by_token and len({tokens.tokenizer_fingerprint for tokens in data.values()}) > 1:
+        raise InputError(
+            f"{' and '.join(data)} have different tokenizers, so their {by_token[0]} cannot be compared. "
+            "Set search.objective to bits_per_byte or a task metric."
+        )
+    notes: list[str | None] = []
+    for tokens in data.values():
+        notes += tokens.notes
+        for loss_on in sweep.values_of("loss_on"):
+            tokens.training(min(sweep.values_of("max_length")), loss_on)  # refuses a split with nothing left
+    first = next(iter(data.values()))
+    if sweep.metrics and not first.has_questions:
+        raise InputError(
+            f"metrics: {sweep.metrics[0].name} needs prompts to answer, and the data is plain text."
+        )
+    for metric in sweep.metrics:
+        if metric.function and metric.name in METRICS and metric.name not in TASK_METRICS:
+            notes.append(f"{metric.name} is your metric's name, so Sweepwright's own is train_{metric.name}.")
+        notes.append(check_metric(metric, first.questions("eval"), base))
+        if "test" in first.splits and sweep.search.seeds:
+            note = check_metric(metric, first.questions("test"), base)
+            notes.append(note and f"On the test split, {note}")
+    return [note for note in dict.fromkeys(notes) if note]
+
+
+def check_targets(points: Iterable[Point], shapes: Mapping[str, Any]) -> None:
+    """`shapes` are the models without their weights."""
+    for model, targets in {(point["model"], point["targets"]) for point in points if "targets" in point}:
+        target_names(shapes[model], targets)

@@ -1,0 +1,146 @@
+"""The manifest and the trial of `sweepwright train`: from an arm of a sweep file, or a trial of a folder."""
+
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+from search_spaces.space import Point
+from sweeps.config.document import Location
+from sweeps.config.overrides import displaced_by
+from sweeps.config.rules import from_json
+from sweeps.config.sweep_file import SweepFile, read_sweep
+from sweeps.folder.manifest import SweepManifest, load_manifest
+from sweeps.folder.results import Trial
+from sweeps.folder.storage import Storage, load_results
+from sweeps.preflight.fitting import coverage_of
+from sweeps.preflight.inputs import check_data, check_targets
+from sweeps.preflight.parts import try_parts
+from sweeps.preflight.preparation import prepare
+from sweeps.resources.placement import Machine, place
+from trainables.errors import InputError, suggestion
+from trainables.models.files import empty_model, find_again
+from trainables.settings import OPTION, Settings, flat, nested
+from trainables.tasks.task import FROM_SCRATCH
+
+# Every such folder holds one trial of one arm, whose settings are all fixed.
+_ONE_TRIAL = {"trials": 1, "seeds": 0}
+
+
+def first_of_arm(file: SweepFile, arm: str | None) -> tuple[SweepManifest, Trial, list[str]]:
+    arms = file.sweep.arms
+    if arm is None and len(arms) > 1:
+        raise InputError(f"Say which arm to train with --arm. Choose from: {', '.join(arms)}.")
+    arm = arm or next(iter(arms))
+    if arm not in arms:
+        raise InputError(f"There is no arm {arm}. {suggestion(arm, arms)}")
+    resources, notes = file.sweep.resources, []
+    if resources.workers > 1:
+        notes.append(f"resources.workers is {resources.workers}, but sweepwright train is one process.")
+        alone = resources.model_copy(update={"workers": 1})
+        file = replace(file, sweep=file.sweep.model_copy(update={"resources": alone}))
+    preparation = prepare(file)
+    if reason := preparation.manifest.left_out.get(arm):
+        raise InputError(reason)
+    manifest, coverage = preparation.manifest, preparation.coverages[arm]
+    # What was typed for this very run counts for more than the arm's range or its baseline.
+    typed = {
+        name: from_json(value)
+        for at, section in ((("train",), file.sweep.train), (("arms", arm), arms[arm]))
+        for name, value in flat(section).items()
+        if name != "baseline" and _was_typed(file, (*at, *name.split(".")))
+    }
+    if typed.get("precision") == "auto":
+        typed["precision"] = manifest.native_precision
+    in_baseline = manifest.sweep.baseline(arm) or ()
+    space = coverage.space.with_values(
+        {name: value for name, value in (coverage.baseline or {}).items() if name in in_baseline}
+        | {name: Settings.model_fields[name].default for name in displaced_by(typed)}
+        | typed
+    )
+    point = space.point(space.known_good)
+    if reason := coverage.refusal(point):
+        if any(point.get(name) != coverage.workable[0].get(name) for name in typed):
+            raise InputError(f"These settings cannot be trained: {reason}.")
+        point = coverage.workable[0]
+    placement = place(manifest.sweep.resources, Machine.here(), 1, 1)
+    manifest = _holding_only(manifest.model_copy(update={"placement": placement}), arm, point)
+    return manifest, Trial(id=f"{arm}-01", arm=arm, settings=nested(point)), notes + preparation.notes
+
+
+def _was_typed(file: SweepFile, location: Location) -> bool:
+    return file.document.origins.get(location) == "command line"
+
+
+def repeat_of(
+    storage: Storage, trial_id: str | None, overrides: list[str]
+) -> tuple[SweepManifest, Trial, list[str]]:
+    folder = storage.folder
+    for needed in ("tokens", "models"):
+        storage.fetch(needed)
+    stored, results = load_manifest(folder), load_results(folder)
+    if not (trial_id := trial_id or results.best):
+        raise InputError(f"No trial in {storage} has finished. Name one with --trial.")
+    original = results.trial(trial_id)
+    one = _holding_only(stored, original.arm, original.point | original.adjusted)
+    # The threads are the original's, since sums taken in another order round differently.
+    threads = min(int(original.hardware.get("threads", stored.placement.threads)), Machine.here().cores)
+    content = one.sweep.model_dump(mode="json", exclude_defaults=True)
+    content["metrics"] = [metric.model_dump(mode="json") for metric in stored.sweep.metrics]
+    content["resources"] = {"device": original.hardware.get("device", "auto"), "cpus": threads}
+    file = read_sweep(content, [_within_arm(override, original.arm) for override in overrides])
+    changed = file.sweep
+    if changed.resources.workers > 1:
+        raise InputError("resources.workers cannot be set here: sweepwright train is one process.")
+    longest = max(stored.sweep.values_of("max_length"))
+    if max(changed.values_of("max_length")) > longest and not changed.trainer:
+        raise InputError(
+            f"The tokens in {storage} suit a max_length of up to {longest}. Start from the sweep file."
+        )
+    model = original.settings.get("model")
+    if changed.values_of("model") != one.sweep.values_of("model"):
+        raise InputError("A trial is repeated on its own model. For another, start from the sweep file.")
+    models = (
+        {model: find_again(stored.source(model, folder), stored.model_fingerprints[model])}
+        if model in stored.models
+        else {}
+    )
+    update = {
+        "sweep": changed,
+        # A job's working directory is gone, or on another machine. The user's own code may be here.
+        "base": stored.base if stored.base.is_dir() else Path.cwd(),
+        "models": models,
+        "data_dirs": {name: (folder / tokens).absolute() for name, tokens in stored.data_dirs.items()},
+        "placement": place(changed.resources, Machine.here(), 1, 1),
+    }
+    manifest = one.model_copy(update=update)
+    try:
+        space = coverage_of(manifest, original.arm).space
+    except ValueError as error:
+        raise InputError(f"These settings cannot be trained: {error}.") from error
+    point = space.point(space.known_good)
+    notes = try_parts(
+        replace(file, base=manifest.base), {original.arm: [point]}, models, manifest.placement.device
+    ).notes
+    if not changed.trainer:
+        check_targets([point], {name: empty_model(source) for name, source in models.items()})
+        check_data(
+            changed, manifest.base, {model or FROM_SCRATCH: manifest.open_data(model or FROM_SCRATCH, folder)}
+        )
+    return manifest, Trial(id=original.id, arm=original.arm, settings=nested(point)), notes
+
+
+def _within_arm(override: str, arm: str) -> str:
+    key = override.partition("=")[0]
+    if key.startswith("resources."):
+        return override
+    if "." in key.removeprefix("train.").removeprefix(OPTION):
+        raise InputError(
+            f"{key} cannot change in a repeated trial. Settings (train.steps=200) and resources can."
+        )
+    return f"arms.{arm}.{override.removeprefix('train.')}"
+
+
+def _holding_only(manifest: SweepManifest, arm: str, point: Point) -> SweepManifest:
+    search = manifest.sweep.search.model_copy(update=_ONE_TRIAL)
+    sweep = manifest.sweep.model_copy(update={"train": {}, "arms": {arm: nested(point)}, "search": search})
+    return manifest.model_copy(update={"id": uuid.uuid4().hex, "command": "train", "sweep": sweep})

@@ -1,0 +1,91 @@
+"""Everything that we use of a library and that it does not promise to keep.
+
+Each library here is held to its tested minor release in pyproject.toml. To raise one, run all tests on it.
+"""
+
+import ast
+import importlib
+import re
+import tomllib
+from importlib import metadata
+from operator import attrgetter
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from tests.commands import ROOT
+from trainables.models.adapters import import_peft
+
+# The library, the module, the name in it, and why nothing public will do.
+PRIVATE = [
+    ("ray", "ray._private.node", "Node.start_monitor", "ray.init has no switch for the autoscaler"),
+    ("ray", "ray._private.node", "Node.start_api_server", "nor for the dashboard's head"),
+    ("ray", "ray.train._internal.storage", "StorageContext", "ExperimentAnalysis needs one in each trial"),
+    ("ray", "ray.tune.experiment", "Trial.get_json_state", "the format that ExperimentAnalysis reads"),
+    ("ray", "ray.tune.result", "AUTO_RESULT_KEYS", "names that a user's metric must not take"),
+    ("ray", "ray.tune.experiment.trial", "_TemporaryTrialState", "its ray_actor is told the pruning bars"),
+    ("ray", "ray.train.torch", "TorchTrainer._create_default_callbacks", "one of them needs the dashboard"),
+    ("ray", "ray._private.runtime_env.constants", "RAY_JOB_CONFIG_JSON_ENV_VAR", "tells that this is a job"),
+    ("torch", "torch._dynamo", "config", "past its limit of graphs, dynamo would go on uncompiled"),
+    ("torch", "torch._dynamo.callback", "on_compile_start", "times the compiling of backward graphs"),
+    ("torch", "torch._inductor", "compile", "our own backend counts a graph's products"),
+    ("torch", "torch.fx.experimental._config", "use_duck_shape", "equal sizes must not be tied together"),
+    ("torch", "torch.utils._python_dispatch", "TorchDispatchMode", "routes products to an outside library"),
+    ("torch", "torch.utils._pytree", "tree_map_only", "walks an optimizer's sharded state"),
+    ("torch", "torch", "ops.aten._softmax_backward_data", "one kernel for softmax's gradient"),
+    ("transformers", "transformers", "PreTrainedConfig._attn_implementation", "switched for each pass"),
+    ("transformers", "transformers", "PreTrainedModel._no_split_modules", "the blocks that FSDP shards"),
+    ("transformers", "transformers", "PreTrainedModel._get_dtype_plan", "the tensors that stay fp32"),
+    ("peft", "peft.tuners.tuners_utils", "BaseTuner.forward", "a method that overrides it changes the loss"),
+    ("peft", "peft.tuners.lora", "LoraLayer", "fused_lora.py reads its matrices, scaling and variant"),
+    (
+        "bitsandbytes",
+        "bitsandbytes.backends.cpu.ops",
+        "logger",
+        "it is silenced, and its 4-bit kernel repaired",
+    ),
+    ("mlflow", "mlflow.utils.requirements_utils", "warn_dependency_requirement_mismatches", "warms a cache"),
+    ("mlflow", "mlflow.store.tracking.dbmodels.models", "SqlLoggedModel.artifact_location", "follows a move"),
+    ("ijson", "ijson.backends.python", "Lexer", "only it tells where in the file a row is"),
+    ("ijson", "ijson.backends.python", "parse_value", "NaN is turned into null between the two"),
+]
+# Underscores that are public, or ours.
+PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files"}
+
+
+@pytest.mark.parametrize(("module", "name"), [entry[1:3] for entry in PRIVATE])
+def test_it_is_still_there(module, name):
+    import_peft()
+    attrgetter(name)(importlib.import_module(module))
+
+
+@pytest.mark.parametrize("library", sorted({entry[0] for entry in PRIVATE}))
+def test_its_library_is_held_to_the_tested_release(library):
+    declared = map(
+        Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    )
+    (allowed,) = [requirement.specifier for requirement in declared if requirement.name == library]
+    tested = Version(metadata.version(library))
+    assert tested in allowed
+    assert f"{tested.major}.{tested.minor + 1}" not in allowed
+
+
+def private_words(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            yield node.attr
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from re.findall(r"\w+", ast.unparse(node))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            yield str(getattr(node.args[1], "value", ""))
+
+
+def test_the_source_uses_no_other():
+    paths = [
+        path for name in ("search_spaces", "sweeps", "trainables") for path in (ROOT / name).rglob("*.py")
+    ]
+    used = {word for path in paths for word in private_words(path.read_text()) if re.match("_[a-zA-Z]", word)}
+    listed = {word for _, module, name, _ in PRIVATE for word in f"{module}.{name}".split(".")}
+    assert "_private" in used
+    assert used - listed - PUBLIC == set()

@@ -1,0 +1,40 @@
+"""What passes between a trial and Tune, with no Ray running."""
+
+import json
+
+from tests.jobs import finish, make_job
+from trainables.runners.record_queue import RecordQueue
+from trainables.runners.worker import job_of, tune_config, tune_result
+from trainables.training.checkpoints import checkpoint_path
+from trainables.training.job import Outbox
+from trainables.training.loop import run_trial
+
+
+def test_to_tune_a_trials_config_is_its_settings_and_its_result_its_metrics(tiny_model, tmp_path):
+    job = make_job(tiny_model(), tmp_path, targets=("c_attn",), options={"d": 0.1})
+    job = job.model_copy(update={"bars": {1: 2.5}})
+    config = json.loads(json.dumps(tune_config(job, trial="a-01")))
+    assert (config["lr"], config["rank"], config["options"]) == (3e-3, 4, {"d": 0.1})
+    assert job_of(config) == job
+    last, _ = finish(job)
+    assert last.metrics.items() <= tune_result([last]).items()
+
+
+def test_a_trial_prunes_itself_by_the_bars_that_it_has_at_that_moment(tiny_model, tmp_path):
+    job = make_job(tiny_model(), tmp_path, steps=12).model_copy(update={"prunable": True, "bars": {1: 99.0}})
+    outbox = Outbox(job)
+    for record in run_trial(job, outbox=outbox):
+        if record.rung == 1:
+            outbox.bars = {1: 0.0, 2: 0.0}
+    assert (record.status, record.step, record.rung) == ("pruned", 8, 2)
+
+
+def test_a_checkpoint_holds_the_part_of_the_curve_that_the_driver_has_not_stored(tiny_model, tmp_path):
+    job = make_job(tiny_model(), tmp_path, steps=12, checkpoint_every=3)
+    queue = RecordQueue(job)
+    for record in run_trial(job, outbox=queue):
+        queue.put(record)
+        if record.step <= 6:  # it is handed steps 4 to 6, and never asks again
+            queue.take()
+    first = next(run_trial(job.model_copy(update={"resume_from": checkpoint_path(job.folder, 9)})))
+    assert [point.step for point in first.points] == list(range(4, 10))

@@ -1,0 +1,1 @@
+"""How parts are found: our own in their tables, and the user's by `module:name`."""

@@ -1,0 +1,67 @@
+"""The user's own method: a `module:function` from the settings to a peft configuration."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from trainables.errors import InputError
+from trainables.extensions.user_code import describe, load
+from trainables.methods.lora import Lora
+from trainables.methods.method import Prior
+from trainables.methods.targets import target_names
+from trainables.models.adapters import import_peft, with_adapter
+from trainables.settings import Settings
+
+_NEEDS_A_TRAINER = "The built-in loop trains adapters inside the model; for this one, write a trainer."
+
+
+class OwnMethod(Lora):
+    """Its rate is searched and its activations are estimated like LoRA's. It may have no rank to search."""
+
+    prior = Prior.of_rates(1e-4, 1.5e-3, 2e-2)
+    reuses_base = False  # it may train biases, or replace layers
+    can_fuse = False
+    casts_inputs = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def peft_config(self, settings: Settings, model: Any, import_from: Path) -> Any:
+        function = load(self.name, import_from)
+        function.check_signature("settings")
+        config = function(settings.as_dict())
+        if not isinstance(config, import_peft().PeftConfig):
+            raise function.fault(
+                f"returned {config!r:.80}. Make it return a peft.PeftConfig, such as a LoraConfig."
+            )
+        if config.is_prompt_learning or config.is_adaption_prompt:
+            raise function.fault(f"returned a {type(config).__name__}, which adds tokens. {_NEEDS_A_TRAINER}")
+        config = copy.deepcopy(config)  # peft and we fill it in, and the function may return it again
+        config.task_type = "CAUSAL_LM"
+        if getattr(config, "target_modules", "") is None and not getattr(config, "target_parameters", None):
+            config.target_modules = set(target_names(model, settings.targets))
+        return config
+
+    def count_on(self, model: Any, settings: Settings, import_from: Path) -> int:
+        """Its trainable parameters on `model`, which needs no weights, and is of no use afterwards."""
+        peft, function = import_peft(), load(self.name, import_from)
+        config = self.peft_config(settings, model, import_from)
+        try:
+            adapted = with_adapter(model, config)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise function.fault(f"does not fit this model: {describe(error)}.") from error
+        if type(adapted.base_model).forward is not peft.tuners.tuners_utils.BaseTuner.forward:
+            raise function.fault(
+                f"returned a {type(config).__name__}, which changes the loss. {_NEEDS_A_TRAINER}"
+            )
+        if not (count := sum(p.numel() for p in model.parameters() if p.requires_grad)):
+            raise function.fault("leaves nothing to train. Is inference_mode set?")
+        return int(count)
+
+    def merge(self, adapted: Any) -> Any:
+        try:
+            return super().merge(adapted)
+        except (NotImplementedError, ValueError) as error:
+            raise InputError(
+                f"peft cannot merge method {self.name} ({describe(error)}). Use --format adapter."
+            ) from error

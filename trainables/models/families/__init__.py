@@ -1,0 +1,23 @@
+"""What each family of models needs: one file for each `model_type` that gets more than the defaults."""
+
+from typing import Any
+
+from trainables.extensions.table import Table
+from trainables.models.families.family import Buildable, Family
+from trainables.settings import Settings
+
+FAMILIES = Table(__name__, Family, "a family of models")
+ARCHITECTURES = Table(__name__, Buildable, "an architecture that pretraining builds")
+UNKNOWN = Family("")
+
+
+def family_of(model: Any) -> Family:
+    stock = type(model).__module__.startswith("transformers.models.")  # remote code may reuse a known name
+    return FAMILIES.get(model.config.model_type, UNKNOWN) if stock else UNKNOWN
+
+
+def model_config(settings: Settings, vocab_size: int, end_id: int) -> Any:
+    """Of the model that pretraining builds."""
+    return ARCHITECTURES[settings.architecture].config(
+        settings, vocab_size=vocab_size, bos_token_id=end_id, eos_token_id=end_id, tie_word_embeddings=True
+    )

@@ -1,0 +1,68 @@
+"""What the loop and the estimates ask about a kind of model."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from trainables.models.layers import linear_layers
+from trainables.models.sizes import size_of
+from trainables.settings import Settings
+
+
+@dataclass(frozen=True)
+class Family:
+    """The models of one `model_type`. By default a model runs its own, padded forward pass.
+
+    A model that is laid out like Llama needs a file of one line, such as `qwen3.py`.
+    """
+
+    name: str
+    # Tokens meet only in attention, and the logits are the head's product, capped at most.
+    packs: bool = False
+    # Its RMS norms and SwiGLU have Llama's formulas, so our leaner layers can stand in.
+    llama_layers: bool = False
+    # For the memory that a block keeps: its norms, and whether attention scores and logits pass a tanh.
+    norms_per_block: int = 2
+    caps_scores: bool = False
+
+    def last_block(self, model: Any) -> tuple[Any, Any]:
+        """Its attention and its MLP."""
+        block = model.base_model.layers[-1]
+        return block.self_attn, block.mlp
+
+    def logit_cap(self, config: Any) -> float | None:
+        return None
+
+    def target_layers(self, model: Any) -> dict[str, Any]:
+        """The layers that may get an adapter, by name."""
+        return linear_layers(model)
+
+    def in_attention(self, layer: str) -> bool:
+        return bool(re.search("attn|attention", layer, re.IGNORECASE))
+
+    def ends_mlp(self, layer: str) -> bool:
+        return layer.endswith(("mlp.c_proj", "down_proj", "dense_4h_to_h", "fc2", "fc_out"))
+
+
+class Buildable(Family, ABC):
+    """A family that pretraining can build from its settings. Its name is then an `architecture`."""
+
+    @abstractmethod
+    def config(self, settings: Settings, **vocabulary: Any) -> Any:
+        """For `AutoModelForCausalLM.from_config`. `vocabulary` holds arguments that all families take."""
+
+    @abstractmethod
+    def block_matrices(self, settings: Settings) -> dict[str, tuple[int, int]]:
+        """The inputs and outputs of each linear layer of one block."""
+
+    @abstractmethod
+    def vectors(self, settings: Settings) -> int:
+        """The parameters besides those and the embedding, in multiples of the width."""
+
+    def refusal(self, settings: Settings) -> str | None:
+        """Why no model can be built with these settings, or None if one can."""
+        _, heads, width = size_of(settings)
+        if width % heads:
+            return f"{heads} heads do not divide a width of {width}. Make width a multiple of heads."
+        return None

@@ -1,0 +1,32 @@
+"""Supervised fine-tuning (SFT) of a trained model on prompts and answers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainables.data.spec import DataSpec
+from trainables.models.source import ModelSource
+from trainables.tasks.task import Task
+
+if TYPE_CHECKING:
+    from trainables.data.examples import TrialData
+
+
+class Finetune(Task):
+    name = "finetune"
+    uses = frozenset({"model", "loss_on"})
+
+    def prepare(
+        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int
+    ) -> dict[str, Path]:
+        from trainables.data.finetune.prepare import prepare_data
+
+        return dict(zip(models, prepare_data(spec, base, list(models.values()), max_length), strict=True))
+
+    def open(self, folder: Path) -> "TrialData":
+        from trainables.data.finetune.store import Dataset
+
+        return Dataset(folder)
+
+
+FINETUNE = Finetune()

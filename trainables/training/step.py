@@ -1,0 +1,91 @@
+"""One optimizer step, from a batch's rows to new weights. A trial and `check-gpu` both take it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from trainables.backends.attach import attach_backend
+from trainables.data.examples import Example
+from trainables.forward.micro_batches import MicroBatch
+from trainables.forward.paths import PaddedForward
+from trainables.hardware.devices import autocast
+from trainables.methods import METHODS
+from trainables.optimizers import OPTIMIZERS
+from trainables.settings import Settings
+from trainables.tasks.task import Task
+from trainables.training.parallel import in_parallel
+from trainables.training.process_group import ProcessGroup
+from trainables.training.updater import Updater
+
+
+class Stepper:
+    """Needs only a model on its device. `sample_memory` is called wherever memory is high."""
+
+    def __init__(
+        self,
+        forward: PaddedForward,
+        task: Task,
+        settings: Settings,
+        group: ProcessGroup,
+        *,
+        shards: bool = False,
+        import_from: Path = Path(),
+        sample_memory: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._task, self._settings, self._group, self._sample_memory = task, settings, group, sample_memory
+        self.device: torch.device = forward.model.device
+        shards = (
+            shards and not METHODS[settings.method].is_adapter and OPTIMIZERS[settings.optimizer].can_shard
+        )
+        self.parallel = in_parallel(
+            forward, partial(task.summed_loss, settings=settings), group, shards=shards
+        )
+        model = self.parallel.forward.model
+        self.backend = attach_backend(settings.backend, model, import_from)
+        self.updater = Updater(model, settings, self.device, import_from)
+
+    def micro_batches(self, rows: list[Example]) -> list[MicroBatch]:
+        """Those of all workers."""
+        workers = self._group.size
+        if workers > 1:
+            rows = sorted(rows, key=lambda row: len(row.ids))  # dealt in this order, the shares come out even
+        shares = [rows[worker::workers] for worker in range(min(workers, len(rows)))]
+        if self.parallel.forward.shares_beginnings and self.device.type == "cpu":
+            for share in shares:
+                share.sort(key=lambda row: row.ids.tobytes())  # rows that begin alike meet in one pass
+        return [
+            one for share in shares for one in self._task.micro_batches(share, self._settings, self.device)
+        ]
+
+    def gradients(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
+        """Find the gradients of the step's mean loss, and return that loss."""
+        # Dividing by the whole step's terms makes the split into micro-batches invisible to the gradient.
+        terms = sum(map(self._task.loss_terms, micro_batches))
+        group, losses = self._group, []
+        for first in range(0, len(micro_batches), group.size):
+            place, is_last = first + group.rank, first + group.size >= len(micro_batches)
+            with nullcontext() if is_last else self.parallel.holding_gradients():
+                # The workers pass together, so one that has none left repeats one that counts for nothing.
+                has_own = place < len(micro_batches)
+                losses.append(self.backward(micro_batches[place if has_own else -1], terms, counts=has_own))
+        return group.summed(torch.stack(losses).sum())
+
+    def backward(self, micro_batch: MicroBatch, step_terms: int, *, counts: bool = True) -> torch.Tensor:
+        """Add this micro-batch's share of the step's mean loss to the gradients, and return that share."""
+        forward = self.parallel.forward
+        with forward.active(), self.backend.active():
+            with autocast(self.device, forward.dtype):
+                loss = self.parallel.summed_loss(micro_batch) / step_terms * counts
+            self._sample_memory()
+            # DDP and FSDP take the mean of the workers' gradients, and the step wants their sum.
+            self.updater.scaler.scale(loss * self._group.size).backward()
+        return loss.detach()
+
+    def update(self, lr: float) -> torch.Tensor:
+        """Apply and clear the gradients. Returns their norm before clipping."""
+        self._sample_memory()
+        norm: torch.Tensor = self.parallel.whole(self.updater.step(lr))
+        return norm
