@@ -1,4 +1,4 @@
-"""The command, forked from a process that has imported its libraries. That saves five seconds each time."""
+"""The command and its driver, forked from a process that has imported their libraries, to save 15 seconds."""
 
 import multiprocessing
 import os
@@ -7,15 +7,37 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
+
+
+def _forking_the_driver(popen):
+    def start(command, **options):
+        def become_driver():  # Popen has set up its streams and session, and would now start a new Python
+            try:
+                os.closerange(3, 1024)
+                os.environ.clear()
+                os.environ.update(options["env"])
+                sys.stdin = open(0)  # noqa: SIM115  (multiprocessing has put /dev/null there)
+                sys.argv = command[3:]
+                process.main()
+            finally:
+                os._exit(1)
+
+        return popen(command, **options, preexec_fn=become_driver)
+
+    from sweeps.driver import process
+
+    return start
 
 
 def _run(arguments, cwd, environment, streams):
     from huggingface_hub import constants
 
     from sweeps.commands.cli import main
+    from sweeps.driver import launch
 
     os.environ.clear()
     os.environ.update(environment)
@@ -24,6 +46,7 @@ def _run(arguments, cwd, environment, streams):
     for number, stream in enumerate(streams, 1):
         os.dup2(os.open(stream, os.O_WRONLY), number)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    launch.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _forking_the_driver(subprocess.Popen)})
     sys.argv = ["sweepwright", *arguments]
     main()
 

@@ -11,13 +11,13 @@ import sweeps
 from tests.commands import ROOT, curve, our_table, results_in, sweepwright, tune_table
 
 BOWL = """
-import math, pathlib, random, psutil
+import math, os, pathlib, random, psutil
 
 def train(settings, report):
     options, output = settings["options"], pathlib.Path(settings["output_dir"])
     miss = math.log10(settings["lr"] / 1e-3) ** 2 + (options["x"] - 0.3) ** 2
     # Reports must not wait for a driver that takes none.
-    (*_, driver) = [p for p in psutil.Process().parents() if "sweeps.driver.process" in p.cmdline()]
+    driver = psutil.Process(os.getsid(0))
     (output / "parent.txt").write_text(psutil.Process().parent().name())
     stalls = options.get("stalls")
     stalls and driver.suspend()
