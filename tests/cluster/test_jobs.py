@@ -199,6 +199,21 @@ def test_a_folder_of_ones_own_is_stopped_and_resumed_on_two_nodes_at_once(cluste
         assert trial["metrics"]["eval_loss"] == pytest.approx(alone.metrics["eval_loss"], rel=1e-3)
 
 
+@pytest.mark.parametrize(("example", "trials"), [("own-parts", 3), ("own-trainer", 2)])
+def test_own_code_is_found_beside_the_sweep_file_on_every_node(cluster, s3, own_folder, example, trials):
+    with_two_workers(cluster)
+    shutil.copytree(ROOT / "examples", own_folder / "code")
+    shutil.copy(ROOT / "sweeps/recipes/support-requests.csv", own_folder / "requests.csv")
+    save_tiny_model(own_folder / "model", "llama")
+    small = ["model=model", "data.train=requests.csv", "train.steps=6", "search.trials=1", "search.seeds=0"]
+    uri = f"s3://{BUCKET}/{example}"
+    ended(submit(cluster, own_folder, f"code/{example}.yaml", *small, "--out", uri))
+    results = sweeps.load_results(uri)
+    assert [(trial.status, trial.steps) for trial in results.trials] == [("finished", 6)] * trials
+    assert {trial.hardware["runner"] for trial in results.trials} == {"train"}
+    assert results.warnings == []
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -241,7 +256,7 @@ def test_a_killed_drivers_claim_on_s3_lapses_and_another_machine_goes_on(s3, tmp
     )
     fs.copy_files(str(tmp_path / "intents.csv"), f"{BUCKET}/data/intents.csv", destination_filesystem=s3)
     command = ["run", file, f"data.train=s3://{BUCKET}/data/intents.csv", "--out", f"s3://{BUCKET}/killed"]
-    driver = start(*command, cwd=tmp_path)
+    driver = start(*command, cwd=tmp_path, env={})  # the AWS client does not survive a fork
     wait_until(lambda: "trials/lora-02/checkpoints/step-00000020.pt" in stored(s3, "killed"), driver)
     for process in [driver, *family(driver)]:
         process.kill()
