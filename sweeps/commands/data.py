@@ -25,4 +25,5 @@ def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dic
     )
     folder = next(iter(tokenize(checked, file.base, models).values()))
     max_length = max(checked.values_of("max_length"))
-    return TASKS[checked.task].open(folder).describe(rows, max_length, checked.values_of("loss_on")[0])
+    found = TASKS[checked.task].open(folder).describe(rows, max_length, checked.values_of("loss_on")[0])
+    return found | {"notes": [*file.document.warnings, *found["notes"]]}

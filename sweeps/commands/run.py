@@ -53,7 +53,11 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
                 if uri and file.sweep.tracking.uri:
                     check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
                 preparation = prepare(
-                    file, earlier, cluster=cluster, precision_on=workers.precision if workers else None
+                    file,
+                    earlier,
+                    resumed_in=storage,
+                    cluster=cluster,
+                    precision_on=workers.precision if workers else None,
                 )
                 if earlier:
                     refuse_changes(earlier, preparation.manifest, storage)

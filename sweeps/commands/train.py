@@ -67,9 +67,11 @@ def train_in(
         elif trial:
             raise InputError(f"--trial goes with a sweep's folder, and {sweep} is not one. Use --arm.")
         else:
-            manifest, wanted, notes = first_of_arm(read_sweep(sweep, overrides), arm)
+            file = read_sweep(sweep, overrides)
+            name = f"{file.sweep.name}-{arm or next(iter(file.sweep.arms))}"
+            manifest, wanted, notes = first_of_arm(file, arm, _resumed_in(resume, name, out))
     name = f"{manifest.sweep.name}-{wanted.id if trial else wanted.arm}"
-    folder = Path(out).expanduser() if out else _own_folder(name, resuming=resume is True or _is_step(resume))
+    folder = _folder(name, out, resume)
     earlier = earlier_sweep(Storage(folder))
     if earlier and (earlier.command != "train" or resume is False):
         remedy = "Add --resume to go on, or choose" if earlier.command == "train" else "Choose"
@@ -81,6 +83,20 @@ def train_in(
         terminal.note(note)
     with Storage(folder).claimed():
         return _train(terminal, manifest, wanted, folder, checkpoint)
+
+
+def _folder(name: str, out: str | Path | None, resume: Resume) -> Path:
+    return Path(out).expanduser() if out else _own_folder(name, resuming=resume is True or _is_step(resume))
+
+
+def _resumed_in(resume: Resume, name: str, out: str | Path | None) -> Storage | None:
+    """The folder whose tokens the checkpoint was trained on."""
+    if resume is False:
+        return None
+    if resume is True or _is_step(resume):
+        return Storage(_folder(name, out, resume))
+    around = Path(str(resume)).expanduser().absolute().parents
+    return next((Storage(folder) for folder in around if (folder / "sweep.json").exists()), None)
 
 
 def _is_step(resume: Resume) -> bool:

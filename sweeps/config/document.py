@@ -30,11 +30,15 @@ class Document:
     name: str
     tree: dict[str, Any] = field(default_factory=dict)
     origins: dict[Location, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # on what is valid, but probably not what was meant
 
     def origin(self, location: Location) -> str:
         """`file:line` of the entry, or of the nearest one around it."""
         known = (location[:end] for end in range(len(location), 0, -1))
         return next((self.origins[part] for part in known if part in self.origins), self.name)
+
+    def warn(self, location: Location, doubt: str) -> None:
+        self.warnings.append(f"{self.origin(location)}: {dotted(location)}{doubt}")
 
     def error(self, location: Location, problem: str) -> InputError:
         return InputError(f"{self.origin(location)}: {dotted(location)}{problem}")

@@ -75,7 +75,10 @@ def _setting(name: str, value: Any, document: Document, at: Location) -> Any:
             raise document.error((*at, name), f": {error}") from None
     if isinstance(value, str) and value.lower() in get_args(Settings.model_fields[name].annotation):
         value = value.lower()  # NF4, as papers spell it
-    return getattr(validated(Settings, {name: value}, document, at), name)
+    typed = getattr(validated(Settings, {name: value}, document, at), name)
+    if type(typed) is int and re.fullmatch(r"[1-9]\d{0,2}\.000", str(value)):
+        document.warn((*at, name), f" is {value}, which is {typed}. For {typed} thousand, write {typed}000.")
+    return typed
 
 
 def _distribution(

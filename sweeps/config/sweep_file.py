@@ -74,7 +74,25 @@ def _checked(document: Document, name: str) -> Sweep:
     }
     sweep = sweep.model_copy(update=typed)
     _check_across_sections(sweep, document)
+    _doubt_templates(sweep, document)
     return sweep
+
+
+def _doubt_templates(sweep: Sweep, document: Document) -> None:
+    for key in ("system", "prompt", "completion"):
+        template = getattr(sweep.data, key, None) or ""
+        if doubled := re.search(r"(?<!\{)\{\{ *(\w[\w -]*?) *\}\}", template):
+            document.warn(
+                ("data", key),
+                f" has {doubled[0]}, which puts braces and that word in every row. "
+                f"For the row's field, write {{{doubled[1]}}}.",
+            )
+        if "\\n" in template:
+            document.warn(
+                ("data", key),
+                " has a backslash and an n, as two characters. "
+                "For a line break, write the template in double quotes.",
+            )
 
 
 def _check_across_sections(sweep: Sweep, document: Document) -> None:

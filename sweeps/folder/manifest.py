@@ -10,6 +10,7 @@ from sweeps.config.sweep import Sweep
 from sweeps.folder.stored import load_stored
 from sweeps.resources.placement import Placement
 from trainables.data.examples import RowSizes, TrialData
+from trainables.data.readers.reading import READING
 from trainables.estimates.footprint import Footprint, footprint
 from trainables.estimates.model_shape import ModelShape
 from trainables.estimates.workload import Workload
@@ -41,6 +42,8 @@ class SweepManifest(Checked):
     data_dirs: dict[str, Path]  # by model; relative to the sweep's folder once they are in it
     data_fingerprint: str
     tokenizer_fingerprints: dict[str, str] = Field(default_factory=dict)  # by model
+    reading: int = READING  # the version of the code that made the tokens
+    warnings: list[str] = Field(default_factory=list)
     has_test: bool
     native_precision: Precision
     placement: Placement
@@ -56,7 +59,7 @@ class SweepManifest(Checked):
             return stored
         shapes = stored.get("anatomies", {}).items()
         named = {model: shape | {"family": LLAMA.name if shape["packed"] else ""} for model, shape in shapes}
-        return stored | {"format": FORMAT, "anatomies": named}
+        return stored | {"format": FORMAT, "anatomies": named, "reading": 1}
 
     def workload(self, point: Point) -> Workload:
         settings, model = Settings.of(point), point.get("model") or FROM_SCRATCH

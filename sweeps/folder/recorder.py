@@ -93,13 +93,15 @@ class Recorder:
 
     def start(self, tracking_uri: str | None) -> None:
         """Warnings belong to one start."""
-        self.results.warnings, self.results.causes = list(self.manifest.left_out.values()), {}
+        self.results.warnings = [*self.manifest.warnings, *self.manifest.left_out.values()]
+        self.results.causes = {}
         self.results.tracking_uri = tracking_uri
 
     def reopen(self, *, keep_trials: bool = True) -> None:
         results = self.results
         results.status, results.ended_at, results.halted_by = "running", None, None
         results.verdict, results.pareto = None, []
+        results.warnings = list(dict.fromkeys([*self.manifest.warnings, *results.warnings]))
         if not keep_trials:
             results.trials, results.best = [], None
         self.save()

@@ -10,7 +10,8 @@ from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import SweepManifest
 from trainables.data.examples import TrialData
 from trainables.data.finetune.splits import sources_of
-from trainables.data.readers.sources import READERS, digest_of_files, file_format
+from trainables.data.readers.folders import file_format
+from trainables.data.readers.sources import READERS, digest_of_files
 from trainables.errors import InputError, MissingFileError
 from trainables.methods.targets import target_names
 from trainables.models.files import find_model
@@ -99,6 +100,16 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
             note = check_metric(metric, first.questions("test"), base)
             notes.append(note and f"On the test split, {note}")
     return [note for note in dict.fromkeys(notes) if note]
+
+
+def check_embedding(name: str, model: Any, tokens: TrialData) -> None:
+    """By the ids in use, since some published tokenizers have spare tokens beyond their embedding."""
+    if (largest := tokens.largest_id()) >= (rows := model.get_input_embeddings().weight.shape[0]):
+        raise InputError(
+            f"The tokenizer of {name} is larger than its embedding: the data has the token id {largest:,}, "
+            f"and the embedding has {rows:,} rows. Use the model's own tokenizer or, if you added tokens, "
+            "call resize_token_embeddings and save the model again."
+        )
 
 
 def check_targets(points: Iterable[Point], shapes: Mapping[str, Any]) -> None:

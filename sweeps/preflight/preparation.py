@@ -10,15 +10,18 @@ from search_spaces.coverage import Coverage, SpaceError
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.storage import Storage
 from sweeps.preflight.fitting import coverage_of, memory_limit, room_for
 from sweeps.preflight.inputs import (
     check_data,
+    check_embedding,
     check_targets,
     find_models,
     tokenize,
     trainers_data_fingerprint,
     within_context,
 )
+from sweeps.preflight.kept_tokens import with_kept_tokens
 from sweeps.preflight.parts import TriedParts, try_parts
 from sweeps.resources.placement import Machine, Node, Placement, place, place_on_cluster
 from trainables.errors import InputError
@@ -42,6 +45,7 @@ def prepare(
     file: SweepFile,
     earlier: SweepManifest | None = None,
     *,
+    resumed_in: Storage | None = None,
     planned_for: Machine | None = None,
     cluster: list[Node] | None = None,
     precision_on: Callable[[Placement], Precision] | None = None,
@@ -75,9 +79,10 @@ def prepare(
     )
     corners = _coverages(manifest, file)
     tried = try_parts(file, {arm: coverage.points for arm, coverage in corners.items()}, models, device)
-    notes = tried.notes
+    notes = [*file.document.warnings, *tried.notes]
     if not sweep.trainer:
         check_targets(_points(corners), shapes)
+        manifest = (resumed_in and with_kept_tokens(manifest, resumed_in)) or manifest
         manifest = _with_tokens(manifest, shapes, tried, notes)
     if precision_on and not earlier:
         manifest = manifest.model_copy(update={"native_precision": precision_on(manifest.placement)})
@@ -106,9 +111,11 @@ def _with_tokens(
     manifest: SweepManifest, shapes: Mapping[str, Any], tried: TriedParts, notes: list[str]
 ) -> SweepManifest:
     sweep = manifest.sweep
-    data_dirs = tokenize(sweep, manifest.base, manifest.models)
+    data_dirs = manifest.data_dirs or tokenize(sweep, manifest.base, manifest.models)
     data = {name: TASKS[sweep.task].open(folder) for name, folder in data_dirs.items()}
-    notes += check_data(sweep, manifest.base, data)
+    notes += [*manifest.warnings, *check_data(sweep, manifest.base, data)]
+    for name, shape in shapes.items():
+        check_embedding(name, shape, data[name])
     longest = max(sweep.values_of("max_length"))
     update = {
         "data_dirs": data_dirs,

@@ -26,7 +26,9 @@ from trainables.tasks.task import FROM_SCRATCH
 _ONE_TRIAL = {"trials": 1, "seeds": 0}
 
 
-def first_of_arm(file: SweepFile, arm: str | None) -> tuple[SweepManifest, Trial, list[str]]:
+def first_of_arm(
+    file: SweepFile, arm: str | None, resumed_in: Storage | None = None
+) -> tuple[SweepManifest, Trial, list[str]]:
     arms = file.sweep.arms
     if arm is None and len(arms) > 1:
         raise InputError(f"Say which arm to train with --arm. Choose from: {', '.join(arms)}.")
@@ -38,7 +40,7 @@ def first_of_arm(file: SweepFile, arm: str | None) -> tuple[SweepManifest, Trial
         notes.append(f"resources.workers is {resources.workers}, but sweepwright train is one process.")
         alone = resources.model_copy(update={"workers": 1})
         file = replace(file, sweep=file.sweep.model_copy(update={"resources": alone}))
-    preparation = prepare(file)
+    preparation = prepare(file, resumed_in=resumed_in)
     if reason := preparation.manifest.left_out.get(arm):
         raise InputError(reason)
     manifest, coverage = preparation.manifest, preparation.coverages[arm]

@@ -49,7 +49,7 @@ def test_a_stopped_sweep_goes_on_from_its_checkpoint_to_the_losses_that_the_rele
     sweepwright("run", "stopped.yaml", cwd=released)
 
     results, expected = results_in(folder), json.loads((released / "stopped-resumed.json").read_text())
-    assert results["status"] == "finished"
+    assert (results["status"], results["warnings"]) == ("finished", [])
     assert holds(results["trials"][0]["metrics"], before["trials"][0]["metrics"])
     assert (folder / "trials/lora-02/curves.jsonl").read_text().splitlines()[:40] == early_points
     assert dict(curve(folder, "lora-02")) == pytest.approx(dict(expected["losses"]), **CLOSE)

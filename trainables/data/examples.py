@@ -100,6 +100,9 @@ class TrialData(Protocol):
     def questions(self, split: HeldOut) -> Sequence[Question]:
         """One for each example of `scoring`, or none when the data has no prompts."""
 
+    def largest_id(self) -> int:
+        """No token of any split has a larger one."""
+
     def sizes(self, max_length: int) -> RowSizes:
         """For the estimates of memory and time."""
 

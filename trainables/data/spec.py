@@ -2,7 +2,13 @@
 
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from trainables.data.templates import checked_template
 from trainables.fields import Checked, Count, Seed
@@ -28,12 +34,17 @@ def _source(value: object, _: ValidatorFunctionWrapHandler) -> str | HubSource:
 
 def _share_or_source(value: object, handler: ValidatorFunctionWrapHandler) -> float | str | HubSource:
     try:
-        share = float(str(value))
+        text = str(value).strip()
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
         return _source(value, handler)
     if not 0 < share < 1:
         raise ValueError("a share is above 0 and below 1, such as 0.1; data.limit takes a number of rows")
     return share
+
+
+def _none_as_null(value: object) -> object:
+    return None if str(value).lower() == "none" else value
 
 
 def _text_encoding(name: str) -> str:
@@ -58,7 +69,7 @@ class Limits(Checked):
 class DataSpec(Checked):
     train: Source
     eval: HeldOutSource = 0.1
-    test: HeldOutSource | None = None
+    test: Annotated[HeldOutSource | None, BeforeValidator(_none_as_null)] = None
     prompt: Template | None = None
     completion: Template | None = None
     system: Template | None = None

@@ -35,7 +35,15 @@ def find_field(name: str, fields: Iterable[str]) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
+class TypedNumber(float):
+    """A number that Python would print otherwise than the file has it, such as 1.10."""
+
+    text: str
+
+
 def as_text(value: Any) -> str:
+    if isinstance(value, TypedNumber):
+        return value.text
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
 from trainables.models.source import ModelSource
 from trainables.tasks.task import Task
@@ -22,6 +23,14 @@ class Finetune(Task):
         from trainables.data.finetune.prepare import prepare_data
 
         return dict(zip(models, prepare_data(spec, base, list(models.values()), max_length), strict=True))
+
+    def folder_names(
+        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
+    ) -> dict[str, str]:
+        from trainables.data.finetune.prepare import folder_names
+
+        names = folder_names(spec, base, list(models.values()), max_length, recipe)
+        return dict(zip(models, names, strict=True))
 
     def open(self, folder: Path) -> "TrialData":
         from trainables.data.finetune.store import Dataset

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
 from trainables.methods import METHODS
 from trainables.methods.full import FULL
@@ -31,6 +32,13 @@ class Pretrain(Task):
         from trainables.data.pretrain.prepare import prepare_corpus
 
         return {FROM_SCRATCH: prepare_corpus(spec, base)}
+
+    def folder_names(
+        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
+    ) -> dict[str, str]:
+        from trainables.data.pretrain.prepare import folder_name
+
+        return {FROM_SCRATCH: folder_name(spec, base, recipe.reading)}
 
     def open(self, folder: Path) -> "TrialData":
         from trainables.data.pretrain.store import Corpus

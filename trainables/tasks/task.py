@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
 from trainables.forward.passes import pass_tokens
 from trainables.methods import METHODS
@@ -44,6 +45,12 @@ class Task(ABC):
     @abstractmethod
     def open(self, folder: Path) -> "TrialData":
         """One of those folders."""
+
+    def folder_names(
+        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
+    ) -> dict[str, str]:
+        """What an earlier release named those folders for this very input. A new task has none."""
+        return {}
 
     def refusal(self, settings: Settings) -> str | None:
         return None

@@ -164,7 +164,7 @@ REFUSED = {
     "cut gzip": ("a.csv.gz", gzip.compress(table().encode())[:-12], "cannot be read"),
     "workbook": ("a.csv", b"PK\x03\x04\x14\x00", "workbook"),
     "not parquet": ("a.parquet", "a,b\n", "cannot be read as Parquet"),
-    "other format": ("a.xlsx", "a", "in no format that can be read"),
+    "other format": ("a.ods", "a", "in no format that can be read"),
     "deep": ("a.jsonl", nested(MAX_NESTING + 1), ":1: .*nested more than 64"),
     "very deep": ("a.json", "[" * 100_000, ":1: .*nested more than 64"),
     "long line": ("a.jsonl", f'{{"a": "{LONG}"}}', ":1: .*over the limit"),

@@ -1,7 +1,10 @@
 """The ways in which people write a conversation, brought to one: OpenAI's roles, with text as content."""
 
+import ast
 import json
-from typing import Any
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from trainables.data.readers.reading import BrokenRow, check_nesting
 from trainables.data.templates import as_text
@@ -13,9 +16,23 @@ MAX_TURNS = 2_000
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "function", "observation", "function_response", "ipython"], "tool"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bot", "model", "ai"], "assistant"),
+    **dict.fromkeys(["function_call", "tool_call"], "assistant"),
+    **dict.fromkeys(
+        ["tool", "function", "observation", "function_response", "tool_response", "ipython"], "tool"
+    ),
 }
+_CONTENT, _CALLS, _LINKS = (
+    ("content", "value", "text"),
+    ("tool_calls", "function_call"),
+    ("name", "tool_call_id"),
+)
+# Each trainer has a flag of its own. This is the value with which the turn is learnt.
+_CARRIES_LOSS = dict.fromkeys(["weight", "loss_weight", "loss_mask", "loss", "train", "training"], 1) | {
+    "masked": 0
+}
+_REASONING = ("reasoning", "thinking", "redacted_thinking")
+_PRINTED_TURNS = re.compile(r"\s*\[\{'(role|content|from|value)':")
 
 
 def is_answer(turn: Turn) -> bool:
@@ -36,54 +53,125 @@ def parsed(value: Any) -> Any:
     return found
 
 
-def turns_of(value: Any) -> list[Turn]:
-    messages = parsed(value)
+def as_turns(value: Any) -> list[Any] | None:
+    """The list that `value` is or spells, if that is a conversation and not other data."""
+    messages = _listed_turns(value)
+    if isinstance(messages, str) and _PRINTED_TURNS.match(messages):
+        raise BrokenRow("a cell holds turns that are neither JSON nor a Python list. Save the rows as JSONL.")
+    if not isinstance(messages, list) or not messages or not isinstance(messages[0], dict):
+        return None
+    given = _given(messages[0])
+    return messages if _speaker(given) in _ROLES and given.keys() & {*_CONTENT, *_CALLS} else None
+
+
+def turns_of(value: Any, unused: set[str]) -> list[Turn]:
+    """`unused` gathers the keys of turns, and the kinds of part, that are left out."""
+    messages = _listed_turns(value)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise BrokenRow('a conversation must be a list of turns such as {"role": "user", "content": "…"}.')
     if len(messages) > MAX_TURNS:
         raise BrokenRow(f"the conversation is over the limit of {MAX_TURNS:,} turns.")
-    return [_turn(message, number) for number, message in enumerate(messages, 1)]
+    turns: list[Turn] = []
+    for number, message in enumerate(messages, 1):
+        made = _turns(message, number, unused)
+        follows_answer = bool(turns) and turns[-1]["role"] == "assistant"
+        # This role holds one call, so calls made together, and the words before them, are one answer.
+        if _speaker(_given(message)) == "tool_call" and follows_answer and "weight" not in made[0]:
+            turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + made[0].get("tool_calls", [])
+        else:
+            turns += made
+    return turns
 
 
 def tools_of(value: Any) -> list[dict[str, Any]]:
     tools = parsed(value) or []
     if not isinstance(tools, list):
         raise BrokenRow("tools must be a list of functions.")
-    return [{"type": "function", "function": _function(tool)} for tool in tools]
+    renamed = {"input_schema": "parameters"}  # Anthropic's word
+    functions = [{renamed.get(key, key): inner for key, inner in _function(tool).items()} for tool in tools]
+    return [{"type": "function", "function": function} for function in functions]
 
 
-def _turn(message: dict[str, Any], number: int) -> Turn:
-    # Arrow gives every turn the fields of all turns, filled with nulls.
-    given = {key.lower(): value for key, value in message.items() if value is not None}
-    speaker = str(given.get("role", given.get("from", ""))).strip().lower()
-    if speaker not in _ROLES:
+def _listed_turns(value: Any) -> Any:
+    """pandas writes a list into a CSV cell as Python prints it."""
+    if isinstance(value := parsed(value), str) and value.lstrip().startswith("[{'"):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parsed(json.dumps(ast.literal_eval(value.strip())))
+    return value
+
+
+def _given(message: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every turn the fields of all turns, filled with nulls."""
+    return {key.lower(): value for key, value in message.items() if value is not None}
+
+
+def _speaker(given: dict[str, Any]) -> str:
+    return str(given.get("role", given.get("from", ""))).strip().lower()
+
+
+def _turns(message: dict[str, Any], number: int, unused: set[str]) -> list[Turn]:
+    """One turn, after any results of tools that it holds as parts."""
+    given = _given(message)
+    if (speaker := _speaker(given)) not in _ROLES:
         raise BrokenRow(f'turn {number} has the role "{speaker}". Use system, user, assistant or tool.')
-    content = given.get("content", given.get("value", given.get("text")))
-    calls = content if speaker == "function_call" else given.get("tool_calls") or given.get("function_call")
+    role, content_key = _ROLES[speaker], next((key for key in _CONTENT if key in given), "")
+    known = {"role", "from", content_key, *_CALLS, *_LINKS, *_CARRIES_LOSS}
+    unused.update(key for key, value in given.items() if key not in known and value not in ("", [], {}))
+    content, calls = given.get(content_key), given.get("tool_calls") or given.get("function_call")
     if content is None and not calls and not {"content", "value"} & message.keys():
         raise BrokenRow(f'turn {number} has no "content". It has: {", ".join(message)}.')
-    turn: Turn = {
-        "role": _ROLES[speaker],
-        "content": "" if speaker == "function_call" else _text(content, speaker),
-    }
-    if calls := parsed(calls):
-        turn["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    if given.get("weight", 1) not in (0, 1):
-        raise BrokenRow(f"turn {number} has the weight {given['weight']!r}. Use 0 or 1.")
-    if given.get("weight") == 0:
+    if speaker in ("function_call", "tool_call"):
+        content, calls = "", content
+    calls = parsed(calls) or []
+    parts = _parts(content, role, unused)
+    turn: Turn = {"role": role, "content": parts.text}
+    if calls := [*(calls if isinstance(calls, list) else [calls]), *parts.calls]:
+        turn["tool_calls"] = [_call(call) for call in calls]
+    if not _carries_loss(given, number):
         turn["weight"] = 0
-    return turn | {key: given[key] for key in ("name", "tool_call_id") if key in given}
+    turn |= {key: given[key] for key in _LINKS if key in given}
+    return [*parts.results, turn] if parts.text or calls or not parts.results else parts.results
 
 
-def _text(content: Any, speaker: str) -> str:
+def _carries_loss(given: dict[str, Any], number: int) -> bool:
+    carries = True
+    for key in given.keys() & _CARRIES_LOSS.keys():
+        if given[key] not in (0, 1):
+            raise BrokenRow(f"turn {number} has the {key} {given[key]!r}. Use 0 or 1.")
+        carries &= given[key] == _CARRIES_LOSS[key]
+    return carries
+
+
+class _Parts(NamedTuple):
+    text: str
+    calls: list[dict[str, Any]]
+    results: list[Turn]
+
+
+def _parts(content: Any, role: str, unused: set[str]) -> _Parts:
     if not isinstance(content, list):
-        return as_text(content)
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-    if all(isinstance(text, str) for text in texts):
-        return "".join(map(str, texts))
-    if _ROLES[speaker] == "tool":
-        return as_text(content)
-    raise BrokenRow("a turn has a part that is not text, such as an image. Only text can be trained on.")
+        return _Parts(as_text(content), [], [])
+    texts, calls, results = [], [], []
+    for part in content:
+        given = _given(part) if isinstance(part, dict) else {"text": part}
+        kind = str(given.get("type", "text"))
+        text = given.get("text", given.get("value", given.get("content")) if kind == "text" else None)
+        if kind in _REASONING:
+            unused.add(f"parts of type {kind}")
+        elif kind == "tool_use":
+            calls.append({"id": given.get("id"), "name": given.get("name"), "arguments": given.get("input")})
+        elif kind == "tool_result":
+            link = {"tool_call_id": given["tool_use_id"]} if "tool_use_id" in given else {}
+            results.append(
+                {"role": "tool", "content": _parts(given.get("content"), "tool", unused).text} | link
+            )
+        elif isinstance(text, str):
+            texts.append(text)
+        elif role == "tool":
+            return _Parts(as_text(content), [], [])
+        else:
+            raise BrokenRow(f'a turn has a part that is not text, of type "{kind}". Only text is trained on.')
+    return _Parts("".join(texts), calls, results)
 
 
 def _function(value: Any) -> dict[str, Any]:

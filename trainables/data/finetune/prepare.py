@@ -17,14 +17,12 @@ from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.splits import Split, make_splits, sources_of
 from trainables.data.finetune.store import NO_ROOM, Manifest, SplitFacts, no_room
 from trainables.data.finetune.writer import Writer, split_notes
-from trainables.data.readers.reading import Row
+from trainables.data.readers.reading import READING, Recipe, Row
 from trainables.data.readers.sources import content_digest, digest_of_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.storage.cache import cache_root, cached_folders, content_key
 
-# Raise this whenever the same input would be prepared differently.
-_RECIPE = 3
 _TOKENIZER_FILES = (
     *(
         "tokeniz*",
@@ -46,11 +44,8 @@ def prepare_data(
 ) -> list[Path]:
     """A prepared folder for each model. When they are all cached, no tokenizer is loaded."""
     contents = _contents(spec, base)
-    tokenizers = [_tokenizer_key(model) for model in models]
-    # Which held-out rows are kept depends on every tokenizer in the sweep.
-    settings = spec.model_dump(exclude={*contents, "tokenizer", "vocab_size"})
-    key = content_key(_RECIPE, contents, settings, sorted(set(tokenizers)), max_length)
-    by_key = {content_key(key, tokenizer): model for tokenizer, model in zip(tokenizers, models, strict=True)}
+    keys = _keys(spec, contents, models, max_length, Recipe())
+    by_key = dict(zip(keys, models, strict=True))
 
     def fill(folders: dict[str, Path]) -> None:
         with ExitStack() as stack:
@@ -62,21 +57,42 @@ def prepare_data(
             ]
             _write(splits, writers, max_length)
 
-    return cached_folders("data", [content_key(key, tokenizer) for tokenizer in tokenizers], fill)
+    return cached_folders("data", keys, fill)
 
 
-def _contents(spec: DataSpec, base: Path) -> dict[str, str]:
-    return {split: content_digest(source, base, split) for split, source in sources_of(spec).items()}
+def folder_names(
+    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int, recipe: Recipe
+) -> list[str]:
+    return _keys(spec, _contents(spec, base, recipe.reading), models, max_length, recipe)
 
 
-def _tokenizer_key(model: TokenizerSource) -> str:
+def _keys(
+    spec: DataSpec,
+    contents: dict[str, str],
+    models: Sequence[TokenizerSource],
+    max_length: int,
+    recipe: Recipe,
+) -> list[str]:
+    """Stored sweeps are recognised by these, so an earlier recipe must go on giving the same."""
+    tokenizers = [_tokenizer_key(model, recipe.transformers or version("transformers")) for model in models]
+    # Which held-out rows are kept depends on every tokenizer in the sweep.
+    settings = spec.model_dump(exclude={*contents, "tokenizer", "vocab_size"})
+    key = content_key(recipe.reading + 2, contents, settings, sorted(set(tokenizers)), max_length)
+    return [content_key(key, tokenizer) for tokenizer in tokenizers]
+
+
+def _contents(spec: DataSpec, base: Path, reading: int = READING) -> dict[str, str]:
+    return {split: content_digest(source, base, split, reading) for split, source in sources_of(spec).items()}
+
+
+def _tokenizer_key(model: TokenizerSource, transformers: str) -> str:
     files = sorted({path for name in _TOKENIZER_FILES for path in model.path.glob(name) if path.is_file()})
     if not files:
         raise InputError(f"{model.name} has no tokenizer files in {model.path}. Save its tokenizer there.")
     # The model's type chooses the tokenizer's class, and the class may change how its files are read.
     config = model.path / "config.json"
     kind = json.loads(config.read_bytes()).get("model_type") if config.is_file() else None
-    return content_key(digest_of_files(files), kind, model.trust_remote_code, version("transformers"))
+    return content_key(digest_of_files(files), kind, model.trust_remote_code, transformers)
 
 
 @dataclass

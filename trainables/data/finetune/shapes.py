@@ -1,10 +1,10 @@
 """Which fields of a row are the prompt and which the answer."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from trainables.data.finetune.conversations import Turn, is_answer, parsed, tools_of, turns_of
-from trainables.data.readers.reading import BrokenRow, Row
+from trainables.data.finetune.conversations import Turn, as_turns, is_answer, parsed, tools_of, turns_of
+from trainables.data.readers.reading import BrokenRow, Row, listed
 from trainables.data.spec import DataSpec
 from trainables.data.templates import as_text, fields_of, fill, find_field
 from trainables.errors import InputError
@@ -36,10 +36,11 @@ def check_answered(sample: Sample) -> None:
 
 
 class Cells:
-    """A row that remembers which fields were asked for, so that unused and empty ones can be named."""
+    """A row that remembers what was asked of it, so that what is unused, empty or converted can be named."""
 
-    def __init__(self, row: Row, used: set[str]) -> None:
-        self.row, self.used, self.empty = row, used, set[str]()
+    def __init__(self, row: Row) -> None:
+        self.row, self.used, self.empty = row, set[str](), set[str]()
+        self.unused_in_turns, self.notes = set[str](), list[str]()
 
     def optional(self, *names: str) -> Any:
         for name in names:
@@ -58,14 +59,15 @@ class Cells:
         return value
 
     def text(self, *names: str) -> str:
-        return as_text(self.required(*names))
+        if isinstance(value := self.required(*names), dict | list):
+            self.notes.append(f'"{names[0]}" holds a list or an object, which is trained on as JSON text.')
+        return as_text(value)
+
+    def turns(self, value: Any) -> list[Turn]:
+        return turns_of(value, self.unused_in_turns)
 
     def filled(self, template: str) -> str:
         return fill(template, {name: self.text(name) for name in fields_of(template)})
-
-
-def listed(fields: Collection[str]) -> str:
-    return ", ".join(field[:60] for field in list(fields)[:30]) + (", …" if len(fields) > 30 else "")
 
 
 def _system(cells: Cells, spec: DataSpec) -> str:
@@ -74,8 +76,16 @@ def _system(cells: Cells, spec: DataSpec) -> str:
     return as_text(cells.optional("system", "system_prompt"))
 
 
-def _exchange(system: str, prompt: str, answer: str) -> Chat:
-    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+def _pair(prompt: str, answer: str) -> list[Turn]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    return [turn | {"weight": 0} if is_answer(turn) else turn for turn in turns]
+
+
+def _exchange(system: str, prompt: str, answer: str, history: Iterable[tuple[str, str]] = ()) -> Chat:
+    turns = _as_context([turn for earlier in history for turn in _pair(*earlier)]) + _pair(prompt, answer)
     return Chat([{"role": "system", "content": system}, *turns] if system else turns, [])
 
 
@@ -107,18 +117,34 @@ def _alpaca(cells: Cells, spec: DataSpec) -> Sample:
     system, instruction = _system(cells, spec), cells.text("instruction")
     context, answer = as_text(cells.optional("input", "context")), cells.text("output", "response")
     context = context if context.strip() else ""
+    history = _history(cells)
     if _wants_chat(spec):
-        return _exchange(system, _paragraphs(instruction, context), answer)
+        return _exchange(system, _paragraphs(instruction, context), answer, history)
+    earlier = (f"### Instruction:\n{asked}\n\n### Response:\n{said}" for asked, said in history)
     sections = f"### Instruction:\n{instruction}", context and f"### Input:\n{context}", "### Response:\n"
-    return Plain(_paragraphs(system, *sections), answer)
+    return Plain(_paragraphs(system, *earlier, *sections), answer)
 
 
-def _prompt_completion(cells: Cells, spec: DataSpec) -> Sample:
-    prompt, completion = cells.required("prompt"), cells.required("completion")
-    if isinstance(prompt, list) and isinstance(completion, list):
-        context = [turn | {"weight": 0} if is_answer(turn) else turn for turn in turns_of(prompt)]
-        return _with_system(context + turns_of(completion), cells, spec)
-    return _as_given(_system(cells, spec), as_text(prompt), as_text(completion), spec)
+def _history(cells: Cells) -> list[tuple[str, str]]:
+    pairs = parsed(cells.optional("history")) or []
+    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        return [(as_text(asked), as_text(said)) for asked, said in pairs]
+    cells.notes.append('A "history" that is no list of [instruction, response] pairs is not trained on.')
+    return []
+
+
+def _two_fields(prompt: str, answer: str) -> "Shape":
+    """Either may be text or a list of turns."""
+
+    def sample(cells: Cells, spec: DataSpec) -> Sample:
+        asked, said = as_turns(cells.required(prompt)), as_turns(cells.required(answer))
+        if not asked and not said:
+            return _as_given(_system(cells, spec), cells.text(prompt), cells.text(answer), spec)
+        context = _as_context(cells.turns(asked or [{"role": "user", "content": cells.text(prompt)}]))
+        turns = cells.turns(said or [{"role": "assistant", "content": cells.text(answer)}])
+        return _with_system(context + turns, cells, spec)
+
+    return Shape(f"{prompt} and {answer}", [(prompt,), (answer,)], sample)
 
 
 def _question(cells: Cells, spec: DataSpec) -> Sample:
@@ -131,9 +157,10 @@ def _question(cells: Cells, spec: DataSpec) -> Sample:
 
 def _conversation(cells: Cells, spec: DataSpec) -> Sample:
     value = cells.required(*_CONVERSATION)
-    if isinstance(value, str) and not isinstance(parsed(value), list) and cells.optional("chat") is value:
+    is_text = isinstance(value, str) and not isinstance(parsed(value), list)
+    if is_text and cells.optional("chat") is value and not as_turns(value):
         return Plain("", value)  # A transcript, whose turns cannot be told apart.
-    return _with_system(turns_of(value or []), cells, spec)
+    return _with_system(cells.turns(value or []), cells, spec)
 
 
 def _with_system(turns: list[Turn], cells: Cells, spec: DataSpec) -> Chat:
@@ -162,9 +189,11 @@ _CONVERSATION = ("messages", "conversations", "conversation", "chat")
 SHAPES = [
     Shape("conversation", [_CONVERSATION], _conversation),
     Shape("alpaca", [("instruction",), ("output", "response")], _alpaca),
-    Shape("prompt and completion", [("prompt",), ("completion",)], _prompt_completion),
+    _two_fields("prompt", "completion"),
     Shape("question and answer", [("question",), ("answer", "response")], _question),
     Shape("text", [("text",)], _text),
+    _two_fields("input", "output"),
+    _two_fields("prompt", "response"),
 ]
 
 

@@ -4,7 +4,7 @@ import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -12,19 +12,22 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from trainables.data.finetune.preferences import drop_if_labelled_bad, refuse_pairs
 from trainables.data.finetune.shapes import (
     Cells,
     Sample,
     Unusable,
     check_answered,
-    listed,
     recognise,
     shape_of,
 )
-from trainables.data.readers.reading import BrokenRow, Reading, Row
+from trainables.data.readers.reading import BrokenRow, Reading, Row, listed
 from trainables.data.readers.sources import read_rows
 from trainables.data.spec import DataSpec, HubSource
+from trainables.data.templates import folded
 from trainables.errors import InputError
+
+_LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target")
 
 
 @dataclass
@@ -98,17 +101,19 @@ def _fill(spool: Spool, split: str, source: str | HubSource, base: Path, spec: D
     reading = Reading(
         spec.encoding, spec.skip_broken, lambda names: recognise(names, spec) is not None, spool.notes
     )
-    seen, used, empty = dict[str, None](), set[str](), Counter[str]()
+    unused, unused_in_turns, empty = dict[str, None](), set[str](), Counter[str]()
     file = None
     for location, row in read_rows(source, base, reading, split):
         first = file != location.rpartition(":")[0]
         if first:
+            with suppress(BrokenRow):  # it is reported below
+                refuse_pairs(location, row, spec)
             file, shape = location.rpartition(":")[0], shape_of(location, row, spec)
             spool.shapes += [shape.name] if shape.name not in spool.shapes else []
-            seen |= dict.fromkeys(row)
         try:
-            sample = shape.sample(cells := Cells(row, used), spec)
+            sample = shape.sample(cells := Cells(row), spec)
             check_answered(sample)
+            drop_if_labelled_bad(cells, sample, shape.name)
         except Unusable as reason:
             spool.dropped[str(reason)] += 1
             continue
@@ -118,6 +123,10 @@ def _fill(spool: Spool, split: str, source: str | HubSource, base: Path, spec: D
             reading.broken(location, problem)
             continue
         empty.update(cells.empty)
+        unused |= dict.fromkeys(name for name in row if name not in cells.used and row[name] is not None)
+        unused_in_turns |= cells.unused_in_turns
+        for note in cells.notes:
+            reading.note(note)
         record = pickle.dumps((location, row, sample))
         spool.file.write(len(record).to_bytes(4) + record)
         spool.rows += 1
@@ -128,8 +137,23 @@ def _fill(spool: Spool, split: str, source: str | HubSource, base: Path, spec: D
         raise InputError(" ".join([f"data.{split}: {source} has no usable rows.", *reasons, *reading.notes]))
     for name, count in sorted(empty.items()):
         reading.note(f'data.{split}: "{name}" is empty in {count:,} of the rows that were kept.')
-    if spec.completion is None and (unused := [name for name in seen if name not in used]):
-        reading.note(
-            f"Fields that are not trained on: {listed(unused)}. The rows were read as "
-            f"{', '.join(spool.shapes)}; set data.prompt and data.completion to read them otherwise."
+    if unused_in_turns:
+        reading.note(f"In the turns, these are not trained on: {listed(sorted(unused_in_turns))}.")
+    if unused:
+        reading.note(_unused_note(list(unused), spool.shapes))
+
+
+def _unused_note(fields: list[str], shapes: list[str]) -> str:
+    note = f"Fields that are not trained on: {listed(fields)}."
+    if shapes == ["templates"]:
+        return note
+    if shapes == ["text"]:
+        answer = next((field for field in fields if folded(field) in _LABELS), fields[-1])[:60]
+        return (
+            f"{note} The model only learns to continue the text. To teach it to answer with {answer}, "
+            f'set data.prompt: "{{text}}\\nAnswer:" and data.completion: " {{{answer}}}".'
         )
+    return (
+        f"{note} The rows were read as {', '.join(shapes)}; "
+        "set data.prompt and data.completion to read them otherwise."
+    )

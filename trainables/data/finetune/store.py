@@ -129,6 +129,9 @@ class Dataset:
 
         return _Lazy(np.arange(len(index)), question)
 
+    def largest_id(self) -> int:
+        return max(int(self._map(split, "tokens", self.manifest.token_type).max()) for split in self.splits)
+
     def sizes(self, max_length: int) -> RowSizes:
         lengths = {split: self.index(split)["length"] for split in self.splits}
         train = lengths["train"]

@@ -15,13 +15,12 @@ from trainables.data.pretrain.store import MANIFEST, TOKEN_BYTES, Manifest
 from trainables.data.pretrain.texts import Text
 from trainables.data.pretrain.token_files import TokenFiles, are_token_files
 from trainables.data.pretrain.vocabulary import Vocabulary, by_character, given_vocabulary, trained_bpe
+from trainables.data.readers.reading import READING, Reading
 from trainables.data.readers.sources import content_digest, resolve_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.storage.cache import cached_folder, content_key
 
-# Raise this whenever the same input would be prepared differently.
-_RECIPE = 1
 _USED_KEYS = {"train", "eval", "test", "limit", "encoding", "skip_broken", "tokenizer", "vocab_size"}
 DEFAULT_VOCAB_SIZE = 8192
 _BPE_SIZES = range(257, 1_000_001)  # every byte and the end token come first
@@ -45,16 +44,30 @@ def prepare_corpus(spec: DataSpec, base: Path) -> Path:
     given = _given_vocabulary(spec, base, files)
     contents = {split: content_digest(source, base, split) for split, source in sources.items()}
     _refuse_overlap(files, contents)
-    tokenizer = (
-        given.fingerprint if given else (spec.tokenizer or "bpe", spec.vocab_size, version("tokenizers"))
-    )
-    settings = spec.model_dump(include=_USED_KEYS - {*sources, "tokenizer", "vocab_size"})
 
     def fill(folder: Path) -> None:
         spans = _spans(spec, base, files, given)
         _write(folder, spec, spans, given or _made_vocabulary(spec, spans))
 
-    return cached_folder("corpus", content_key(_RECIPE, contents, settings, tokenizer), fill)
+    return cached_folder("corpus", _key(spec, contents, given, READING), fill)
+
+
+def folder_name(spec: DataSpec, base: Path, reading: int) -> str:
+    sources = sources_of(spec)
+    files = {
+        split: resolve_files(source, base, Reading(version=reading)) for split, source in sources.items()
+    }
+    contents = {split: content_digest(source, base, split, reading) for split, source in sources.items()}
+    return _key(spec, contents, _given_vocabulary(spec, base, files), reading)
+
+
+def _key(spec: DataSpec, contents: dict[str, str], given: Vocabulary | None, reading: int) -> str:
+    """Stored sweeps are recognised by this, so an earlier reading must go on giving the same."""
+    tokenizer = (
+        given.fingerprint if given else (spec.tokenizer or "bpe", spec.vocab_size, version("tokenizers"))
+    )
+    settings = spec.model_dump(include=_USED_KEYS - {*contents, "tokenizer", "vocab_size"})
+    return content_key(reading, contents, settings, tokenizer)
 
 
 def _refuse_unused_keys(spec: DataSpec) -> None:

@@ -105,6 +105,9 @@ class Corpus:
     def questions(self, split: HeldOut) -> Sequence[Question]:
         return ()
 
+    def largest_id(self) -> int:
+        return self.vocab_size - 1
+
     def sizes(self, max_length: int) -> RowSizes:
         held_out = {split: count for split, count in self.token_counts.items() if split != "train"}
         return RowSizes(

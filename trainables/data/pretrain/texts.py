@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainables.data.readers.decoding import open_text
+from trainables.data.readers.folders import file_format
 from trainables.data.readers.reading import Reading, Rows
-from trainables.data.readers.sources import READERS, file_format, read_rows, resolve_files
+from trainables.data.readers.sources import READERS, read_rows, resolve_files
 from trainables.data.spec import DataSpec, HubSource
 from trainables.errors import InputError
 
@@ -47,7 +48,7 @@ class Text:
 
     def _pieces(self, notes: list[str]) -> Iterator[Piece]:
         reading = Reading(self.spec.encoding, self.spec.skip_broken, _has_text, notes)
-        files = resolve_files(self.source, self.base)
+        files = resolve_files(self.source, self.base, reading)
         if files is None:
             yield from _row_pieces(read_rows(self.source, self.base, reading, self.split), reading)
         for path in files or ():

@@ -18,6 +18,7 @@ from trainables.data.spec import HubSource
 from trainables.errors import InputError, MissingFileError
 
 _BATCH_ROWS = 256
+_TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
 _SPLIT_NAMES = {"train": ["train"], "eval": ["validation", "eval", "valid", "val", "dev"], "test": ["test"]}
 
 
@@ -96,12 +97,28 @@ def _rows(batches: Iterable[list[Any]], name: str, labels: dict[str, list[str]],
         for key, names in labels.items():
             row[key] = names[row[key]] if row.get(key) in range(len(names)) else None
         try:
-            row = _json_safe(row, sizes)
+            row = _without_padding(_json_safe(row, sizes), reading)
         except RecursionError:
             raise InputError(f"{location}: {TOO_DEEP}") from None
         if sum(sizes) > MAX_ROW_CHARACTERS:
             raise InputError(f"{location}: {TOO_LARGE}")
         yield location, row
+
+
+def _without_padding(value: Any, reading: Reading, in_tool: bool = False) -> Any:
+    """Arrow gives each tool and each call the fields of all the others, as nulls."""
+    if isinstance(value, list):
+        return [_without_padding(inner, reading, in_tool) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    in_tool = in_tool or value.get("type") == "tool_use"
+    if in_tool and None in value.values():
+        reading.note("Null fields of tools and tool calls were taken for Arrow's padding, and left out.")
+    return {
+        key: _without_padding(inner, reading, in_tool or key in _TOOL_FIELDS)
+        for key, inner in value.items()
+        if inner is not None or not in_tool
+    }
 
 
 def _json_safe(value: Any, sizes: list[int], depth: int = 1) -> Any:

@@ -1,5 +1,6 @@
 """Open a file as text, whatever its encoding, line ends and compression."""
 
+import bz2
 import gzip
 import io
 import re
@@ -8,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import chardet
+import pyzstd
 
 from trainables.data.readers.reading import Reading
 from trainables.errors import InputError
@@ -18,6 +20,11 @@ from trainables.errors import InputError
 _CHUNK = 1 << 16
 _WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _INFERRED = {"utf-16-le": "UTF-16", "utf-16-be": "UTF-16", "cp1252": "Windows-1252"}
+_COMPRESSED: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.GzipFile,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.BZ2File,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": pyzstd.ZstdFile,
+}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -39,14 +46,15 @@ def open_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
                 yield file
         except UnicodeError:
             raise _refusal(path, encoding) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, pyzstd.ZstdError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-def _open_bytes(path: Path) -> io.BufferedReader | gzip.GzipFile:
+def _open_bytes(path: Path) -> io.BufferedReader:
     with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return gzip.GzipFile(path) if zipped else path.open("rb")
+        head = file.read(10)
+    opener = next((kind for mark, kind in _COMPRESSED.items() if re.match(mark, head)), io.FileIO)
+    return io.BufferedReader(opener(path))
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

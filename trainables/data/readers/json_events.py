@@ -12,6 +12,7 @@ from ijson import JSONError
 from ijson.backends.python import Lexer, parse_value
 
 from trainables.data.readers.reading import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE
+from trainables.data.templates import TypedNumber
 from trainables.errors import InputError
 
 _CHUNK = 1 << 16
@@ -19,8 +20,15 @@ _NOT_NUMBERS = ("NaN", "Infinity", "-Infinity")
 _HELD_BACK = (",", "N", "Na", "-", "I", "-I")  # the lexer cuts those three words at their capitals
 
 
-def finite(number: str | Decimal) -> float | None:
-    return value if math.isfinite(value := float(number)) else None
+def number_as_typed(text: str) -> float | None:
+    """NaN and the infinities are how pandas and Python write a missing value."""
+    if not math.isfinite(value := float(text)):
+        return None
+    if repr(value) == text:
+        return value
+    typed = TypedNumber(value)
+    typed.text = text
+    return typed
 
 
 class Event(NamedTuple):
@@ -37,12 +45,15 @@ class JsonEvents(Iterator[Event]):
         self._file, self._name, self._make_object = file, name, make_object
         self._parsed: deque[Event] = deque()
         self._line, self._characters_read, self._symbol_at, self._value_at = 1, 0, 0, 0
+        self._word = ""
         next(symbols := self._lenient(parse_value(self, True, False)))
         self._lexer = Lexer(symbols)
 
     def send(self, event: tuple[str, Any]) -> None:
         """For ijson's parser."""
-        self._parsed.append(Event(*event, self._line, self._symbol_at))
+        kind, value = event
+        value = number_as_typed(self._word) if isinstance(value, Decimal) else value
+        self._parsed.append(Event(kind, value, self._line, self._symbol_at))
 
     def _lenient(self, parser: Any) -> Generator[None, tuple[int, str | None], None]:
         """Python's json writes NaN, people leave a last comma, and joined files keep byte order marks."""
@@ -54,6 +65,7 @@ class JsonEvents(Iterator[Event]):
             word = symbol and held.strip(",") + symbol
             held = word if word in _HELD_BACK and word != held else ""
             if not held and word != "\ufeff":
+                self._word = word or ""
                 with suppress(StopIteration):  # at the end of the file
                     parser.send((self._symbol_at, "null" if word in _NOT_NUMBERS else word))
 
@@ -94,7 +106,7 @@ class JsonEvents(Iterator[Event]):
             return self._make_object([(key.value, self._built(next(self))) for key in self.until("end_map")])
         if start.kind == "start_array":
             return [self._built(item) for item in self.until("end_array")]
-        return finite(start.value) if isinstance(start.value, Decimal) else start.value
+        return start.value
 
     def _refusal(self, problem: str, line: int | None = None) -> InputError:
         return InputError(f"{self._name}:{line or self._line}: {problem}")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainables.data.readers.decoding import open_text
-from trainables.data.readers.json_events import JsonEvents, finite
+from trainables.data.readers.folders import file_format
+from trainables.data.readers.json_events import Event, JsonEvents, number_as_typed
 from trainables.data.readers.reading import (
     MAX_NESTING,
     TOO_DEEP,
@@ -20,7 +21,9 @@ from trainables.data.readers.reading import (
 )
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_WRAPPER = re.compile(r'\{\s*"(data|rows|records|examples|items|train)"\s*:\s*(?=\[\s*\{)')
+_WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
+_KEY = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*')
+_ROWS = re.compile(r"\[\s*\{")
 _HEAD = 1 << 16
 
 
@@ -42,7 +45,9 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     return repeated
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=finite, parse_float=finite)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_object, parse_constant=number_as_typed, parse_float=number_as_typed
+)
 
 
 def _checked(value: Any, text: str) -> Row:
@@ -80,11 +85,26 @@ def json_rows(path: Path, reading: Reading) -> Rows:
         refuse_fence(head, str(path))
         first, _, rest = head.partition("\n")
         one_a_line = rest.lstrip().startswith("{") and (first.rstrip().endswith("}") or rest.startswith("{"))
-        spread = head.startswith("[") or first.strip() == "{" or (_WRAPPER.match(head) and not one_a_line)
-        if not spread and (one_a_line or path.name.lower().removesuffix(".gz").endswith(("jsonl", "ndjson"))):
+        wrapper = _wrapper(head, reading)
+        spread = head.startswith("[") or first.strip() == "{" or (wrapper and not one_a_line)
+        if not spread and (one_a_line or file_format(path) in (".jsonl", ".ndjson")):
             yield from _lines(file, str(path), reading)
         elif head:
-            yield from _document(file, path, bool(_WRAPPER.match(head)), reading)
+            yield from _document(file, path, wrapper, reading)
+
+
+def _wrapper(head: str, reading: Reading) -> str | None:
+    """The field that holds the rows, as in {"version": 1, "data": […]}, unless the object is itself a row."""
+    position, before = 0, list[str]()
+    while (key := _KEY.match(head, position)) and not (before and reading.expects(before)):
+        if key[1] in _WRAPPERS and _ROWS.match(head, key.end()):
+            return key[1]
+        before.append(key[1])
+        try:
+            _, position = _DECODER.raw_decode(head, key.end())
+        except (ValueError, RecursionError):
+            break
+    return None
 
 
 def _lines(file: IO[str], name: str, reading: Reading) -> Rows:
@@ -101,22 +121,42 @@ def _lines(file: IO[str], name: str, reading: Reading) -> Rows:
                 yield f"{name}:{number}", row
 
 
-def _document(file: IO[str], path: Path, wrapped: bool, reading: Reading) -> Rows:
-    """Arrays of rows, or rows spread over lines. If `wrapped`, the rows are the first field of an object."""
+def _document(file: IO[str], path: Path, wrapper: str | None, reading: Reading) -> Rows:
+    """Arrays of rows, rows spread over lines, or an object whose field `wrapper` holds the rows."""
     events = JsonEvents(file, str(path), _object)
     for first in events:
-        if wrapped:
-            reading.note(f'The rows of {path.name} were taken from its field "{next(events).value}".')
-            first = next(events)
-        for start in events.until("end_array") if first.kind == "start_array" else [first]:
-            value, location = events.value(start), f"{path}:{start.line}"
-            try:
-                row = _checked(value, json.dumps(value))
-            except BrokenRow as problem:
-                reading.broken(location, problem)
+        if not wrapper:
+            yield from _values(events, first, path, reading)
+            continue
+        for key in events.until("end_map"):
+            if key.value == wrapper:
+                reading.note(f'The rows of {path.name} were taken from its field "{wrapper}".')
+                yield from _values(events, next(events), path, reading)
             else:
-                yield location, row
-        for key in events.until("end_map") if wrapped else ():
-            events.value(next(events))
-            reading.note(f'The field "{key.value}" of {path.name} was not read.')
-        wrapped = False
+                events.value(next(events))
+                reading.note(f'The field "{key.value}" of {path.name} was not read.')
+        wrapper = None
+
+
+def _values(events: JsonEvents, first: Event, path: Path, reading: Reading) -> Rows:
+    for start in events.until("end_array") if first.kind == "start_array" else [first]:
+        value, location = events.value(start), f"{path}:{start.line}"
+        try:
+            row = _checked(value, json.dumps(value))
+        except BrokenRow as problem:
+            reading.broken(location, problem)
+            continue
+        if start is first and (index := _pandas_index(row)):
+            reading.note(f"{path.name} holds a table column by column, as pandas writes it.")
+            yield from ((f"{path}:row {at}", {name: row[name][at] for name in row}) for at in index)
+        else:
+            yield location, row
+
+
+def _pandas_index(table: Row) -> list[str]:
+    """`DataFrame.to_json()` gives each column as an object from the row's number to its cell."""
+    first = next(iter(table.values()), None)
+    if not isinstance(first, dict) or not all(map(str.isdecimal, first)):
+        return []
+    alike = all(isinstance(column, dict) and column.keys() == first.keys() for column in table.values())
+    return list(first) if alike else []

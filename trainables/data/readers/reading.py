@@ -1,11 +1,13 @@
 """What all readers share: the limits on a row, and the account of what was inferred or skipped."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from trainables.errors import InputError
 
+# The version of how files become rows and tokens. Raise it whenever the same input would give others.
+READING = 2
 MAX_ROW_CHARACTERS = 5_000_000
 MAX_NESTING = 64
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows."
@@ -13,6 +15,13 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep, which is the limit.
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
+
+
+class Recipe(NamedTuple):
+    """What tokens depend on besides the user's files and settings. The defaults are today's."""
+
+    reading: int = READING
+    transformers: str | None = None  # its version
 
 
 class BrokenRow(Exception):
@@ -29,6 +38,7 @@ class Reading:
     expects: Callable[[list[str]], bool] = lambda names: False
     notes: list[str] = field(default_factory=list)
     skipped: int = 0
+    version: int = READING  # an earlier one only lists files, to recognise what a sweep was started on
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
@@ -42,6 +52,11 @@ class Reading:
         if not self.skipped:
             self.note(f"The first broken row that was skipped is {location}: {problem}")
         self.skipped += 1
+
+
+def listed(names: Collection[str]) -> str:
+    more = f", and {len(names) - 30:,} more" if len(names) > 30 else ""
+    return ", ".join(name[:60] for name in list(names)[:30]) + more
 
 
 def bounded_lines(file: IO[str], name: str) -> Iterator[str]:

@@ -9,21 +9,28 @@ from pathlib import Path
 
 from trainables.data.readers.arrow_rows import dataset_rows, is_saved_dataset, open_dataset, parquet_rows
 from trainables.data.readers.decoding import open_text
+from trainables.data.readers.folders import file_format, files_of_reading_1, sort_folder
 from trainables.data.readers.json_rows import json_rows
-from trainables.data.readers.reading import Reading, Rows, bounded_lines
+from trainables.data.readers.reading import READING, Reading, Rows, bounded_lines, listed
 from trainables.data.readers.table_rows import table_rows
+from trainables.data.readers.workbook_rows import workbook_rows
 from trainables.data.spec import HubSource
 from trainables.errors import InputError, MissingFileError
 from trainables.storage.remote import Remote, RemoteError
 from trainables.storage.replica import fetched_afresh
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|dataset_infos?)\b|~\$", re.IGNORECASE)
+_JSON_LINE = re.compile(r'\{\s*".*\}\s*')
 
 
 def _text_rows(path: Path, reading: Reading) -> Rows:
     with open_text(path, reading) as file:
         for number, line in enumerate(bounded_lines(file, str(path)), 1):
+            if number == 1 and _JSON_LINE.fullmatch(line):
+                reading.note(
+                    f"{path.name} looks like JSON lines, and was read as plain text, braces and all. "
+                    "To read its fields, end its name in .jsonl."
+                )
             if line.strip():
                 yield f"{path}:{number}", {"text": line.removesuffix("\n")}
 
@@ -35,16 +42,12 @@ READERS: dict[str, Callable[[Path, Reading], Rows]] = {
     ".csv": table_rows,
     ".tsv": table_rows,
     ".parquet": parquet_rows,
+    ".xlsx": workbook_rows,
     ".txt": _text_rows,
 }
 
 
-def file_format(path: Path) -> str:
-    """The suffix that names the format: `.jsonl` for `Train.JSONL.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def resolve_files(source: str | HubSource, base: Path) -> list[Path] | None:
+def resolve_files(source: str | HubSource, base: Path, reading: Reading | None = None) -> list[Path] | None:
     """The files of a file, folder or glob, in order; None for a `datasets` folder or a hub data set."""
     if isinstance(source, HubSource):
         return None
@@ -52,7 +55,7 @@ def resolve_files(source: str | HubSource, base: Path) -> list[Path] | None:
     if path.is_file():
         return [path]
     if path.is_dir():
-        return None if is_saved_dataset(path) else _data_files(path)
+        return None if is_saved_dataset(path) else _data_files(path, reading or Reading())
     if any(character in source for character in "*?["):
         # Unlike Path.glob, this takes absolute patterns and passes over hidden files.
         names = glob.glob(str(Path(source).expanduser()), root_dir=base, recursive=True)  # noqa: PTH207
@@ -80,15 +83,12 @@ def _from_s3(uri: str) -> Path:
     return path
 
 
-def _data_files(folder: Path) -> list[Path]:
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if file_format(path) in READERS
-        and path.is_file()
-        and not _ABOUT_THE_DATA.match(path.name)
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+def _data_files(folder: Path, reading: Reading) -> list[Path]:
+    if reading.version == 1:
+        return files_of_reading_1(folder)
+    files, left_out = sort_folder(folder, READERS)
+    if left_out:
+        reading.note(f"Not read in the folder {folder.name}: {listed(left_out)}.")
     if not files:
         raise MissingFileError(f"{folder} holds no data files. Their names must end in {', '.join(READERS)}.")
     return files
@@ -102,7 +102,7 @@ def read_rows(
     `reading` gathers the notes for the user. `split` chooses among the splits of a data set that has several.
     """
     reading = reading or Reading()
-    files = resolve_files(source, base)
+    files = resolve_files(source, base, reading)
     if files is None:
         name = source.hub if isinstance(source, HubSource) else source
         yield from dataset_rows(open_dataset(source, base, split), name, reading)
@@ -114,15 +114,17 @@ def read_rows(
         if file_format(path) not in READERS:
             raise InputError(
                 f"{path} is in no format that can be read. "
-                f"Save it as one of {', '.join(READERS)}, gzipped or not."
+                f"Save it as one of {', '.join(READERS)}, compressed or not."
             )
         yield from READERS[file_format(path)](path, reading)
 
 
-def content_digest(source: str | HubSource, base: Path, split: str = "train") -> str:
+def content_digest(source: str | HubSource, base: Path, split: str = "train", version: int = READING) -> str:
     """Changes when the source's content does, and not when it is moved or touched."""
-    if (files := resolve_files(source, base)) is not None:
-        return digest_of_files(files)
+    reading = Reading(version=version)
+    if (files := resolve_files(source, base, reading)) is not None:
+        # A folder's notes are cached with its tokens, so a file that is left out counts by its name.
+        return digest_of_files(files) + "".join(note.partition(": ")[2] for note in reading.notes)
     dataset = open_dataset(source, base, split)
     digest = hashlib.sha256(repr(dataset.features).encode())
     for batch in dataset.with_format("arrow").iter(1024):

@@ -4,7 +4,7 @@ import csv
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from trainables.data.readers.decoding import open_text
@@ -12,6 +12,7 @@ from trainables.data.readers.reading import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
     Reading,
+    Row,
     Rows,
     bounded_lines,
     refuse_fence,
@@ -53,11 +54,11 @@ def table_rows(path: Path, reading: Reading) -> Rows:
                 # Where the next row starts is not known, so this cannot be skipped.
                 raise InputError(f"{name}:{line}: {cells}")
             if not names:
-                names = _header(cells, f"{name}:{line}")
+                names = header_names(cells, f"{name}:{line}")
                 width = len(_trimmed(names))
             elif [cell.strip("\ufeff").strip() for cell in cells] == names and width > 1:
                 reading.note(f"{path.name} repeats its header further down; that was not read as a row.")
-            elif len(cells) < width or len(_trimmed(cells)) > len(names):
+            elif len(cells) < width or (len(cells) > len(names) and len(_trimmed(cells)) > width):
                 reading.broken(
                     f"{name}:{line}",
                     f"the header has {width} cells and this row has {len(cells)}. "
@@ -69,9 +70,12 @@ def table_rows(path: Path, reading: Reading) -> Rows:
                         f"{path.name} has quoted cells that hold tabs and line breaks. "
                         "If its quotation marks are meant as text, rows were joined: save it as CSV."
                     )
-                cells_by_name = enumerate(zip(names, cells, strict=False), 1)
-                row = {key or f"column {n}": cell for n, (key, cell) in cells_by_name if key or cell}
-                yield f"{name}:{line}", row
+                yield f"{name}:{line}", named_cells(names, cells)
+
+
+def named_cells(names: list[str], cells: list[str]) -> Row:
+    pairs = enumerate(zip_longest(names, cells, fillvalue=""), 1)
+    return {name or f"column {n}": cell for n, (name, cell) in pairs if name or cell.strip()}
 
 
 def _records(lines: Iterable[str], layout: _Layout, quoted: bool) -> Iterator[tuple[int, list[str] | str]]:
@@ -107,7 +111,7 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells[:end]
 
 
-def _header(cells: list[str], location: str) -> list[str]:
+def header_names(cells: list[str], location: str) -> list[str]:
     names = [cell.strip() for cell in cells]
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
