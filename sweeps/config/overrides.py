@@ -25,7 +25,7 @@ def as_strings(overrides: Overrides) -> list[str]:
 
     def written(key: str, value: Any) -> str:
         is_text = isinstance(value, str | Path) and tuple(key.split(".")) not in _TEMPLATES
-        is_text &= f".{OPTION}" not in key
+        is_text &= f".{OPTION}" not in key and ".template_options." not in key
         return str(value) if is_text else json.dumps(value, default=str, ensure_ascii=False)
 
     return [f"{key}={written(key, value)}" for key, value in overrides.items()]

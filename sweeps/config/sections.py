@@ -125,6 +125,15 @@ def _options(given: Any, document: Document, at: Location) -> dict[str, Any]:
     return typed
 
 
+def typed_template_options(data: Any, document: Document) -> Any:
+    """The `data` section. Like `options`, its template's options have no declared types."""
+    if not isinstance(data, dict) or not isinstance(given := data.get("template_options", 0), dict | None):
+        return data
+    at = ("data", "template_options")
+    typed = {name: _option(value, document, (*at, name)) for name, value in (given or {}).items()}
+    return data | {"template_options": typed}
+
+
 def _option(value: Any, document: Document, at: Location, fraction: bool = False) -> Any:
     """A number or a truth value if it looks like one and has no quotes, else text."""
     if isinstance(value, dict):

@@ -10,7 +10,7 @@ from typing import Any
 from sweeps.config.document import Document, Location, parse, read_document
 from sweeps.config.overrides import Overrides, apply_override, as_strings
 from sweeps.config.recipes import recipe_path, recipes
-from sweeps.config.sections import typed_section
+from sweeps.config.sections import typed_section, typed_template_options
 from sweeps.config.sweep import Sweep
 from sweeps.config.validation import validated
 from trainables.errors import InputError, MissingFileError, suggestion
@@ -58,6 +58,8 @@ def _checked(document: Document, name: str) -> Sweep:
     }
     if isinstance(tree.get("arms"), dict):
         tree["arms"] = {arm: {} if given is None else given for arm, given in tree["arms"].items()}
+    if "data" in tree:
+        tree["data"] = typed_template_options(tree["data"], document)
     sweep: Sweep = validated(Sweep, tree, document, ())
     if sweep.data is None and not sweep.trainer:
         raise document.error(("data",), " is missing.")

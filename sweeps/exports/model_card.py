@@ -8,6 +8,7 @@ import yaml
 
 from sweeps.exports.formats.export_format import ExportFormat
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from trainables.data.decoder import Decoder
 
 
 def model_card(saved: SavedTrial, format: ExportFormat, check: LossCheck) -> str:
@@ -44,6 +45,8 @@ def model_card(saved: SavedTrial, format: ExportFormat, check: LossCheck) -> str
         " ".join(filter(None, [made, format.describe(saved), check.describe()])),
         "## Loading",
         _block("python", format.loading_code(saved)),
+        "## Prompting",
+        _prompting(saved),
         "## Scores",
         "\n".join(["| metric | this model | untrained |", "|---|---|---|", *scores]),
         "The eval split chose among the trials, so its scores flatter this one. Those named `test_…` do not.",
@@ -51,6 +54,20 @@ def model_card(saved: SavedTrial, format: ExportFormat, check: LossCheck) -> str
         _block("yaml", _yaml({name: value for name, value in origin.items() if value not in (None, {})})),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _prompting(saved: SavedTrial) -> str:
+    data, options = saved.data, saved.manifest.sweep.data_spec.template_options
+    tokenizer = Decoder(data.tokenizer_dir).tokenizer
+    facts = {
+        "thinking": data.thinking,
+        "template_options": options,
+        "stop_tokens": [tokenizer.decode([token], skip_special_tokens=False) for token in data.stop_ids],
+        "stop_ids": data.stop_ids,
+    }
+    said = "`generation_config.json` names the tokens that end an answer."
+    said += " The options that it was trained with are the defaults of its chat template." * bool(options)
+    return f"{said}\n\n" + _block("yaml", _yaml({name: value for name, value in facts.items() if value}))
 
 
 def _yaml(content: dict[str, Any]) -> str:

@@ -71,6 +71,22 @@ class SavedTrial:
     def data(self) -> TrialData:
         return self.manifest.open_data(self.settings.model or FROM_SCRATCH, self.folder)
 
+    def write_generation_config(self, folder: Path) -> None:
+        """A chat template may end an answer with a token at which the base model would not stop."""
+        from transformers import GenerationConfig
+
+        origin = self.base.path if self.method.is_adapter else self.weights
+        if (origin / "generation_config.json").exists():
+            generation = GenerationConfig.from_pretrained(origin)
+        else:
+            generation = GenerationConfig.from_model_config(self.base.config())
+        own = generation.eos_token_id
+        own = [own] if isinstance(own, int) else own or []
+        if not set(self.data.stop_ids) <= set(own):
+            generation.eos_token_id = list(dict.fromkeys([*self.data.stop_ids, *own]))
+        # Not save_pretrained, which refuses the contradictory settings that some published models have.
+        generation.to_json_file(folder / "generation_config.json")
+
     def check_loss(self, model: Any) -> LossCheck:
         """Of a stock transformers or peft model, beside the trial's own."""
         from trainables.models.reloading import stock_loss
@@ -80,12 +96,14 @@ class SavedTrial:
             raise InputError(
                 f"{self.folder / self.trial.folder} has lost scores-eval.json, which the check needs."
             )
-        examples, tokens = [], 0
-        for example in self.data.scoring("eval", self.settings.max_length):
-            examples.append(example)
-            if (tokens := tokens + len(example.ids)) >= CHECKED_TOKENS:
+        examples, tokens, rows = [], 0, 0
+        numbers = self.data.row_numbers("eval", self.settings.max_length).tolist()
+        for number, example in zip(numbers, self.data.scoring("eval", self.settings.max_length), strict=True):
+            if tokens >= CHECKED_TOKENS and number == rows:
                 break
-        rows, by_row = len(examples), scores.rows["eval_loss"]
+            examples.append(example)
+            tokens, rows = tokens + len(example.ids), number + 1
+        by_row = scores.rows["eval_loss"]
         expected = sum(by_row.totals[:rows]) / sum(by_row.weights[:rows])
         int8 = self.settings.quantization == "int8"
         tolerance = (INT8_TOLERANCE if int8 else TOLERANCES[self.settings.precision]) * (1 + expected)

@@ -39,7 +39,8 @@ def show(description: dict[str, Any], console: Console) -> None:
     if any(split["examples"] for split in description["splits"].values()):
         console.print(_literal(f"\nText between {opening} and {closing} carries loss."))
     for name, split in description["splits"].items():
-        for number, example in enumerate(split["examples"], 1):
+        for place, example in enumerate(split["examples"]):
+            number = example.get("row", place) + 1  # the pieces of a conversation share theirs
             console.print(Text(f"\n{name} {number} ({example['tokens']:,} tokens)", "bold"))
             text = Text()
             for part in example["parts"]:

@@ -33,4 +33,6 @@ class Decoder:
             "supervised": "".join(part["text"] for part in parts if part["supervised"]),
             "tokens": len(ids),
             "parts": parts,
+            "ids": ids,
+            "mask": example.supervised.tolist(),
         }

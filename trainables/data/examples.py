@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trainables.data.answer_frame import AnswerFrame
 from trainables.fields import Checked
 from trainables.settings import LossOn
 
@@ -30,6 +31,7 @@ class Question:
     prompt: str
     reference: str
     row: dict[str, Any]
+    example: int = 0  # the one of `scoring` that holds the answer
 
 
 class RowSizes(Checked):
@@ -88,17 +90,27 @@ class TrialData(Protocol):
     def stop_ids(self) -> list[int]:
         """The tokens that end an answer."""
 
+    @property
+    def thinking(self) -> str | None:
+        """Whether it is on or off, if the chat template has a thinking mode."""
+
+    @property
+    def frame(self) -> AnswerFrame: ...
+
     def training(self, max_length: int, loss_on: LossOn) -> Sequence[Example]:
         """The train split as a trial with these settings sees it."""
 
     def scoring(self, split: HeldOut, max_length: int) -> Sequence[Example]:
         """A held-out split. Its supervised tokens are the same for every `max_length`."""
 
+    def row_numbers(self, split: HeldOut, max_length: int) -> NDArray[np.int64]:
+        """For each example of `scoring`, its row. A conversation's pieces are adjacent, and scored as one."""
+
     def scored_bytes(self, split: HeldOut, max_length: int) -> NDArray[np.int64]:
         """For each example of `scoring`, the UTF-8 length of the text that carries loss."""
 
     def questions(self, split: HeldOut) -> Sequence[Question]:
-        """One for each example of `scoring`, or none when the data has no prompts."""
+        """One for each row, or none when the data has no prompts."""
 
     def largest_id(self) -> int:
         """No token of any split has a larger one."""

@@ -1,10 +1,12 @@
 """The `data` section of a sweep file. Importing this loads no heavy library."""
 
-from typing import Annotated, Self
+import re
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    Field,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_validator,
@@ -55,6 +57,19 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def _template_options(options: dict[str, Any]) -> dict[str, Any]:
+    given = ("messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token")
+    for name, value in options.items():
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in ("true", "false", "none"):
+            raise ValueError(f"{name} cannot name a variable of a chat template")
+        if name in given:
+            raise ValueError(f"{name} comes from the rows and the tokenizer, and is not an option")
+        items = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(item, str | int | float) for item in items):
+            raise ValueError(f"{name} needs a value: true, false, a number, text or a list of these")
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
+
+
 Source = Annotated[str | HubSource, WrapValidator(_source)]
 HeldOutSource = Annotated[float | str | HubSource, WrapValidator(_share_or_source)]
 Template = Annotated[str, AfterValidator(checked_template)]
@@ -74,6 +89,7 @@ class DataSpec(Checked):
     completion: Template | None = None
     system: Template | None = None
     chat: bool | None = None
+    template_options: Annotated[dict[str, Any], AfterValidator(_template_options)] = Field(default={})
     limit: Limits = Limits()
     seed: Seed = 0
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None

@@ -68,7 +68,7 @@ class Evaluator:
             self._trial_model.model.train()
 
     def _losses(self, split: HeldOut) -> tuple[dict[str, RowScores], list[NDArray[np.bool_]]]:
-        """Also, for each row, which of its supervised tokens the model would have chosen itself."""
+        """Also, for each example, which of its supervised tokens the model would have chosen itself."""
         settings = self._job.settings
         examples = self._data.scoring(split, settings.max_length)
         totals: list[float] = []
@@ -87,7 +87,11 @@ class Evaluator:
                 counts += targets
         if not math.isfinite(sum(totals)):
             raise DivergedError(f"The loss on the {split} split is {sum(totals)}.")
-        sizes = self._data.scored_bytes(split, settings.max_length).tolist()
+        firsts = np.unique(self._data.row_numbers(split, settings.max_length), return_index=True)[1]
+        totals, counts, sizes = (
+            np.add.reduceat(by_example, firsts).tolist()
+            for by_example in (totals, counts, self._data.scored_bytes(split, settings.max_length))
+        )
         scores = {}
         for name, loss in self._task.losses.items():
             if loss.rows_of == name:
@@ -107,9 +111,11 @@ class Evaluator:
         job, trial_model = self._job, self._trial_model
         questions = list(self._data.questions(split))
         examples = self._data.scoring(split, job.settings.max_length)
-        begun = [_known_answer(*row) for row in zip(questions, examples, likeliest, strict=True)]
+        begun = [
+            _known_answer(asked, examples[asked.example], likeliest[asked.example]) for asked in questions
+        ]
         with self._inference():
-            answers = generate(
+            texts = generate(
                 trial_model.model,
                 trial_model.tokenizer,
                 [question.prompt_ids for question in questions],
@@ -119,6 +125,9 @@ class Evaluator:
                 begun=begun,
                 reader=self._forward.cache_of if isinstance(self._forward, PackedForward) else None,
             )
+        answers = [
+            self._data.frame.answer(asked.prompt, text) for asked, text in zip(questions, texts, strict=True)
+        ]
         found = {metric.name: score(metric, answers, questions, job.import_from) for metric in metrics}
         for name, values in found.items():
             if all(value is None for value in values):
@@ -130,6 +139,7 @@ class Evaluator:
                 prompt=question.prompt,
                 reference=question.reference,
                 prediction=answer,
+                generated=None if texts[row] == answer else texts[row],
                 scores={name: values[row] for name, values in found.items()},
             )
             for row, (question, answer) in enumerate(zip(questions, answers, strict=True))

@@ -35,6 +35,7 @@ class Prediction(BaseModel):
     prompt: str
     reference: str
     prediction: str
+    generated: str | None = None  # with its reasoning and the template's marks, if it had any
     scores: dict[str, float | None] = {}
 
 

@@ -31,6 +31,7 @@ class Adapter(ExportFormat):
         # A worker of a cluster knew a model from a folder by a path of its own.
         config, base = folder / "adapter_config.json", {"base_model_name_or_path": saved.base.base_name}
         config.write_text(json.dumps(json.loads(config.read_bytes()) | base, indent=2))
+        saved.write_generation_config(folder)
 
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         from trainables.models import reloading
@@ -55,9 +56,11 @@ class Adapter(ExportFormat):
                 "        layer.support_avx512bf16_for_cpu = False",
                 "base = peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)",
             ]
-        return card_code(
-            saved, "peft, torch, transformers", *lines, "model = peft.PeftModel.from_pretrained(base, path)"
-        )
+        lines += [
+            "base.generation_config = transformers.GenerationConfig.from_pretrained(path)  # where to stop",
+            "model = peft.PeftModel.from_pretrained(base, path)",
+        ]
+        return card_code(saved, "peft, torch, transformers", *lines)
 
 
 ADAPTER = Adapter()

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
-from trainables.data.examples import TrialData
 
 
 class Merged(ExportFormat):
@@ -18,7 +17,7 @@ class Merged(ExportFormat):
         if saved.method.is_adapter:
             saved.method.merge(reloading.for_merging(saved.weights, saved.base)).save_pretrained(folder)
         shutil.copytree(saved.weights, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("adapter_*"))
-        _stop_where_training_did(saved.data, folder)
+        saved.write_generation_config(folder)
 
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         from trainables.models import reloading
@@ -39,18 +38,6 @@ class Merged(ExportFormat):
         quantization = saved.settings.quantization
         dense = "" if quantization == "none" else f", dequantized from {quantization}"
         return f"The adapter is merged into the base that it was trained on{dense}."
-
-
-def _stop_where_training_did(data: TrialData, folder: Path) -> None:
-    """A chat template may end an answer with a token at which the base model would not stop."""
-    from transformers import GenerationConfig
-
-    generation = GenerationConfig.from_pretrained(folder)
-    own = generation.eos_token_id
-    own = [own] if isinstance(own, int) else own or []
-    if not set(data.stop_ids) <= set(own):
-        generation.eos_token_id = list(dict.fromkeys([*data.stop_ids, *own]))
-        generation.save_pretrained(folder)
 
 
 MERGED = Merged()

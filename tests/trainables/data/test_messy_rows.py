@@ -73,15 +73,19 @@ def test_a_flagged_answer_is_context_only(shown, flag):
 
 
 def test_what_is_unused_in_any_row_or_turn_is_named(shown):
-    thought = [{"type": "reasoning", "text": "Hmm."}, {"type": "text", "value": "A"}]
+    thought = [{"type": "redacted_thinking", "data": "x"}, {"type": "text", "value": "A"}]
     rows = [
         {"messages": [user("Q"), assistant("A")]},
-        {"messages": [user("Q"), assistant("A", reasoning_content="Hmm.", name=None)], "source": "web"},
+        {
+            "messages": [user("Q"), assistant("A", reasoning_content="Hmm.", mood="glad", name=None)],
+            "source": "web",
+        },
         {"messages": [user("Q"), assistant(thought)]},
     ]
     _, learnt, notes = shown("a.jsonl", rows)
     assert learnt == [" A|"] * 3
-    assert "not trained on: parts of type reasoning, reasoning_content." in notes
+    assert "not trained on: mood, parts of type redacted_thinking." in notes
+    assert "Reasoning in the rows was dropped, where the chat template has no place for it." in notes
     assert "not trained on: source." in notes
     assert "not trained on: id." in shown("b.jsonl", [ROWS[0], ROWS[1] | {"id": 4}], **LABELLED)[2]
 

@@ -98,7 +98,7 @@ CONTENT = st.text(st.sampled_from(list("a é\n[]{}😀")), max_size=6).map(
 
 @pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
 def test_masks_equal_those_from_generation_markers(tokenizer_model, content):
-    encoder = Encoder(tokenizer_model(chat_template=template(f"{{{{ {content} }}}}")), print)
+    encoder = Encoder(tokenizer_model(chat_template=template(f"{{{{ {content} }}}}")), print, 256, {})
     marked = template(f"{{{{ {content} }}}}").replace(
         f"{{{{ {content} }}}}{{{{ eos_token + '\\n' }}}}",
         "{% if m.role == 'assistant' and m.weight != 0 %}"
@@ -119,12 +119,12 @@ def test_masks_equal_those_from_generation_markers(tokenizer_model, content):
         if first_is_muted and len(turns) > 3:
             turns[1]["weight"] = 0
         chat = Chat(turns, [])
-        (tokens,) = encoder.encode([chat], [encoder.pieces(chat)])
+        ((tokens,),) = encoder.encode([chat], [encoder.answers(chat)])
         expected = encoder.tokenizer.apply_chat_template(
             turns, chat_template=marked, return_assistant_tokens_mask=True
         )
         assert tokens.ids == expected["input_ids"]
-        mask = [int(any(start <= n < end for start, end in tokens.answers)) for n in range(len(tokens.ids))]
+        mask = [int(any(start <= n < end for start, end in tokens.spans)) for n in range(len(tokens.ids))]
         assert mask == expected["assistant_masks"]
 
     check()
@@ -139,11 +139,16 @@ def test_an_answer_keeps_its_indent_and_a_turn_weighted_zero_carries_no_loss(
     assert decoded(data, data.scoring("eval", 256)[0])[1] == f"\n  good {END}"
 
 
-def test_a_template_that_rewrites_earlier_answers_is_followed(prepared, decoded, tokenizer_model):
+def test_a_template_that_rewrites_earlier_answers_gives_an_example_for_each(
+    prepared, decoded, tokenizer_model
+):
     forgetful = template("{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
     rows = [{"messages": talk("q", "<think>1</think>one", "q", "<think>2</think>two")}]
     data = prepared(rows, tokenizer_model(chat_template=forgetful))
-    assert decoded(data, data.scoring("eval", 256)[0])[1] == f"one{END}<think>2</think>two{END}"
+    first, second = (decoded(data, example) for example in data.scoring("eval", 256))
+    assert (first[1], second[1]) == (f"<think>1</think>one{END}", f"<think>2</think>two{END}")
+    assert f"[assistant]\none{END}" in second[0]
+    assert "Split 1 eval row into 2 examples" in " ".join(data.notes)
 
 
 def test_an_answer_ends_with_the_templates_own_token(prepared, decoded, tokenizer_model):

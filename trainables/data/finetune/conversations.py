@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trainables.data.readers.reading import BrokenRow, check_nesting
 from trainables.data.templates import as_text
 
-# role, content, and where they apply tool_calls, name, tool_call_id and weight (only ever 0).
+# role, content, and where they apply reasoning, tool_calls, name, tool_call_id and weight (only ever 0).
 Turn = dict[str, Any]
 
 MAX_TURNS = 2_000
@@ -31,7 +31,7 @@ _CONTENT, _CALLS, _LINKS = (
 _CARRIES_LOSS = dict.fromkeys(["weight", "loss_weight", "loss_mask", "loss", "train", "training"], 1) | {
     "masked": 0
 }
-_REASONING = ("reasoning", "thinking", "redacted_thinking")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
 _PRINTED_TURNS = re.compile(r"\s*\[\{'(role|content|from|value)':")
 
 
@@ -76,7 +76,8 @@ def turns_of(value: Any, unused: set[str]) -> list[Turn]:
         made = _turns(message, number, unused)
         follows_answer = bool(turns) and turns[-1]["role"] == "assistant"
         # This role holds one call, so calls made together, and the words before them, are one answer.
-        if _speaker(_given(message)) == "tool_call" and follows_answer and "weight" not in made[0]:
+        joins = follows_answer and not made[0].keys() & {"weight", "reasoning"}
+        if _speaker(_given(message)) == "tool_call" and joins:
             turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + made[0].get("tool_calls", [])
         else:
             turns += made
@@ -116,6 +117,10 @@ def _turns(message: dict[str, Any], number: int, unused: set[str]) -> list[Turn]
         raise BrokenRow(f'turn {number} has the role "{speaker}". Use system, user, assistant or tool.')
     role, content_key = _ROLES[speaker], next((key for key in _CONTENT if key in given), "")
     known = {"role", "from", content_key, *_CALLS, *_LINKS, *_CARRIES_LOSS}
+    thoughts = {
+        key: given[key] for key in _REASONING if role == "assistant" and isinstance(given.get(key), str)
+    }
+    known |= thoughts.keys()
     unused.update(key for key, value in given.items() if key not in known and value not in ("", [], {}))
     content, calls = given.get(content_key), given.get("tool_calls") or given.get("function_call")
     if content is None and not calls and not {"content", "value"} & message.keys():
@@ -125,6 +130,8 @@ def _turns(message: dict[str, Any], number: int, unused: set[str]) -> list[Turn]
     calls = parsed(calls) or []
     parts = _parts(content, role, unused)
     turn: Turn = {"role": role, "content": parts.text}
+    if reasoning := dict.fromkeys(filter(None, map(str.strip, [*thoughts.values(), *parts.thoughts]))):
+        turn["reasoning"] = "\n\n".join(reasoning)
     if calls := [*(calls if isinstance(calls, list) else [calls]), *parts.calls]:
         turn["tool_calls"] = [_call(call) for call in calls]
     if not _carries_loss(given, number):
@@ -146,17 +153,21 @@ class _Parts(NamedTuple):
     text: str
     calls: list[dict[str, Any]]
     results: list[Turn]
+    thoughts: list[str]
 
 
 def _parts(content: Any, role: str, unused: set[str]) -> _Parts:
     if not isinstance(content, list):
-        return _Parts(as_text(content), [], [])
-    texts, calls, results = [], [], []
+        return _Parts(as_text(content), [], [], [])
+    texts, calls, results, thoughts = [], [], [], []
     for part in content:
         given = _given(part) if isinstance(part, dict) else {"text": part}
         kind = str(given.get("type", "text"))
         text = given.get("text", given.get("value", given.get("content")) if kind == "text" else None)
-        if kind in _REASONING:
+        thought = next((given[key] for key in (*_REASONING, *_CONTENT) if key in given), None)
+        if kind in _REASONING and role == "assistant" and isinstance(thought, str):
+            thoughts.append(thought)
+        elif kind in (*_REASONING, "redacted_thinking"):
             unused.add(f"parts of type {kind}")
         elif kind == "tool_use":
             calls.append({"id": given.get("id"), "name": given.get("name"), "arguments": given.get("input")})
@@ -168,10 +179,10 @@ def _parts(content: Any, role: str, unused: set[str]) -> _Parts:
         elif isinstance(text, str):
             texts.append(text)
         elif role == "tool":
-            return _Parts(as_text(content), [], [])
+            return _Parts(as_text(content), [], [], [])
         else:
             raise BrokenRow(f'a turn has a part that is not text, of type "{kind}". Only text is trained on.')
-    return _Parts("".join(texts), calls, results)
+    return _Parts("".join(texts), calls, results, thoughts)
 
 
 def _function(value: Any) -> dict[str, Any]:

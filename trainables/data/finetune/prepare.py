@@ -11,7 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from trainables.data.answer_frame import AnswerFrame
 from trainables.data.examples import TokenizerSource
+from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.splits import Split, make_splits, sources_of
@@ -52,10 +54,8 @@ def prepare_data(
             splits = make_splits(spec, base, cache_root() / "data", stack)
             if _contents(spec, base) != contents:
                 raise InputError("The data changed while it was being read. Run the command again.")
-            writers = [
-                Writer(path, by_key[name], max_length, spec.skip_broken) for name, path in folders.items()
-            ]
-            _write(splits, writers, max_length)
+            writers = [Writer(path, by_key[name], max_length, spec) for name, path in folders.items()]
+            _write(splits, writers, spec, max_length)
 
     return cached_folders("data", keys, fill)
 
@@ -75,8 +75,13 @@ def _keys(
 ) -> list[str]:
     """Stored sweeps are recognised by these, so an earlier recipe must go on giving the same."""
     tokenizers = [_tokenizer_key(model, recipe.transformers or version("transformers")) for model in models]
+    if recipe.reading > 1:
+        stops = (named_stop_ids(model.path) for model in models)
+        tokenizers = [content_key(*both) for both in zip(tokenizers, stops, strict=True)]
     # Which held-out rows are kept depends on every tokenizer in the sweep.
     settings = spec.model_dump(exclude={*contents, "tokenizer", "vocab_size"})
+    if not spec.template_options:
+        del settings["template_options"]
     key = content_key(recipe.reading + 2, contents, settings, sorted(set(tokenizers)), max_length)
     return [content_key(key, tokenizer) for tokenizer in tokenizers]
 
@@ -118,7 +123,7 @@ def _shared(held_out: bytearray, other: bytearray) -> int:
     return int(np.sum(known[np.searchsorted(known, wanted) % len(known)] == wanted))
 
 
-def _write(splits: dict[str, Split], writers: list[Writer], max_length: int) -> None:
+def _write(splits: dict[str, Split], writers: list[Writer], spec: DataSpec, max_length: int) -> None:
     content, written, facts = hashlib.sha256(), dict[str, _Written](), {}
     for name, split in splits.items():
         content.update(name.encode())
@@ -134,6 +139,12 @@ def _write(splits: dict[str, Split], writers: list[Writer], max_length: int) -> 
         notes = [note for split in splits.values() for note in split.spool.notes] + writer.reading.notes
         for name in splits:
             notes += split_notes(name, facts[name], writer.tallies[name], max_length)
+        chat = writer.encoder.chat if writer.encoder.has_chatted else None
+        if spec.template_options and not chat:
+            raise InputError(
+                "data.template_options is for the chat template, and these rows are plain text. "
+                "Set data.chat: true, or remove it."
+            )
         manifest = Manifest(
             fingerprint=content.hexdigest()[:24],
             tokenizer_fingerprint=writer.scored.hexdigest()[:24],
@@ -142,7 +153,9 @@ def _write(splits: dict[str, Split], writers: list[Writer], max_length: int) -> 
             ),
             max_length=max_length,
             token_type=writer.token_type,
-            stop_ids=list(writer.encoder.ends.values()),
+            stop_ids=writer.encoder.stop_ids,
+            thinking=chat.thinking.mode if chat else None,
+            frame=chat.frame if chat else AnswerFrame(),
             has_questions=all(kept.all_have_prompts for name, kept in written.items() if name != "train"),
             splits=facts,
             notes=list(dict.fromkeys(notes)),
@@ -162,21 +175,23 @@ def _write_split(
             for (_, row, sample), *results in zip(batch, *(w.encode(batch) for w in writers), strict=True):
                 # Metrics may read any field of a held-out row.
                 content.update(ascii(sample if name == "train" else (sample, row)).encode())
-                encoded = [tokens for tokens in results if tokens is not None]
+                encoded = [examples for examples in results if examples is not None]
                 if len(encoded) < len(writers):
                     split.dropped["broken"] += 1
                     continue
                 asked = None
                 if name != "train":
                     # The last answer that starts within max_length for every model.
-                    asked = min(sum(start < max_length for start, _ in t.answers) for t in encoded) - 1
-                    if asked < 0:
+                    starts = [[start for one in examples for start, _ in one.spans] for examples in encoded]
+                    latest = [max(of_answer) for of_answer in zip(*starts, strict=False)]
+                    asked = max((n for n, start in enumerate(latest) if start < max_length), default=None)
+                    if asked is None:
                         split.dropped[NO_ROOM] += 1
-                        shortest = min(shortest, max(tokens.answers[0][0] for tokens in encoded))
+                        shortest = min(shortest, min(latest))
                         continue
                 kept.add(sample)
-                for writer, tokens in zip(writers, encoded, strict=True):
-                    writer.add(tokens, row, asked)
+                for writer, examples in zip(writers, encoded, strict=True):
+                    writer.add(examples, row, asked)
     if not kept.rows and split.dropped[NO_ROOM]:
         raise no_room(name, max_length, shortest)
     if not kept.rows:

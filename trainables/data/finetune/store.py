@@ -1,7 +1,8 @@
 """A prepared folder, as trials read it. Importing this loads neither `datasets` nor `transformers`.
 
-For each split, `.tokens` holds the rows' ids end to end, `.mask` a byte for each id that is 1 in an answer,
-`.index` an `INDEX` record for each row, and `.questions` a line of JSON for each held-out row.
+For each split, `.tokens` holds the examples' ids end to end, `.mask` a byte for each id, 1 in an answer,
+`.index` an `INDEX` record for each example, `.rows` the number of each example's row, and `.questions` a line
+of JSON for each held-out row. In format 1 each row is one example, and there is no `.rows`.
 """
 
 import json
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel, ValidationError
 
+from trainables.data.answer_frame import AnswerFrame
 from trainables.data.decoder import Decoder
 from trainables.data.examples import Example, HeldOut, Question, RowSizes
 from trainables.errors import InputError
@@ -41,13 +43,15 @@ class SplitFacts(BaseModel):
 
 
 class Manifest(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     fingerprint: str
     tokenizer_fingerprint: str
     shape: str
     max_length: int
     token_type: Literal["<u2", "<u4"]
     stop_ids: list[int]
+    thinking: Literal["on", "off"] | None = None
+    frame: AnswerFrame = AnswerFrame()
     has_questions: bool
     splits: dict[str, SplitFacts]
     notes: list[str]
@@ -88,10 +92,17 @@ class Dataset:
         self.has_questions = self.manifest.has_questions
         self.notes = self.manifest.notes
         self.stop_ids = self.manifest.stop_ids
+        self.thinking = self.manifest.thinking
+        self.frame = self.manifest.frame
         self.tokenizer_dir = self.folder / "tokenizer"
 
     def index(self, split: str) -> NDArray[Any]:
         return self._map(split, "index", INDEX)
+
+    def row_numbers(self, split: str, max_length: int) -> NDArray[np.int64]:
+        if self.manifest.format == 1:
+            return np.arange(len(self.index(split)))
+        return self._map(split, "rows", "<i8")
 
     def training_rows(self, max_length: int, loss_on: LossOn) -> NDArray[np.intp]:
         """The rows of `index("train")` in which such a trial has something to learn."""
@@ -123,11 +134,10 @@ class Dataset:
         def question(number: int) -> Question:
             row = index[number]
             prompt_ids = tokens[row["start"] : row["start"] + row["prompt_length"]].tolist()
-            return Question(
-                prompt_ids, **json.loads(lines[row["question_start"] : row["question_end"]].tobytes())
-            )
+            stored = json.loads(lines[row["question_start"] : row["question_end"]].tobytes())
+            return Question(prompt_ids, **stored, example=number)
 
-        return _Lazy(np.arange(len(index)), question)
+        return _Lazy(np.flatnonzero(index["question_end"]), question)
 
     def largest_id(self) -> int:
         return max(int(self._map(split, "tokens", self.manifest.token_type).max()) for split in self.splits)
@@ -152,19 +162,26 @@ class Dataset:
         splits = {}
         for split, facts in self.manifest.splits.items():
             index, dropped = self.index(split), dict(facts.dropped)
+            numbers = self.row_numbers(split, max_length)
+            cut = index["answers_end"] > (max_length if split == "train" else self.manifest.max_length)
+            cut_rows = numbers[cut]
             if split == "train":
                 examples, limit = self.training(max_length, loss_on), max_length
-                if left_out := len(index) - len(examples):
+                kept = self.training_rows(max_length, loss_on)
+                if left_out := len(np.setdiff1d(numbers, numbers[kept])):
                     dropped[NO_ROOM] = left_out
-                index = index[self.training_rows(max_length, loss_on)]
+                index, numbers = index[kept], numbers[kept]
             else:
                 examples, limit = self.scoring(cast(HeldOut, split), max_length), self.manifest.max_length
             lengths = index["uncut_length"]
+            distinct, places = np.unique(numbers, return_inverse=True)
+            shown = int(np.searchsorted(places, rows))
             splits[split] = {
-                "rows": len(examples),
+                "rows": len(distinct),
+                "pieces": len(examples),
                 "available": facts.available,
                 "dropped": dropped,
-                "cut": int(np.sum(index["answers_end"] > limit)),
+                "cut": len(np.intersect1d(cut_rows, distinct)),
                 "tokens": int(np.minimum(lengths, limit).sum()),
                 "lengths": {
                     name: int(np.percentile(lengths, share, method="nearest"))
@@ -174,7 +191,10 @@ class Dataset:
                     other: {"rows": count, "prompts": facts.same_prompts[other]}
                     for other, count in facts.same_rows.items()
                 },
-                "examples": [decoder.example(example) for example in examples[:rows]],
+                "examples": [
+                    decoder.example(example) | {"row": int(place)}
+                    for example, place in zip(examples[:shown], places, strict=False)
+                ],
             }
         return {
             "format": 1,
@@ -182,6 +202,8 @@ class Dataset:
             "fingerprint": self.fingerprint,
             "max_length": max_length,
             "loss_on": loss_on,
+            "stop_ids": self.stop_ids,
+            "thinking": self.thinking,
             "notes": self.notes,
             "splits": splits,
         }

@@ -1,20 +1,32 @@
-"""From a sample to token ids, and the spans of them that are answers."""
+"""From a sample's answers to token ids: one example, or several where one cannot serve every answer."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from trainables.data.examples import TokenizerSource
-from trainables.data.finetune.chat_text import ChatText, Pieces
+from trainables.data.finetune.chat.answers import Answer, ChatText
+from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.shapes import Chat, Plain, Sample
 from trainables.errors import InputError
 
+_CHARACTERS_AT_ONCE = 500_000  # the tokenizer's own records of them take far more memory than their ids
+
 
 class Tokens(NamedTuple):
+    """One example."""
+
     ids: list[int]
-    # Where each answer starts and ends. Its end token is inside, and the row's first token never is.
-    answers: list[tuple[int, int]]
-    pieces: Pieces
+    # Where each answer starts and ends. Its end token is inside, and the example's first token never is.
+    spans: list[tuple[int, int]]
+    answers: list[Answer]
+
+
+class _Text(NamedTuple):
+    before: str
+    text: str
 
 
 class Encoder:
@@ -23,61 +35,107 @@ class Encoder:
     A prompt then has the same ids in training as when it is tokenized alone to generate from.
     """
 
-    def __init__(self, model: TokenizerSource, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        model: TokenizerSource,
+        note: Callable[[str], None],
+        max_length: int,
+        template_options: Mapping[str, Any],
+    ) -> None:
         try:
             self.tokenizer = model.tokenizer()
-        except (OSError, ValueError) as error:
+            # Where a processor keeps the template, and the tokenizer does not look.
+            if not self.tokenizer.chat_template and (file := model.path / "chat_template.json").is_file():
+                self.tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+        except (OSError, ValueError, KeyError) as error:
             raise InputError(f"The tokenizer of {model.name} cannot be loaded: {error}") from None
         if self.tokenizer.eos_token is None:
             raise InputError(f"The tokenizer of {model.name} has no end token. Give it an eos_token.")
-        self.note = note
+        self._note, self._max_length, self._options = note, max_length, template_options
         self.eos: str = self.tokenizer.eos_token
-        self.ends = {self.eos: self.tokenizer.eos_token_id}
+        named = [token for token in named_stop_ids(model.path) if 0 <= token < len(self.tokenizer)]
+        self.stop_ids: list[int] = list(dict.fromkeys([self.tokenizer.eos_token_id, *named]))
+        self._added = {token for token in self.tokenizer.get_added_vocab() if token.strip()}
+        self._added_lengths = sorted(set(map(len, self._added)), reverse=True)
         bare, full = self._ids(["a"])[0], self.tokenizer("a")["input_ids"]
         self.opening: list[int] = full[: full.index(bare[0])] if bare and bare[0] in full else []
         # SentencePiece puts a space before every text, which is wrong for one that continues another.
-        self.adds_space = self.tokenizer.decode(bare + bare) != "aa"
+        self._adds_space = self.tokenizer.decode(bare + bare) != "aa"
 
     @cached_property
     def chat(self) -> ChatText:
-        chat = ChatText(self.tokenizer, self.opening == [self.tokenizer.bos_token_id], self.note)
-        self.ends[chat.end] = self.tokenizer.convert_tokens_to_ids(chat.end)
+        stops = [
+            token for token in self.tokenizer.convert_ids_to_tokens(self.stop_ids) if token in self._added
+        ]
+        adds_bos = self.opening == [self.tokenizer.bos_token_id]
+        chat = ChatText(self.tokenizer, adds_bos, self._options, stops or [self.eos], self._added, self._note)
+        ends = self.tokenizer.convert_tokens_to_ids([chat.endings.of_words, chat.endings.of_call])
+        self.stop_ids = list(dict.fromkeys([*self.stop_ids, *ends]))
         return chat
 
-    def pieces(self, sample: Sample) -> Pieces:
-        if isinstance(sample, Chat):
-            return self.chat.pieces(sample)
-        answer = sample.completion.removesuffix(self.eos)
-        return Pieces([sample.prompt, answer + self.eos, ""], [answer])
+    @property
+    def has_chatted(self) -> bool:
+        return "chat" in vars(self)
 
-    def encode(self, samples: Sequence[Sample], pieces: Sequence[Pieces]) -> list[Tokens]:
-        encoded = iter(self._continuations([row.texts for row in pieces]))
-        rows = []
-        for sample, row in zip(samples, pieces, strict=True):
-            parts = [next(encoded) if text else [] for text in row.texts]
-            # A chat template writes its own BOS, and so may the user.
-            if isinstance(sample, Plain) and (parts[0] or parts[1])[: len(self.opening)] != self.opening:
-                parts[0] = self.opening + parts[0]
-            ids, answers = list[int](), []
-            for index, part in enumerate(parts):
-                if index % 2:
-                    answers.append((max(1, len(ids)), len(ids) + len(part)))
-                ids += part
-            rows.append(Tokens(ids, answers, row))
+    def answers(self, sample: Sample) -> list[Answer]:
+        if isinstance(sample, Chat):
+            return self.chat.answers(sample, lambda text: len(self._ids([text])[0]) >= self._max_length)
+        text = sample.completion.removesuffix(self.eos)
+        return [Answer(sample.prompt, text + self.eos, text, len(text.encode()))]
+
+    def encode(self, samples: Sequence[Sample], answers: Sequence[list[Answer]]) -> list[list[Tokens]]:
+        """The examples of each sample."""
+        runs = self._runs(answers)
+        encoded = iter(self._continuations([text for row in runs for run in row for text in _texts(run)]))
+        rows: list[list[Tokens]] = []
+        for sample, row in zip(samples, runs, strict=True):
+            rows.append([])
+            for run in row:
+                parts = [next(encoded) for _ in range(2 * len(run) + 1)]
+                # A chat template writes its own BOS, and so may the user.
+                if isinstance(sample, Plain) and (parts[0] or parts[1])[: len(self.opening)] != self.opening:
+                    parts[0] = self.opening + parts[0]
+                ids, spans = list[int](), []
+                for index, part in enumerate(parts):
+                    if index % 2:
+                        spans.append((max(1, len(ids)), len(ids) + len(part)))
+                    ids += part
+                rows[-1].append(Tokens(ids, spans, run))
         return rows
 
-    def scored_bytes(self, tokens: Tokens, max_length: int) -> int:
+    def _runs(self, rows: Sequence[list[Answer]]) -> list[list[list[Answer]]]:
+        """An answer joins the example before it if its prompt begins with that, in text and in ids."""
+        follows = [[b.prompt.startswith(a.prompt + a.text) for a, b in pairwise(row)] for row in rows]
+        seams = []
+        for row, joins in zip(rows, follows, strict=True):
+            for index in (index for index, joined in enumerate(joins) if joined):
+                before = row[index - 1].prompt + row[index - 1].text if index and joins[index - 1] else ""
+                prompt, text = row[index].prompt, row[index].text
+                context = prompt[len(before) :]
+                seams += [_Text(before, context), _Text(prompt, text), _Text(before, context + text)]
+        ids = iter(self._continuations(seams))
+        runs = []
+        for (first, *others), joins in zip(rows, follows, strict=True):
+            runs.append([[first]])
+            for answer, joined in zip(others, joins, strict=True):
+                if joined and next(ids) + next(ids) == next(ids):
+                    runs[-1][-1].append(answer)
+                else:
+                    runs[-1].append([answer])
+        return runs
+
+    def scored_bytes(self, tokens: Tokens) -> int:
         """End tokens count for nothing, since each tokenizer spells them in its own way."""
         total = 0
-        for index, (start, end) in enumerate(tokens.answers):
-            if start >= max_length:
+        for answer, (start, end) in zip(tokens.answers, tokens.spans, strict=True):
+            if start >= self._max_length:
                 break
-            if end <= max_length:
-                total += len(tokens.pieces.answers[index].encode())
-                if index == 0 and not tokens.pieces.texts[0] and not self.opening:
+            if end <= self._max_length:
+                total += answer.size
+                if not answer.prompt and not self.opening:
                     total -= self._bytes(tokens.ids[:1])
             else:
-                total += self._bytes(tokens.ids[:max_length]) - self._bytes(tokens.ids[:start])
+                total += self._bytes(tokens.ids[: self._max_length]) - self._bytes(tokens.ids[:start])
         return max(total, 0)
 
     def _bytes(self, ids: list[int]) -> int:
@@ -85,27 +143,45 @@ class Encoder:
         text = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return len(text.replace("\ufffd", "?").encode())
 
-    def _continuations(self, rows: Sequence[list[str]]) -> list[list[int]]:
-        texts = [text for pieces in rows for text in pieces if text]
-        if not self.adds_space:
-            return self._ids(texts)
-        # Tokenize each piece behind a lead that merges with nothing, then take the lead's ids off.
-        leads = [self._lead(pieces, index) for pieces in rows for index, text in enumerate(pieces) if text]
+    def _continuations(self, texts: Sequence[_Text]) -> list[list[int]]:
+        """Tokenizes each text behind a lead that merges with nothing, then takes the lead's ids off."""
+        leads = [self._lead(before) if text else "" for before, text in texts]
         lead_ids = {lead: self._ids([lead])[0] for lead in set(leads)}
-        joined = self._ids([lead + text for lead, text in zip(leads, texts, strict=True)])
+        joined = self._ids([lead + text for lead, (_, text) in zip(leads, texts, strict=True)])
         return [
             ids[len(lead_ids[lead]) :]
             if ids[: len(lead_ids[lead])] == lead_ids[lead]
             else self._ids([text])[0]
-            for lead, text, ids in zip(leads, texts, joined, strict=True)
+            for lead, (_, text), ids in zip(leads, texts, joined, strict=True)
         ]
 
-    def _lead(self, pieces: list[str], index: int) -> str:
-        before = pieces[index - 1] if index else ""
-        return next((end for end in self.ends if before.endswith(end)), "\n") if before else ""
+    def _lead(self, before: str) -> str:
+        # An added token may swallow the white space after it, or bring a space back.
+        ends = (before[-length:] for length in self._added_lengths)
+        return next((end for end in ends if end in self._added), "\n" if before and self._adds_space else "")
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return list(encoded["input_ids"])
+        ids: list[list[int]] = [[] for _ in texts]
+        batch, size = [], 0
+        for index, text in enumerate(texts):
+            batch += [index] * bool(text)
+            if batch and ((size := size + len(text)) > _CHARACTERS_AT_ONCE or index + 1 == len(texts)):
+                encoded = self.tokenizer(
+                    [texts[n] for n in batch],
+                    add_special_tokens=False,
+                    return_attention_mask=False,
+                    verbose=False,
+                )
+                for n, found in zip(batch, encoded["input_ids"], strict=True):
+                    ids[n] = found
+                batch, size = [], 0
+        return ids
+
+
+def _texts(run: list[Answer]) -> list[_Text]:
+    """Context and answers in turn, starting and ending with context."""
+    texts, done, before = [], 0, ""
+    for answer in run:
+        texts += [_Text(before, answer.prompt[done:]), _Text(answer.prompt, answer.text)]
+        done, before = len(answer.prompt) + len(answer.text), answer.text
+    return [*texts, _Text(before, run[-1].rest)]

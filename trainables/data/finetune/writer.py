@@ -17,6 +17,7 @@ from trainables.data.finetune.shapes import Chat, Sample
 from trainables.data.finetune.store import INDEX, NO_ROOM, SplitFacts
 from trainables.data.finetune.tokens import Encoder, Tokens
 from trainables.data.readers.reading import BrokenRow, Reading, Row
+from trainables.data.spec import DataSpec
 
 _RECORD = struct.Struct(f"<{INDEX.itemsize // 8}q")
 
@@ -30,13 +31,15 @@ class Tally:
     cut: int = 0
     no_room: int = 0
     without_tools: int = 0
+    split: int = 0
+    pieces: int = 0  # of the rows that were split
 
 
 class Writer:
-    def __init__(self, folder: Path, model: TokenizerSource, max_length: int, skip_broken: bool) -> None:
+    def __init__(self, folder: Path, model: TokenizerSource, max_length: int, spec: DataSpec) -> None:
         self.folder, self.max_length = folder, max_length
-        self.reading = Reading(skip_broken=skip_broken)
-        self.encoder = Encoder(model, self.reading.note)
+        self.reading = Reading(skip_broken=spec.skip_broken)
+        self.encoder = Encoder(model, self.reading.note, max_length, spec.template_options)
         vocabulary = self.encoder.tokenizer.get_vocab()
         self.token_type: Literal["<u2", "<u4"] = "<u2" if max(vocabulary.values()) < 2**16 else "<u4"
         # Losses can be compared when they are over the same tokens of the same vocabulary.
@@ -49,68 +52,79 @@ class Writer:
         with ExitStack() as stack:
             self.tally = self.tallies[split] = Tally()
             self.position = 0
-            self.tokens, self.mask, self.index, self.questions = (
+            self.tokens, self.mask, self.index, self.rows, self.questions = (
                 stack.enter_context((self.folder / f"{split}.{part}").open("wb"))
-                for part in ("tokens", "mask", "index", "questions")
+                for part in ("tokens", "mask", "index", "rows", "questions")
             )
             yield
 
-    def encode(self, batch: Sequence[tuple[str, Row, Sample]]) -> list[Tokens | None]:
-        """None stands for a row that the chat template refuses, when such rows are to be skipped."""
-        samples, pieces = {}, []
+    def encode(self, batch: Sequence[tuple[str, Row, Sample]]) -> list[list[Tokens] | None]:
+        """Each row's examples. None for a row that the chat template refuses, when such rows are skipped."""
+        samples, answers = {}, []
         for number, (location, _, sample) in enumerate(batch):
             if special := self.special.search(repr(sample)):
                 self.reading.note(
                     f"The text {special[0]} occurs in the rows, and is read as that special token."
                 )
             try:
-                pieces.append(self.encoder.pieces(sample))
+                answers.append(self.encoder.answers(sample))
                 samples[number] = sample
             except BrokenRow as problem:
                 self.reading.broken(location, problem)
-        encoded = dict(zip(samples, self.encoder.encode(list(samples.values()), pieces), strict=True))
+        encoded = dict(zip(samples, self.encoder.encode(list(samples.values()), answers), strict=True))
         return [self._fitted(samples[n], encoded[n]) if n in samples else None for n in range(len(batch))]
 
-    def _fitted(self, sample: Sample, tokens: Tokens) -> Tokens:
+    def _fitted(self, sample: Sample, examples: list[Tokens]) -> list[Tokens]:
         """Leave out a tool list that crowds out the first answer."""
-        start, end = tokens.answers[0]
+        start, end = examples[0].spans[0]
         if not isinstance(sample, Chat) or not sample.tools or end <= self.max_length:
-            return tokens
+            return examples
         bare = Chat(sample.turns, [])
-        (shorter,) = self.encoder.encode([bare], [self.encoder.pieces(bare)])
-        if shorter.answers[0][1] <= self.max_length or shorter.answers[0][0] < self.max_length <= start:
+        (shorter,) = self.encoder.encode([bare], [self.encoder.answers(bare)])
+        sooner_start, sooner_end = shorter[0].spans[0]
+        if sooner_end <= self.max_length or sooner_start < self.max_length <= start:
             self.tally.without_tools += 1
             return shorter
-        return tokens
+        return examples
 
-    def add(self, tokens: Tokens, row: Row, asked: int | None) -> None:
+    def add(self, examples: list[Tokens], row: Row, asked: int | None) -> None:
         """Store a row. A held-out one has `asked`, the number of the answer that is to be generated."""
+        tally, limit = self.tally, self.max_length
+        fitting = [tokens for tokens in examples if tokens.spans[0][0] < limit]
+        cut = any(tokens.spans[-1][1] > limit for tokens in examples)
+        first = 0
+        for tokens in examples:
+            if tokens.spans[0][0] < limit or (not fitting and tokens is examples[0]):
+                self._add_example(tokens, row, None if asked is None else asked - first, cut)
+            first += len(tokens.answers)
+        tally.rows += 1
+        tally.no_room += not fitting
+        tally.cut += bool(fitting) and cut
+        tally.longest = max(tally.longest, *(len(tokens.ids) for tokens in examples))
+        if len(fitting) > 1:
+            tally.split, tally.pieces = tally.split + 1, tally.pieces + len(fitting)
+
+    def _add_example(self, tokens: Tokens, row: Row, asked: int | None, row_is_cut: bool) -> None:
         ids = np.array(tokens.ids[: self.max_length], dtype=self.token_type)
         mask = np.zeros(len(ids), dtype=np.bool_)
-        for start, end in tokens.answers:
+        for start, end in tokens.spans:
             mask[start:end] = True
         self.tokens.write(ids.tobytes())
         self.mask.write(mask.tobytes())
-        held_out = 0, 0, 0, 0
+        scored_bytes, question = 0, (0, 0, 0)
         if asked is not None:
             self.scored.update(ids[mask].tobytes())
-            prompt = "".join(tokens.pieces.texts[: 2 * asked + 1])
-            question = {"prompt": prompt, "reference": tokens.pieces.answers[asked], "row": row}
-            start = self.questions.tell()
-            end = start + self.questions.write(json.dumps(question).encode() + b"\n")
-            held_out = (
-                self.encoder.scored_bytes(tokens, self.max_length),
-                tokens.answers[asked][0],
-                start,
-                end,
-            )
-        answers = tokens.answers[0][0], tokens.answers[-1][1]
-        self.index.write(_RECORD.pack(self.position, len(ids), len(tokens.ids), *answers, *held_out))
+            scored_bytes = self.encoder.scored_bytes(tokens)
+        if asked is not None and 0 <= asked < len(tokens.answers):
+            answer, start = tokens.answers[asked], self.questions.tell()
+            line = json.dumps({"prompt": answer.prompt, "reference": answer.reference, "row": row})
+            question = tokens.spans[asked][0], start, start + self.questions.write(line.encode() + b"\n")
+        # A later piece that found no room is not stored, so the row's other pieces must tell of the cut.
+        answers = tokens.spans[0][0], max(tokens.spans[-1][1], (self.max_length + 1) * row_is_cut)
+        record = (self.position, len(ids), len(tokens.ids), *answers, scored_bytes, *question)
+        self.index.write(_RECORD.pack(*record))
+        self.rows.write(self.tally.rows.to_bytes(8, "little"))
         self.position += len(ids)
-        self.tally.rows += 1
-        self.tally.no_room += answers[0] >= self.max_length
-        self.tally.cut += answers[0] < self.max_length < answers[1]
-        self.tally.longest = max(self.tally.longest, len(tokens.ids))
 
 
 def split_notes(split: str, facts: SplitFacts, tally: Tally, max_length: int) -> list[str]:
@@ -123,6 +137,11 @@ def split_notes(split: str, facts: SplitFacts, tally: Tally, max_length: int) ->
     if tally.cut:
         notes.append(
             f"Cut {rows(tally.cut)} at max_length ({max_length}); the longest has {tally.longest:,} tokens."
+        )
+    if tally.split:
+        notes.append(
+            f"Split {rows(tally.split)} into {tally.pieces:,} examples, because the chat template writes an "
+            "answer otherwise once more turns follow. Each answer carries loss once."
         )
     if tally.without_tools:
         notes.append(f"Left the tool list out of {rows(tally.without_tools)}, to make room for the answer.")

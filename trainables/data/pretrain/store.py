@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from trainables.data.answer_frame import AnswerFrame
 from trainables.data.decoder import Decoder
 from trainables.data.examples import Example, HeldOut, Question, RowSizes
 from trainables.errors import InputError
@@ -73,6 +74,7 @@ class Corpus:
             ) from error
         self.tokenizer_dir = folder / "tokenizer"
         self.stop_ids = [manifest.end_id]
+        self.thinking, self.frame = None, AnswerFrame()
         self.vocab_size = manifest.vocab_size
         self.fingerprint = manifest.fingerprint
         self.tokenizer_fingerprint = manifest.tokenizer_fingerprint
@@ -94,6 +96,9 @@ class Corpus:
         """Blocks that predict every token but the first, once. The last may be short."""
         tokens = self._tokens[split]
         return Blocks(tokens, max_length, -(-(len(tokens) - 1) // max_length))
+
+    def row_numbers(self, split: HeldOut, max_length: int) -> NDArray[np.int64]:
+        return np.arange(len(self.scoring(split, max_length)))
 
     def scored_bytes(self, split: HeldOut, max_length: int) -> NDArray[np.int64]:
         lengths, predicted = np.load(self.folder / TOKEN_BYTES), self._tokens[split][1:]
@@ -137,6 +142,7 @@ class Corpus:
             "fingerprint": self.fingerprint,
             "max_length": max_length,
             "loss_on": "all",
+            "stop_ids": self.stop_ids,
             "notes": self.notes,
             "splits": splits,
         }
