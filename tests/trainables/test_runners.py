@@ -4,9 +4,10 @@ import json
 
 from tests.jobs import finish, make_job
 from trainables.runners.record_queue import RecordQueue
-from trainables.runners.worker import job_of, tune_config, tune_result
+from trainables.runners.warm import WarmRunner
+from trainables.runners.worker import RUNNER_KEY, job_of, tune_config, tune_result
 from trainables.training.checkpoints import checkpoint_path
-from trainables.training.job import Outbox
+from trainables.training.job import Outbox, Record
 from trainables.training.loop import run_trial
 
 
@@ -38,3 +39,17 @@ def test_a_checkpoint_holds_the_part_of_the_curve_that_the_driver_has_not_stored
             queue.take()
     first = next(run_trial(job.model_copy(update={"resume_from": checkpoint_path(job.folder, 9)})))
     assert [point.step for point in first.points] == list(range(4, 10))
+
+
+def test_an_actor_whose_trial_tune_gave_to_another_leaves_its_folder_alone(tiny_model, tmp_path):
+    (tmp_path / "unused").mkdir()
+    dropped, job = make_job(tiny_model(), tmp_path / "unused"), make_job(tiny_model(), tmp_path)
+    runner = WarmRunner.__new__(WarmRunner)
+    runner.setup(tune_config(dropped))
+    first_queue = runner._queue
+    runner.reset_config(tune_config(job))
+    while runner.step()[RUNNER_KEY][-1].status == "running":
+        pass
+    runner.cleanup()
+    assert (job.folder / "scores-eval.json").exists()
+    assert first_queue.last == Record()

@@ -77,7 +77,9 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
     def setup(self, config: dict[str, Any]) -> None:
         self._queues = open_queues()
         self._runs: list[_TrainRun] = []
-        self._start(config, fresh=True)
+        self._last: Record | None = None
+        # It begins at the first step: while an actor starts, Tune may give its trial to another.
+        self._waiting: dict[str, Any] | None = config
 
     def _start(self, config: dict[str, Any], *, fresh: bool) -> None:
         if fresh:
@@ -86,10 +88,12 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
         job = job_of(config)
         self._runs[-1].orders.put(job)
         self._config, self._bars = config, job.bars
-        self._last: Record | None = None
-        self._lead_waits = False
+        self._last, self._waiting, self._lead_waits = None, None, False
 
     def step(self) -> dict[str, Any]:
+        if config := self._waiting:
+            broken = self._last is not None and breaks_group(self._last, config[RUNNER_KEY]["workers"])
+            self._start(config, fresh=broken or not self._runs or not self._runs[-1].is_alive())
         run = self._runs[-1]
         if self._lead_waits:
             run.orders.put(self._bars)
@@ -108,12 +112,12 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
         self._bars = bars
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        broken = self._last is not None and breaks_group(self._last, new_config[RUNNER_KEY]["workers"])
-        self._start(new_config, fresh=broken or not self._runs[-1].is_alive())
+        self._waiting = new_config
         return True
 
     def cleanup(self) -> None:
-        self._runs[-1].orders.put(END)
+        if self._runs:
+            self._runs[-1].orders.put(END)
         # In the middle of a trial it is the sweep that stops, and Ray frees everything with it.
         if self._last and self._last.status != "running":
             for run in self._runs:

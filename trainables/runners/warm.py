@@ -1,6 +1,6 @@
 """The warm runner: a Tune actor that runs trial after trial, keeping its imports and one frozen base."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ray import tune
@@ -18,17 +18,20 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
         from trainables.training.trial_model import ModelCache
 
         self._cache, self._thread = ModelCache(), ThreadPoolExecutor(1, "trial")
-        self._start(config)
+        self._take_on(config)
 
-    def _start(self, config: dict[str, Any]) -> None:
+    def _take_on(self, config: dict[str, Any]) -> None:
+        self._job = job_of(config)
+        self._queue = RecordQueue(self._job)
+        self._trial: Future[None] | None = None
+
+    def step(self) -> dict[str, Any]:
         from trainables.runners.staging import run_staged
         from trainables.training.process_group import ProcessGroup
 
-        self._job = job_of(config)
-        self._queue = RecordQueue(self._job)
-        self._trial = self._thread.submit(run_staged, self._job, self._queue, self._cache, ProcessGroup())
-
-    def step(self) -> dict[str, Any]:
+        # No sooner: while an actor starts, Tune may give its trial to one that has come free.
+        if self._trial is None:
+            self._trial = self._thread.submit(run_staged, self._job, self._queue, self._cache, ProcessGroup())
         if not (records := self._queue.take()):
             raise RuntimeError(f"The trial ended on {self._trial.exception()!r}.")
         if records[-1].status == "failed" and self._job.device == "cuda":
@@ -40,7 +43,7 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._queue.stopped = True
-        self._start(new_config)
+        self._take_on(new_config)
         return True
 
     def cleanup(self) -> None:
