@@ -37,6 +37,20 @@ PRIVATE = [
     ("transformers", "transformers", "PreTrainedConfig._attn_implementation", "switched for each pass"),
     ("transformers", "transformers", "PreTrainedModel._no_split_modules", "the blocks that FSDP shards"),
     ("transformers", "transformers", "PreTrainedModel._get_dtype_plan", "the tensors that stay fp32"),
+    ("transformers", "transformers.integrations.moe", "_grouped_mm", "picks the kernel that a device has"),
+    (
+        "transformers",
+        "transformers.models.gpt_oss.modeling_gpt_oss",
+        "GptOssExperts._apply_gate",
+        "each family's own",
+    ),
+    (
+        "transformers",
+        "transformers.integrations.moe",
+        "use_experts_implementation",
+        "its flags tell a stack's layout",
+    ),
+    ("peft", "peft.tuners.lora.layer", "ParamWrapper", "routed.py reads its matrices"),
     ("peft", "peft.tuners.tuners_utils", "BaseTuner.forward", "a method that overrides it changes the loss"),
     ("peft", "peft.tuners.lora", "LoraLayer", "fused_lora.py reads its matrices, scaling and variant"),
     (
@@ -50,8 +64,8 @@ PRIVATE = [
     ("ijson", "ijson.backends.python", "Lexer", "only it tells where in the file a row is"),
     ("ijson", "ijson.backends.python", "parse_value", "NaN is turned into null between the two"),
 ]
-# Underscores that are public, or ours.
-PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files"}
+# Underscores that are public, or ours. The last is what use_experts_implementation documents.
+PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files", "_apply_post_expert_norm"}
 
 
 @pytest.mark.parametrize(("module", "name"), [entry[1:3] for entry in PRIVATE])

@@ -71,10 +71,10 @@ def test_no_code_outside_a_seam_compares_its_names(folder):
 
 
 def test_one_new_file_is_a_new_entry(tmp_path, monkeypatch):
-    (tmp_path / "phi3.py").write_text("from trainables.models.families import Family\nPHI = Family('phi3')")
+    (tmp_path / "new.py").write_text("from trainables.models.families import Family\nNEW = Family('new')")
     package = importlib.import_module("trainables.models.families")
     monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
-    assert set(Table(package.__name__, Family, "a family")) == {*FAMILIES, "phi3"}
+    assert set(Table(package.__name__, Family, "a family")) == {*FAMILIES, "new"}
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if not OPTIMIZERS[name].refusal("cpu")])
@@ -109,7 +109,8 @@ def test_a_family_names_its_layers_and_has_a_tiny_model_to_be_tested_on(tiny_mod
     targets, (attention, mlp) = family.target_layers(model), family.last_block(model)
     for name, layer in targets.items():
         assert family.in_attention(name) or layer not in attention.modules()
-    assert sum(family.ends_mlp(name) for name, layer in targets.items() if layer in mlp.modules()) == 1
+    in_mlp = [name for name, layer in targets.items() if layer in mlp.modules()]
+    assert sum(map(family.ends_mlp, in_mlp)) == bool(in_mlp)  # a mixture may have only experts there
 
 
 @pytest.mark.parametrize("task", TASKS.values(), ids=list(TASKS))

@@ -20,6 +20,25 @@ DECODER = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
+WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 32.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.5,
+}
+GEMMA = DECODER | WINDOWED | {"head_dim": 16}
+GEMMA4 = GEMMA | {
+    "num_hidden_layers": 4,
+    "layer_types": WINDOWED["layer_types"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 400,
+    "final_logit_softcapping": 0.5,
+}
 SHAPES = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256},
     "llama": DECODER,
@@ -35,8 +54,26 @@ SHAPES = {
         "final_logit_softcapping": 0.5,
         "query_pre_attn_scalar": 4,
     },
+    "gemma3_text": GEMMA | {"query_pre_attn_scalar": 4, "final_logit_softcapping": 0.5},
+    "gemma4_text": GEMMA4,
+    "gpt_oss": DECODER
+    | WINDOWED
+    | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48},
+    "granite": DECODER | {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.5},
+    "ministral3": DECODER | {"head_dim": 16, "rope_parameters": YARN},
+    "olmo": DECODER | {"clip_qkv": 0.2},
+    "olmo2": DECODER,
+    "olmo3": DECODER | WINDOWED,
+    "phi": DECODER,
+    "phi3": DECODER | {"sliding_window": 6},
+    "qwen2_moe": DECODER
+    | WINDOWED
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 32, "use_sliding_window": True},
+    "qwen3_moe": DECODER | EXPERTS | {"sliding_window": 6, "use_sliding_window": True},
+    "smollm3": DECODER | WINDOWED | {"no_rope_layers": [1, 0], "use_sliding_window": True},
     # Scales its logits, and is unknown to the packed path.
-    "granite": DECODER | {"logits_scaling": 4.0},
+    "cohere": DECODER | {"logit_scale": 0.25},
 }
 PACKED_ARCHITECTURES = [name for name, family in FAMILIES.items() if family.packs]
 

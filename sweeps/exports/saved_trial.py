@@ -14,6 +14,7 @@ from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.models.files import find_again
+from trainables.models.loading import auto_class
 from trainables.models.source import ModelSource
 from trainables.settings import Settings
 from trainables.tasks.task import FROM_SCRATCH
@@ -70,6 +71,13 @@ class SavedTrial:
     @cached_property
     def data(self) -> TrialData:
         return self.manifest.open_data(self.settings.model or FROM_SCRATCH, self.folder)
+
+    @property
+    def auto_class(self) -> str:
+        """The name of transformers' class that loads it."""
+        trusted = self.manifest.sweep.trust_remote_code
+        own = ModelSource(name=self.trial.id, path=self.weights, trust_remote_code=trusted)
+        return str(auto_class(self.base if self.method.is_adapter else own).__name__)
 
     def write_generation_config(self, folder: Path) -> None:
         """A chat template may end an answer with a token at which the base model would not stop."""

@@ -59,7 +59,8 @@ class SweepManifest(Checked):
             return stored
         shapes = stored.get("anatomies", {}).items()
         named = {model: shape | {"family": LLAMA.name if shape["packed"] else ""} for model, shape in shapes}
-        return stored | {"format": FORMAT, "anatomies": named, "reading": 1}
+        models = {name: source | {"layout": 1} for name, source in stored.get("models", {}).items()}
+        return stored | {"format": FORMAT, "anatomies": named, "models": models, "reading": 1}
 
     def workload(self, point: Point) -> Workload:
         settings, model = Settings.of(point), point.get("model") or FROM_SCRATCH

@@ -24,7 +24,7 @@ from trainables.tasks import TASKS
 
 
 def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool) -> dict[str, ModelSource]:
-    """A sweep that was started before keeps the revisions that it pinned then."""
+    """A sweep that was started before keeps the revisions that it pinned then, and its layout."""
     sweep = file.sweep
     pinned = {sweep.model: sweep.revision}
     if earlier:
@@ -36,6 +36,8 @@ def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool
             revision=pinned.get(name),
             trust_remote_code=sweep.trust_remote_code,
             weights=weights,
+        ).model_copy(
+            update={"layout": earlier.models[name].layout} if earlier and name in earlier.models else {}
         )
         for name in (
             sweep.values_of("model") if TASKS[sweep.task].starts_from_model and not sweep.trainer else []

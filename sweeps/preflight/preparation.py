@@ -22,6 +22,7 @@ from sweeps.preflight.inputs import (
     within_context,
 )
 from sweeps.preflight.kept_tokens import with_kept_tokens
+from sweeps.preflight.model_notes import model_notes
 from sweeps.preflight.parts import TriedParts, try_parts
 from sweeps.resources.placement import Machine, Node, Placement, place, place_on_cluster
 from trainables.errors import InputError
@@ -62,7 +63,8 @@ def prepare(
     else:
         placed = partial(place_on_cluster, resources, cluster)
     device = placed(1, 1).device
-    models = find_models(file, earlier, weights=False)
+    resumed = resumed_in.manifest() if resumed_in and resumed_in.has("sweep.json") else None
+    models = find_models(file, earlier or resumed, weights=False)
     shapes = {name: empty_model(source) for name, source in models.items()}
     sweep = within_context(file.sweep, {name: shape.config for name, shape in shapes.items()})
     manifest = SweepManifest(
@@ -82,6 +84,8 @@ def prepare(
     notes = [*file.document.warnings, *tried.notes]
     if not sweep.trainer:
         check_targets(_points(corners), shapes)
+        for name, shape in shapes.items():
+            notes += model_notes(models[name], shape, (p for p in _points(corners) if p["model"] == name))
         manifest = (resumed_in and with_kept_tokens(manifest, resumed_in)) or manifest
         manifest = _with_tokens(manifest, shapes, tried, notes)
     if precision_on and not earlier:

@@ -209,3 +209,23 @@ def check_template(folder, template, stops, *, believes_stops=False):
         for name, turns in CONVERSATIONS.items()
         for fault in faults(folder, tokenizer, turns, options, None if believes_stops else stops)
     ]
+
+
+def check_published(name, folder, public_data):
+    """Raises if anything is wrong. Returns what the table says of it."""
+    template = (public_data / "templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    assert check_template(folder, template, STOPS[name]) == []
+    data = prepare(folder, public_data / "chat/glaive_toolcall_en_demo.json", eval=0.01)
+    splits = data.describe(0, 20_000, "completion")["splits"].values()
+    assert sum(split["rows"] for split in splits) == 300
+    on = {"enable_thinking": True} if "enable_thinking" in template else {}
+    trained = [
+        "was dropped" not in " ".join(prepare(folder, [{"messages": turns}], template_options=on).notes)
+        for turns in (CONVERSATIONS["reasoning"], [user(1), called(1, **thought(1))])
+    ]
+    return {
+        "tool calls": "as JSON lines" if "ignores tool calls" in " ".join(data.notes) else "its own syntax",
+        "thinking by default": data.thinking or "",
+        "reasoning is trained": "yes" if trained[0] else "before calls only" if trained[1] else "no",
+        "examples from 300 tool rows": str(sum(split["pieces"] for split in splits)),
+    }

@@ -29,9 +29,12 @@ def plain_model(job, weights):
     if job.settings.method == "lora":
         peft = import_peft()
         conv = job.source.config().model_type == "gpt2"
-        peft.get_peft_model(
-            model, peft.LoraConfig(r=4, lora_alpha=32, target_modules="all-linear", fan_in_fan_out=conv)
-        )
+        layers = [
+            n for n, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D") and n != "lm_head"
+        ]
+        stacks = [name for name, weight in model.named_parameters() if weight.ndim == 3]
+        options = {"target_modules": layers, "target_parameters": stacks, "fan_in_fan_out": conv}
+        peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=32, **options))
     assert not model.load_state_dict(copy.deepcopy(weights), strict=False).unexpected_keys
     return model.eval()
 
@@ -51,7 +54,7 @@ def test_loss_and_gradients_equal_a_padded_transformers_step(
         tiny_model(architecture), tmp_path, method=method, dropout=0, batch_size=5, micro_batch_size=3
     )
     run = started(job)
-    assert run.forward.name == ("padded" if architecture == "granite" else "packed")
+    assert run.forward.name == ("padded" if architecture == "cohere" else "packed")
     plain = plain_model(job, run.weights())
     expected = plain(**padded_batch([run.rows[row] for row in rows_of_step(1, len(run.rows), 5, 0)])).loss
     expected.backward()

@@ -41,7 +41,7 @@ CASES = {
     "full": ("llama", "fsdp", {"method": "full", "batch_size": 5, "clip": 0.5, "checkpoint_every": 4}),
     "full, tied": ("gpt2", "fsdp", {"method": "full", "batch_size": 5, "micro_batch_size": 2}),
     "full, one row": ("qwen2", "fsdp", {"method": "full", "batch_size": 47, "steps": 3}),
-    "full, padded": ("granite", "fsdp", {"method": "full", "gradient_checkpointing": True}),
+    "full, padded": ("cohere", "fsdp", {"method": "full", "gradient_checkpointing": True}),
     "full, best": ("llama", "fsdp", {"method": "full", "eval_every": 2, "end_on": "best", "lr": 0.02}),
     "full, fp16": ("llama", "fsdp", {"method": "full", "precision": "fp16", "steps": 3}),
 }

@@ -3,6 +3,7 @@
 `benchmarks/memory_prediction.py` compares it with measured peaks. Nothing here has been measured on a GPU.
 """
 
+import math
 from typing import NamedTuple
 
 from trainables.estimates.workload import Workload
@@ -53,11 +54,11 @@ def footprint(work: Workload, device: Device, *, generates: bool) -> Footprint:
 def _weights(work: Workload) -> float:
     settings, model, size = work.settings, work.model, work.settings.value_bytes
     if work.base_learns:
-        return 4 * model.parameters
+        return 4 * (model.parameters + model.tower_parameters)
     four_bit = 0.5 + (1 / 64 if settings.double_quantization else 4 / 64)
     figquant = 0.5 + size / settings.group_size + size * (settings.figquant_mode == "fast")
     each = {"none": size, "nf4": four_bit, "fp4": four_bit, "int8": 1, "figquant": figquant}
-    rest = model.parameters - model.block_weights
+    rest = model.parameters + model.tower_parameters - model.block_weights
     return (
         each[settings.quantization] * model.block_weights
         + size * rest
@@ -102,9 +103,20 @@ def _saved_per_token(work: Workload, device: Device) -> float:
         model.trained(settings), settings, fused=_is_fused(work)
     )
     block = norms + attention + (1 + gated + stock) * widest * size + trained / model.layers
+    if settings.quantization == "none":  # quantized experts keep nothing, and are computed again
+        block += _routed_per_token(work)
     if settings.gradient_checkpointing:
         return model.layers * model.width * stream + 2 * block
     return (model.layers + 1) * block
+
+
+def _routed_per_token(work: Workload) -> float:
+    """The bytes that one block's experts keep: each product's input and output, and the gate's."""
+    model = work.model
+    widths = sum(
+        (m.inputs + m.outputs + min(m.inputs, m.outputs) / 2) * m.copies for m in model.stacks.values()
+    )
+    return (4 if work.base_learns else work.settings.value_bytes) * model.active_share * widths / model.layers
 
 
 def _is_fused(work: Workload) -> bool:
@@ -118,11 +130,12 @@ def _scratch(work: Workload, device: Device, tokens: float) -> float:
     settings, model, size = work.settings, work.model, work.settings.value_bytes
     full, head = work.base_learns, model.vocabulary * model.width
     targets = tokens * work.target_share * model.vocabulary
-    if model.packed:
-        chunk = min(targets, chunk_logits(device, full))
-        logits = chunk * ((2 * size if device == "cpu" else size + 8) + 8 * model.traits.caps_scores)
-    else:
-        logits = 2 * size * tokens * model.vocabulary + 12 * targets
+    chunk = min(targets, chunk_logits(device, full))
+    logits = chunk * ((2 * size if device == "cpu" else size + 8) + 8 * model.traits.caps_scores)
+    if model.stacks and settings.quantization != "none":
+        # One block's experts, dense, with their activations and gradients. The logits are gone by then.
+        dense = size * sum(map(math.prod, model.stacks.values())) / model.layers
+        logits = max(logits, dense + 2 * tokens * _routed_per_token(work))
     largest = max((m.inputs * m.outputs for m in model.matrices.values()), default=0)
     unpacked = 8 * (settings.quantization != "none") + METHODS[settings.method].scratch_per_weight(
         fused=_is_fused(work)

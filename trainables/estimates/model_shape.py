@@ -1,16 +1,19 @@
 """The numbers about a model from which costs are predicted. Importing this loads no torch."""
 
+import math
 import re
+from statistics import fmean
 from typing import Any, Self
 
 from pydantic import Field
 
 from trainables.fields import Checked
 from trainables.methods import METHODS
-from trainables.methods.targets import is_target, listed_targets
+from trainables.methods.targets import is_target, is_target_stack, listed_targets
+from trainables.models.experts import active_share, expert_stacks
 from trainables.models.families import ARCHITECTURES, FAMILIES, UNKNOWN, family_of
 from trainables.models.families.family import Family
-from trainables.models.layers import Matrix, layer_shape
+from trainables.models.layers import Matrix, head_size, layer_configs, layer_shape, text_parameters
 from trainables.models.sizes import size_of
 from trainables.settings import Settings
 
@@ -18,7 +21,8 @@ from trainables.settings import Settings
 class ModelShape(Checked):
     """Enough of a model to estimate any trial on it. The manifest stores it, so the driver loads no model."""
 
-    parameters: int
+    parameters: int  # of the text model
+    tower_parameters: int = 0
     vocabulary: int
     layers: int
     width: int
@@ -26,6 +30,8 @@ class ModelShape(Checked):
     head_size: int
     key_value_heads: int
     matrices: dict[str, Matrix]  # the blocks' linear layers, by their names with * for the block's number
+    stacks: dict[str, Matrix] = Field(default_factory=dict)  # the same for experts, with a copy for each
+    active_share: float = 1.0  # of the experts, for one token
     attention_dropout: float = 0.0
     packed: bool = True
     family: str = ""
@@ -39,24 +45,22 @@ class ModelShape(Checked):
     def of(cls, model: Any) -> Self:
         """From a model, which needs no weights."""
         config, family = model.config.get_text_config(), family_of(model)
-        matrices: dict[str, Matrix] = {}
-        for name, layer in family.target_layers(model).items():
-            inputs, outputs = layer_shape(layer) or (0, 0)
-            kind = re.sub(r"\.\d+\.", ".*.", name)
-            known = matrices.get(kind, Matrix(inputs, outputs, 0))
-            if known[:2] != (inputs, outputs):  # blocks of unequal sizes
-                kind, known = name, Matrix(inputs, outputs, 0)
-            matrices[kind] = known._replace(copies=known.copies + 1)
-        heads = getattr(config, "num_attention_heads", 0)
+        layers = family.target_layers(model).items()
+        matrices = _by_kind({name: Matrix(*(layer_shape(layer) or (0, 0)), 1) for name, layer in layers})
+        blocks, parameters = layer_configs(model), sum(p.numel() for p in text_parameters(model))
+        heads = getattr(blocks[0], "num_attention_heads", 0)
         return cls(
-            parameters=model.num_parameters(),
+            parameters=parameters,
+            tower_parameters=model.num_parameters() - parameters,
             vocabulary=config.vocab_size,
             layers=config.num_hidden_layers,
             width=config.hidden_size,
             heads=heads,
-            head_size=getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1),
-            key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
+            head_size=round(fmean(map(head_size, blocks))),
+            key_value_heads=getattr(blocks[0], "num_key_value_heads", None) or heads,
             matrices=matrices,
+            stacks=_by_kind(expert_stacks(model)),
+            active_share=active_share(model),
             attention_dropout=getattr(config, "attn_pdrop", None)
             or getattr(config, "attention_dropout", None)
             or 0,
@@ -84,7 +88,12 @@ class ModelShape(Checked):
 
     @property
     def block_weights(self) -> int:
-        return sum(m.inputs * m.outputs * m.copies for m in self.matrices.values())
+        return sum(map(math.prod, [*self.matrices.values(), *self.stacks.values()]))
+
+    @property
+    def active_weights(self) -> float:
+        """Those of the blocks that one token passes through."""
+        return self.block_weights - (1 - self.active_share) * sum(map(math.prod, self.stacks.values()))
 
     def trained(self, settings: Settings) -> dict[str, Matrix]:
         """The matrices that learn, or have an adapter."""
@@ -104,7 +113,29 @@ class ModelShape(Checked):
         method = METHODS[settings.method]
         if not method.is_adapter:
             return self.parameters
-        return self.own_parameters.get(method.name) or sum(
+        return self.own_parameters.get(method.name) or self._on_stacks(settings) + sum(
             method.parameters(name, matrix, settings, self.traits) * matrix.copies
             for name, matrix in self.trained(settings).items()
         )
+
+    def active_adapter_parameters(self, settings: Settings) -> float:
+        return self.trainable_parameters(settings) - (1 - self.active_share) * self._on_stacks(settings)
+
+    def _on_stacks(self, settings: Settings) -> int:
+        method, targets = METHODS[settings.method], listed_targets(settings.targets)
+        return sum(
+            method.parameters(name, matrix, settings, self.traits) * matrix.copies
+            for name, matrix in self.stacks.items()
+            if method.trains_experts(settings)
+            and any(is_target_stack(name, target, self.traits) for target in targets)
+        )
+
+
+def _by_kind(matrices: dict[str, Matrix]) -> dict[str, Matrix]:
+    kinds: dict[str, Matrix] = {}
+    for name, matrix in matrices.items():
+        kind = re.sub(r"\.\d+\.", ".*.", name)
+        if kinds.get(kind, matrix)[:2] != matrix[:2]:  # blocks of unequal sizes
+            kind = name
+        kinds[kind] = matrix._replace(copies=matrix.copies + (kinds[kind].copies if kind in kinds else 0))
+    return kinds

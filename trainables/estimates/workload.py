@@ -71,8 +71,8 @@ class Workload:
     def flops_per_token(self, *, backward: bool = True) -> float:
         """As a trial counts its `flops`."""
         model, learns = self.model, self.base_learns
-        weights = model.block_weights + self.target_share * model.vocabulary * model.width
-        adapters = 0 if learns else model.trainable_parameters(self.settings)
+        weights = model.active_weights + self.target_share * model.vocabulary * model.width
+        adapters = 0 if learns else model.active_adapter_parameters(self.settings)
         pairs = (self.mean_square_length / self.mean_length + 1) / 2
         attention = 2 * model.layers * model.heads * model.head_size * pairs
         if not backward:

@@ -34,8 +34,8 @@ class PackedRows:
         self.lengths, self.sharing, self._device = lengths, sharing, device
         # A GPU pays for each launch, a CPU for each padded token.
         self.one_call = device.type != "cpu" if one_call is None else one_call
-        # A list here gets each block's keys and values.
-        self.remembered: list[tuple[Tensor, Tensor]] | None = None
+        # A dict here gets the keys and values of each block that makes its own.
+        self.remembered: dict[int, tuple[Tensor, Tensor]] | None = None
         self.asking = sharing.new_by_row if sharing else lengths  # the tokens of each row that have a query
         self._tiles: dict[tuple[int, int | None], list[short_attention.Tile]] = {}
         self._masks: dict[tuple[object, ...], Tensor] = {}
@@ -88,10 +88,11 @@ class _Options(NamedTuple):
     scale: float
     window: int | None
     cap: float | None
+    sinks: Tensor | None
 
 
 def packed_attention(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -102,20 +103,25 @@ def packed_attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
     rows, lengths = packed_rows, packed_rows.lengths
+    kinds = getattr(getattr(module, "config", None), "layer_types", None)
+    if sliding_window is None and kinds and kinds[module.layer_idx] == "sliding_attention":
+        sliding_window = module.config.sliding_window  # Qwen2-MoE leaves its window to the mask
     options = _Options(
-        dropout, query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap
+        dropout, query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux
     )
+    is_plain = softcap is None and s_aux is None
     query, key, value = (tensor.transpose(1, 2).squeeze(0) for tensor in (query, key, value))
     key, value = rows.by_token(key), rows.by_token(value)
-    if rows.remembered is not None:
-        rows.remembered.append((key, value))
-    if not dropout and softcap is None and rows.sharing is None and has_varlen_kernel(value):
+    if rows.remembered is not None and not getattr(module, "is_kv_shared_layer", False):
+        rows.remembered[module.layer_idx] = key, value
+    if not dropout and is_plain and rows.sharing is None and has_varlen_kernel(value):
         output = _varlen(query, key, value, rows, options)
-    elif not rows.one_call and softcap is None and (dropout or _tiles_pay(lengths)):
+    elif not rows.one_call and is_plain and (dropout or _tiles_pay(lengths)):
         # With dropout, torch's CPU attention would keep the weights of a long row too.
         plan = rows.tiles(query.shape[1] // key.shape[1], sliding_window)
         output = short_attention.attend(query, key, value, plan, options.scale, dropout)
@@ -171,14 +177,14 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, rows: PackedRows, options
 def _causal(inputs: list[Tensor], rows: PackedRows, options: _Options) -> Tensor:
     """[rows, tokens, heads, size] in and out. The queries may be those of the last tokens alone."""
     query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
-    dropout, scale, window, cap = options
+    dropout, scale, window, cap, sinks = options
     queries, keys, group = query.shape[2], key.shape[2], query.shape[1] // key.shape[1]
     on_cpu = query.device.type == "cpu"
     if on_cpu and value.dtype != torch.float32 and keys <= SHORT_ROW:
         # Here the kernel's backward pass is faster in fp32 than in bf16, often twice.
         with torch.autocast("cpu", enabled=False):
             return _causal([tensor.float() for tensor in inputs], rows, options).to(value.dtype)
-    if group > 1 and (cap is not None or not on_cpu):
+    if group > 1 and (cap is not None or sinks is not None or not on_cpu):
         # On CUDA only the flash kernel takes grouped heads; older cards would get the quadratic one.
         key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     if cap is not None:
@@ -186,16 +192,34 @@ def _causal(inputs: list[Tensor], rows: PackedRows, options: _Options) -> Tensor
         weights = scores.add_(rows.mask(queries, keys, window, scores.dtype)).softmax(-1, dtype=torch.float32)
         return (functional.dropout(weights.to(value.dtype), dropout) @ value).transpose(1, 2)
     masked = queries < keys or (window is not None and window < keys)
-    return functional.scaled_dot_product_attention(
+    mask, size = rows.mask(queries, keys, window, value.dtype) if masked else None, value.shape[-1]
+    if sinks is not None:
+        query, key, value, mask = _with_sinks(query, key, value, mask, sinks / scale)
+    output = functional.scaled_dot_product_attention(
         query,
         key,
         value,
-        attn_mask=rows.mask(queries, keys, window, value.dtype) if masked else None,
+        attn_mask=mask,
         dropout_p=dropout,
         is_causal=not masked,
         scale=scale,
         enable_gqa=key.shape[1] != query.shape[1],
-    ).transpose(1, 2)
+    )
+    return (output if sinks is None else output[:, :, -queries:, :size]).transpose(1, 2)
+
+
+def _with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """A sink is a score that takes weight and gives nothing. As a first token, any kernel can compute it.
+
+    Each head grows by a feature that is 1 in every query, the score in that token's key, and 0 elsewhere.
+    """
+    size, grown = query.shape[-1], (0, 8, 1, 0)  # kernels want a multiple of 8
+    query, key, value = (functional.pad(tensor, grown) for tensor in (query, key, value))
+    query[..., size] = 1
+    key[:, :, 0, size] = sinks
+    return query, key, value, None if mask is None else functional.pad(mask, (1, 0, 1, 0))
 
 
 # No mask function is registered under this name, so transformers builds no [tokens, tokens] mask.

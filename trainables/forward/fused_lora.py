@@ -27,7 +27,12 @@ def fusable_layers(model: nn.Module) -> list[nn.Module]:
             base.multiplies_dense if isinstance(base, QuantizedLayer) else type(base) in (nn.Linear, Conv1D)
         )
         known = plain and (not layer.lora_variant or is_dora(layer))
-        return known and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
+        # A wrapper with a parameter_name adapts a bare tensor.
+        return (
+            known
+            and not hasattr(layer, "parameter_name")
+            and isinstance(layer.lora_dropout[_ADAPTER], nn.Identity)
+        )
 
     return [layer for layer in model.modules() if hasattr(layer, "lora_variant") and fusable(layer)]
 
@@ -57,7 +62,10 @@ def _forward(layer: Any, input: Tensor) -> Any:
     down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
     base, scale = layer.base_layer, layer.scaling[_ADAPTER]
     weight, dora = dense_weight(base), is_dora(layer)
-    output = _AdaptedProduct.apply(input, down, up, base, weight, None if dora else base.bias, scale)  # type: ignore[no-untyped-call]
+    output = _AdaptedProduct.apply(
+        input.flatten(0, -2), down, up, base, weight, None if dora else base.bias, scale
+    )  # type: ignore[no-untyped-call]
+    output = output.view(*input.shape[:-1], -1)  # out here, so that a model may change it in place
     if not dora:
         return output
     # The ratio is near 1, where 16 bits would round its changes away.
@@ -92,20 +100,18 @@ class _AdaptedProduct(torch.autograd.Function):
         bias: Tensor | None,
         scale: float,
     ) -> Tensor:
-        states, down, up = (tensor.to(weight.dtype) for tensor in (input.flatten(0, -2), down, up))
+        states, down, up = (tensor.to(weight.dtype) for tensor in (input, down, up))
         narrow = torch.mm(states, down.T).mul_(scale)
         ctx.save_for_backward(states, narrow, down, up)
         ctx.base, ctx.scale = base, scale
-        output = torch.nn.functional.linear(states, weight, bias).addmm_(narrow, up.T)
-        return output.view(*input.shape[:-1], -1)
+        return torch.nn.functional.linear(states, weight, bias).addmm_(narrow, up.T)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
         states, narrow, down, up = ctx.saved_tensors
-        of_output, of_input = upstream.flatten(0, -2), None
+        of_input = None
         of_narrow = torch.mm(of_output, up).mul_(ctx.scale)
         if ctx.needs_input_grad[0]:
             of_input = torch.mm(of_output, dense_weight(ctx.base)).addmm_(of_narrow, down)
-            of_input = of_input.view(*upstream.shape[:-1], -1)
         # Autograd casts each to the type of what it is the gradient of.
         return of_input, torch.mm(of_narrow.T, states), torch.mm(of_output.T, narrow), *[None] * 4

@@ -23,14 +23,19 @@ class TokenScores(NamedTuple):
 
 @torch.no_grad()
 def token_scores(
-    hidden: Tensor, weight: Tensor, targets: Tensor, cap: float | None, dtype: torch.dtype
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    cap: float | None,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
 ) -> TokenScores:
     hidden, weight = hidden.to(dtype), weight.to(dtype)
     losses, likeliest = [], []
     with torch.autocast(hidden.device.type, enabled=False):
         for chunk in _chunks(hidden, weight, head_learns=False):
             wanted = targets[chunk, None]
-            for block, target in _blocks(_logits(hidden[chunk], weight, wanted, cap)[0], wanted):
+            for block, target in _blocks(_logits(hidden[chunk], weight, bias, wanted, cap)[0], wanted):
                 wide = block.float()
                 losses.append(_losses(wide, wide.softmax(-1), target))
                 likeliest.append(wide.gather(1, target)[:, 0] > wide.scatter_(1, target, -torch.inf).amax(-1))
@@ -44,10 +49,11 @@ def summed_loss(
     cap: float | None,
     dtype: torch.dtype,
     counts: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """The sum of the tokens' losses, each taken `counts` times, to call `backward` on once."""
     counts = torch.ones_like(targets) if counts is None else counts
-    loss: Tensor = _SummedLoss.apply(hidden, weight, targets, counts, cap, dtype)  # type: ignore[no-untyped-call]
+    loss: Tensor = _SummedLoss.apply(hidden, weight, bias, targets, counts, cap, dtype)  # type: ignore[no-untyped-call]
     return loss
 
 
@@ -57,30 +63,33 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
         counts: Tensor,
         cap: float | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        hidden_learns, weight_learns = ctx.needs_input_grad[:2]
+        hidden_learns, weight_learns, bias_learns = ctx.needs_input_grad[:3]
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         # The head's gradient sums over tokens, and is made before the loss scaler can shrink it.
         headroom = 64 if dtype == torch.float16 else 1
-        losses, of_hidden, of_weight = [], [], None
+        losses, of_hidden, of_weight, of_bias = [], [], None, None
         with torch.autocast(hidden.device.type, enabled=False):
             for chunk in _chunks(hidden, weight, weight_learns):
                 states, wanted, times = hidden[chunk], targets[chunk, None], counts[chunk, None]
-                logits, slope = _logits(states, weight, wanted, cap)
+                logits, slope = _logits(states, weight, bias, wanted, cap)
                 losses.append(_losses_and_gradient(logits, wanted) * times)
                 gradient = (logits if slope is None else logits.mul_(slope)).to(dtype)
                 if hidden_learns:
                     of_hidden.append(torch.mm(gradient, weight).float() * times)
                 if weight_learns:
                     of_weight = _add_product(of_weight, gradient.T, states / headroom * times)
+                if bias_learns:
+                    of_bias = (gradient.float() * times).sum(0) + (0 if of_bias is None else of_bias)
                 del logits, gradient  # before the next chunk's are made
         if of_weight is not None and headroom > 1:
             of_weight *= headroom
-        ctx.gradients = torch.cat(of_hidden) if hidden_learns else None, of_weight
+        ctx.gradients = torch.cat(of_hidden) if hidden_learns else None, of_weight, of_bias
         return torch.cat(losses).sum()
 
     @staticmethod
@@ -134,15 +143,19 @@ def _losses_and_gradient(logits: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _logits(
-    states: Tensor, weight: Tensor, wanted: Tensor, cap: float | None
+    states: Tensor, weight: Tensor, bias: Tensor | None, wanted: Tensor, cap: float | None
 ) -> tuple[Tensor, Tensor | None]:
     """Logits up to a constant for each token and, where they are capped, the cap's derivative."""
+
+    def biased(product: Tensor) -> Tensor:
+        return product if bias is None else product.add_(bias)
+
     if cap is not None:
-        squashed = torch.mm(states, weight.T).float().div_(cap).tanh_()
+        squashed = biased(torch.mm(states, weight.T).float()).div_(cap).tanh_()
         return squashed * cap, 1 - squashed.square_()
     if states.dtype == torch.float32:
-        return torch.mm(states, weight.T), None
+        return biased(torch.mm(states, weight.T)), None
     # GPT-2's logits lie near -100, where bf16 has steps of 0.5. Softmax ignores a shift, so subtract the
     # target's logit inside the product, before it is rounded.
     shift = (states.float() * weight[wanted.squeeze(1)].float()).sum(-1, keepdim=True)
-    return torch.addmm(-shift.to(states.dtype), states, weight.T), None
+    return biased(torch.addmm(-shift.to(states.dtype), states, weight.T)), None

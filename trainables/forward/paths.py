@@ -12,12 +12,14 @@ from transformers import DynamicCache
 
 from trainables.forward import attention, fused_lora, head_loss
 from trainables.forward.attention import PackedRows
+from trainables.forward.head_form import HeadForm, before_head, head_form
 from trainables.forward.head_loss import TokenScores
 from trainables.forward.layers import replace_layers
 from trainables.forward.micro_batches import MicroBatch, to_device
 from trainables.forward.prefixes import Predictions, Sharing
+from trainables.models.experts import experts_of
 from trainables.models.families import family_of
-from trainables.models.layers import layer_shape
+from trainables.models.layers import layer_shape, text_model
 
 
 class PaddedForward:
@@ -26,68 +28,82 @@ class PaddedForward:
     name = "padded"
     shares_beginnings = False  # in training
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.model = model
-        self.dtype = dtype
+    def __init__(self, model: Any, dtype: torch.dtype, head: HeadForm | None) -> None:
+        """Without a `head`, the model makes the logits itself, for every position."""
+        self.model, self.dtype, self.head = model, dtype, head
 
     def active(self) -> AbstractContextManager[None]:
         """Enter around the passes, forward and backward."""
         return nullcontext()
 
     def token_scores(self, micro_batch: MicroBatch) -> TokenScores:
-        logits = self._logits(micro_batch)
-        losses = functional.cross_entropy(logits, micro_batch.targets, reduction="none")
-        return TokenScores(losses, logits.argmax(-1) == micro_batch.targets)
+        if self.head is None:
+            logits = self._logits(micro_batch)
+            losses = functional.cross_entropy(logits, micro_batch.targets, reduction="none")
+            return TokenScores(losses, logits.argmax(-1) == micro_batch.targets)
+        hidden, asked = self._predicting(micro_batch)
+        hidden, weight, bias = self._operands(hidden, self.head.scale)
+        scores = head_loss.token_scores(hidden, weight, asked.targets, self.head.cap, self.dtype, bias)
+        return TokenScores(*map(asked.by_target, scores))
 
     def token_losses(self, micro_batch: MicroBatch) -> Tensor:
         return self.token_scores(micro_batch).losses
 
     def summed_loss(self, micro_batch: MicroBatch) -> Tensor:
-        return functional.cross_entropy(self._logits(micro_batch), micro_batch.targets, reduction="sum")
+        if self.head is None:
+            return functional.cross_entropy(self._logits(micro_batch), micro_batch.targets, reduction="sum")
+        hidden, asked = self._predicting(micro_batch)
+        hidden, weight, bias = self._operands(hidden, self.head.scale)
+        if getattr(self.model.get_input_embeddings(), "sparse", False) and weight.requires_grad:
+            weight = _accumulating_apart(weight)
+        return head_loss.summed_loss(
+            hidden, weight, asked.targets, self.head.cap, self.dtype, asked.counts, bias
+        )
+
+    def _operands(self, hidden: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor | None]:
+        head = self.model.get_output_embeddings()
+        if scale == 1:
+            return hidden, head.weight, head.bias
+        return hidden * scale, head.weight, None if head.bias is None else head.bias * scale
+
+    def _predicting(self, micro_batch: MicroBatch) -> tuple[Tensor, Predictions]:
+        with before_head(self.model) as reached:
+            _, places = self._run(micro_batch)
+        return reached[0].flatten(0, 1)[places], Predictions.of(micro_batch, None)
 
     def _logits(self, micro_batch: MicroBatch) -> Tensor:
+        logits, places = self._run(micro_batch)
+        return logits.flatten(0, 1)[places].float()
+
+    def _run(self, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Also the places that predict a target, in the flattened grid."""
         rows = PackedRows(micro_batch.lengths, micro_batch.ids.device)
         mask = rows.padded(torch.ones_like(micro_batch.ids))
         output = self.model(input_ids=rows.padded(micro_batch.ids), attention_mask=mask, use_cache=False)
-        logits: Tensor = output.logits.flatten(0, 1)[rows.places[micro_batch.predicting]]
-        return logits.float()
+        return output.logits, rows.places[micro_batch.predicting]
 
 
 class PackedForward(PaddedForward):
-    """No padding, no token computed twice, and logits only where there is loss."""
+    """No padding, and no token computed twice."""
 
     name = "packed"
 
-    def __init__(self, model: Any, dtype: torch.dtype, *, fuses: bool) -> None:
-        super().__init__(model, dtype)
-        self._family = family = family_of(model)
-        self._cap = family.logit_cap(model.config)
-        self.shares_beginnings = not any(map(_drops, model.modules()))
+    def __init__(self, model: Any, dtype: torch.dtype, head: HeadForm, *, fuses: bool) -> None:
+        super().__init__(model, dtype, head)
+        self._family, self._text = family, text = family_of(model), text_model(model)
+        self.shares_beginnings = not any(map(_drops, text.modules()))
         self._adapted = fused_lora.fusable_layers(model) if fuses else []
-        replace_layers(model, family)
+        replace_layers(text, family)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with (
-            attention.packed(self.model),
+            attention.packed(self._text),
             fused_lora.fused(self._adapted),
             _last_mlp_where_read(*self._family.last_block(self.model)),
             _sparse_lookups(self.model),
         ):
             yield
-
-    def token_scores(self, micro_batch: MicroBatch) -> TokenScores:
-        hidden, asked = self._predicting(micro_batch)
-        weight = self.model.get_output_embeddings().weight
-        scores = head_loss.token_scores(hidden, weight, asked.targets, self._cap, self.dtype)
-        return TokenScores(*map(asked.by_target, scores))
-
-    def summed_loss(self, micro_batch: MicroBatch) -> Tensor:
-        hidden, asked = self._predicting(micro_batch)
-        weight = self.model.get_output_embeddings().weight
-        if self.model.get_input_embeddings().sparse and weight.requires_grad:
-            weight = _accumulating_apart(weight)
-        return head_loss.summed_loss(hidden, weight, asked.targets, self._cap, self.dtype, asked.counts)
 
     def cache_of(self, texts: list[list[int]]) -> Any:
         """The cache that the model would have after reading these rows, padded on the left."""
@@ -95,15 +111,15 @@ class PackedForward(PaddedForward):
         ids = to_device(torch.tensor([token for ids in texts for token in ids]), device)
         positions = to_device(torch.cat([torch.arange(length) for length in lengths]), device)
         rows = self._rows(ids, lengths)
-        rows.remembered = []
+        rows.remembered = {}
         with self.active():
             self._hidden(ids, positions, rows, read=positions[:1])
         # Padding repeats the row's first token, and is masked.
         ends = np.cumsum(lengths)[:, None]
         sources = np.maximum(ends + np.arange(-max(lengths), 0), ends - np.array(lengths)[:, None])
         grid, cache = to_device(torch.from_numpy(sources), device), DynamicCache(config=self.model.config)
-        for block in range(len(rows.remembered)):
-            key, value = (tensor[grid].transpose(1, 2) for tensor in rows.remembered.pop(0))
+        for block in list(rows.remembered):
+            key, value = (tensor[grid].transpose(1, 2) for tensor in rows.remembered.pop(block))
             cache.update(key, value, block)
         return cache
 
@@ -122,7 +138,7 @@ class PackedForward(PaddedForward):
     def _hidden(self, ids: Tensor, positions: Tensor, rows: PackedRows, read: Tensor) -> Tensor:
         """The last states, by node. Only those at the distinct places `read` mean anything."""
         ids = rows.by_node(ids)[None]
-        hidden: Tensor = self.model.base_model(
+        hidden: Tensor = self._text(
             input_ids=ids,
             position_ids=rows.by_node(positions)[None],
             # Nothing uses the mask. Without one GPT-2 searches the ids for padding, which stalls a GPU.
@@ -157,9 +173,11 @@ def _last_mlp_where_read(attention: nn.Module, mlp: nn.Module) -> Iterator[None]
             return None
         return args[0].index_select(1, read)
 
-    def scatter(_: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def scatter(_: nn.Module, args: Any, output: Any) -> Any:
         if read is None:
             return output
+        if isinstance(output, tuple):  # gpt-oss adds its router's scores
+            return scatter(_, args, output[0]), *output[1:]
         return output.new_zeros(1, tokens, output.shape[2]).index_copy_(1, read, output)
 
     # By way of attention, which gets the pass's arguments again when gradient checkpointing repeats it.
@@ -201,16 +219,19 @@ def _accumulating_apart(weight: Tensor) -> Tensor:
 
 def forward_for(model: Any, dtype: torch.dtype, *, fuses: bool = True) -> PaddedForward:
     """`fuses` allows plain LoRA and DoRA layers to be computed as one operation."""
-    if family_of(model).packs and not _adapts_beyond_linear_layers(model):
-        return PackedForward(model, dtype, fuses=fuses)
-    return PaddedForward(model, dtype)
+    head = head_form(model)
+    if head and family_of(model).packs and not _adapts_beyond_linear_layers(model):
+        return PackedForward(model, dtype, head, fuses=fuses)
+    return PaddedForward(model, dtype, head)
 
 
 def _adapts_beyond_linear_layers(model: Any) -> bool:
-    """The packed path reads the head's and the norms' weights directly, and would miss an adapter on them."""
+    """The packed path reads the norms' weights directly, and would miss an adapter on them."""
+    experts = set(experts_of(model).values())
     wrappers = [
         getattr(module, "base_layer", None)
         for module in model.modules()
-        if hasattr(module, "base_layer") or hasattr(module, "original_module")
+        if hasattr(module, "original_module")
+        or (hasattr(module, "base_layer") and module.get_base_layer() not in experts)
     ]
-    return hasattr(model.get_output_embeddings(), "base_layer") or not all(map(layer_shape, wrappers))
+    return not all(map(layer_shape, wrappers))

@@ -13,6 +13,7 @@ from trainables.settings import Settings
 class Dora(Lora):
     name = "dora"
     casts_inputs = True
+    adapts_stacks = False
     variant: ClassVar[dict[str, Any]] = {"use_dora": True}
 
     def parameters(self, name: str, matrix: Matrix, settings: Settings, family: Family) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainables.methods.method import Method, Prior, input_widths
-from trainables.methods.targets import target_names
+from trainables.methods.targets import target_names, target_stacks
 from trainables.models.adapters import import_peft
 from trainables.models.families.family import Family
 from trainables.models.layers import Matrix
@@ -21,12 +21,15 @@ class Lora(Method):
     uses = frozenset({"rank", "alpha", "alpha_ratio", "adapter_dropout", "targets"})
     can_fuse = True
     casts_inputs = False
+    adapts_stacks = True  # peft can put this variant on a stack of experts
     variant: ClassVar[dict[str, Any]] = {}
 
     def peft_config(self, settings: Settings, model: Any, import_from: Path) -> Any:
+        stacks = target_stacks(model, settings.targets) if self.trains_experts(settings) else []
         return import_peft().LoraConfig(
             task_type="CAUSAL_LM",
             target_modules=target_names(model, settings.targets),
+            target_parameters=stacks or None,
             r=settings.rank,
             lora_alpha=settings.alpha
             if settings.alpha_ratio is None
@@ -34,6 +37,9 @@ class Lora(Method):
             lora_dropout=settings.adapter_dropout,
             **self.variant,
         )
+
+    def trains_experts(self, settings: Settings) -> bool:
+        return self.adapts_stacks and not settings.adapter_dropout
 
     def parameters(self, name: str, matrix: Matrix, settings: Settings, family: Family) -> int:
         return settings.rank * (matrix.inputs + matrix.outputs)

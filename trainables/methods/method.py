@@ -55,6 +55,10 @@ class Method(ABC):
     def kept_per_token(self, trained: Mapping[str, Matrix], settings: Settings, *, fused: bool) -> float:
         """The bytes that all target layers together keep of a token, for the backward pass."""
 
+    def trains_experts(self, settings: Settings) -> bool:
+        """Whether stacked experts learn too, where `targets` names them."""
+        return not self.is_adapter
+
     def scratch_per_weight(self, *, fused: bool) -> float:
         """Bytes for each weight of a target layer, held only while that layer computes."""
         return 0

@@ -22,6 +22,7 @@ class OwnMethod(Lora):
     reuses_base = False  # it may train biases, or replace layers
     can_fuse = False
     casts_inputs = True
+    adapts_stacks = False  # unless its configuration has target_parameters
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -3,6 +3,7 @@
 from typing import Any
 
 from trainables.errors import InputError, suggestion
+from trainables.models.experts import expert_stacks
 from trainables.models.families import family_of
 from trainables.models.families.family import Family
 
@@ -17,18 +18,32 @@ def is_target(name: str, target: str, family: Family) -> bool:
     return target == "all-linear" or f".{name}".endswith(f".{target}")
 
 
+def is_target_stack(name: str, target: str, family: Family) -> bool:
+    return target == "experts" or is_target(name, target, family)
+
+
 def target_names(model: Any, targets: str | tuple[str, ...]) -> list[str]:
-    """The full names of the layers meant. Each given name must match at least one."""
+    """The full names of the linear layers meant. Each given name must match one, or a stack of experts."""
     family = family_of(model)
-    names = list(family.target_layers(model))
-    known = ["all-linear", "attention", *sorted({name.rpartition(".")[2] for name in names})]
+    names, stacks = list(family.target_layers(model)), list(expert_stacks(model))
+    kinds = sorted({name.rpartition(".")[2] for name in [*names, *stacks]})
     chosen: set[str] = set()
     for target in listed_targets(targets):
         matches = [name for name in names if is_target(name, target, family)]
-        if not matches:
+        if not matches and not target_stacks(model, target):
             raise InputError(
                 f"targets: {model.config.model_type} has no linear layer {target!r} in its blocks. "
-                + suggestion(target, known)
+                + suggestion(target, ["all-linear", "attention", *["experts"] * bool(stacks), *kinds])
             )
         chosen.update(matches)
     return [name for name in names if name in chosen]
+
+
+def target_stacks(model: Any, targets: str | tuple[str, ...]) -> list[str]:
+    """The full names of the stacks of experts meant."""
+    family = family_of(model)
+    return [
+        name
+        for name in expert_stacks(model)
+        if any(is_target_stack(name, target, family) for target in listed_targets(targets))
+    ]

@@ -1,11 +1,13 @@
 """Putting peft's adapters on a model. Importing this loads no torch."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainables.models.experts import experts_of
 from trainables.models.quantization.bnb_import import import_bitsandbytes
 
 
@@ -18,11 +20,20 @@ def import_peft() -> Any:
 
 def with_adapter(model: Any, config: Any) -> Any:
     """peft's wrapper of `model`, which gets a new adapter in place."""
-    with _quietly():
-        return import_peft().get_peft_model(model, config)
+    from trainables.models.routed import take_over_experts, with_stand_ins
+
+    names = copy.copy(getattr(config, "target_modules", None))
+    with _quietly(), with_stand_ins(model):
+        adapted = import_peft().get_peft_model(model, config)
+    if experts_of(model) and isinstance(names, set) and len(names) > len(config.target_modules):
+        # peft has shortened them. On loading, it would take a bare down_proj to mean the experts' too.
+        config.target_modules = names
+    take_over_experts(model)
+    return adapted
 
 
 def with_saved_adapter(model: Any, folder: Path) -> Any:
+    """On a stock model, all of it is peft's own doing."""
     with _quietly():
         return import_peft().PeftModel.from_pretrained(model, str(folder)).eval()
 

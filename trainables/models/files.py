@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainables.errors import InputError, MissingFileError
+from trainables.models.loading import from_config
 from trainables.models.source import ModelSource
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -69,7 +70,7 @@ def find_again(source: ModelSource, fingerprint: str) -> ModelSource:
     )
     if model_fingerprint(found) != fingerprint:
         raise InputError(f"The model in {found.path} is not the one that the sweep trained on.")
-    return found.model_copy(update={"name": source.name})
+    return found.model_copy(update={"name": source.name, "layout": source.layout})
 
 
 def _download(
@@ -105,12 +106,13 @@ def _download(
 def empty_model(source: ModelSource) -> Any:
     """The model without its weights: enough for shapes, names and sizes."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     try:
         config = source.config()
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+            model = from_config(source)
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError) as error:
         if not source.trust_remote_code and b'"auto_map"' in (source.path / "config.json").read_bytes():
             raise InputError(
@@ -122,10 +124,6 @@ def empty_model(source: ModelSource) -> Any:
         ) from error
     if getattr(config, "is_decoder", True) is False and config.model_type.endswith(("bert", "berta")):
         raise InputError(f"model: {source.name} is an encoder. Give a causal language model.")
-    if getattr(config, "quantization_config", None):
-        raise InputError(
-            f"model: {source.name} is already quantized. Give the original, and set quantization."
-        )
     return model
 
 

@@ -14,9 +14,11 @@ from trainables.errors import InputError
 from trainables.fields import Checked
 from trainables.hardware.devices import DTYPES
 from trainables.models.adapters import with_saved_adapter
+from trainables.models.loading import auto_class, load_dense
 from trainables.models.quantization.base import dequantized, load_base
 from trainables.models.quantization.bnb_import import import_bitsandbytes
 from trainables.models.quantization.spec import Quantization
+from trainables.models.routed import take_over_experts, with_stand_ins
 from trainables.models.source import ModelSource
 from trainables.settings import Precision
 
@@ -50,7 +52,10 @@ def as_trained(folder: Path, base: ModelSource, device: torch.device) -> Any:
     import_bitsandbytes()
     note = read_note(folder)
     model = load_base(base, note.quantization, DTYPES[note.precision], device).model
-    return with_saved_adapter(model, folder).get_base_model()
+    with with_stand_ins(model):
+        with_saved_adapter(model, folder)
+    take_over_experts(model)
+    return model
 
 
 def for_merging(folder: Path, base: ModelSource) -> Any:
@@ -63,20 +68,20 @@ def for_merging(folder: Path, base: ModelSource) -> Any:
 
 def stock_model(folder: Path, trust_remote_code: bool) -> Any:
     import_bitsandbytes()
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=trust_remote_code
+    return load_dense(
+        ModelSource(name=str(folder), path=folder, trust_remote_code=trust_remote_code), torch.float32
     )
 
 
 def stock_adapter(folder: Path, base: ModelSource) -> Any:
     """What the snippet in the model card does."""
     note = read_note(folder)
-    if note.quantization.format == "none":
-        return with_saved_adapter(stock_model(base.path, base.trust_remote_code), folder)
     import_bitsandbytes()
+    if note.quantization.format == "none":
+        return with_saved_adapter(load_dense(base, torch.float32), folder)
     import peft
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = auto_class(base).from_pretrained(
         base.path,
         dtype=DTYPES[note.precision],
         quantization_config=transformers.BitsAndBytesConfig(**note.quantization.stock_options()),

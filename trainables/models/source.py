@@ -1,7 +1,7 @@
 """Where a pretrained model comes from."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from trainables.fields import Checked
 
@@ -13,6 +13,8 @@ class ModelSource(Checked):
     path: Path
     revision: str | None = None
     trust_remote_code: bool = False
+    # Layout 1 knew no towers, routers or experts. Stored sweeps keep it: their weights are named by it.
+    layout: Literal[1, 2] = 2
 
     @property
     def base_name(self) -> str:

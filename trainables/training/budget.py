@@ -10,7 +10,8 @@ import torch
 
 from trainables.data.examples import Example
 from trainables.forward.micro_batches import MicroBatch
-from trainables.models.layers import layer_shape, linear_layers
+from trainables.models.experts import active_share, experts_of, stack_shapes
+from trainables.models.layers import head_size, layer_configs, layer_shape, linear_layers
 from trainables.settings import Settings
 from trainables.training.schedules import steps_per_epoch
 
@@ -32,13 +33,25 @@ class FlopCounter:
             learns = any(p.requires_grad for p in layer.parameters(recurse=False))
             return math.prod(layer_shape(layer) or (0,)) * (6 if learns else 4)
 
-        config = model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 0)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
+        # A token passes through a few experts, and through their part of an adapter.
+        share, stacks = active_share(model), 0
+        for experts in experts_of(model).values():
+            learn = any(p.requires_grad for p in experts.parameters())
+            stacks += sum(map(math.prod, stack_shapes(experts).values())) * (6 if learn else 4)
+        routed = tuple(
+            f"{name}.lora_" for name, part in model.named_modules() if hasattr(part, "parameter_name")
+        )
+        layers = sum(
+            cost(layer) * (share if name.startswith(routed) else 1)
+            for name, layer in linear_layers(model).items()
+        )
+        widths = (
+            getattr(config, "num_attention_heads", 0) * head_size(config) for config in layer_configs(model)
+        )
         return cls(
-            per_token=sum(map(cost, linear_layers(model).values())),
+            per_token=round(layers + share * stacks),
             per_target=cost(model.get_output_embeddings()),
-            per_token_pair=12 * config.num_hidden_layers * heads * head_size,
+            per_token_pair=12 * sum(widths),
         )
 
     def count(self, micro_batch: MicroBatch) -> int:

@@ -12,6 +12,7 @@ from trainables.data.examples import Example, HeldOut, Question, TrialData
 from trainables.errors import DivergedError
 from trainables.forward.passes import answer_room, generation_rows
 from trainables.forward.paths import PackedForward, PaddedForward
+from trainables.forward.router_loss import router_loss
 from trainables.hardware.devices import autocast
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.metrics import on_split
@@ -48,6 +49,14 @@ class Evaluator:
             name: loss.value(means[loss.rows_of]) for name, loss in losses if loss.rows_of in means
         }
         return {on_split(name, split): value for name, value in values.items()}
+
+    def routing(self) -> dict[str, float]:
+        """For a mixture of experts. It is no part of the eval loss, or of the loss that is trained on."""
+        with self._inference():
+            loss = router_loss(
+                self._trial_model.model, self._data.scoring("eval", self._job.settings.max_length)
+            )
+        return {} if loss is None else {"router_loss": loss}
 
     def sample(self) -> str:
         """A short text that continues the start of the eval split."""

@@ -206,7 +206,7 @@ def _finish(trainer: Trainer, best: _Best) -> Record:
         raise DivergedError(f"The loss grew to {metrics['eval_loss']:.3g}, far above that of guessing.")
     if job.scores_test:
         metrics |= scored("test")
-    metrics |= trainer.trial_model.check_base()
+    metrics |= beside_users(trainer.evaluator.routing(), job.metrics) | trainer.trial_model.check_base()
     if TASKS[job.task].writes_sample:
         record.sample = trainer.evaluator.sample()
     beats = job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)

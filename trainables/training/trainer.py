@@ -132,6 +132,7 @@ class Trainer:
             "threads": str(torch.get_num_threads()),
             "precision": self.settings.precision,
             "forward": self.forward.name,
+            "logits": "where there is loss" if self.forward.head else "everywhere",
             "peak_memory": self.memory.method,
             "workers": str(self.group.size),
             "parallel": self.stepper.parallel.name,

@@ -17,6 +17,8 @@ from trainables.hardware.memory import MIB, release_memory
 from trainables.methods import METHODS
 from trainables.models.adapters import import_peft, with_adapter
 from trainables.models.families import model_config
+from trainables.models.layers import text_parameters
+from trainables.models.loading import copy_processor_files
 from trainables.models.quantization.base import Base, load_base, weights_digest
 from trainables.models.quantization.spec import Quantization
 from trainables.models.reloading import MODEL_NOTE
@@ -74,7 +76,8 @@ class TrialModel:
         if self.method.is_adapter:
             self._adapt(peft)
         else:
-            self.model.requires_grad_(True)
+            for parameter in text_parameters(self.model):
+                parameter.requires_grad_()
         self._digest = weights_digest(self.model) if self._adapted else None
         if settings.gradient_checkpointing:
             self.model.activation_checkpointing_enable({"use_reentrant": False})
@@ -155,6 +158,8 @@ class TrialModel:
                 (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
             else:
                 self.model.save_pretrained(folder)
+            if job.source:
+                copy_processor_files(job.source, folder)
             for file in self._data.tokenizer_dir.iterdir():  # transformers saved these
                 (shutil.copytree if file.is_dir() else shutil.copyfile)(file, folder / file.name)
             (folder / MODEL_NOTE).write_text(json.dumps(note, indent=1) + "\n")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from trainables.models.loading import is_mxfp4
 from trainables.models.quantization.spec import BITSANDBYTES_FORMATS, Quantization
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -24,6 +25,11 @@ class Adapter(ExportFormat):
                 f"{saved.trial.id}'s adapter fits a {saved.settings.quantization} base, which stock "
                 "libraries cannot build, so alone it is of no use to them. Use --format merged."
             )
+        if saved.settings.quantization != "none" and is_mxfp4(saved.base):
+            return (
+                f"{saved.trial.id}'s adapter fits a {saved.settings.quantization} base, which stock "
+                "libraries cannot build from MXFP4 weights. Use --format merged."
+            )
         return None
 
     def write(self, saved: SavedTrial, folder: Path) -> None:
@@ -40,9 +46,11 @@ class Adapter(ExportFormat):
 
     def loading_code(self, saved: SavedTrial) -> str:
         settings, base = saved.settings, saved.manifest.models[str(saved.settings.model)]
-        load = "transformers.AutoModelForCausalLM.from_pretrained"
+        load = f"transformers.{saved.auto_class}.from_pretrained"
         revision = f", revision={base.revision!r}" if base.revision else ""
         named = f"{base.base_name!r}{revision}{trust_argument(saved)}"
+        if is_mxfp4(saved.base):
+            named += ", quantization_config=transformers.Mxfp4Config(dequantize=True)"
         if settings.quantization == "none":
             lines = [f"base = {load}({named}, dtype=torch.float32)"]
         else:

@@ -1,4 +1,4 @@
-"""A whole model for `AutoModelForCausalLM`, with any adapter merged into its base."""
+"""A whole model for transformers, with any adapter merged into its base."""
 
 import shutil
 from pathlib import Path
@@ -29,7 +29,7 @@ class Merged(ExportFormat):
         return card_code(
             saved,
             "torch, transformers",
-            f"model = transformers.AutoModelForCausalLM.from_pretrained({arguments})",
+            f"model = transformers.{saved.auto_class}.from_pretrained({arguments})",
         )
 
     def describe(self, saved: SavedTrial) -> str:

@@ -46,7 +46,7 @@ def lively_model(architecture):
     """Weights large enough that the next token depends on the whole prompt."""
     shape = {**(SHAPES | OTHER_SHAPES | RECURRENT_SHAPES)[architecture], "max_position_embeddings": CONTEXT}
     shape.pop("n_positions", None)
-    ends = {"bos_token_id": 0, "eos_token_id": 0}
+    ends = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
     config = AutoConfig.for_model(architecture, vocab_size=300, initializer_range=0.3, **ends, **shape)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config).eval()
@@ -100,7 +100,7 @@ def test_known_beginnings_and_packed_prompts_change_no_answer(architecture):
         assert generate(model, Numbers(), prompts, stop_ids, 8, 4, begun=begun, reader=reader) == expected
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "granite"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "cohere"])
 def test_a_trial_generates_only_the_answers_that_leave_the_reference(
     tiny_model, tmp_path, monkeypatch, architecture
 ):

@@ -12,8 +12,9 @@ UNKNOWN = Family("")
 
 
 def family_of(model: Any) -> Family:
+    """That of its text model."""
     stock = type(model).__module__.startswith("transformers.models.")  # remote code may reuse a known name
-    return FAMILIES.get(model.config.model_type, UNKNOWN) if stock else UNKNOWN
+    return FAMILIES.get(model.config.get_text_config().model_type, UNKNOWN) if stock else UNKNOWN
 
 
 def model_config(settings: Settings, vocab_size: int, end_id: int) -> Any:

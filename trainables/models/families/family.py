@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from trainables.models.layers import linear_layers
+from trainables.models.layers import linear_layers, text_model
+from trainables.models.loading import has_first_layout
 from trainables.models.sizes import size_of
 from trainables.settings import Settings
 
@@ -18,7 +19,7 @@ class Family:
     """
 
     name: str
-    # Tokens meet only in attention, and the logits are the head's product, capped at most.
+    # Tokens meet only in attention, so rows can lie end to end.
     packs: bool = False
     # Its RMS norms and SwiGLU have Llama's formulas, so our leaner layers can stand in.
     llama_layers: bool = False
@@ -28,21 +29,30 @@ class Family:
 
     def last_block(self, model: Any) -> tuple[Any, Any]:
         """Its attention and its MLP."""
-        block = model.base_model.layers[-1]
+        block = text_model(model).layers[-1]
         return block.self_attn, block.mlp
-
-    def logit_cap(self, config: Any) -> float | None:
-        return None
 
     def target_layers(self, model: Any) -> dict[str, Any]:
         """The layers that may get an adapter, by name."""
-        return linear_layers(model)
+        layers = linear_layers(model)
+        if has_first_layout(model):
+            return layers
+        return {name: layer for name, layer in layers.items() if _takes_an_adapter(model, name)}
 
     def in_attention(self, layer: str) -> bool:
         return bool(re.search("attn|attention", layer, re.IGNORECASE))
 
     def ends_mlp(self, layer: str) -> bool:
         return layer.endswith(("mlp.c_proj", "down_proj", "dense_4h_to_h", "fc2", "fc_out"))
+
+
+def _takes_an_adapter(model: Any, name: str) -> bool:
+    owner, _, last = name.rpartition(".")
+    block = model.get_submodule(owner)
+    routes = "router" in name.split(".") or (last == "gate" and hasattr(block, "experts"))
+    # Mamba's fused kernel reads this layer's weight, and would skip an adapter on it.
+    is_fused = last == "out_proj" and hasattr(block, "A_log") and hasattr(block, "D")
+    return not routes and not is_fused
 
 
 class Buildable(Family, ABC):

@@ -9,14 +9,22 @@ import torch
 import xxhash
 from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
-from trainables.errors import InputError
+from trainables.models.layers import QUANTIZED_STACKS
+from trainables.models.loading import from_config, load_dense
 from trainables.models.quantization.cache import quantized_weights
-from trainables.models.quantization.checkpoint import load_dense
 from trainables.models.quantization.formats import LAYERS
-from trainables.models.quantization.layer import QuantizedLayer, Stored, block_layers, dense_weight
+from trainables.models.quantization.layer import (
+    QuantizedLayer,
+    Stored,
+    block_layers,
+    dense_stacks,
+    dense_weight,
+    drop_dense,
+)
 from trainables.models.quantization.spec import Quantization
+from trainables.models.routed import take_over_experts
 from trainables.models.source import ModelSource
 
 __all__ = ["Base", "dense_weight", "dequantized", "load_base", "weights_digest"]
@@ -32,19 +40,15 @@ def load_base(
     source: ModelSource, quantization: Quantization, dtype: torch.dtype, device: torch.device
 ) -> Base:
     """A frozen causal language model in evaluation mode, ready for peft."""
-    if getattr(source.config(), "quantization_config", None):
-        raise InputError(
-            f"{source.name} is already quantized. Name the model that it was made from, and set quantization."
-        )
     with torch.random.fork_rng(devices=[]):
         if quantization.format == "none":
             model, error = _unquantized_model(source, dtype, device), 0.0
         else:
             model, error = _quantized_model(source, quantization, dtype, device)
     model.requires_grad_(False).eval()
-    layers = block_layers(model).values()
-    matrices = [_matrix_tensors(layer) for layer in layers]
-    weights = sum(
+    layers, stacks = block_layers(model).values(), dense_stacks(model).values()
+    matrices = [*map(_matrix_tensors, layers), stacks]
+    weights = sum(stack.numel() for stack in stacks) + sum(
         layer.out_features * layer.in_features if isinstance(layer, nn.Linear) else layer.weight.numel()
         for layer in layers
     )
@@ -61,8 +65,10 @@ def dequantized(source: ModelSource, quantization: Quantization, dtype: torch.dt
     model = load_dense(source, dtype)
     if quantization.format != "none":
         base = load_base(source, quantization, dtype, torch.device("cpu"))
+        stacks = dense_stacks(model)
         for name, layer in block_layers(base.model).items():
-            dense_weight(model.get_submodule(name)).copy_(dense_weight(layer))
+            dense = stacks[name] if name in stacks else dense_weight(model.get_submodule(name))
+            dense.copy_(dense_weight(layer).reshape(dense.shape))
     return model
 
 
@@ -100,8 +106,17 @@ def _quantized_model(
         setattr(model.get_submodule(owner), attribute, model.get_parameter_or_buffer(first))
     for name, shape in manifest.shapes.items():
         layer: Any = LAYERS[quantization.format](parts[name], shape, quantization, dtype)
-        layer.bias = model.get_submodule(name).bias
-        model.set_submodule(name, layer)
+        owner, is_stack, stack = name.partition(f".{QUANTIZED_STACKS}.")
+        replaced = model.get_submodule(owner)
+        if is_stack:
+            drop_dense(model, name)
+            stacks = getattr(replaced, QUANTIZED_STACKS, None) or nn.ModuleDict()
+            stacks[stack] = layer
+            setattr(replaced, QUANTIZED_STACKS, stacks)
+        else:
+            layer.bias = replaced.bias
+            model.set_submodule(name, layer)
+    take_over_experts(model)
     # peft chooses its bitsandbytes layers by these.
     model.is_loaded_in_4bit = quantization.format in ("nf4", "fp4")
     model.is_loaded_in_8bit = quantization.format == "int8"
@@ -111,9 +126,7 @@ def _quantized_model(
 def _empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """The architecture with real buffers, such as rotary frequencies, and no memory for its parameters."""
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(
-            source.config(), dtype=dtype, trust_remote_code=source.trust_remote_code
-        )
+        model = from_config(source, dtype=dtype)
     if (source.path / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(source.path)
     return model

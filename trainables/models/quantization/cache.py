@@ -14,9 +14,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainables.errors import InputError
-from trainables.models.quantization.checkpoint import load_dense, stored_dtype, weights_identity
+from trainables.models.loading import load_dense
+from trainables.models.quantization.checkpoint import stored_dtype, weights_identity
 from trainables.models.quantization.formats import LAYERS
-from trainables.models.quantization.layer import block_layers, dense_weight
+from trainables.models.quantization.layer import block_layers, dense_stacks, dense_weight, drop_dense
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
 from trainables.storage.cache import cached_folder
@@ -39,6 +40,7 @@ def quantized_weights(
         "weights": weights_identity(source),
         "quantization": quantization.model_dump(exclude={"figquant_mode"}),
         "dtype": str(dtype),
+        "layout": source.layout,
         # These two name the tensors and lay out the codes.
         "libraries": [version("transformers"), version("bitsandbytes")],
     }
@@ -67,8 +69,11 @@ def _quantize(
     kind = LAYERS[quantization.format]
     tensors: dict[str, Tensor] = {}
     shapes, error = {}, 0.0
-    for name, layer in block_layers(model).items():
-        original = dense_weight(layer)
+    originals = {name: dense_weight(layer) for name, layer in block_layers(model).items()} | dense_stacks(
+        model
+    )
+    for name in list(originals):
+        original = originals.pop(name).flatten(0, -2)  # experts lie one under another
         weight = original.to(dtype).contiguous()
         if not weight.abs().max().isfinite():
             raise InputError(
@@ -80,7 +85,7 @@ def _quantize(
         tensors |= {f"{name}/{part}": tensor.clone() for part, tensor in stored.items()}
         restored = kind(stored, shapes[name], quantization, dtype).dequantize()
         error += (restored.float() - original).square_().mean().item()
-        del layer.weight
+        drop_dense(model, name)
     if not shapes:
         raise InputError(f"{source.name} has no linear layers to quantize. Use quantization: none.")
     rest, tied = _unquantized(model, dtype)

@@ -1,22 +1,12 @@
-"""A pretrained model's own weights: reading them, and telling one set from another."""
-
-from typing import Any
+"""A pretrained model's own weights: their type, and telling one set from another."""
 
 import torch
 import xxhash
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
 
 from trainables.models.source import ModelSource
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-
-
-def load_dense(source: ModelSource, dtype: torch.dtype) -> Any:
-    """The stock model on the CPU. Weights stored in `dtype` stay mapped from their file."""
-    return AutoModelForCausalLM.from_pretrained(
-        source.path, dtype=dtype, trust_remote_code=source.trust_remote_code
-    )
 
 
 def stored_dtype(source: ModelSource) -> torch.dtype | None:

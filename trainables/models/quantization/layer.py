@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from trainables.models.experts import experts_of, stack_shapes
+from trainables.models.layers import QUANTIZED_STACKS, text_modules
 from trainables.models.quantization.spec import Quantization
 
 Stored = dict[str, Tensor]
@@ -38,14 +40,32 @@ class QuantizedLayer(ABC):
 
 
 def block_layers(model: Any) -> dict[str, Any]:
-    """The linear layers of a model without adapters, other than its head."""
+    """Of a model without adapters: the text model's linear layers and quantized stacks, not its head."""
     head = model.get_output_embeddings()
     return {
         name: layer
-        for name, layer in model.named_modules()
+        for name, layer in text_modules(model).items()
         # As in transformers, subclasses are left alone: their forward may do more than a product.
         if (type(layer) is nn.Linear or isinstance(layer, Conv1D | QuantizedLayer)) and layer is not head
     }
+
+
+def dense_stacks(model: Any) -> dict[str, Tensor]:
+    """Views of unquantized experts as [experts, out, in], named as their quantized layers would be."""
+    return {
+        f"{name}.{QUANTIZED_STACKS}.{stack}": getattr(experts, stack)
+        .detach()
+        .transpose(1, 1 + experts.is_transposed)
+        for name, experts in experts_of(model).items()
+        for stack in stack_shapes(experts)
+        if hasattr(experts, stack)
+    }
+
+
+def drop_dense(model: Any, name: str) -> None:
+    """Remove the weight for which the quantized layer `name` stands."""
+    experts, is_stack, stack = name.partition(f".{QUANTIZED_STACKS}.")
+    delattr(model.get_submodule(experts), stack if is_stack else "weight")
 
 
 def dense_weight(layer: Any) -> Tensor:

@@ -1,0 +1,33 @@
+"""How unevenly a mixture spreads tokens over its experts: the balancing loss of Fedus and others, 2021."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from trainables.data.examples import Example
+from trainables.models.experts import experts_per_token
+
+MEASURED_TOKENS = 4096
+
+
+def router_loss(model: Any, examples: Iterable[Example]) -> float | None:
+    """On the first rows, as transformers defines it. None if the model does not give its routers' logits."""
+    if not (chosen := experts_per_token(model)) or not hasattr(
+        model.config.get_text_config(), "output_router_logits"
+    ):
+        return None
+    sums, tokens, decisions = [], 0, 0
+    for example in examples:
+        ids = torch.from_numpy(example.ids)[None].to(model.device)
+        output = model(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1)
+        if not getattr(output, "router_logits", None):
+            return None
+        weights = torch.cat([logits.flatten(0, -2) for logits in output.router_logits]).float().softmax(-1)
+        picks = torch.zeros_like(weights).scatter_(1, weights.topk(chosen).indices, 1)
+        sums.append(torch.stack([picks.sum(0), weights.sum(0)]))
+        decisions += len(weights)
+        if (tokens := tokens + ids.numel()) >= MEASURED_TOKENS:
+            break
+    shares, means = torch.stack(sums).sum(0) / decisions
+    return float(len(shares) * (shares * means).sum())
