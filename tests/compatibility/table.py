@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import transformers
+
 from tests.compatibility.families import ALL_SHAPES, check_family
 from tests.compatibility.templates import STOPS, check_published
 
@@ -27,6 +29,7 @@ def table(title, rows):
 
 
 def main(public_data):
+    transformers.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["SWEEPWRIGHT_CACHE"] = scratch
 

@@ -30,7 +30,9 @@ def plain_model(job, weights):
         peft = import_peft()
         conv = job.source.config().model_type == "gpt2"
         layers = [
-            n for n, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D") and n != "lm_head"
+            n
+            for n, m in model.named_modules()
+            if type(m).__name__ in ("Linear", "Conv1D") and not n.endswith(("lm_head", "expert_gate"))
         ]
         stacks = [name for name, weight in model.named_parameters() if weight.ndim == 3]
         options = {"target_modules": layers, "target_parameters": stacks, "fan_in_fan_out": conv}

@@ -14,7 +14,7 @@ from trainables.forward.paths import forward_for
 )
 def test_the_scale_and_cap_are_those_of_the_configuration(tiny_model, architecture, form):
     model = AutoModelForCausalLM.from_pretrained(tiny_model(architecture).path).train()
-    assert head_form(model) == pytest.approx(form)
+    assert head_form(model, torch.float32) == pytest.approx(form)
     assert model.training
 
 

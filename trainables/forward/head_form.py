@@ -9,6 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from trainables.hardware.devices import autocast
+
 _HUGE = 1e6
 
 
@@ -38,12 +40,13 @@ def before_head(model: Any) -> Iterator[list[Tensor]]:
         yield reached
 
 
-def head_form(model: Any) -> HeadForm | None:
+def head_form(model: Any, dtype: torch.dtype) -> HeadForm | None:
     """None unless the model's own forward pass is shown to have that form."""
     if type(model.get_output_embeddings()) is not nn.Linear:
         return None
     if model not in _FOUND:  # a warm worker keeps its base for the next trial
-        _FOUND[model] = _tried(model)
+        with autocast(model.device, dtype):
+            _FOUND[model] = _tried(model)
     return _FOUND[model]
 
 

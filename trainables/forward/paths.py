@@ -219,7 +219,7 @@ def _accumulating_apart(weight: Tensor) -> Tensor:
 
 def forward_for(model: Any, dtype: torch.dtype, *, fuses: bool = True) -> PaddedForward:
     """`fuses` allows plain LoRA and DoRA layers to be computed as one operation."""
-    head = head_form(model)
+    head = head_form(model, dtype)
     if head and family_of(model).packs and not _adapts_beyond_linear_layers(model):
         return PackedForward(model, dtype, head, fuses=fuses)
     return PaddedForward(model, dtype, head)

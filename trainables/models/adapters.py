@@ -38,6 +38,22 @@ def with_saved_adapter(model: Any, folder: Path) -> Any:
         return import_peft().PeftModel.from_pretrained(model, str(folder)).eval()
 
 
+def save_adapter(adapted: Any, folder: Path, first: str | None) -> None:
+    """`first` holds the adapter as it began, if it then changed the base."""
+    config = adapted.get_base_model().config
+    model_type = config.model_type
+    if first:
+        # peft loads `first` beside it, and would take a mixture's adapted MLPs for experts of an old layout.
+        config.model_type = ""
+    try:
+        adapted.save_pretrained(
+            folder, save_embedding_layers=False, path_initial_model_for_weight_conversion=first
+        )
+    finally:
+        config.model_type = model_type
+    (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+
+
 @contextmanager
 def _quietly() -> Iterator[None]:
     with warnings.catch_warnings():

@@ -15,7 +15,7 @@ from trainables.hardware.devices import DTYPES
 from trainables.hardware.host_memory import anonymous_mb, host_memory_mb
 from trainables.hardware.memory import MIB, release_memory
 from trainables.methods import METHODS
-from trainables.models.adapters import import_peft, with_adapter
+from trainables.models.adapters import import_peft, save_adapter, with_adapter
 from trainables.models.families import model_config
 from trainables.models.layers import text_parameters
 from trainables.models.loading import copy_processor_files
@@ -151,11 +151,7 @@ class TrialModel:
         }
         with new_folder(path) as folder:
             if self._adapted:
-                first = self._first_adapter and self._first_adapter.name
-                self._adapted.save_pretrained(
-                    folder, save_embedding_layers=False, path_initial_model_for_weight_conversion=first
-                )
-                (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+                save_adapter(self._adapted, folder, self._first_adapter.name if self._first_adapter else None)
             else:
                 self.model.save_pretrained(folder)
             if job.source:

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import sentencepiece
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, LlamaTokenizer
 
 import sweeps
+from tests.commands import ROOT
 from tests.compatibility.templates import answers_in, called, prepare, returned, said, save_tokenizer, user
 from tests.tiny import save_tiny_model
 from trainables.data.answer_frame import AnswerFrame
@@ -205,3 +207,36 @@ def test_an_export_thinks_and_stops_as_it_was_trained_to(tmp_path, model, format
     assert stops == sweeps.data(file)["stop_ids"]
     card = (exported.path / "README.md").read_text()
     assert all(fact in card for fact in ("thinking: 'off'", "enable_thinking: false", "<|call|>"))
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+@pytest.mark.parametrize("marks", [["[INST]", "[/INST]"], []], ids=["tokens", "text"])
+def test_with_a_sentencepiece_model_each_prompt_has_the_ids_that_a_server_sends(tmp_path, marks, legacy):
+    sentencepiece.SentencePieceTrainer.train(
+        input=ROOT / "LICENSE",
+        model_prefix=tmp_path / "tokenizer",
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    tokenizer = LlamaTokenizer.from_pretrained(tmp_path, legacy=legacy, add_bos_token=True)
+    tokenizer.add_tokens(marks, special_tokens=True)
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% for m in messages %}"
+        "{{ '[INST] ' + m.content + '[/INST]' if m.role == 'user' else ' ' + m.content + eos_token }}"
+        "{% endfor %}"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    texts = ["the Work", "You may\n  copy é", "and then?", "License 😀", "or", "not"]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    data = prepare(tmp_path, [{"messages": turns}])
+    saved, (example,) = AutoTokenizer.from_pretrained(tmp_path), data.scoring("eval", 0)
+    assert example.ids.tolist() == saved.apply_chat_template(turns)["input_ids"]
+    for index, (before, ids) in zip((1, 3, 5), answers_in([example]), strict=True):
+        assert before == saved.apply_chat_template(turns[:index], add_generation_prompt=True)["input_ids"]
+        assert saved.decode(ids).strip() == texts[index] + "</s>"
+    own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    assert example.ids[example.supervised][-1 - len(own.encode("not")) : -1].tolist() == own.encode("not")

@@ -49,7 +49,9 @@ class Family:
 def _takes_an_adapter(model: Any, name: str) -> bool:
     owner, _, last = name.rpartition(".")
     block = model.get_submodule(owner)
-    routes = "router" in name.split(".") or (last == "gate" and hasattr(block, "experts"))
+    routes = "router" in name.split(".") or (
+        last in ("gate", "shared_expert_gate") and hasattr(block, "experts")
+    )
     # Mamba's fused kernel reads this layer's weight, and would skip an adapter on it.
     is_fused = last == "out_proj" and hasattr(block, "A_log") and hasattr(block, "D")
     return not routes and not is_fused
