@@ -24,6 +24,14 @@ from trainables.training.trial_model import ModelCache
 CPU = torch.device("cpu")
 
 
+def assert_same_gradients(found, wanted):
+    """Rounding grows with a tensor's largest entry, which in Gemma 4 is above 10."""
+    assert found.keys() == wanted.keys()
+    for name, gradient in wanted.items():
+        slack = 2e-6 + 1e-4 * gradient.abs().max().item()
+        torch.testing.assert_close(found[name], gradient, rtol=1e-4, atol=slack, msg=f"{name}: {{}}".format)
+
+
 def plain_model(job, weights):
     model = transformers.AutoModelForCausalLM.from_pretrained(job.source.path, attn_implementation="eager")
     if job.settings.method == "lora":
@@ -65,7 +73,7 @@ def test_loss_and_gradients_equal_a_padded_transformers_step(
 
     torch.testing.assert_close(loss, expected.detach())
     wanted = {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.requires_grad}
-    torch.testing.assert_close(gradients, wanted, rtol=1e-4, atol=2e-6)
+    assert_same_gradients(gradients, wanted)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
@@ -162,7 +170,7 @@ def test_rows_that_begin_alike_are_computed_once_to_the_same_effect(
     torch.testing.assert_close(loss, output.loss.detach())
     found = {name: parameter.grad for name, parameter in run.trial_model.trainable.items()}
     wanted = {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.requires_grad}
-    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=2e-6)
+    assert_same_gradients(found, wanted)
     logits = output.logits[:, :-1][batch["labels"][:, 1:] >= 0]
     with run.forward.active():
         losses = run.forward.token_losses(part)
@@ -187,6 +195,9 @@ def test_a_pass_as_a_gpu_takes_it_reads_no_value_from_a_tensor(
 ):
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.index.Tensor:  # tagged for masks; whole numbers make nothing wait
+                assert all(index is None or index.dtype == torch.int64 for index in args[1])
+                return operator(*args)
             assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
             return operator(*args, **kwargs or {})
 

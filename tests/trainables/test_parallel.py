@@ -36,6 +36,8 @@ CASES = {
     "lora": ("llama", "ddp", {"method": "lora", "batch_size": 5}),
     "lora, uneven passes": ("gpt2", "ddp", {"method": "lora", "batch_size": 5, "micro_batch_size": 2}),
     "nf4": ("llama", "ddp", {"method": "lora", "quantization": "nf4"}),
+    "experts": ("qwen3_moe", "ddp", {"method": "lora", "quantization": "nf4", "steps": 3}),
+    "full, experts": ("gpt_oss", "fsdp", {"method": "full", "steps": 3}),
     "one row": ("llama", "ddp", {"method": "lora", "batch_size": 47, "steps": 3}),
     "muon": ("llama", "ddp", {"method": "full", "optimizer": "muon", "steps": 2, "lr": 1e-4}),
     "full": ("llama", "fsdp", {"method": "full", "batch_size": 5, "clip": 0.5, "checkpoint_every": 4}),

@@ -86,14 +86,19 @@ def _saved_per_token(work: Workload, device: Device) -> float:
     stock = gated and not family.llama_layers
     norms = family.norms_per_block * model.width * (4 + 4 * full if stock else stream)
     drops = bool(model.attention_dropout if settings.dropout is None else settings.dropout)
-    key_value_heads = model.key_value_heads if device == "cpu" and not family.caps_scores else model.heads
-    attention: float = 2 * (model.heads + key_value_heads) * model.head_size * size
+    grouped = device == "cpu" and not family.caps_scores and not family.has_sinks
+    key_value_heads = model.key_value_heads if grouped else model.heads
+    attention: float = 2 * (model.heads + key_value_heads) * (model.head_size + 8 * family.has_sinks) * size
+    if family.norms_heads:
+        attention += (model.heads + 2 * model.key_value_heads) * model.head_size * (4 + 4 * full)
     keys = work.mean_square_length / work.mean_length  # in the row of the average token
     if drops:
         attention += 2 * model.width * size
     if family.caps_scores:  # no kernel has the cap: its tanh, and the weights in fp32 and as they are used
         attention += (size + 4 + size * (size < 4) + 2 * size * drops) * model.heads * keys
-    elif device == "cpu" and model.packed and (drops or work.mean_length <= SHORT_ROW):
+    elif (
+        device == "cpu" and model.packed and not family.has_sinks and (drops or work.mean_length <= SHORT_ROW)
+    ):
         # Each tile's weights, and their noise.
         attention += 4 * (1 + drops) * model.heads * min(keys, (keys + QUERY_TILE) / 2)
     elif drops and device != "cuda":  # no fused kernel has dropout there: weights, mask and product
@@ -116,6 +121,8 @@ def _routed_per_token(work: Workload) -> float:
     widths = sum(
         (m.inputs + m.outputs + min(m.inputs, m.outputs) / 2) * m.copies for m in model.stacks.values()
     )
+    gated = (m.inputs * m.copies for name, m in model.stacks.items() if name.endswith("down_proj"))
+    widths += model.traits.gate_steps * sum(gated)
     return (4 if work.base_learns else work.settings.value_bytes) * model.active_share * widths / model.layers
 
 

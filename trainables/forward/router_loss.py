@@ -7,15 +7,15 @@ import torch
 
 from trainables.data.examples import Example
 from trainables.models.experts import experts_per_token
+from trainables.models.families import family_of
 
 MEASURED_TOKENS = 4096
 
 
 def router_loss(model: Any, examples: Iterable[Example]) -> float | None:
     """On the first rows, as transformers defines it. None if the model does not give its routers' logits."""
-    if not (chosen := experts_per_token(model)) or not hasattr(
-        model.config.get_text_config(), "output_router_logits"
-    ):
+    is_stock = type(model).__module__.startswith("transformers.models.")  # others may take other arguments
+    if not is_stock or not (chosen := experts_per_token(model)):
         return None
     sums, tokens, decisions = [], 0, 0
     for example in examples:
@@ -23,7 +23,8 @@ def router_loss(model: Any, examples: Iterable[Example]) -> float | None:
         output = model(input_ids=ids, use_cache=False, output_router_logits=True, logits_to_keep=1)
         if not getattr(output, "router_logits", None):
             return None
-        weights = torch.cat([logits.flatten(0, -2) for logits in output.router_logits]).float().softmax(-1)
+        weights = torch.cat([logits.flatten(0, -2) for logits in output.router_logits]).float()
+        weights = weights.softmax(-1) if family_of(model).router_gives_logits else weights
         picks = torch.zeros_like(weights).scatter_(1, weights.topk(chosen).indices, 1)
         sums.append(torch.stack([picks.sum(0), weights.sum(0)]))
         decisions += len(weights)

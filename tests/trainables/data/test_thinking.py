@@ -71,7 +71,8 @@ def test_a_prompt_that_opens_reasoning_is_closed_before_the_answer(tmp_path):
     opening = (
         "{% for m in messages %}{{ m.content }}<|stop|>{% endfor %}{{ '<think>\\n' * add_generation_prompt }}"
     )
-    save_tokenizer(tmp_path, opening, ["<|stop|>"])
+    # It knows no effort but high, so its default is the same as none, and still thinks.
+    save_tokenizer(tmp_path, "{{ 'Hard.' if reasoning_effort == 'high' }}" + opening, ["<|stop|>"])
     data = prepare(tmp_path, [{"messages": [user(1), said(1, reasoning="Hm."), user(2), said(2)]}])
     assert learnt(data) == ["Hm.\n</think>\n\nSaid1.<|stop|>", "\n</think>\n\nSaid2.<|stop|>"]
     assert "do not close it" in " ".join(data.notes)
@@ -240,3 +241,19 @@ def test_with_a_sentencepiece_model_each_prompt_has_the_ids_that_a_server_sends(
         assert saved.decode(ids).strip() == texts[index] + "</s>"
     own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
     assert example.ids[example.supervised][-1 - len(own.encode("not")) : -1].tolist() == own.encode("not")
+
+
+def test_options_keep_their_types_from_python_the_command_line_and_a_stored_trial(tmp_path, model):
+    file = write_sweep(tmp_path, model)
+    for overrides in (
+        ["data.template_options.enable_thinking=false"],
+        ["data.template_options={enable_thinking: False}"],
+        {"data.template_options.enable_thinking": False},
+        {"data.template_options": {"enable_thinking": False}},
+    ):
+        assert sweeps.data(file, overrides)["thinking"] == "off"
+    first = sweeps.train(file, overrides, out=tmp_path / "run", quiet=True).trials[0]
+    again = sweeps.train(tmp_path / "run", out=tmp_path / "again", quiet=True).trials[0]
+    assert again.metrics["eval_loss"] == pytest.approx(first.metrics["eval_loss"])
+    with pytest.raises(sweeps.InputError, match="is for the chat template"):
+        sweeps.data(file, overrides | {"data.completion": "{messages}"})

@@ -56,7 +56,9 @@ class Encoder:
         named = [token for token in named_stop_ids(model.path) if 0 <= token < len(self.tokenizer)]
         self.stop_ids: list[int] = list(dict.fromkeys([self.tokenizer.eos_token_id, *named]))
         self._added = {token for token in self.tokenizer.get_added_vocab() if token.strip()}
-        self._added_lengths = sorted(set(map(len, self._added)), reverse=True)
+        self._added_lengths: dict[str, list[int]] = {}  # by last character, longest first
+        for length, last in sorted({(len(token), token[-1]) for token in self._added}, reverse=True):
+            self._added_lengths.setdefault(last, []).append(length)
         bare, full = self._ids(["a"])[0], self.tokenizer("a")["input_ids"]
         self.opening: list[int] = full[: full.index(bare[0])] if bare and bare[0] in full else []
         # SentencePiece puts a space before every text, which is wrong for one that continues another.
@@ -148,16 +150,17 @@ class Encoder:
         leads = [self._lead(before) if text else "" for before, text in texts]
         lead_ids = {lead: self._ids([lead])[0] for lead in set(leads)}
         joined = self._ids([lead + text for lead, (_, text) in zip(leads, texts, strict=True)])
-        return [
-            ids[len(lead_ids[lead]) :]
-            if ids[: len(lead_ids[lead])] == lead_ids[lead]
-            else self._ids([text])[0]
-            for lead, (_, text), ids in zip(leads, texts, joined, strict=True)
-        ]
+        for index, lead in enumerate(leads):
+            if lead:
+                ids, own = joined[index], lead_ids[lead]
+                joined[index] = (
+                    ids[len(own) :] if ids[: len(own)] == own else self._ids([texts[index].text])[0]
+                )
+        return joined
 
     def _lead(self, before: str) -> str:
         # An added token may swallow the white space after it, or bring a space back.
-        ends = (before[-length:] for length in self._added_lengths)
+        ends = (before[-length:] for length in self._added_lengths.get(before[-1:], ()))
         return next((end for end in ends if end in self._added), "\n" if before and self._adds_space else "")
 
     def _ids(self, texts: list[str]) -> list[list[int]]:

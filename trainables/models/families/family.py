@@ -26,6 +26,11 @@ class Family:
     # For the memory that a block keeps: its norms, and whether attention scores and logits pass a tanh.
     norms_per_block: int = 2
     caps_scores: bool = False
+    # Likewise: sinks in attention, norms on query, key and value, and further steps in an expert's gate.
+    has_sinks: bool = False
+    norms_heads: bool = False
+    gate_steps: int = 0
+    router_gives_logits: bool = True  # else probabilities
 
     def last_block(self, model: Any) -> tuple[Any, Any]:
         """Its attention and its MLP."""

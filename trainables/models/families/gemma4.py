@@ -2,4 +2,4 @@
 
 from trainables.models.families.family import Family
 
-GEMMA4 = Family("gemma4_text", packs=True, norms_per_block=5)
+GEMMA4 = Family("gemma4_text", packs=True, norms_per_block=5, norms_heads=True, router_gives_logits=False)

@@ -2,4 +2,4 @@
 
 from trainables.models.families.family import Family
 
-GPT_OSS = Family("gpt_oss", packs=True)
+GPT_OSS = Family("gpt_oss", packs=True, has_sinks=True, gate_steps=3)

@@ -85,12 +85,12 @@ class Thinking:
     def _mode(self) -> Mode | None:
         """None if the template neither asks for reasoning nor rules it out."""
         template, closes = self._template, self.frame.reasoning_closes
+        if self.frame.leaves_reasoning_open(template.opening):
+            return "on"
         if self._switch:
             is_off = template.opening == self._opening(self._switch, _SWITCHES[self._switch][1])
             return "off" if is_off else "on"
-        if self.frame.leaves_reasoning_open(template.opening) or (
-            closes and closes in template.alone(ANSWER)
-        ):
+        if closes and closes in template.alone(ANSWER):
             return "on"
         return "off" if template.opening.rstrip().endswith(_CLOSE) else None
 
