@@ -257,3 +257,14 @@ def test_options_keep_their_types_from_python_the_command_line_and_a_stored_tria
     assert again.metrics["eval_loss"] == pytest.approx(first.metrics["eval_loss"])
     with pytest.raises(sweeps.InputError, match="is for the chat template"):
         sweeps.data(file, overrides | {"data.completion": "{messages}"})
+
+
+def test_inline_reasoning_that_the_template_cuts_off_is_put_back_with_the_users_spacing(tmp_path):
+    cutting = (
+        "{% for m in messages %}{{ m.content if m.tool_calls else m.content.split('</think>')[-1] }}"
+        "{{ m.tool_calls | tojson if m.tool_calls }}<|stop|>{% endfor %}"
+        "{{ '<think>\\n' * add_generation_prompt }}"
+    )
+    save_tokenizer(tmp_path, cutting, ["<|stop|>"])
+    data = prepare(tmp_path, [{"messages": [user(1), said(1, content="<think>\nHm.\n</think>\n\nSaid1.")]}])
+    assert learnt(data) == ["Hm.\n</think>\n\nSaid1.<|stop|>"]

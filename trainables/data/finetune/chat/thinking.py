@@ -144,7 +144,8 @@ class Thinking:
                 f"The chat template's prompt opens {opens} and its answers do not close "
                 f"it, so each answer is trained after its reasoning, if any, and {closes}."
             )
-            text = reasoning + self._between + text
+            # A template that cuts inline reasoning off leaves the line breaks after it.
+            text = reasoning + self._between + (text.lstrip("\n") if reasoning else text)
         elif self.mode == "off" and closes and prompt.rstrip().endswith(closes) and closes in text:
             text = text.partition(closes)[2].lstrip()
         if reasoning and reasoning not in text:
