@@ -50,6 +50,12 @@ PRIVATE = [
         "use_experts_implementation",
         "its flags tell a stack's layout",
     ),
+    (
+        "transformers",
+        "transformers.models.ergo.modeling_ergo",
+        "ErgoExperts._apply_post_expert_norm",
+        "some experts end in a norm",
+    ),
     ("peft", "peft.tuners.lora.layer", "ParamWrapper", "routed.py reads its matrices"),
     ("peft", "peft.tuners.tuners_utils", "BaseTuner.forward", "a method that overrides it changes the loss"),
     ("peft", "peft.tuners.lora", "LoraLayer", "fused_lora.py reads its matrices, scaling and variant"),
@@ -64,8 +70,8 @@ PRIVATE = [
     ("ijson", "ijson.backends.python", "Lexer", "only it tells where in the file a row is"),
     ("ijson", "ijson.backends.python", "parse_value", "NaN is turned into null between the two"),
 ]
-# Underscores that are public, or ours. The last is what use_experts_implementation documents.
-PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files", "_apply_post_expert_norm"}
+# Underscores that are public, or ours.
+PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files"}
 
 
 @pytest.mark.parametrize(("module", "name"), [entry[1:3] for entry in PRIVATE])

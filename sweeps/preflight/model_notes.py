@@ -8,7 +8,7 @@ from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.methods.targets import target_names, target_stacks
 from trainables.models.experts import other_stacks
-from trainables.models.layers import text_parameters
+from trainables.models.layers import tower_parameters
 from trainables.models.loading import has_first_layout, is_mxfp4
 from trainables.models.source import ModelSource
 from trainables.settings import Settings
@@ -19,7 +19,7 @@ def model_notes(source: ModelSource, model: Any, points: Iterable[Point]) -> lis
     name, notes = source.name, []
     if is_mxfp4(source):
         notes.append(f"{name} is stored as MXFP4, and is dequantized as it loads. Exports are not MXFP4.")
-    if towers := model.num_parameters() - sum(p.numel() for p in text_parameters(model)):
+    if towers := tower_parameters(model):
         notes.append(
             f"{name} has {towers:,} parameters for images or audio. They are not trained, quantized or "
             "counted, and exports keep them."

@@ -17,6 +17,7 @@ from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import forward_for
 from trainables.forward.prefixes import Sharing
 from trainables.models.adapters import import_peft
+from trainables.models.experts import experts_of
 from trainables.training.schedules import rows_of_step
 from trainables.training.trainer import Trainer
 from trainables.training.trial_model import ModelCache
@@ -24,11 +25,12 @@ from trainables.training.trial_model import ModelCache
 CPU = torch.device("cpu")
 
 
-def assert_same_gradients(found, wanted):
-    """Rounding grows with a tensor's largest entry, which in Gemma 4 is above 10."""
+def assert_same_gradients(found, wanted, architecture):
+    """Rounding grows with a tensor's largest entry, which in two families is large enough to matter."""
+    share = {"gemma4_text": 1e-4, "olmo2": 2e-5}.get(architecture, 0)
     assert found.keys() == wanted.keys()
     for name, gradient in wanted.items():
-        slack = 2e-6 + 1e-4 * gradient.abs().max().item()
+        slack = 2e-6 + share * gradient.abs().max().item()
         torch.testing.assert_close(found[name], gradient, rtol=1e-4, atol=slack, msg=f"{name}: {{}}".format)
 
 
@@ -73,7 +75,7 @@ def test_loss_and_gradients_equal_a_padded_transformers_step(
 
     torch.testing.assert_close(loss, expected.detach())
     wanted = {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.requires_grad}
-    assert_same_gradients(gradients, wanted)
+    assert_same_gradients(gradients, wanted, architecture)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
@@ -170,7 +172,7 @@ def test_rows_that_begin_alike_are_computed_once_to_the_same_effect(
     torch.testing.assert_close(loss, output.loss.detach())
     found = {name: parameter.grad for name, parameter in run.trial_model.trainable.items()}
     wanted = {name: parameter.grad for name, parameter in plain.named_parameters() if parameter.requires_grad}
-    assert_same_gradients(found, wanted)
+    assert_same_gradients(found, wanted, architecture)
     logits = output.logits[:, :-1][batch["labels"][:, 1:] >= 0]
     with run.forward.active():
         losses = run.forward.token_losses(part)
@@ -195,7 +197,8 @@ def test_a_pass_as_a_gpu_takes_it_reads_no_value_from_a_tensor(
 ):
     class Watching(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator is torch.ops.aten.index.Tensor:  # tagged for masks; whole numbers make nothing wait
+            # Experts gather by index. That is tagged for masks; whole numbers make nothing wait.
+            if operator is torch.ops.aten.index.Tensor and experts_of(run.trial_model.model):
                 assert all(index is None or index.dtype == torch.int64 for index in args[1])
                 return operator(*args)
             assert not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)

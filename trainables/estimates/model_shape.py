@@ -13,7 +13,7 @@ from trainables.methods.targets import is_target, is_target_stack, listed_target
 from trainables.models.experts import active_share, expert_stacks
 from trainables.models.families import ARCHITECTURES, FAMILIES, UNKNOWN, family_of
 from trainables.models.families.family import Family
-from trainables.models.layers import Matrix, head_size, layer_configs, layer_shape, text_parameters
+from trainables.models.layers import Matrix, head_size, layer_configs, layer_shape, tower_parameters
 from trainables.models.sizes import size_of
 from trainables.settings import Settings
 
@@ -47,11 +47,11 @@ class ModelShape(Checked):
         config, family = model.config.get_text_config(), family_of(model)
         layers = family.target_layers(model).items()
         matrices = _by_kind({name: Matrix(*(layer_shape(layer) or (0, 0)), 1) for name, layer in layers})
-        blocks, parameters = layer_configs(model), sum(p.numel() for p in text_parameters(model))
+        blocks, towers = layer_configs(model), tower_parameters(model)
         heads = getattr(blocks[0], "num_attention_heads", 0)
         return cls(
-            parameters=parameters,
-            tower_parameters=model.num_parameters() - parameters,
+            parameters=model.num_parameters() - towers,
+            tower_parameters=towers,
             vocabulary=config.vocab_size,
             layers=config.num_hidden_layers,
             width=config.hidden_size,

@@ -8,14 +8,14 @@ import torch
 from trainables.data.examples import Example
 from trainables.models.experts import experts_per_token
 from trainables.models.families import family_of
+from trainables.models.loading import is_stock
 
 MEASURED_TOKENS = 4096
 
 
 def router_loss(model: Any, examples: Iterable[Example]) -> float | None:
     """On the first rows, as transformers defines it. None if the model does not give its routers' logits."""
-    is_stock = type(model).__module__.startswith("transformers.models.")  # others may take other arguments
-    if not is_stock or not (chosen := experts_per_token(model)):
+    if not is_stock(model) or not (chosen := experts_per_token(model)):
         return None
     sums, tokens, decisions = [], 0, 0
     for example in examples:

@@ -20,15 +20,14 @@ def import_peft() -> Any:
 
 def with_adapter(model: Any, config: Any) -> Any:
     """peft's wrapper of `model`, which gets a new adapter in place."""
-    from trainables.models.routed import take_over_experts, with_stand_ins
+    from trainables.models.routed import adapting_experts
 
     names = copy.copy(getattr(config, "target_modules", None))
-    with _quietly(), with_stand_ins(model):
+    with _quietly(), adapting_experts(model):
         adapted = import_peft().get_peft_model(model, config)
     if experts_of(model) and isinstance(names, set) and len(names) > len(config.target_modules):
         # peft has shortened them. On loading, it would take a bare down_proj to mean the experts' too.
         config.target_modules = names
-    take_over_experts(model)
     return adapted
 
 

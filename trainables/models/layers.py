@@ -1,4 +1,4 @@
-"""A model's parts: its text model, its linear layers and its experts. Importing this loads no torch."""
+"""A model's parts: its text model, its towers and its linear layers. Importing this loads no torch."""
 
 import re
 from typing import Any, NamedTuple
@@ -46,6 +46,10 @@ def text_modules(model: Any) -> dict[str, Any]:
 def text_parameters(model: Any) -> list[Any]:
     own = (module.parameters(recurse=False) for module in text_modules(model).values())
     return list(dict.fromkeys(parameter for parameters in own for parameter in parameters))
+
+
+def tower_parameters(model: Any) -> int:
+    return int(model.num_parameters() - sum(parameter.numel() for parameter in text_parameters(model)))
 
 
 def linear_layers(model: Any) -> dict[str, Any]:

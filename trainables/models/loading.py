@@ -54,6 +54,11 @@ def load_dense(source: ModelSource, dtype: Any) -> Any:
     return model
 
 
+def is_stock(model: Any) -> bool:
+    """Code that a model brings may reuse a known name, and take other arguments."""
+    return type(model).__module__.startswith("transformers.models.")
+
+
 def has_first_layout(model: Any) -> bool:
     return getattr(model, _LAYOUT, None) == 1
 

@@ -18,7 +18,7 @@ from trainables.models.loading import auto_class, load_dense
 from trainables.models.quantization.base import dequantized, load_base
 from trainables.models.quantization.bnb_import import import_bitsandbytes
 from trainables.models.quantization.spec import Quantization
-from trainables.models.routed import take_over_experts, with_stand_ins
+from trainables.models.routed import adapting_experts
 from trainables.models.source import ModelSource
 from trainables.settings import Precision
 
@@ -52,9 +52,8 @@ def as_trained(folder: Path, base: ModelSource, device: torch.device) -> Any:
     import_bitsandbytes()
     note = read_note(folder)
     model = load_base(base, note.quantization, DTYPES[note.precision], device).model
-    with with_stand_ins(model):
+    with adapting_experts(model):
         with_saved_adapter(model, folder)
-    take_over_experts(model)
     return model
 
 

@@ -34,8 +34,9 @@ def take_over_experts(model: Any) -> None:
 
 
 @contextmanager
-def with_stand_ins(model: Any) -> Iterator[None]:
-    """peft finds a stack as a parameter, and reads only its shape and place. These take no memory."""
+def adapting_experts(model: Any) -> Iterator[None]:
+    """Enter while peft puts an adapter on `model`. Afterwards its experts compute as they do here."""
+    # peft finds a stack as a parameter, and reads only its shape and place. These stand-ins take no memory.
     missing = [
         (experts, name, matrix)
         for experts in experts_of(model).values()
@@ -51,6 +52,7 @@ def with_stand_ins(model: Any) -> Iterator[None]:
     finally:
         for experts, name, _ in missing:
             delattr(experts, name)
+    take_over_experts(model)
 
 
 def _adapters(module: Any) -> dict[str, Any]:

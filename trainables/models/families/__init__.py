@@ -4,6 +4,7 @@ from typing import Any
 
 from trainables.extensions.table import Table
 from trainables.models.families.family import Buildable, Family
+from trainables.models.loading import is_stock
 from trainables.settings import Settings
 
 FAMILIES = Table(__name__, Family, "a family of models")
@@ -13,8 +14,7 @@ UNKNOWN = Family("")
 
 def family_of(model: Any) -> Family:
     """That of its text model."""
-    stock = type(model).__module__.startswith("transformers.models.")  # remote code may reuse a known name
-    return FAMILIES.get(model.config.get_text_config().model_type, UNKNOWN) if stock else UNKNOWN
+    return FAMILIES.get(model.config.get_text_config().model_type, UNKNOWN) if is_stock(model) else UNKNOWN
 
 
 def model_config(settings: Settings, vocab_size: int, end_id: int) -> Any:
