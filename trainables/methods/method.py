@@ -22,6 +22,7 @@ class Method(ABC):
     prior: Prior  # for a user's trainer, and in sweeps from before presets were stored
     rate_ratio = 1.0  # its best rate over LoRA's
     uses: frozenset[str] = frozenset()  # of the settings that not every method has
+    trains = True  # else a trial takes no step, and saves a prompt in place of weights
     is_adapter = True  # the base stays frozen, in the compute type
     trains_matrices = True
     reuses_base = True  # peft can take the adapter off again, and leave the base as it was loaded
@@ -42,6 +43,10 @@ class Method(ABC):
     @abstractmethod
     def kept_per_token(self, trained: Mapping[str, Matrix], settings: Settings, *, fused: bool) -> float:
         """The bytes that all target layers together keep of a token, for the backward pass."""
+
+    def is_random(self, settings: Settings) -> bool:
+        """Whether another seed may score otherwise. If not, a finalist gets one confirm trial."""
+        return True
 
     def best_rate(self, scale: Scale) -> float:
         return self.rate_ratio * LORA_LAW.at(scale.active_parameters, scale.batch_rows, scale.steps)
