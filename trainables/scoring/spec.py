@@ -32,7 +32,11 @@ class MetricSpec(Checked):
 
     @property
     def is_built_in(self) -> bool:
-        return self.function is None and self.name in TASK_METRICS
+        ours = TASK_METRICS.get(self.name)
+        # A trainer may return a score of its own under any name that is not reserved.
+        return (
+            self.function is None and ours is not None and (ours.reserved or ours.direction == self.direction)
+        )
 
     @model_validator(mode="before")
     @classmethod

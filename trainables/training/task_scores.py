@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainables.data.examples import HeldOut, Question
+from trainables.scoring.metrics import TASK_METRICS
+from trainables.scoring.metrics.metric import SplitMetric
 from trainables.scoring.scores import grade
 from trainables.scoring.spec import MetricSpec
 from trainables.training.trial_files import RowScores, SplitScores
@@ -16,14 +18,20 @@ def score_answers(
     scores: SplitScores, split: HeldOut, metric: MetricSpec, questions: Sequence[Question], import_from: Path
 ) -> None:
     """Score the predictions in `scores`, in place of any earlier scores by that metric."""
-    values, raised = grade(
-        metric, [answer.prediction for answer in scores.predictions], questions, import_from
-    )
+    answers = [answer.prediction for answer in scores.predictions]
+    values, raised = grade(metric, answers, questions, import_from)
     if all(value is None for value in values):
         raise ValueError(f"The metric {metric.name} scored no row of the {split} split.")
     scores.rows[metric.name] = RowScores(
         totals=[value or 0.0 for value in values], weights=[float(value is not None) for value in values]
     )
+    built_in = TASK_METRICS[metric.name] if metric.is_built_in else None
+    references = [question.reference for question in questions]
+    if isinstance(built_in, SplitMetric):
+        scores.rows[metric.name].totals = built_in.linearised(references, answers)
+        scores.rows[metric.name].is_linearised = True
+    if built_in and built_in.reads_labels:
+        scores.labels = sorted({*scores.labels, *map(str.strip, references)})
     for row, (answer, value) in enumerate(zip(scores.predictions, values, strict=True)):
         answer.scores[metric.name] = None if row in raised else value
 

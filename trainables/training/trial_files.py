@@ -27,6 +27,7 @@ class RowScores(BaseModel):
 
     totals: list[float]
     weights: list[float]
+    is_linearised: bool = False  # the metric is a `SplitMetric`, so a total is not its row's own score
 
     @property
     def value(self) -> float:
@@ -39,6 +40,9 @@ class Prediction(BaseModel):
     prediction: str
     generated: str | None = None  # with its reasoning and the template's marks, if it had any
     scores: dict[str, float | None] = {}
+    # Only where `labels` restricts the answer:
+    probabilities: dict[str, float] = {}  # of the ten likeliest labels, likeliest first
+    confidence: float | None = None  # the probability of the answer given
 
 
 class SplitScores(BaseModel):
@@ -47,6 +51,7 @@ class SplitScores(BaseModel):
     format: Literal[1] = 1
     rows: dict[str, RowScores]
     predictions: list[Prediction] = []
+    labels: list[str] = []  # for `label_of`; empty unless the sweep has `labels` or a metric that reads them
 
 
 def write_scores(folder: Path, split: HeldOut, scores: SplitScores) -> None:

@@ -2,12 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from trainables.scoring.grading import Grader
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from trainables.data.examples import Question
 
 Direction = Literal["min", "max"]
@@ -66,7 +70,28 @@ class TaskMetric(Metric, ABC):
     direction: Direction = "max"
     bounds: tuple[float, float] = (0, 1)
     reads_context: bool = False
+    reads_labels: bool = False  # answers that are no label are then counted
 
     @abstractmethod
     def grader(self, question: "Question", context: str | None) -> Grader:
         """Or raises `Unscorable`. It sees no answer yet, so that every trial is scored on the same rows."""
+
+
+class SplitMetric(TaskMetric):
+    """A function of a whole split, and not a mean over its rows. `grader` only marks each answer.
+
+    A user's metric may have the same name, so ask `MetricSpec.is_built_in` or `RowScores.is_linearised`.
+    """
+
+    @abstractmethod
+    def resampled(
+        self, references: Sequence[str], answers: Sequence[str], counts: "NDArray[np.float64]"
+    ) -> "NDArray[np.float64]":
+        """Its value on each sample of the rows. `counts[..., row]` is how often that sample has the row."""
+
+    @abstractmethod
+    def linearised(self, references: Sequence[str], answers: Sequence[str]) -> list[float]:
+        """By row, its value plus the row's influence on it. These are stored as the rows' totals.
+
+        Their mean is the value, and varies over samples of rows as the value does. They may leave the bounds.
+        """
