@@ -163,6 +163,9 @@ def export(
     format: Annotated[
         str, typer.Option(metavar="adapter|merged", help="The adapter alone, or a whole model.")
     ] = "merged",
+    dtype: Annotated[
+        str | None, typer.Option(metavar="bf16|fp16|fp32", help="Of a whole model's weights.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write a trial's model for stock libraries, and check it by loading it again."""
@@ -171,12 +174,14 @@ def export(
 
     terminal = Terminal(stderr=as_json)
     with terminal.working("Writing the model and checking its loss"):
-        done = export(folder, to, trial=trial, format=format)
+        done = export(folder, to, trial=trial, format=format, dtype=dtype)
     if as_json:
         print(done.model_dump_json(indent=1))
     else:
         terminal.line(f"Wrote {done.trial} ({done.format}) to {done.path}", "bold")
         terminal.line(done.check.describe())
+        for note in done.notes:
+            terminal.note(note)
 
 
 @app.command()

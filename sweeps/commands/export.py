@@ -5,12 +5,13 @@ from pathlib import Path
 
 from sweeps.exports.formats import EXPORT_FORMATS
 from sweeps.exports.model_card import model_card
-from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Stored, Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import load_results, open_storage
 from trainables.errors import InputError, SweepError, suggestion
+from trainables.settings import Precision
 from trainables.storage.files import new_folder
 from trainables.storage.remote import is_uri
 
@@ -20,10 +21,17 @@ class Exported(Stored):
     trial: str
     format: str
     check: LossCheck
+    notes: list[str]
 
 
 def export(
-    folder: str | Path, to: str | Path, *, trial: str | None = None, format: str = "merged"
+    folder: str | Path,
+    to: str | Path,
+    *,
+    trial: str | None = None,
+    format: str = "merged",
+    dtype: str | None = None,
+    quantize: str | None = None,
 ) -> Exported:
     """Write a trial's model, by default the best, to the new folder `to`, with its tokenizer and a card.
 
@@ -39,7 +47,7 @@ def export(
     saved = SavedTrial(load_manifest(folder), results, _saved_trial(results, trial, str(storage)), folder)
     if format not in EXPORT_FORMATS:
         raise InputError(f"--format {format} is not a format. {suggestion(format, EXPORT_FORMATS)}")
-    chosen = EXPORT_FORMATS[format]
+    chosen = EXPORT_FORMATS[format].with_options(_precision(dtype), quantize)
     if reason := chosen.refusal(saved):
         raise InputError(reason)
     _refuse_taken(to)
@@ -65,7 +73,16 @@ def export(
         for path in list((to / "export").iterdir()):
             path.rename(to / path.name)
         (to / "export").rmdir()
-    return Exported(path=to, trial=saved.trial.id, format=format, check=check)
+    return Exported(path=to, trial=saved.trial.id, format=format, check=check, notes=chosen.notes(saved))
+
+
+def _precision(dtype: str | None) -> Precision | None:
+    for short, full in TORCH_TYPES.items():
+        if dtype and dtype.lower() in (short, full):
+            return short
+    if dtype is not None:
+        raise InputError(f"--dtype {dtype} is not a type. Choose from: {', '.join(TORCH_TYPES)}.")
+    return None
 
 
 def _saved_trial(results: Results, wanted: str | None, folder: str) -> Trial:

@@ -16,14 +16,15 @@ from trainables.methods.method import Method
 from trainables.models.files import find_again
 from trainables.models.loading import auto_class
 from trainables.models.source import ModelSource
-from trainables.settings import Settings
+from trainables.settings import Precision, Settings
 from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.trial_files import read_scores
 
-# Of 1 + the loss. The check computes in fp32, so this is the rounding of the trial's own arithmetic.
+# Of 1 + the loss: for the rounding of the trial's own arithmetic, or of the export's weights if coarser.
 TOLERANCES = {"fp32": 0.001, "fp16": 0.003, "bf16": 0.01}
 INT8_TOLERANCE = 0.03  # int8 also rounds activations, in a way that depends on the other rows of a pass
 CHECKED_TOKENS = 32_768
+TORCH_TYPES: dict[Precision, str] = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 class LossCheck(BaseModel):
@@ -55,6 +56,11 @@ class SavedTrial:
         return Settings(**self.trial.settings)
 
     @property
+    def precision(self) -> Precision:
+        assert self.settings.precision != "auto", "a trial has the type that it ran in"
+        return self.settings.precision
+
+    @property
     def method(self) -> Method:
         return METHODS[self.settings.method]
 
@@ -72,18 +78,34 @@ class SavedTrial:
     def data(self) -> TrialData:
         return self.manifest.open_data(self.settings.model or FROM_SCRATCH, self.folder)
 
+    @cached_property
+    def own_dtype(self) -> Precision:
+        """The type in which the base model is stored. With no base at hand, the one that the trial used."""
+        name = self.settings.model or ""
+        base = self.manifest.source(name, self.folder) if name in self.manifest.models else None
+        if not base or not (base.path / "config.json").exists():
+            return self.precision
+        stored = str(base.config().dtype).removeprefix("torch.")
+        return next((short for short, full in TORCH_TYPES.items() if full == stored), "fp32")
+
+    @property
+    def architecture(self) -> ModelSource:
+        """What holds its configuration and most of its weights: an adapter's base, or the model itself."""
+        if self.method.is_adapter:
+            return self.base
+        trusted = self.manifest.sweep.trust_remote_code
+        return ModelSource(name=self.trial.id, path=self.weights, trust_remote_code=trusted)
+
     @property
     def auto_class(self) -> str:
         """The name of transformers' class that loads it."""
-        trusted = self.manifest.sweep.trust_remote_code
-        own = ModelSource(name=self.trial.id, path=self.weights, trust_remote_code=trusted)
-        return str(auto_class(self.base if self.method.is_adapter else own).__name__)
+        return str(auto_class(self.architecture).__name__)
 
     def write_generation_config(self, folder: Path) -> None:
         """A chat template may end an answer with a token at which the base model would not stop."""
         from transformers import GenerationConfig
 
-        origin = self.base.path if self.method.is_adapter else self.weights
+        origin = self.architecture.path
         if (origin / "generation_config.json").exists():
             generation = GenerationConfig.from_pretrained(origin)
         else:
@@ -95,7 +117,7 @@ class SavedTrial:
         # Not save_pretrained, which refuses the contradictory settings that some published models have.
         generation.to_json_file(folder / "generation_config.json")
 
-    def check_loss(self, model: Any) -> LossCheck:
+    def check_loss(self, model: Any, saved_as: Precision = "fp32") -> LossCheck:
         """Of a stock transformers or peft model, beside the trial's own."""
         from trainables.models.reloading import stock_loss
 
@@ -114,7 +136,8 @@ class SavedTrial:
         by_row = scores.rows["eval_loss"]
         expected = sum(by_row.totals[:rows]) / sum(by_row.weights[:rows])
         int8 = self.settings.quantization == "int8"
-        tolerance = (INT8_TOLERANCE if int8 else TOLERANCES[self.settings.precision]) * (1 + expected)
+        share = INT8_TOLERANCE if int8 else max(TOLERANCES[self.precision], TOLERANCES[saved_as])
+        tolerance = share * (1 + expected)
         return LossCheck(
             rows=rows, loss=stock_loss(model, examples), trial_loss=expected, tolerance=tolerance
         )

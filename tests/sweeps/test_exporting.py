@@ -12,6 +12,7 @@ from sweeps.exports.formats import EXPORT_FORMATS
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.finetune.store import Dataset
+from trainables.models.reloading import stock_model
 
 
 def trained(sweep, folder):
@@ -95,6 +96,31 @@ def test_every_format_answers_as_the_trial_did_and_notices_other_weights(lora, t
         sweeps.export(run, tmp_path / "other", format=format)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "method", "dtype", "stored"),
+    [("llama", "dora", "bf16", torch.bfloat16), ("gpt2", "full", "fp16", torch.float16)],
+)
+def test_a_16_bit_export_is_the_fp32_one_rounded(tmp_path, monkeypatch, architecture, method, dtype, stored):
+    base = save_tiny_model(tmp_path / "base", architecture, dtype=stored)
+    trained(tiny_sweep(base, method=method), run := tmp_path / "run")
+    wide, narrow = sweeps.export(run, tmp_path / "wide"), sweeps.export(run, tmp_path / "narrow", dtype=dtype)
+    assert f"--dtype {dtype}" in wide.notes[0]
+    assert not narrow.notes
+    assert narrow.check.tolerance > wide.check.tolerance
+    exact, rounded = (load_file(done.path / "model.safetensors") for done in (wide, narrow))
+    torch.testing.assert_close(rounded, {name: t.to(stored) for name, t in exact.items()}, rtol=0, atol=0)
+    assert transformers.AutoConfig.from_pretrained(narrow.path).dtype == stored
+    model, _ = loaded_by_its_card(narrow.path, monkeypatch)
+    assert model.dtype == stored
+    assert loss_by_labels(model.float(), run) == pytest.approx(narrow.check.loss, abs=1e-5)
+    checked = stock_model(narrow.path, False, dtype)
+    assert {weight.dtype for weight in checked.parameters()} == {stored}
+    if method != "full":
+        assert sweeps.export(run, tmp_path / "adapter", format="adapter").check.loss == pytest.approx(
+            wide.check.loss, abs=1e-5
+        )
+
+
 def test_a_pretrained_model_is_exported_with_its_tokenizer(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text("the quick brown fox\n" * 200)
     sweep = {
@@ -151,7 +177,13 @@ def test_a_base_that_changed_since_training_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"trial": "two"}, "It has: one-01"), ({"format": "merge"}, "Did you mean merged")],
+    [
+        ({"trial": "two"}, "It has: one-01"),
+        ({"format": "merge"}, "Did you mean merged"),
+        ({"dtype": "int8"}, "Choose from: fp32, bf16, fp16"),
+        ({"format": "adapter", "dtype": "bf16"}, "adapter takes no --dtype"),
+        ({"quantize": "q8_0"}, "merged takes no --quantize"),
+    ],
 )
 def test_a_misspelt_option_is_named(lora, tmp_path, options, message):
     with pytest.raises(sweeps.InputError, match=message):

@@ -9,7 +9,7 @@ from trainables.methods.priors import LORA_LAW, Prior, Scale
 from trainables.models.families.family import Family
 from trainables.models.layers import Matrix
 from trainables.models.source import ModelSource
-from trainables.settings import Settings
+from trainables.settings import Precision, Settings
 
 
 class Method(ABC):
@@ -62,11 +62,13 @@ class Method(ABC):
     def lr_ratio(self, parameter: str, settings: Settings) -> float:
         return 1.0
 
-    def save_merged(self, adapter: Path, base: ModelSource, folder: Path) -> None:
+    def save_merged(
+        self, adapter: Path, base: ModelSource, folder: Path, saved_as: Precision = "fp32"
+    ) -> None:
         """Write the plain model of a saved adapter."""
         from trainables.models.merging import merge_by_blocks
 
-        merge_by_blocks(adapter, base, folder)
+        merge_by_blocks(adapter, base, folder, saved_as)
 
     def refusal(self, settings: Settings) -> str | None:
         if self.quantizations is None or settings.quantization in self.quantizations:

@@ -11,7 +11,7 @@ from trainables.methods.priors import Prior
 from trainables.methods.targets import target_names
 from trainables.models.adapters import import_peft, with_adapter
 from trainables.models.source import ModelSource
-from trainables.settings import Settings
+from trainables.settings import Precision, Settings
 
 _NEEDS_A_TRAINER = "The built-in loop trains adapters inside the model; for this one, write a trainer."
 
@@ -61,7 +61,10 @@ class OwnMethod(Lora):
             raise function.fault("leaves nothing to train. Is inference_mode set?")
         return int(count)
 
-    def save_merged(self, adapter: Path, base: ModelSource, folder: Path) -> None:
+    def save_merged(
+        self, adapter: Path, base: ModelSource, folder: Path, saved_as: Precision = "fp32"
+    ) -> None:
+        from trainables.hardware.devices import DTYPES
         from trainables.models.merging import whole_for_merging
 
         adapted = whole_for_merging(adapter, base)
@@ -71,4 +74,4 @@ class OwnMethod(Lora):
             raise InputError(
                 f"peft cannot merge method {self.name} ({describe(error)}). Use --format adapter."
             ) from error
-        merged.save_pretrained(folder)
+        merged.to(DTYPES[saved_as]).save_pretrained(folder)

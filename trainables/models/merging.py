@@ -1,4 +1,4 @@
-"""An adapter merged into the weights that it was trained on. In fp32: 16 bits would round some of it away."""
+"""An adapter merged into the weights that it was trained on. The sum is taken in fp32, and rounded once."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from trainables.models.quantization.base import dequantized, dequantizing
 from trainables.models.reloading import read_note
 from trainables.models.source import ModelSource
 from trainables.models.streaming import Block, ModelWriter, hollow, load_by_blocks
+from trainables.settings import Precision
 
 
 def whole_for_merging(adapter: Path, base: ModelSource) -> Any:
@@ -22,11 +23,11 @@ def whole_for_merging(adapter: Path, base: ModelSource) -> Any:
     return with_saved_adapter(dequantized(base, note.quantization, DTYPES[note.precision]).float(), adapter)
 
 
-def merge_by_blocks(adapter: Path, base: ModelSource, folder: Path) -> None:
+def merge_by_blocks(adapter: Path, base: ModelSource, folder: Path, saved_as: Precision = "fp32") -> None:
     """For an adapter that changes each of its layers by itself. peft merges it into a hollow model's."""
     note, tuned = read_note(adapter), import_peft().tuners.tuners_utils.BaseTunerLayer
-    model = _hollow_model(base)
-    writer, names = ModelWriter(model, folder), {weight: name for name, weight in model.named_parameters()}
+    model, writer = _hollow_model(base), ModelWriter(_hollow_model(base, saved_as), folder)
+    names = {weight: name for name, weight in model.named_parameters()}
     with_saved_adapter(model, adapter)
     layers = {
         layer: {names[weight]: weight for weight in layer.get_base_layer().parameters(recurse=False)}
@@ -49,15 +50,32 @@ def merge_by_blocks(adapter: Path, base: ModelSource, folder: Path) -> None:
                 layer.merge()
                 for name, weight in weights.items():
                     merged[name], weight.data = weight.data, hollow(weight)
-        writer.add(merged)
+        writer.add(_rounded(merged, saved_as))
 
     load_by_blocks(base, dtype, merge)
     writer.close()
 
 
-def _hollow_model(source: ModelSource) -> Any:
+def round_by_blocks(whole: ModelSource, folder: Path, saved_as: Precision) -> None:
+    """Write a whole model again, in another type."""
+    writer = ModelWriter(_hollow_model(whole, saved_as), folder)
+
+    def write(_: Any, block: Block) -> None:
+        writer.add({name: tensor.data for name, tensor in block.items()})
+        for tensor in block.values():
+            tensor.data = hollow(tensor)
+
+    load_by_blocks(whole, DTYPES[saved_as], write)
+    writer.close()
+
+
+def _rounded(block: Block, saved_as: Precision) -> Block:
+    return {name: t.to(DTYPES[saved_as]) if t.is_floating_point() else t for name, t in block.items()}
+
+
+def _hollow_model(source: ModelSource, precision: Precision = "fp32") -> Any:
     with torch.device("meta"):
-        model = from_config(source, dtype=torch.float32)
+        model = from_config(source, dtype=DTYPES[precision])
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
             setattr(module, name, nn.Parameter(hollow(weight), requires_grad=False))

@@ -8,6 +8,7 @@ import torch
 import transformers
 from pydantic import ValidationError
 from torch.nn import functional
+from torch.nn.utils import parametrize
 
 from trainables.data.examples import Example
 from trainables.errors import InputError
@@ -61,11 +62,12 @@ def as_trained(folder: Path, base: ModelSource | None, device: torch.device, *, 
     return model
 
 
-def stock_model(folder: Path, trust_remote_code: bool) -> Any:
+def stock_model(folder: Path, trust_remote_code: bool, saved_as: Precision = "fp32") -> Any:
     """As an export is checked: see `_checked_as`."""
     import_bitsandbytes()
     source = ModelSource(name=str(folder), path=folder, trust_remote_code=trust_remote_code)
-    return load_dense(source, **_checked_as(read_note(folder)))
+    precision = read_note(folder).precision if saved_as == "fp32" else saved_as
+    return ready_to_check(load_dense(source, **_checked_as(precision)))
 
 
 def stock_adapter(folder: Path, base: ModelSource) -> Any:
@@ -73,7 +75,7 @@ def stock_adapter(folder: Path, base: ModelSource) -> Any:
     note = read_note(folder)
     import_bitsandbytes()
     if note.quantization.format == "none":
-        return with_saved_adapter(load_dense(base, **_checked_as(note)), folder)
+        return ready_to_check(with_saved_adapter(load_dense(base, **_checked_as(note.precision)), folder))
     import peft
 
     model = auto_class(base).from_pretrained(
@@ -96,11 +98,26 @@ def _checking_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 
 
-def _checked_as(note: ModelNote) -> dict[str, Any]:
-    """In fp32 on the CPU. On CUDA in the trial's precision, with what the GPUs cannot hold on the host."""
+def _checked_as(precision: Precision) -> dict[str, Any]:
+    """On the CPU as it is stored. On CUDA in `precision`, with what the GPUs cannot hold on the host."""
     if _checking_device() == CPU:
-        return {"dtype": torch.float32}
-    return {"dtype": DTYPES[note.precision], "device_map": "auto"}
+        return {"dtype": "auto"}
+    return {"dtype": DTYPES[precision], "device_map": "auto"}
+
+
+class _InFp32(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
+
+
+def ready_to_check(model: Any) -> Any:
+    """On the CPU it computes in fp32. A 16-bit weight is widened only while it is used, to save memory."""
+    if _checking_device() == CPU:
+        for module in list(model.modules()):
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight.dtype in (torch.float16, torch.bfloat16):
+                    parametrize.register_parametrization(module, name, _InFp32(), unsafe=True)
+    return model
 
 
 @torch.no_grad()

@@ -5,11 +5,9 @@ import shutil
 from pathlib import Path
 
 from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
-from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
 from trainables.models.loading import is_mxfp4
 from trainables.models.quantization.spec import BITSANDBYTES_FORMATS, Quantization
-
-_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 class Adapter(ExportFormat):
@@ -55,10 +53,11 @@ class Adapter(ExportFormat):
             lines = [f"base = {load}({named}, dtype=torch.float32)"]
         else:
             options = ", ".join(f"{k}={v!r}" for k, v in Quantization.of(settings).stock_options().items())
+            dtype = TORCH_TYPES[saved.precision]
             lines = [
                 f"quantization = transformers.BitsAndBytesConfig({options})",
                 f"base = {load}(\n    {named},",
-                f"    dtype=torch.{_TYPES[settings.precision]}, quantization_config=quantization,\n)",
+                f"    dtype=torch.{dtype}, quantization_config=quantization,\n)",
                 "for layer in base.modules():  # or some CPUs repack 4-bit weights, with loss",
                 '    if hasattr(layer, "support_avx512bf16_for_cpu"):',
                 "        layer.support_avx512bf16_for_cpu = False",

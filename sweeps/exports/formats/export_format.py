@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from trainables.errors import InputError
+from trainables.settings import Precision
 
 
 class ExportFormat(ABC):
@@ -12,6 +14,13 @@ class ExportFormat(ABC):
     name: str
     library: str  # that loads it, as the hub names libraries
     remedy = ""  # if the check fails
+
+    def with_options(self, dtype: Precision | None, quantize: str | None) -> "ExportFormat":
+        """The format as `--dtype` and `--quantize` ask for it. By default it takes neither."""
+        if dtype or quantize:
+            flag = "--quantize" if quantize else "--dtype"
+            raise InputError(f"--format {self.name} takes no {flag}. Leave it out, or choose another format.")
+        return self
 
     def refusal(self, saved: SavedTrial) -> str | None:
         return None
@@ -31,6 +40,10 @@ class ExportFormat(ABC):
     def describe(self, saved: SavedTrial) -> str:
         """For the card: what was done to the trial's weights, if anything."""
         return ""
+
+    def notes(self, saved: SavedTrial) -> list[str]:
+        """What the user should know of this export."""
+        return []
 
 
 def card_code(saved: SavedTrial, imports: str, *lines: str) -> str:

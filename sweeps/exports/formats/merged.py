@@ -4,26 +4,43 @@ import shutil
 from pathlib import Path
 
 from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
-from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
+from trainables.settings import Precision
 
 
 class Merged(ExportFormat):
     name = "merged"
     library = "transformers"
 
+    def __init__(self, dtype: Precision | None = None) -> None:
+        self._is_chosen, self._dtype = dtype is not None, dtype or "fp32"
+        if self._dtype != "fp32":
+            self.remedy = f"Rounding to {dtype} may be the cause. Try --dtype fp32."
+
+    def with_options(self, dtype: Precision | None, quantize: str | None) -> ExportFormat:
+        super().with_options(None, quantize)
+        return Merged(dtype)
+
     def write(self, saved: SavedTrial, folder: Path) -> None:
+        from trainables.models.merging import round_by_blocks
+
+        written = ["adapter_*"]
         if saved.method.is_adapter:
-            saved.method.save_merged(saved.weights, saved.base, folder)
-        shutil.copytree(saved.weights, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("adapter_*"))
+            saved.method.save_merged(saved.weights, saved.base, folder, self._dtype)
+        elif self._dtype != "fp32":
+            round_by_blocks(saved.architecture, folder, self._dtype)
+            written += ["model*.safetensors*", "config.json"]
+        shutil.copytree(saved.weights, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*written))
         saved.write_generation_config(folder)
 
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         from trainables.models import reloading
 
-        return saved.check_loss(reloading.stock_model(folder, saved.manifest.sweep.trust_remote_code))
+        model = reloading.stock_model(folder, saved.manifest.sweep.trust_remote_code, self._dtype)
+        return saved.check_loss(model, self._dtype)
 
     def loading_code(self, saved: SavedTrial) -> str:
-        arguments = f"path, dtype=torch.float32{trust_argument(saved)}"
+        arguments = f"path, dtype=torch.{TORCH_TYPES[self._dtype]}{trust_argument(saved)}"
         return card_code(
             saved,
             "torch, transformers",
@@ -36,6 +53,11 @@ class Merged(ExportFormat):
         quantization = saved.settings.quantization
         dense = "" if quantization == "none" else f", dequantized from {quantization}"
         return f"The adapter is merged into the base that it was trained on{dense}."
+
+    def notes(self, saved: SavedTrial) -> list[str]:
+        if self._is_chosen or (own := saved.own_dtype) == "fp32":
+            return []
+        return [f"The weights are in fp32. --dtype {own}, the model's own type, takes half the space."]
 
 
 MERGED = Merged()
