@@ -5,6 +5,7 @@ from typing import Any
 from sweeps.config.overrides import Overrides
 from sweeps.config.sweep_file import SweepSource, read_sweep
 from sweeps.preflight.inputs import find_models, tokenize, within_context
+from sweeps.preflight.labels import find_labels
 from trainables.errors import InputError
 from trainables.models.files import empty_model
 from trainables.tasks import TASKS
@@ -20,10 +21,11 @@ def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dic
             f"{file.sweep.trainer} reads this sweep's data itself, so there are no tokens to show."
         )
     models = find_models(file, None, weights=False)
-    checked = within_context(
-        file.sweep, {name: empty_model(source).config for name, source in models.items()}
-    )
-    folder = next(iter(tokenize(checked, file.base, models).values()))
-    max_length = max(checked.values_of("max_length"))
-    found = TASKS[checked.task].open(folder).describe(rows, max_length, checked.values_of("loss_on")[0])
-    return found | {"notes": [*file.document.warnings, *found["notes"]]}
+    configs = {name: empty_model(source).config for name, source in models.items()}
+    checked = within_context(file.sweep, configs)
+    name, folder = next(iter(tokenize(checked, file.base, models).items()))
+    tokens, max_length = TASKS[checked.task].open(folder), max(checked.values_of("max_length"))
+    found = tokens.describe(rows, max_length, checked.values_of("loss_on")[0])
+    labels = find_labels(checked, {name: tokens}, models, configs)
+    notes = [*file.document.warnings, *found["notes"], *labels.cautions, *labels.advice]
+    return found | {"notes": notes, "labels": labels.names}

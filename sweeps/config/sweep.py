@@ -30,6 +30,19 @@ def _task_metrics(value: object) -> object:
     return [entry for entry in entries if entry not in list(LOSSES)] if isinstance(entries, list) else entries
 
 
+def _labels(value: object) -> object:
+    """Sorted, so that another order is the same sweep."""
+    if value in (None, "auto"):
+        return value
+    if not isinstance(value, list | tuple) or not all(isinstance(one, str) and one.strip() for one in value):
+        raise ValueError(
+            "give auto, or a list such as [refund, shipping]. Quote a label that YAML would misread."
+        )
+    if len(labels := sorted({label.strip() for label in value})) < 2:
+        raise ValueError("give two different labels or more.")
+    return labels
+
+
 def _share(value: object) -> object:
     return float(value[:-1]) / 100 if isinstance(value, str) and value.endswith("%") else value
 
@@ -134,6 +147,7 @@ class Sweep(Checked):
     arms: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
     metrics: Annotated[tuple[MetricSpec, ...], BeforeValidator(_task_metrics)] = ()
     max_new_tokens: Count | None = None
+    labels: Annotated[Literal["auto"] | tuple[str, ...] | None, BeforeValidator(_labels), NoneByName] = None
     search: Search = Search()
     resources: Resources = Resources()
     tracking: Tracking = Tracking()

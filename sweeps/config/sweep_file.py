@@ -167,7 +167,7 @@ def _check_proxy(sweep: Sweep, document: Document) -> None:
 
 def _check_for_loop(sweep: Sweep, document: Document) -> None:
     if not TASKS[sweep.task].starts_from_model:
-        for key in ("model", "revision", "metrics"):
+        for key in ("model", "revision", "metrics", "labels"):
             if getattr(sweep, key):
                 document.note((key,), f" is for fine-tuning. Remove it, or task: {sweep.task}.")
     elif None in sweep.values_of("model") and not document.doubts(("model",)):
@@ -191,6 +191,7 @@ def _check_for_trainer(sweep: Sweep, document: Document) -> None:
         ("resources", "max_memory"): (sweep.resources.max_memory, "A trainer's memory cannot be predicted."),
         ("tracking", "register"): (sweep.tracking.register, "A trainer hands over no model."),
         ("revision",): (sweep.revision, "A trainer loads its own model: pass it under options."),
+        ("labels",): (sweep.labels, "A trainer generates its own answers: pass them under options."),
         ("max_new_tokens",): (
             sweep.max_new_tokens,
             "A trainer generates its own answers: pass it under options.",

@@ -38,7 +38,7 @@ def changes(earlier: SweepManifest, now: SweepManifest, *, may_grow: bool = Fals
     if now.sweep.trainer:  # its sources may be anything, so only their names can be compared
         ignored["data"] = set()
     if may_grow:
-        ignored |= _MAY_GROW | ({} if earlier.sweep.metrics else {"max_new_tokens": True})
+        ignored |= _MAY_GROW | ({} if earlier.sweep.metrics else {"max_new_tokens": True, "labels": True})
     before, after = (_flat(p.sweep.model_dump(mode="json", exclude=ignored)) for p in (earlier, now))
     found = list(_differences(before, after))
     if may_grow and not found:

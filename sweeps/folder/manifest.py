@@ -18,6 +18,7 @@ from trainables.fields import Checked
 from trainables.methods.priors import Prior
 from trainables.models.families.llama import LLAMA
 from trainables.models.source import ModelSource
+from trainables.scoring.labels import Labels
 from trainables.scoring.metrics import COSTS
 from trainables.scoring.metrics.costs import TRAIN_SECONDS
 from trainables.scoring.spec import Objective
@@ -45,6 +46,7 @@ class SweepManifest(Checked):
     data_dirs: dict[str, Path]  # by model; relative to the sweep's folder once they are in it
     data_fingerprint: str
     tokenizer_fingerprints: dict[str, str] = Field(default_factory=dict)  # by model
+    labels: dict[str, Labels] = Field(default_factory=dict)  # by model, if the sweep reads them
     reading: int = READING  # the version of the code that made the tokens
     proxy_rates: dict[str, dict[str, float]] = Field(default_factory=dict)  # factors, by arm and method
     pruner: int = 1  # the version of the pruning rule with which the sweep began
@@ -119,8 +121,12 @@ class SweepManifest(Checked):
             metrics=sweep.metrics,
             import_from=self.base,
             max_new_tokens=sweep.max_new_tokens,
+            labels=self.labels_of(model),
             objective=quality[0] if quality else Objective(),
         )
+
+    def labels_of(self, model: str) -> Labels:
+        return self.labels.get(model, Labels())
 
     def open_data(self, model: str, folder: Path) -> TrialData:
         return TASKS[self.sweep.task].open(folder / self.data_dirs[model])

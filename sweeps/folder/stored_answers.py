@@ -35,6 +35,7 @@ class Answers:
     def note(self, scores: SplitScores, metric: str) -> None:
         key = on_split(metric, self.split)
         self.metrics[key] = scores.rows[metric].value
+        self.metrics.update({on_split(name, self.split): value for name, value in scores.details.items()})
         self.raised.pop(key, None)
         if rows := raised_rows(scores, metric):
             self.raised[key] = len(rows)
@@ -106,8 +107,9 @@ def scored_again(
         if scores is None or not scores.predictions:
             raise InputError(f"{answers.folder}/scores-{answers.split}.json, with its answers, is gone.")
         questions = manifest.open_data(answers.model, root).questions(answers.split)
+        labels = manifest.labels_of(answers.model).names
         for metric in metrics:
-            score_answers(scores, answers.split, metric, questions, manifest.base)
+            score_answers(scores, answers.split, metric, questions, manifest.base, labels)
         revised.append((answers, scores))
     return revised
 

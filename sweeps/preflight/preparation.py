@@ -24,6 +24,7 @@ from sweeps.preflight.inputs import (
     within_context,
 )
 from sweeps.preflight.kept_tokens import with_kept_tokens
+from sweeps.preflight.labels import find_labels
 from sweeps.preflight.model_notes import model_notes
 from sweeps.preflight.parts import TriedParts, try_parts
 from sweeps.preflight.priors import priors_of
@@ -156,13 +157,17 @@ def _with_tokens(
     data_notes = check_data(sweep, manifest.base, compared)
     if sweep.proxy_model:
         check_data(sweep, manifest.base, {sweep.proxy_model: data[sweep.proxy_model]})
+    labels = find_labels(sweep, data, manifest.models, {name: shape.config for name, shape in shapes.items()})
+    data_notes += labels.cautions
     notes += dict.fromkeys([*(note for tokens in data.values() for note in tokens.notes), *data_notes])
+    notes += labels.advice
     for name, shape in shapes.items():
         check_embedding(name, shape, data[name])
     longest = max(sweep.values_of("max_length"))
     update = {
         "data_dirs": data_dirs,
         "data_notes": data_notes,
+        "labels": labels.by_model,
         "trained_on": next(iter(data.values())).trained_on,
         "data_fingerprint": next(iter(data.values())).fingerprint,
         "tokenizer_fingerprints": {name: tokens.tokenizer_fingerprint for name, tokens in data.items()},

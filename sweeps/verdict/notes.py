@@ -17,6 +17,7 @@ from sweeps.verdict.edges import range_edges
 from sweeps.verdict.proxy import proxy_cautions
 from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
+from trainables.scoring.metrics.diagnostics import NO_LABEL
 from trainables.scoring.spec import Objective
 
 
@@ -33,6 +34,7 @@ def cautions(results: Results) -> list[str]:
         *course.unconfirmed(results),
         *_hardware(results),
         *_split(results),
+        *_no_label(results),
     ]
 
 
@@ -130,6 +132,18 @@ def _split(results: Results) -> Iterator[str]:
         yield "A trainer gives no scores by row, so the intervals cover the seeds, not the sample of rows."
     elif verdict.rows is None:
         yield "Some confirm trials have no scores by row, so the intervals leave out the sample of rows."
+
+
+def _no_label(results: Results) -> Iterator[str]:
+    split = results.verdict.split if results.verdict else "eval"
+    counts = {
+        arm: mean_of(evidence_for(results, arm), on_split(NO_LABEL.name, split)) for arm in results.arms
+    }
+    if each := [f"{arm} {number(count, 3)}" for arm, count in counts.items() if count]:
+        yield (
+            f"Some answers are no label, and count as wrong. In a trial's {split} rows: {', '.join(each)}. "
+            "labels: auto restricts answers to the labels."
+        )
 
 
 def _change(objective: Objective, before: float, after: float) -> str:

@@ -8,7 +8,7 @@ from trainables.data.examples import Example
 
 
 class Decoder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
         # The tokenizers library loads in a moment, where transformers takes seconds.
         if (folder / "tokenizer.json").is_file():
             from tokenizers import Tokenizer
@@ -17,7 +17,7 @@ class Decoder:
         else:
             from transformers import AutoTokenizer
 
-            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
     def example(self, example: Example) -> dict[str, Any]:
         ids, parts, end, before = example.ids.tolist(), list[dict[str, Any]](), 0, ""

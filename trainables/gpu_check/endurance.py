@@ -17,7 +17,8 @@ from trainables.hardware.host_memory import anonymous_mb, status_mb
 from trainables.hardware.memory import MIB, release_memory
 from trainables.models.files import empty_model
 from trainables.optimizers import OPTIMIZERS
-from trainables.scoring.generation import TokenBudget, generate
+from trainables.scoring.decoding import TokenBudget
+from trainables.scoring.generation import generate
 from trainables.training.checkpoints import checkpoint_path
 from trainables.training.job import Job
 from trainables.training.loop import run_trial

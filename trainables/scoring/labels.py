@@ -1,6 +1,16 @@
-"""Answers that are one of a small set of labels."""
+"""Answers that are one of a small set of labels. Importing this loads no heavy library."""
 
 from collections.abc import Container
+
+from trainables.fields import Checked
+
+
+class Labels(Checked):
+    """A sweep's labels, for one model. Without `ids` they restrict no answer."""
+
+    names: list[str] = []  # noqa: RUF012
+    ids: list[list[int]] = []  # noqa: RUF012  # of each, as it follows a prompt, up to the token that ends it
+    ends: list[int] = []  # noqa: RUF012  # any of these ends an answer
 
 
 def label_of(answer: str, labels: Container[str]) -> str | None:

@@ -16,7 +16,9 @@ from trainables.forward.router_loss import router_loss
 from trainables.hardware.devices import autocast
 from trainables.hardware.sharing import WholeDevice
 from trainables.models.layers import text_model
-from trainables.scoring.generation import TokenBudget, generate, sample_text
+from trainables.scoring.decoding import Reader, TokenBudget
+from trainables.scoring.generation import generate, sample_text
+from trainables.scoring.label_choice import label_probabilities
 from trainables.scoring.metrics import on_split
 from trainables.scoring.spec import MetricSpec
 from trainables.tasks import TASKS
@@ -63,7 +65,7 @@ class Evaluator:
         values = means | {
             name: loss.value(means[loss.rows_of]) for name, loss in losses if loss.rows_of in means
         }
-        return {on_split(name, split): value for name, value in values.items()}
+        return {on_split(name, split): value for name, value in (values | scores.details).items()}
 
     def routing(self) -> dict[str, float]:
         """For a mixture of experts. It is no part of the eval loss, or of the loss that is trained on."""
@@ -140,8 +142,45 @@ class Evaluator:
         metrics: Sequence[MetricSpec],
         likeliest: list[NDArray[np.bool_]],
     ) -> SplitScores:
+        job, questions = self._job, list(self._data.questions(split))
+        if job.labels.ids:
+            scores.predictions, scores.labels = self._chosen(questions), job.labels.names
+        else:
+            scores.predictions = self._generated(questions, scores, split, likeliest)
+
+        def graded() -> SplitScores:
+            for metric in metrics:
+                score_answers(scores, split, metric, questions, job.import_from, job.labels.names)
+            return scores
+
+        return self._group.from_lead(graded)
+
+    @property
+    def _reader(self) -> Reader | None:
+        return self._forward.cache_of if isinstance(self._forward, PackedForward) else None
+
+    def _chosen(self, questions: list[Question]) -> list[Prediction]:
+        found = self._dealt(
+            len(questions),
+            lambda rows: label_probabilities(
+                self._trial_model.model,
+                [questions[row].prompt_ids for row in rows],
+                self._job.labels,
+                generation_rows(self._job.settings),
+                reader=self._reader,
+                budget=self.budget,
+            ),
+        )
+        return list(map(Prediction.of_labels, questions, found))
+
+    def _generated(
+        self,
+        questions: list[Question],
+        scores: SplitScores,
+        split: HeldOut,
+        likeliest: list[NDArray[np.bool_]],
+    ) -> list[Prediction]:
         job, trial_model = self._job, self._trial_model
-        questions = list(self._data.questions(split))
         examples = self._data.scoring(split, job.settings.max_length)
         begun = [
             _known_answer(asked, examples[asked.example], likeliest[asked.example]) for asked in questions
@@ -156,14 +195,14 @@ class Evaluator:
                 job.max_new_tokens or answer_room(max(scores.rows["eval_loss"].weights)),
                 batch_size=generation_rows(job.settings),
                 begun=[begun[row] for row in rows],
-                reader=self._forward.cache_of if isinstance(self._forward, PackedForward) else None,
+                reader=self._reader,
                 budget=self.budget,
             ),
         )
         answers = [
             self._data.frame.answer(asked.prompt, text) for asked, text in zip(questions, texts, strict=True)
         ]
-        scores.predictions = [
+        return [
             Prediction(
                 prompt=question.prompt,
                 reference=question.reference,
@@ -172,13 +211,6 @@ class Evaluator:
             )
             for row, (question, answer) in enumerate(zip(questions, answers, strict=True))
         ]
-
-        def graded() -> SplitScores:
-            for metric in metrics:
-                score_answers(scores, split, metric, questions, job.import_from)
-            return scores
-
-        return self._group.from_lead(graded)
 
 
 def _known_answer(question: Question, example: Example, likeliest: NDArray[np.bool_]) -> list[int]:

@@ -14,6 +14,7 @@ from trainables.estimates.workload import can_shard
 from trainables.faults import is_disk_full, is_lost_peer, is_out_of_memory
 from trainables.fields import Checked
 from trainables.models.source import ModelSource
+from trainables.scoring.labels import Labels
 from trainables.scoring.spec import MetricSpec, Objective
 from trainables.settings import Device, Settings
 from trainables.storage.remote import RemoteError
@@ -48,6 +49,7 @@ class Job(Checked):
     metrics: tuple[MetricSpec, ...] = ()
     import_from: Path = Path()  # the folder of the user's code
     max_new_tokens: int | None = None
+    labels: Labels = Labels()
     objective: Objective = Objective()  # a score of the eval split: decides pruning and `end_on: best`
     prunable: bool = False
     rungs: tuple[int, ...] | None = None  # in twelfths of its steps. None: the thirds of older sweeps

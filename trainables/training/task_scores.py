@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainables.data.examples import HeldOut, Question
+from trainables.scoring.labels import label_of
 from trainables.scoring.metrics import TASK_METRICS
+from trainables.scoring.metrics.diagnostics import NO_LABEL
 from trainables.scoring.metrics.metric import SplitMetric
 from trainables.scoring.scores import grade
 from trainables.scoring.spec import MetricSpec
@@ -15,9 +17,17 @@ from trainables.training.trial_files import RowScores, SplitScores
 
 
 def score_answers(
-    scores: SplitScores, split: HeldOut, metric: MetricSpec, questions: Sequence[Question], import_from: Path
+    scores: SplitScores,
+    split: HeldOut,
+    metric: MetricSpec,
+    questions: Sequence[Question],
+    import_from: Path,
+    labels: Sequence[str] = (),
 ) -> None:
-    """Score the predictions in `scores`, in place of any earlier scores by that metric."""
+    """Score the predictions in `scores`, in place of any earlier scores by that metric.
+
+    An answer is no label if it is neither one of `labels` nor the reference of any row.
+    """
     answers = [answer.prediction for answer in scores.predictions]
     values, raised = grade(metric, answers, questions, import_from)
     if all(value is None for value in values):
@@ -31,7 +41,9 @@ def score_answers(
         scores.rows[metric.name].totals = built_in.linearised(references, answers)
         scores.rows[metric.name].is_linearised = True
     if built_in and built_in.reads_labels:
-        scores.labels = sorted({*scores.labels, *map(str.strip, references)})
+        known = {*labels, *map(str.strip, references)}
+        scores.labels = sorted(known)
+        scores.details[NO_LABEL.name] = sum(label_of(answer, known) is None for answer in answers)
     for row, (answer, value) in enumerate(zip(scores.predictions, values, strict=True)):
         answer.scores[metric.name] = None if row in raised else value
 

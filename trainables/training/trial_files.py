@@ -1,16 +1,18 @@
 """What a trial leaves in its folder besides weights: curves, per-row scores and predictions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from trainables.data.examples import HeldOut
+from trainables.data.examples import HeldOut, Question
 from trainables.errors import InputError
 from trainables.storage.files import replace_text
 
 Content = TypeVar("Content", bound=BaseModel)
+_LABELS_STORED = 10
 
 
 class CurvePoint(BaseModel):
@@ -44,6 +46,19 @@ class Prediction(BaseModel):
     probabilities: dict[str, float] = {}  # of the ten likeliest labels, likeliest first
     confidence: float | None = None  # the probability of the answer given
 
+    @classmethod
+    def of_labels(cls, question: Question, probabilities: Mapping[str, float]) -> Self:
+        """`probabilities` begin with the likeliest label, which is the answer."""
+        kept = {label: round(share, 6) for label, share in islice(probabilities.items(), _LABELS_STORED)}
+        answer = next(iter(kept))
+        return cls(
+            prompt=question.prompt,
+            reference=question.reference,
+            prediction=answer,
+            probabilities=kept,
+            confidence=kept[answer],
+        )
+
 
 class SplitScores(BaseModel):
     """One held-out split. The loss is under `eval_loss` for either split; `perplexity` is its exp."""
@@ -51,6 +66,7 @@ class SplitScores(BaseModel):
     format: Literal[1] = 1
     rows: dict[str, RowScores]
     predictions: list[Prediction] = []
+    details: dict[str, float] = {}  # recorded beside the metrics: `eval_no_label`, `json_match.FIELD`
     labels: list[str] = []  # for `label_of`; empty unless the sweep has `labels` or a metric that reads them
 
 

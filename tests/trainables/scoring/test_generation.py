@@ -7,7 +7,8 @@ from tests.jobs import LABELS, make_job
 from tests.tiny import PACKED_ARCHITECTURES, SHAPES, tiny_tokenizer
 from trainables.forward.paths import forward_for
 from trainables.scoring import generation
-from trainables.scoring.generation import TokenBudget, generate, sample_text
+from trainables.scoring.decoding import TokenBudget, reads_padding
+from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.spec import MetricSpec
 from trainables.training.loop import train
 from trainables.training.trainer import Trainer
@@ -83,7 +84,7 @@ def test_padding_changes_no_answer_of_a_recurrent_model(architecture):
         parameter += 0.3 * torch.randn_like(parameter)
     expected = [one_at_a_time(model, prompt, [], 4) for prompt in PROMPTS[:4]]
     assert generate(model, Numbers(), PROMPTS[:4], [], 4, batch_size=4) == expected
-    assert generation._reads_padding(model) == (architecture not in ("lfm2", "qwen3_5_text"))
+    assert reads_padding(model) == (architecture not in ("lfm2", "qwen3_5_text"))
 
 
 @pytest.mark.parametrize("architecture", PACKED_ARCHITECTURES)

@@ -105,6 +105,10 @@ class Encoder:
                 rows[-1].append(Tokens(ids, spans, run))
         return rows
 
+    def following(self, before: str, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text where it comes after `before`."""
+        return self._continuations([_Text(before, text) for text in texts])
+
     def _runs(self, rows: Sequence[list[Answer]]) -> list[list[list[Answer]]]:
         """An answer joins the example before it if its prompt begins with that, in text and in ids."""
         follows = [[b.prompt.startswith(a.prompt + a.text) for a, b in pairwise(row)] for row in rows]

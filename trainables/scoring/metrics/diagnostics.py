@@ -10,3 +10,4 @@ BEST_STEP = Metric("best_step")
 QUANTIZATION_ERROR = Metric("quantization_error")
 BACKEND_PRODUCTS = Metric("backend_products")
 ROUTER_LOSS = Metric("router_loss")
+NO_LABEL = Metric("eval_no_label", reserved=True)  # a count of answers

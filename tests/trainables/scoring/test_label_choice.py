@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+
+from tests.tiny import PACKED_ARCHITECTURES, SHAPES
+from tests.trainables.scoring.test_generation import OTHER_SHAPES, PROMPTS, RECURRENT_SHAPES, lively_model
+from trainables.errors import InputError
+from trainables.forward.paths import forward_for
+from trainables.scoring.decoding import TokenBudget
+from trainables.scoring.label_choice import NEGLIGIBLE, label_probabilities
+from trainables.scoring.labels import Labels
+
+
+def labels_of(ids):
+    return Labels(names=list(map(str, ids)), ids=ids, ends=[0, 9])
+
+
+# All begin alike, and some are the beginning of another.
+FEW = labels_of([[4], [4, 5], [4, 5, 6, 7], [4, 8], [4, 6, 5]])
+MANY = labels_of(
+    [[a, *rest] for a in range(10, 21) for rest in ([], [1], [2], [1, 2], [1, 3], [3, 3, 3], [4])]
+)
+
+
+@torch.no_grad()
+def one_pass_each(model, prompt, labels):
+    logs = []
+    for ids in labels.ids:
+        steps = (
+            model(torch.tensor([prompt + ids]), use_cache=False).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        )
+        logs.append(steps[range(len(ids)), ids].sum() + steps[-1, labels.ends].logsumexp(0))
+    return dict(zip(labels.names, torch.stack(logs).softmax(0).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("architecture", [*SHAPES, *OTHER_SHAPES, *RECURRENT_SHAPES])
+def test_probabilities_are_those_of_a_plain_pass_for_each_label(architecture):
+    model, prompts = lively_model(architecture), PROMPTS[:3]
+    expected = [one_pass_each(model, prompt, FEW) for prompt in prompts]
+    packs = architecture in PACKED_ARCHITECTURES
+    for reader in [None, *([forward_for(model, torch.float32).cache_of] if packs else [])]:
+        found = label_probabilities(model, prompts, FEW, 4, reader=reader)
+        assert found == [pytest.approx(row, rel=2e-3) for row in expected]
+        assert all(list(row.values()) == sorted(row.values(), reverse=True) for row in found)
+
+
+@pytest.mark.parametrize("sureness", [0, 8, 20])
+def test_of_many_labels_only_the_negligible_go_unread_and_each_prompt_is_read_once(sureness):
+    model, prompts, read = lively_model("llama"), [PROMPTS[2], PROMPTS[4]], []
+    model.lm_head.bias = torch.nn.Parameter(
+        torch.zeros(300).index_fill(0, torch.tensor([0, 1, 12]), sureness)
+    )
+    expected = [one_pass_each(model, prompt, MANY) for prompt in prompts]
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: read.extend(ids[0].flatten().tolist()))
+    found = label_probabilities(model, prompts, MANY, 4)
+    assert found == [pytest.approx(row, abs=NEGLIGIBLE) for row in expected]
+    assert [next(iter(row)) for row in found] == [max(row, key=row.get) for row in expected]
+    assert sum(token >= 30 for token in read) == sum(map(len, prompts))
+    if sureness == 20:
+        assert sum(token < 30 for token in read) < sum(map(len, MANY.ids)) * len(prompts) / 2
+
+
+def test_passes_halve_when_they_do_not_fit():
+    model, budget = lively_model("llama"), TokenBudget(1000)
+    expected = label_probabilities(model, PROMPTS[:4], FEW, 4)
+
+    def with_room_for_3_rows(_, ids):
+        if len(ids[0]) > 3:
+            raise MemoryError
+
+    model.model.embed_tokens.register_forward_pre_hook(with_room_for_3_rows)
+    found = label_probabilities(model, PROMPTS[:4], FEW, 4, budget=budget)
+    assert budget.halvings
+    assert np.allclose(*([list(row.values()) for row in rows] for rows in (found, expected)), atol=1e-5)
+
+
+def test_a_label_must_fit_behind_the_prompt():
+    with pytest.raises(InputError, match="23 tokens and a label of 4 do not fit"):
+        label_probabilities(lively_model("gpt2"), [PROMPTS[6]], FEW, 4)
