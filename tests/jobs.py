@@ -35,7 +35,7 @@ def write_intents(path, rows=60, seed=0):
 def make_job(source, folder, **settings):
     folder.mkdir(exist_ok=True)
     spec = DataSpec(train=str(write_intents(folder / "intents.csv")), eval=0.2, **TEMPLATES)
-    (tokens,) = prepare_data(spec, folder, [source], 64)
+    (tokens,) = prepare_data(spec, folder, [source], 64, prompts="shots" in settings)
     usual = {"steps": 8, "batch_size": 4, "max_length": 64, "precision": "fp32", "lr": 3e-3, "rank": 4}
     return Job(settings=Settings(**usual | settings), source=source, data_dir=tokens, folder=folder / "trial")
 

@@ -89,7 +89,7 @@ def test_an_optimizer_descends_and_keeps_the_state_that_it_declares(name):
     assert state / weight.numel() == pytest.approx(OPTIMIZERS[name].state_bytes, rel=0.1)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if method.trains])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_a_method_counts_the_parameters_that_peft_makes_and_says_if_it_fuses(
     tiny_model, tmp_path, method, architecture

@@ -6,6 +6,8 @@ Logged models name this module and `_load_pyfunc`, so neither can move.
 from pathlib import Path
 from typing import Any, Literal
 
+from trainables.data.finetune.few_shot import FewShot
+from trainables.data.finetune.shapes import Chat
 from trainables.errors import InputError
 from trainables.fields import Checked
 from trainables.models.files import find_again
@@ -42,7 +44,8 @@ class Completer:
         self._dtype = DTYPES[note.precision]
         self.tokenizer = AutoTokenizer.from_pretrained(saved, trust_remote_code=remote_code)
         base = None
-        if reloading.holds_adapter(saved) and serving.base and serving.base_fingerprint:
+        self._prompt = FewShot.saved_in(saved)
+        if (self._prompt or reloading.holds_adapter(saved)) and serving.base and serving.base_fingerprint:
             base = find_again(serving.base, serving.base_fingerprint)
         self.model = reloading.as_trained(saved, base, device, trusted=remote_code)
 
@@ -53,10 +56,20 @@ class Completer:
         from trainables.hardware.devices import autocast
         from trainables.scoring.generation import generate
 
-        ids = [self._ids(text) for text in np.asarray(prompts, dtype=object).ravel()]
+        ids = [self._ids(self._prompted(text)) for text in np.asarray(prompts, dtype=object).ravel()]
+        stops = self._prompt.stop if self._prompt else ()
         room = (params or {}).get("max_new_tokens", self._serving.max_new_tokens)
         with autocast(self.model.device, self._dtype):
-            return generate(self.model, self.tokenizer, ids, self._serving.stop_ids, room, _BATCH)
+            return generate(
+                self.model, self.tokenizer, ids, self._serving.stop_ids, room, _BATCH, stop_texts=stops
+            )
+
+    def _prompted(self, text: str) -> str:
+        """Behind a few-shot prompt for a chat model, `text` is the user's turn."""
+        if self._prompt is None or self._prompt.separator:
+            return (self._prompt.text if self._prompt else "") + text
+        chat = self._prompt.around(Chat([{"role": "user", "content": text}], []))
+        return str(self.tokenizer.apply_chat_template(chat[0], tokenize=False, add_generation_prompt=True))
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False)

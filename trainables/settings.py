@@ -11,6 +11,25 @@ Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
 OPTION = "options."  # how a search names the user's own settings
 LossOn = Literal["completion", "all"]
+# These mean nothing to a method that does not train.
+OF_TRAINING = frozenset(
+    (
+        *(
+            "lr",
+            "steps",
+            "epochs",
+            "tokens",
+            "flops",
+            "batch_size",
+            "micro_batch_size",
+            "max_length",
+            "loss_on",
+        ),
+        *("optimizer", "weight_decay", "betas", "clip", "dropout"),
+        *("schedule", "warmup", "final_lr_ratio", "decay_share"),
+        *("gradient_checkpointing", "backend", "eval_every", "checkpoint_every", "end_on"),
+    )
+)
 
 
 class Settings(Checked):
@@ -30,6 +49,9 @@ class Settings(Checked):
     adapter_dropout: Share = 0.0
     targets: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
     lora_plus_ratio: Positive = 16.0
+
+    shots: Whole = 0
+    system: str | None = None
 
     quantization: Literal["none", "nf4", "fp4", "int8", "figquant"] = "none"
     double_quantization: bool = True

@@ -39,7 +39,7 @@ class Workloads:
     def every_method(self) -> dict:
         """Short trials for one warm worker. The arms take turns, so most trials load their base anew."""
         content = self._intents(steps=2, eval_rows=4, cpus=CORES)
-        content["arms"] = {method: {"method": method} for method in METHODS}
+        content["arms"] = {method: {"method": method} for method in METHODS if METHODS[method].trains}
         content["arms"]["qlora"] = {"method": "lora", "quantization": "nf4"}
         return content | {"search": _UNPRUNED | {"trials": self.sizes.warm_trials}}
 

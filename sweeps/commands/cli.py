@@ -161,8 +161,12 @@ def export(
         str | None, typer.Option(metavar="ID", help="Or an arm's name. [default: the best]")
     ] = None,
     format: Annotated[
-        str, typer.Option(metavar="adapter|merged", help="The adapter alone, or a whole model.")
-    ] = "merged",
+        str | None,
+        typer.Option(
+            metavar="adapter|merged|prompt",
+            help="The adapter alone, or a whole model: the default. What trained nothing is a prompt.",
+        ),
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="bf16|fp16|fp32", help="Of a whole model's weights.")
     ] = None,

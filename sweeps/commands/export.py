@@ -29,14 +29,16 @@ def export(
     to: str | Path,
     *,
     trial: str | None = None,
-    format: str = "merged",
+    format: str | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
 ) -> Exported:
     """Write a trial's model, by default the best, to the new folder `to`, with its tokenizer and a card.
 
     `trial` is an id, or an arm's name for its best trial. `format` is `merged`, a whole model, or
-    `adapter`. Raises `SweepError`, and leaves nothing at `to`, if stock libraries do not get the trial's loss
+    `adapter`; a trial that trained nothing has only `prompt`.
+
+    Raises `SweepError`, and leaves nothing at `to`, if stock libraries do not get the trial's loss
     from what was written.
     """
     if is_uri(to):
@@ -45,9 +47,13 @@ def export(
     folder = storage.folder
     results = load_results(folder)
     saved = SavedTrial(load_manifest(folder), results, _saved_trial(results, trial, str(storage)), folder)
+    format = format or ("merged" if saved.method.trains else "prompt")
     if format not in EXPORT_FORMATS:
         raise InputError(f"--format {format} is not a format. {suggestion(format, EXPORT_FORMATS)}")
     chosen = EXPORT_FORMATS[format].with_options(_precision(dtype), quantize)
+    if chosen.is_trained != saved.method.trains:
+        why = "has weights, and no prompt" if saved.method.trains else "is a prompt, and has no weights"
+        raise InputError(f"--format {format}: {saved.trial.id} {why}. Leave --format out.")
     if reason := chosen.refusal(saved):
         raise InputError(reason)
     _refuse_taken(to)

@@ -21,6 +21,7 @@ from trainables.estimates.speed import LAUNCH_SECONDS, CardSpeed, Speed
 from trainables.estimates.workload import Workload
 from trainables.hardware.cards import Card, card_named
 from trainables.hardware.gpus import Gpu
+from trainables.methods import METHODS
 from trainables.settings import Device, nested
 
 FORMAT = 1
@@ -57,6 +58,8 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
             continue
         arm |= _memory(manifest, coverage, fits)
         works = [manifest.workload(point) for point in coverage.points]
+        if not any(METHODS[work.settings.method].is_random(work.settings) for work in works):
+            arm["confirm_trials"] = min(arm["confirm_trials"], 1)
         arm["flops_per_trial"] = sum(map(_flops, works)) / len(works)
         if fits and speed:
             each = search = _mean_seconds(works, speed, placement.device)
@@ -149,5 +152,5 @@ def _flops(work: Workload) -> float:
     """Training, the forward passes that checkpointing repeats, and the losses on the eval split."""
     settings = work.settings
     evaluations = 1 + (work.steps // settings.eval_every if settings.eval_every else 0)
-    forward = evaluations * work.sizes.held_out_tokens["eval"] + work.tokens * settings.gradient_checkpointing
+    forward = evaluations * work.scored_tokens + work.tokens * settings.gradient_checkpointing
     return work.tokens * work.flops_per_token() + forward * work.flops_per_token(backward=False)

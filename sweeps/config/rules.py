@@ -36,6 +36,8 @@ class SettingRules:
     def applies(self, name: str, chosen: Point) -> bool:
         if not self.allows(name) or (name == "alpha" and chosen.get("alpha_ratio") is not None):
             return False
+        if name != "method" and METHODS[chosen["method"]].ignores(name):
+            return False
         if name in _OF_SOME_METHODS:
             return name in METHODS[chosen["method"]].uses
         if name in _NEEDS:

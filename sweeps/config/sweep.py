@@ -14,6 +14,8 @@ from sweeps.config.rules import SettingRules, from_json
 from trainables.data.spec import DataSpec
 from trainables.extensions.user_code import check_name
 from trainables.fields import Checked, Count, NoneByName, Seed, Whole
+from trainables.methods import METHODS
+from trainables.methods.method import Method
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.metric import Metric
 from trainables.scoring.spec import MetricSpec, Objective
@@ -194,10 +196,26 @@ class Sweep(Checked):
         cleared = {name: Settings.model_fields[name].default for name in displaced_by(given)}
         return cleared | {name: from_json(value) for name, value in flat(given).items()}
 
+    def _methods(self, arm: str) -> list[Method]:
+        entry = self.space(arm).entry("method", {})
+        names = [*(entry.values if isinstance(entry, Distribution) else [entry])]
+        return [METHODS[name] for name in [*names, (self.baseline(arm) or {}).get("method")] if name]
+
+    @property
+    def prompts(self) -> bool:
+        """Whether some arm answers behind a prompt, in place of training."""
+        return not all(METHODS[name].trains for name in self.values_of("method"))
+
+    @property
+    def first_fresh_seed(self) -> int:
+        """Of confirm trials: the same for every arm, and none that a search trial had its luck with."""
+        return int(max(1000, *self.values_of("seed")) + 1)
+
     def values_of(self, name: str) -> list[Any]:
-        """Every value that a setting takes in any arm; for a range, its bounds."""
+        """Every value that a setting takes in any arm that has a use for it; for a range, its bounds."""
         found: list[Any] = []
-        for arm in self.arms:
+        using = [arm for arm in self.arms if not all(method.ignores(name) for method in self._methods(arm))]
+        for arm in using or self.arms:
             entry = self.space(arm).entry(name, {})
             found += entry.values if isinstance(entry, Distribution) else [entry]
             found += [value for key, value in (self.baseline(arm) or {}).items() if key == name]

@@ -26,6 +26,7 @@ def model_card(saved: SavedTrial, format: ExportFormat, check: LossCheck) -> str
     if base and base.revision:
         header["base_model"] = base.name
     made = "Trained from scratch." if base is None else f"Fine-tuned with method {settings.method}."
+    made = made if saved.method.trains else f"A prompt for {settings.model}. Nothing was trained."
     untrained = results.untrained.get(settings.model or "", {})
     scores = [
         f"| {name} | {value:.4g} | {f'{untrained[name]:.4g}' if name in untrained else ''} |"

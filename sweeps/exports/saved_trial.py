@@ -117,8 +117,10 @@ class SavedTrial:
         # Not save_pretrained, which refuses the contradictory settings that some published models have.
         generation.to_json_file(folder / "generation_config.json")
 
-    def check_loss(self, model: Any, saved_as: Precision = "fp32") -> LossCheck:
-        """Of a stock transformers or peft model, beside the trial's own."""
+    def check_loss(
+        self, model: Any, saved_as: Precision = "fp32", *, prompted: TrialData | None = None
+    ) -> LossCheck:
+        """Of a stock transformers or peft model, beside the trial's own. `prompted` stands for the data."""
         from trainables.models.reloading import stock_loss
 
         scores = read_scores(self.folder / self.trial.folder, "eval")
@@ -127,8 +129,9 @@ class SavedTrial:
                 f"{self.folder / self.trial.folder} has lost scores-eval.json, which the check needs."
             )
         examples, tokens, rows = [], 0, 0
-        numbers = self.data.row_numbers("eval", self.settings.max_length).tolist()
-        for number, example in zip(numbers, self.data.scoring("eval", self.settings.max_length), strict=True):
+        data = prompted or self.data
+        numbers = data.row_numbers("eval", self.settings.max_length).tolist()
+        for number, example in zip(numbers, data.scoring("eval", self.settings.max_length), strict=True):
             if tokens >= CHECKED_TOKENS and number == rows:
                 break
             examples.append(example)

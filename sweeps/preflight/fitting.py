@@ -14,6 +14,7 @@ from sweeps.verdict.wording import memory
 from trainables.backends.spec import is_outside
 from trainables.estimates.footprint import host_footprint_mb
 from trainables.hardware.cards import CUDA_CONTEXT_MB
+from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Device, Precision, Settings
 from trainables.training.refusals import refusal
@@ -54,12 +55,12 @@ class Limit:
 def _ways(point: Point, given: Container[str]) -> Iterator[Point]:
     """Smaller passes come before checkpointing, which repeats the forward pass."""
     splits: list[Point] = [{}]
-    rows = point["batch_size"]
-    while "micro_batch_size" not in given and rows > 1:
+    rows, trains = point.get("batch_size", Settings().batch_size), METHODS[point["method"]].trains
+    while not (trains and "micro_batch_size" in given) and rows > 1:
         rows = (rows + 1) // 2
         splits.append({"micro_batch_size": rows})
     yield from (point | split for split in splits)
-    if "gradient_checkpointing" not in given:
+    if trains and "gradient_checkpointing" not in given:
         yield from (point | split | {"gradient_checkpointing": True} for split in splits)
 
 
@@ -79,7 +80,7 @@ def memory_limit(manifest: SweepManifest) -> Limit | None:
 
 
 def pages(point: Point) -> bool:
-    return OPTIMIZERS[point["optimizer"]].pages
+    return "optimizer" in point and OPTIMIZERS[point["optimizer"]].pages
 
 
 def needs_of(manifest: SweepManifest, points: list[Point]) -> Needs:

@@ -55,7 +55,8 @@ def within_context(sweep: Sweep, configs: Mapping[str, Any]) -> Sweep:
 
 
 def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dict[str, Path]:
-    return TASKS[sweep.task].prepare(sweep.data_spec, base, models, max(sweep.values_of("max_length")))
+    longest = max(sweep.values_of("max_length"))
+    return TASKS[sweep.task].prepare(sweep.data_spec, base, models, longest, prompts=sweep.prompts)
 
 
 def trainers_data_fingerprint(file: SweepFile) -> str:

@@ -30,7 +30,7 @@ def model_notes(source: ModelSource, model: Any, points: Iterable[Point]) -> lis
     variants = {(p["method"], p.get("targets"), p.get("adapter_dropout")): p for p in points}
     for settings in map(Settings.of, variants.values()):
         method = METHODS[settings.method]
-        if ":" in method.name or not method.is_adapter or not target_stacks(model, settings.targets):
+        if ":" in method.name or "targets" not in method.uses or not target_stacks(model, settings.targets):
             continue
         described = f"Method {method.name}" + " with adapter_dropout" * bool(settings.adapter_dropout)
         if method.trains_experts(settings):

@@ -47,7 +47,9 @@ def try_parts(
             if metric.function:
                 OwnFunction(metric, base, afresh=True)
     for arm, corners in points.items():
-        for backend, precision in dict.fromkeys((point["backend"], point["precision"]) for point in corners):
+        for backend, precision in dict.fromkeys(
+            (p["backend"], p["precision"]) for p in corners if "backend" in p
+        ):
             with _named_at(file, _setting(file, arm, "backend")):
                 check_backend(backend, device, precision, base)
         for settings in _some(corners, "optimizer"):

@@ -28,6 +28,7 @@ from sweeps.preflight.labels import find_labels
 from sweeps.preflight.model_notes import model_notes
 from sweeps.preflight.parts import TriedParts, try_parts
 from sweeps.preflight.priors import priors_of
+from sweeps.preflight.prompts import PromptCheck
 from sweeps.preflight.proxy import check_context, on_both_models, proxy_notes, proxy_rates
 from sweeps.resources.placement import Machine, Needs, Node, Placement, place, place_on_cluster
 from trainables.errors import InputError
@@ -112,7 +113,10 @@ def prepare(
         manifest = _with_tokens(manifest, shapes, tried, notes)
     else:
         manifest = manifest.model_copy(update={"trained_on": trainers_overlap(sweep)})
-    manifest = manifest.model_copy(update={"priors": priors_of(manifest, corners, earlier)})
+    prompts = PromptCheck(manifest, configs)
+    manifest = manifest.model_copy(update={"priors": priors_of(manifest, corners, earlier, prompts)})
+    if sweep.prompts and not sweep.trainer:
+        prompts.check_arms(_coverages(manifest, file), file)
     warnings = [*manifest.warnings, *overlap_warnings(manifest.trained_on)]
     if hardware_on and not earlier:
         precision, gpu = hardware_on(first)
@@ -228,7 +232,7 @@ def _setting_notes(
         used = {name for point in coverage.workable for name in point} | {"baseline", "options"}
         unused = [name for name, value in sweep.arms[arm].items() if name not in used and value is not None]
         notes += [f"{arm} has no use for {name}, which is ignored." for name in unused]
-        parts = [point[name] for point in coverage.workable for name in ("method", "optimizer")]
+        parts = [point.get(name, "") for point in coverage.workable for name in ("method", "optimizer")]
         if any(name.startswith(OPTION) for name in used) and not any(
             ":" in name for name in [*parts, sweep.trainer or ""]
         ):
@@ -238,8 +242,12 @@ def _setting_notes(
         methods = {point["method"] for point in coverage.workable}
         if arm in METHODS and arm not in methods and not any(":" in method for method in methods):
             notes.append(f"The arm {arm} trains with {', '.join(sorted(methods))}. Its name sets no method.")
+    for name in ("shots", "system"):
+        if sweep.train.get(name) and not sweep.prompts and not sweep.trainer:
+            remedy = " A system prompt to train with is data.system." * (name == "system")
+            notes.append(f"train.{name} is for arms that prompt, and is ignored.{remedy}")
     if device == "cpu" and any(point["precision"] == "fp16" for point in points):
         notes.append("fp16 is very slow on most CPUs; precision: auto takes the fastest type.")
-    if late := [p for p in points if p["warmup"] >= 1 and 0 < p.get("steps", 0) <= p["warmup"]]:
+    if late := [p for p in points if p.get("warmup", 0) >= 1 and 0 < p.get("steps", 0) <= p["warmup"]]:
         notes.append(f"A warm-up of {late[0]['warmup']:g} steps fills a run of {late[0]['steps']} steps.")
     return notes

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from search_spaces.coverage import Coverage
 from search_spaces.space import Point
 from sweeps.folder.manifest import SweepManifest
+from sweeps.preflight.prompts import PromptCheck
 from trainables.methods import METHODS
 from trainables.methods.priors import Prior, Scale
 from trainables.tasks import TASKS
@@ -16,7 +17,10 @@ _SIZING = (
 
 
 def priors_of(
-    manifest: SweepManifest, coverages: Mapping[str, Coverage], earlier: SweepManifest | None
+    manifest: SweepManifest,
+    coverages: Mapping[str, Coverage],
+    earlier: SweepManifest | None,
+    prompts: PromptCheck,
 ) -> dict[str, dict[str, Prior]]:
     """By arm and method. An arm that has begun keeps what it began with."""
     task = TASKS[manifest.sweep.task]
@@ -25,7 +29,11 @@ def priors_of(
         # A trainer loads its own model. An arm from before presets were stored had the same wide ones.
         is_wide = manifest.sweep.trainer or (earlier and arm in earlier.sweep.arms and not priors)
         for method in dict.fromkeys(point["method"] for point in coverages[arm].points):
-            if method not in priors:
+            if method in priors:
+                continue
+            if not METHODS[method].trains and not manifest.sweep.trainer:
+                priors[method] = prompts.preset(coverages[arm], method)
+            else:
                 scales = [] if is_wide else _scales(manifest, coverages[arm], method)
                 priors[method] = task.prior_of(METHODS[method], scales)
     return found

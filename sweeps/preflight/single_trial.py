@@ -21,6 +21,7 @@ from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.inputs import check_data, check_targets
 from sweeps.preflight.parts import try_parts
 from sweeps.preflight.preparation import prepare
+from sweeps.preflight.prompts import PromptCheck
 from sweeps.resources.placement import Machine, Needs, place
 from trainables.errors import InputError, suggestion
 from trainables.models.files import empty_model, find_again
@@ -171,7 +172,9 @@ def repeat_of(
     manifest = manifest.model_copy(update={"code": code_of(manifest)})
     notes += [f"{name} has changed since {original.id} ran." for name in edited(stored, manifest.code or {})]
     if not changed.trainer:
-        check_targets([point], {name: empty_model(source) for name, source in models.items()})
+        shapes = {name: empty_model(source) for name, source in models.items()}
+        check_targets([point], shapes)
+        PromptCheck(manifest, {name: shape.config for name, shape in shapes.items()}).check([point])
         check_data(
             changed, manifest.base, {model or FROM_SCRATCH: manifest.open_data(model or FROM_SCRATCH, folder)}
         )
@@ -191,7 +194,9 @@ def _within_arm(override: str, arm: str) -> str:
 
 def _holding_only(manifest: SweepManifest, arm: str, point: Point) -> SweepManifest:
     search = manifest.sweep.search.model_copy(update=_ONE_TRIAL)
-    sweep = manifest.sweep.model_copy(update={"train": {}, "arms": {arm: nested(point)}, "search": search})
+    # A trial that does not train has no max_length, and its rows are those of the sweep's.
+    train = {} if "max_length" in point else {"max_length": max(manifest.sweep.values_of("max_length"))}
+    sweep = manifest.sweep.model_copy(update={"train": train, "arms": {arm: nested(point)}, "search": search})
     # One trial has no verdict. The notes on its data still tell of any overlap.
     warnings = [text for text in manifest.warnings if text not in overlap_warnings(manifest.trained_on)]
     update = {

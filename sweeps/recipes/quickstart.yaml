@@ -1,4 +1,4 @@
-# Full fine-tuning, LoRA and QLoRA of distilgpt2 on 150 support requests, in minutes on a CPU.
+# Prompting, full fine-tuning, LoRA and QLoRA of distilgpt2 on 150 support requests, in minutes on a CPU.
 name: quickstart
 model: distilbert/distilgpt2
 data:
@@ -10,7 +10,8 @@ train:
   steps: 30
   batch_size: 8
   max_length: 64
-arms:                           # lr and rank are left out, so each method's preset is searched
+arms:                           # shots, lr and rank are left out, so each method's preset is searched
+  prompt: {method: prompt}
   full: {method: full}
   lora: {method: lora}
   qlora: {method: lora, quantization: nf4}

@@ -9,6 +9,7 @@ import math
 from search_spaces.space import Point
 from sweeps.config.overrides import displaced_by
 from sweeps.folder.manifest import SweepManifest
+from trainables.methods import METHODS
 
 _IN_STEPS = ("warmup", "eval_every")  # they keep their share of the run
 
@@ -23,7 +24,7 @@ def proxy_point(point: Point, arm: str, manifest: SweepManifest) -> Point | None
 
 def scaled_down(point: Point, manifest: SweepManifest) -> Point:
     """With the proxy's model and length, and the same rate."""
-    if (proxy := manifest.sweep.search.proxy) is None:
+    if (proxy := manifest.sweep.search.proxy) is None or not METHODS[point["method"]].trains:
         return point
     small: Point = point | ({"model": proxy.model} if proxy.model else {})
     steps = steps_of(point, manifest)

@@ -7,6 +7,16 @@ from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
 from sweeps.verdict.intervals import FEWEST_SEEDS
 from sweeps.verdict.sequential import unsettled_arms
+from trainables.methods import METHODS
+from trainables.settings import Settings
+
+
+def is_scored_once(recorder: Recorder, arm: str) -> bool:
+    """Its finalist would score the same on any seed."""
+    if not (finalist := recorder.results.arms[arm].finalist) or recorder.results.trainer:
+        return False
+    settings = Settings.of(recorder.results.trial(finalist).point)
+    return not METHODS[settings.method].is_random(settings)
 
 
 class Seeds:
@@ -15,8 +25,7 @@ class Seeds:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder, self._results = recorder, recorder.results
         self._search = recorder.manifest.sweep.search
-        # The same for every arm, and none that a search trial could have had its luck with.
-        self._first = max(1000, *recorder.manifest.sweep.values_of("seed")) + 1
+        self._first = recorder.manifest.sweep.first_fresh_seed
         self._looked_at: object = None
         self._unsettled: list[str] = []
 
@@ -26,14 +35,15 @@ class Seeds:
         finalists = {arm: finalist for arm in searched if (finalist := results.arms[arm].finalist)}
         trials = {arm: recorder.trials(arm, "confirm") for arm in finalists}
         certain = FEWEST_SEEDS if results.max_seeds else recorder.most_seeds
-        due = [arm for arm in finalists if len(trials[arm]) < certain]
+        wanting = [arm for arm in finalists if not (trials[arm] and is_scored_once(recorder, arm))]
+        due = [arm for arm in wanting if len(trials[arm]) < certain]
         if results.time_plan:  # any round may be the last, and any search may be given another trial
             is_over = len(searched) == len(results.arms) == len(results.time_plan.trial_seconds)
             due = sorted(due, key=lambda arm: len(trials[arm])) if is_over else []
         if not due and results.max_seeds and len(searched) == len(results.arms):
             ended = {arm: sum(trial.status != "running" for trial in own) for arm, own in trials.items()}
             unsettled = self._look(ended, results.max_seeds)
-            due = [arm for arm in finalists if arm in unsettled]
+            due = [arm for arm in wanting if arm in unsettled]
             due = [arm for arm in due if len(trials[arm]) == min(ended[other] for other in due)]
         if not due:
             return None

@@ -14,7 +14,10 @@ _FOR_UNTRAINED = (
 def untrained_point(recorder: Recorder, model: str) -> Point:
     coverages = recorder.coverages.values()
     points = [p for c in coverages for p in [*c.workable, c.baseline] if p and p["model"] == model]
-    like = min(points or [{"model": model}], key=lambda p: p.get("quantization") != "none")
+    like = min(
+        points or [{"model": model}], key=lambda p: (p.get("quantization") != "none", "max_length" not in p)
+    )
     # A new adapter changes nothing, and lets the base stay frozen in the compute type.
     point = {"method": LORA.name, "rank": 1, "steps": 0, "precision": recorder.manifest.native_precision}
+    point["max_length"] = max(recorder.manifest.sweep.values_of("max_length"))
     return point | {name: like[name] for name in _FOR_UNTRAINED if name in like}

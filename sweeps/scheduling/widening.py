@@ -6,6 +6,7 @@ from search_spaces.space import Point
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Widening
 from sweeps.folder.widened import wider
+from trainables.methods import METHODS
 
 _EDGE = 0.15  # of a loguniform range, at either end
 
@@ -17,6 +18,8 @@ def widenings(recorder: Recorder, arm: str) -> Iterator[Widening]:
     if not recorder.manifest.widens or not known.finalist or len(trials) >= recorder.most_trials:
         return
     best = recorder.results.trial(known.finalist).point
+    if not METHODS[best["method"]].trains:  # the preflight has found how many examples fit
+        return
     alike = [trial for trial in trials if trial.settings["method"] == best["method"]]
     for name, distribution in space.varied(best).items():
         if name in space.given or best[name] not in distribution:

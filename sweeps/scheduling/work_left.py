@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
+from sweeps.scheduling.seeds import is_scored_once
 from sweeps.scheduling.stopwatch import Stopwatch
 from sweeps.verdict.intervals import FEWEST_SEEDS
 
@@ -25,6 +26,7 @@ class WorkLeft:
             for arm, known in results.arms.items()
             if known.finalist or self._tried[arm] < self._distinct[arm]
         ]
+        self._once = {arm for arm in results.arms if is_scored_once(recorder, arm)}
         self.begun_seeds = max(self._confirmed.values())
 
         def rest(trial: Trial) -> float:
@@ -48,7 +50,7 @@ class WorkLeft:
             due = [
                 self._confirm_seconds[a]
                 for a in self.arms
-                if self._confirmed[a] <= turn or self._grows(a, trials)
+                if (self._confirmed[a] <= turn and not (turn and a in self._once)) or self._grows(a, trials)
             ]
             if self._in_rounds and turn >= max(FEWEST_SEEDS, self.begun_seeds):
                 stages.append([])

@@ -11,10 +11,21 @@ from sweeps.resources.placement import Placement
 from sweeps.terminal.console import Terminal, clock
 from sweeps.verdict.headline import headline
 from sweeps.verdict.wording import duration, memory, number, printable, setting
+from trainables.methods import METHODS
 from trainables.training.job import Record
 
 _LINE_SECONDS = 5.0
-_SHOWN_SETTINGS = ("method", "lr", "rank", "quantization", "precision", "batch_size", "max_length", "seed")
+_SHOWN_SETTINGS = (
+    "method",
+    "lr",
+    "rank",
+    "shots",
+    "quantization",
+    "precision",
+    "batch_size",
+    "max_length",
+    "seed",
+)
 
 
 class TrainingLog:
@@ -22,7 +33,7 @@ class TrainingLog:
         self, terminal: Terminal, file: TextIO, trial: Trial, folder: Path, placement: Placement
     ) -> None:
         self._terminal, self._file, self._folder = terminal, file, folder
-        self._trial = trial
+        self._trial, self._trains = trial, METHODS[trial.settings["method"]].trains
         self._first: tuple[float, int] | None = None
         self._last_line = -math.inf
         shown = " ".join(f"{n}={setting(trial.settings[n])}" for n in _SHOWN_SETTINGS if n in trial.settings)
@@ -61,7 +72,8 @@ class TrainingLog:
             f"finished  {_listed({name: metrics[name] for name in names if name in metrics})}", "green"
         )
         peak = f"; peak {memory(metrics['peak_memory_mb'])}" if "peak_memory_mb" in metrics else ""
-        self._write(f"Trained for {duration(metrics['train_seconds'])}{peak}.")
+        trained = f"Trained for {duration(metrics['train_seconds'])}" if self._trains else "Trained nothing"
+        self._write(f"{trained}{peak}.")
         if record.sample is not None:
             self._write("Sample:")
             for line in record.sample.splitlines():
@@ -74,8 +86,9 @@ class TrainingLog:
         before = results.untrained.get(self._trial.settings.get("model", ""), {})
         for name, after in self._trial.metrics.items() if self._trial.model_dir else ():
             if name.startswith("test_"):
-                earlier = f"{number(before[name])} before training, " if name in before else ""
-                self._write(f"{name}: {earlier}{number(after)} after training", "cyan")
+                was, now = ("before training", "after training") if self._trains else ("alone", "prompted")
+                earlier = f"{number(before[name])} {was}, " if name in before else ""
+                self._write(f"{name}: {earlier}{number(after)} {now}", "cyan")
         if training_helped(results) is False:
             self._write(headline(results), "bold")
         for warning in results.causes:

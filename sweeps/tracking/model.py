@@ -79,11 +79,12 @@ def _serving(manifest: SweepManifest, trial: Trial, folder: Path) -> serving.Ser
     name = trial.settings.get("model", FROM_SCRATCH)
     data = manifest.open_data(name, folder)
     scores = read_scores(folder / trial.folder, "eval")
-    longest = max(scores.rows["eval_loss"].weights) if scores else trial.settings["max_length"]
+    max_length = trial.settings.get("max_length") or max(manifest.sweep.values_of("max_length"))
+    longest = max(scores.rows["eval_loss"].weights) if scores else max_length
     return serving.Serving(
         base=manifest.source(name, folder) if name in manifest.models else None,
         base_fingerprint=manifest.model_fingerprints.get(name),
-        first_id=int(data.scoring("eval", trial.settings["max_length"])[0].ids[0]),
+        first_id=int(data.scoring("eval", max_length)[0].ids[0]),
         stop_ids=data.stop_ids,
         max_new_tokens=manifest.sweep.max_new_tokens or answer_room(longest),
     )

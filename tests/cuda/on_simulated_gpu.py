@@ -26,7 +26,8 @@ PRECISIONS = {"fp32": 1e-4, "bf16": 5e-3, "fp16": 2e-3}
 PAIRS = [
     (method, quantization)
     for method, quantization in itertools.product(METHODS, ("none", "nf4", "fp4", "int8", "figquant"))
-    if not refusal(Settings(method=method, quantization=quantization, precision="fp32"), "finetune", "cuda")
+    if METHODS[method].trains
+    and not refusal(Settings(method=method, quantization=quantization, precision="fp32"), "finetune", "cuda")
 ]
 # Each method and each quantization meets each precision.
 CASES = [
@@ -86,6 +87,7 @@ def test_it_steps_evaluates_and_generates(tiny_model, tmp_path, gpu, method, qua
         ("gpt_oss", {"quantization": "nf4"}),
         ("qwen3_moe", {"method": "full"}),
         ("cohere", {"method": "dora"}),
+        ("mistral", {"method": "prompt", "shots": 3}),
     ],
 )
 def test_other_families_do_too(tiny_model, tmp_path, architecture, settings):

@@ -81,7 +81,7 @@ def test_the_cards_snippet_loads_a_model_with_the_trials_loss(
             sweeps.export(run, tmp_path / "adapter", format="adapter")
 
 
-@pytest.mark.parametrize("format", EXPORT_FORMATS)
+@pytest.mark.parametrize("format", [name for name, one in EXPORT_FORMATS.items() if one.is_trained])
 def test_every_format_answers_as_the_trial_did_and_notices_other_weights(lora, tmp_path, monkeypatch, format):
     (trial,) = sweeps.load_results(lora).trials
     done = sweeps.export(lora, tmp_path / "out", format=format)

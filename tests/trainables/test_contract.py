@@ -26,9 +26,10 @@ def options(name):
     return get_args(Settings.model_fields[name].annotation)
 
 
+TRAINING = [name for name, method in METHODS.items() if method.trains]  # test_prompting.py has the other
 RATES = {"ia3": 5e-2, "lora_plus": 5e-4}
 CONTESTANTS = [
-    *({"method": name, "lr": RATES.get(name, 3e-3)} for name in METHODS),
+    *({"method": name, "lr": RATES.get(name, 3e-3)} for name in TRAINING),
     *({"quantization": name} for name in options("quantization") if name != "none"),
     {"quantization": "nf4", "double_quantization": False},
     {"quantization": "figquant", "group_size": 48, "figquant_mode": "fast"},
@@ -50,7 +51,7 @@ every_case = pytest.mark.parametrize(("architecture", "settings"), CASES, ids=st
 @pytest.mark.parametrize("method", METHODS.values(), ids=list(METHODS))
 def test_a_methods_prior_is_over_settings_that_it_uses_and_starts_within_them(method):
     preset = SettingRules("finetune").preset({"method": method.name})
-    assert "lr" in preset.searched
+    assert ("lr" in preset.searched) == method.trains
     assert set(preset.searched) - {"lr"} <= method.uses <= set(Settings.model_fields)
     assert all(preset.known_good[name] in searched for name, searched in preset.searched.items())
 
@@ -147,9 +148,10 @@ def test_each_setting_changes_what_is_computed(tiny_model, tmp_path):
 def test_a_warm_worker_carries_nothing_over(tiny_model, tmp_path):
     job = make_job(tiny_model("gpt2"), tmp_path, steps=4)
     fresh, cache = finish(job), ModelCache()
-    others = [{"method": name} for name in METHODS] + [{"dropout": 0.5}, {"gradient_checkpointing": True}]
+    others = [{"method": name} for name in TRAINING] + [{"dropout": 0.5}, {"gradient_checkpointing": True}]
     for other in [
         *others,
+        {"method": "prompt", "shots": 2},
         {"quantization": "nf4"},
         {"backend": "numpy:matmul"},
         {"rank": 2, "targets": "c_fc"},

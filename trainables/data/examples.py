@@ -99,6 +99,10 @@ class TrialData(Protocol):
         """The tokens that end an answer."""
 
     @property
+    def stop_texts(self) -> tuple[str, ...]:
+        """The texts that end an answer too, once it has begun."""
+
+    @property
     def thinking(self) -> str | None:
         """Whether it is on or off, if the chat template has a thinking mode."""
 

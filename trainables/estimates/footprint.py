@@ -7,7 +7,14 @@ import math
 from typing import NamedTuple
 
 from trainables.estimates.workload import Workload
-from trainables.forward.passes import QUERY_TILE, SHORT_ROW, chunk_logits, generation_rows, generation_tokens
+from trainables.forward.passes import (
+    QUERY_TILE,
+    SHORT_ROW,
+    chunk_logits,
+    generation_rows,
+    generation_tokens,
+    prompted_rows,
+)
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.optimizers.adamw import ADAMW
@@ -61,7 +68,7 @@ def footprint(work: Workload, device: Device, *, generates: bool) -> Footprint:
             gradients, optimizer = gradients / work.workers, optimizer / work.workers
             # What is gathered gets a whole gradient, and an fp32 copy of that is summed across the workers.
             scratch += (settings.value_bytes + 4) * _gathered(work) - 4 * model.vocabulary * model.width
-    if generates and (cache := _generating(work)) > gradients + activations + scratch:
+    if (generates or not work.trains) and (cache := _generating(work)) > gradients + activations + scratch:
         gradients, activations, scratch = 0, 0, cache
     sizes = (weights, gradients, optimizer, activations, scratch)
     return Footprint(_RUNTIME_MB[device], *(size / _MIB for size in sizes))
@@ -192,5 +199,8 @@ def _generating(work: Workload) -> float:
     widest = max((m.outputs for m in model.matrices.values()), default=0)
     per_token = 2 * model.layers * model.key_value_heads * model.head_size + 4 * widest + 6 * model.width
     copies = 2 * model.parameters * (work.base_learns and size == 2 and not work.is_sharded)
-    tokens = min(rows * work.sizes.longest, max(generation_tokens(work.settings), work.sizes.longest))
+    longest = work.sizes.longest + work.prompt_tokens
+    if not work.trains:
+        rows = min(max(rows, prompted_rows(work.settings, longest)), held_out)
+    tokens = min(rows * longest, max(generation_tokens(work.settings), longest))
     return tokens * per_token * size + copies

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from trainables.data.examples import RowSizes
 from trainables.estimates.model_shape import ModelShape
-from trainables.forward.passes import pass_tokens
+from trainables.forward.passes import pass_tokens, prompted_rows
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Device, Settings
@@ -29,6 +29,25 @@ class Workload:
     sizes: RowSizes
     workers: int = 1
     is_sharded: bool = False
+
+    @property
+    def trains(self) -> bool:
+        return METHODS[self.settings.method].trains
+
+    @property
+    def prompt_tokens(self) -> float:
+        """About what the system prompt and the examples add to each held-out row."""
+        if self.trains:
+            return 0
+        row = self.sizes.train_tokens / self.rows + 2  # with what parts it from the next
+        return self.settings.shots * row + len(self.settings.system or "") / 3
+
+    @property
+    def scored_tokens(self) -> float:
+        """Of one evaluation. On the packed path, the rows of a pass share their prompt."""
+        own, prompt = self.sizes.held_out_tokens["eval"], self.prompt_tokens
+        sharing = prompted_rows(self.settings, prompt + self.sizes.longest) if self.model.packed else 1
+        return own + prompt * math.ceil(own / self.mean_length / sharing)
 
     @property
     def base_learns(self) -> bool:
@@ -72,6 +91,8 @@ class Workload:
     @property
     def steps(self) -> int:
         settings = self.settings
+        if not self.trains:
+            return 0
         if settings.steps is not None:
             return settings.steps
         if tokens := settings.tokens or (settings.flops and settings.flops / self.flops_per_token()):

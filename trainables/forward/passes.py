@@ -37,3 +37,8 @@ def generation_tokens(settings: Settings) -> int:
     """
     trained = (settings.micro_batch_size or 0) * settings.max_length or pass_tokens("cuda", False)
     return max(4096, trained * (2 if settings.gradient_checkpointing else 8))
+
+
+def prompted_rows(settings: Settings, longest: float) -> int:
+    """The rows of a pass that scores them behind a few-shot prompt, which is computed once for them all."""
+    return min(max(int(generation_tokens(settings) // longest), 1), 64)

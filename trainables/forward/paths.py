@@ -28,6 +28,7 @@ class PaddedForward:
 
     name = "padded"
     shares_beginnings = False  # in training
+    is_prompted = False  # its rows share a few-shot prompt, which is worth finding even on a GPU
 
     def __init__(self, model: Any, dtype: torch.dtype, head: HeadForm | None) -> None:
         """Without a `head`, the model makes the logits itself, for every position."""
@@ -127,7 +128,8 @@ class PackedForward(PaddedForward):
 
     def _rows(self, ids: Tensor, lengths: list[int]) -> PackedRows:
         noisy = self.model.training and not self.shares_beginnings
-        return PackedRows(lengths, ids.device, None if noisy else Sharing.of(ids, lengths))
+        shares = not noisy and (ids.device.type == "cpu" or self.is_prompted)
+        return PackedRows(lengths, ids.device, Sharing.of(ids, lengths) if shares else None)
 
     def _predicting(self, micro_batch: MicroBatch) -> tuple[Tensor, Predictions]:
         rows = self._rows(micro_batch.ids, micro_batch.lengths)

@@ -24,12 +24,12 @@ class Sharing:
 
     @classmethod
     def of(cls, ids: torch.Tensor, lengths: list[int]) -> "Sharing | None":
-        """None where too little is shared, and on a GPU, where reading the ids would stall the queue."""
-        if ids.device.type != "cpu" or len(lengths) == 1:
+        """None where too little is shared. On a GPU, reading the ids stalls the queue."""
+        if len(lengths) == 1:
             return None
         children: dict[tuple[int, int], int] = {}
         nodes, new_by_row = [], []
-        for row in ids.split(lengths):
+        for row in ids.cpu().split(lengths):
             before, node = len(children), -1
             for token in row.tolist():
                 node = children.setdefault((node, token), len(children))
@@ -38,7 +38,7 @@ class Sharing:
         if len(children) > (1 - _WORTHWHILE) * len(nodes):
             return None
         firsts = np.unique(nodes, return_index=True)[1]
-        return cls(torch.tensor(nodes), torch.from_numpy(firsts), new_by_row)
+        return cls(torch.tensor(nodes).to(ids.device), torch.from_numpy(firsts).to(ids.device), new_by_row)
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,10 @@ class Predictions:
     def of(cls, micro_batch: MicroBatch, sharing: Sharing | None) -> "Predictions":
         if sharing is None:
             return cls(micro_batch.predicting, micro_batch.targets)
-        pairs = np.stack([sharing.nodes[micro_batch.predicting].numpy(), micro_batch.targets.numpy()])
+        pairs = torch.stack([sharing.nodes[micro_batch.predicting], micro_batch.targets]).cpu().numpy()
         distinct, inverse, counts = np.unique(pairs, axis=1, return_inverse=True, return_counts=True)
-        return cls(*map(torch.tensor, (distinct[0], distinct[1], counts, inverse.ravel())))
+        found = (distinct[0], distinct[1], counts, inverse.ravel())
+        return cls(*(torch.tensor(array).to(sharing.nodes.device) for array in found))
 
     def by_target(self, values: torch.Tensor) -> torch.Tensor:
         return values if self.of_target is None else values[self.of_target]

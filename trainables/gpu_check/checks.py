@@ -49,7 +49,7 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
     add("gradients", never_waits, "llama", gradient_checkpointing=True)
 
     answers = partial(add, "answers and export", agreement.answers_and_export_agree)
-    for method in METHODS:
+    for method in (name for name, one in METHODS.items() if one.trains):
         answers("llama", method=method)
     for quantization in _QUANTIZATIONS:
         answers("llama", method="dora", quantization=quantization)

@@ -9,7 +9,7 @@ from trainables.methods.priors import LORA_LAW, Prior, Scale
 from trainables.models.families.family import Family
 from trainables.models.layers import Matrix
 from trainables.models.source import ModelSource
-from trainables.settings import Precision, Settings
+from trainables.settings import OF_TRAINING, OPTION, Precision, Settings
 
 
 class Method(ABC):
@@ -47,6 +47,10 @@ class Method(ABC):
     def is_random(self, settings: Settings) -> bool:
         """Whether another seed may score otherwise. If not, a finalist gets one confirm trial."""
         return True
+
+    def ignores(self, setting: str) -> bool:
+        """Of the settings that every method which trains has."""
+        return not self.trains and (setting in OF_TRAINING or setting.startswith(OPTION))
 
     def best_rate(self, scale: Scale) -> float:
         return self.rate_ratio * LORA_LAW.at(scale.active_parameters, scale.batch_rows, scale.steps)

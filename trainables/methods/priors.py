@@ -70,6 +70,10 @@ class Prior:
     def of_rates(cls, low: float, first: float, high: float) -> "Prior":
         return cls({"lr": {"loguniform": (low, high)}}, {"lr": first})
 
+    @classmethod
+    def of_shots(cls, shots: tuple[int, ...]) -> "Prior":
+        return cls({"shots": {"choice": shots}}, {"shots": max(shots)})
+
     def with_ranks(self, ranks: tuple[int, ...] = _RANKS) -> "Prior":
         return Prior({**self.searched, "rank": {"choice": ranks}}, {**self.first, "rank": ranks[-2]})
 

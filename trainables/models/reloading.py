@@ -50,15 +50,16 @@ def read_note(folder: Path) -> ModelNote:
 
 
 def as_trained(folder: Path, base: ModelSource | None, device: torch.device, *, trusted: bool = False) -> Any:
-    """An adapter on its `base`, quantized as it was in training; or a whole model, which needs none."""
+    """`base`, quantized as it was in the trial and with any adapter; or a whole model, which needs none."""
     import_bitsandbytes()
     note = read_note(folder)
     if base is None:
         whole = ModelSource(name=str(folder), path=folder, trust_remote_code=trusted)
         return load_onto(whole, torch.float32, device)
     model = load_base(base, note.quantization, DTYPES[note.precision], device).model
-    with adapting_experts(model):
-        with_saved_adapter(model, folder)
+    if holds_adapter(folder):
+        with adapting_experts(model):
+            with_saved_adapter(model, folder)
     return model
 
 
@@ -68,6 +69,14 @@ def stock_model(folder: Path, trust_remote_code: bool, saved_as: Precision = "fp
     source = ModelSource(name=str(folder), path=folder, trust_remote_code=trust_remote_code)
     precision = read_note(folder).precision if saved_as == "fp32" else saved_as
     return ready_to_check(load_dense(source, **_checked_as(precision)))
+
+
+def untrained_base(folder: Path, base: ModelSource) -> Any:
+    """The model for the prompt in `folder`. A quantized one is built as the trial built it."""
+    if (note := read_note(folder)).quantization.format != "none":
+        return as_trained(folder, base, _checking_device())
+    import_bitsandbytes()
+    return ready_to_check(load_dense(base, **_checked_as(note.precision)))
 
 
 def stock_adapter(folder: Path, base: ModelSource) -> Any:

@@ -4,8 +4,9 @@
 computing rows that have ended.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -29,19 +30,28 @@ def generate(
     begun: Sequence[list[int]] | None = None,
     reader: Reader | None = None,
     budget: TokenBudget | None = None,
+    stop_texts: Sequence[str] = (),
 ) -> list[str]:
     """Each prompt's greedy answer, up to a stop token, `max_new_tokens` or the end of the model's context.
 
     `begun` holds the tokens with which each answer is known to begin. `reader` reads the prompts faster.
+    An answer that has begun also ends before the first of `stop_texts`.
     """
     context, stops = context_of(model), set(stop_ids)
+
+    def text_of(ids: list[int]) -> str:
+        return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def has_ended(row: int, more: list[int]) -> bool:
+        return bool(stop_texts) and _before(text := text_of(answers[row] + more), stop_texts) != text
+
     if reads_padding(model):
         batch_size = 1
-    answers, texts, rooms = [], {}, {}
+    answers, texts, rooms = list[list[int]](), {}, {}
     for row, (prompt, known) in enumerate(zip(prompts, begun or [[]] * len(prompts), strict=True)):
         room = max(0, min(max_new_tokens, context - len(prompt)))
         answers.append(list(takewhile(lambda token: token not in stops, known[:room])))
-        if len(answers[row]) == len(known) < room:
+        if len(answers[row]) == len(known) < room and not has_ended(row, []):
             texts[row], rooms[row] = prompt + known, room - len(known)
     waiting, budget = sorted(texts, key=lambda row: -len(texts[row])), budget or TokenBudget()
 
@@ -60,6 +70,7 @@ def generate(
                     Decoding(model, [texts[row] for row in batch], reader),
                     stops,
                     [rooms[row] for row in batch],
+                    [partial(has_ended, row) for row in batch],
                 )
             except (RuntimeError, MemoryError) as error:
                 budget.halve_after(error, len(batch), width)
@@ -67,7 +78,13 @@ def generate(
             for row, ids in zip(batch, found, strict=True):
                 answers[row] += ids
             del waiting[: len(batch)]
-    return [tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in answers]
+    return [_before(text_of(ids), stop_texts) for ids in answers]
+
+
+def _before(text: str, stop_texts: Sequence[str]) -> str:
+    begins = len(text) - len(text.lstrip())
+    ends = [end for stop in stop_texts if (end := text.find(stop, begins)) >= 0]
+    return text[: min(ends)].rstrip() if ends else text
 
 
 @torch.no_grad()
@@ -89,7 +106,9 @@ def sample_text(model: Any, tokenizer: Any, prompt_ids: list[int], new_tokens: i
     return str(tokenizer.decode(ids[start:], clean_up_tokenization_spaces=False))
 
 
-def _greedy(decoding: Decoding, stop_ids: set[int], rooms: list[int]) -> list[list[int]]:
+def _greedy(
+    decoding: Decoding, stop_ids: set[int], rooms: list[int], has_ended: list[Callable[[list[int]], bool]]
+) -> list[list[int]]:
     answers: list[list[int]] = [[] for _ in rooms]
     unfinished = list(range(len(rooms)))
     while unfinished:
@@ -99,7 +118,7 @@ def _greedy(decoding: Decoding, stop_ids: set[int], rooms: list[int]) -> list[li
         for place, (row, token) in enumerate(zip(unfinished, tokens.tolist(), strict=True)):
             if token not in stop_ids:
                 answers[row].append(token)
-                if len(answers[row]) < rooms[row]:
+                if len(answers[row]) < rooms[row] and not has_ended[row](answers[row]):
                     going.append(place)
         if 0 < len(going) < len(unfinished):
             decoding.keep(going)

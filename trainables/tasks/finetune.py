@@ -18,11 +18,18 @@ class Finetune(Task):
     uses = frozenset({"model", "loss_on"})
 
     def prepare(
-        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        *,
+        prompts: bool = False,
     ) -> dict[str, Path]:
         from trainables.data.finetune.prepare import prepare_data
 
-        return dict(zip(models, prepare_data(spec, base, list(models.values()), max_length), strict=True))
+        folders = prepare_data(spec, base, list(models.values()), max_length, prompts=prompts)
+        return dict(zip(models, folders, strict=True))
 
     def folder_names(
         self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe

@@ -28,7 +28,13 @@ class Pretrain(Task):
     writes_sample = True
 
     def prepare(
-        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        *,
+        prompts: bool = False,
     ) -> dict[str, Path]:
         from trainables.data.pretrain.prepare import prepare_corpus
 

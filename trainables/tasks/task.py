@@ -39,9 +39,15 @@ class Task(ABC):
 
     @abstractmethod
     def prepare(
-        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        *,
+        prompts: bool = False,
     ) -> dict[str, Path]:
-        """Tokenize into the cache: a folder for each model's name."""
+        """Tokenize into the cache: a folder for each model's name. `prompts` says that some arm does."""
 
     @abstractmethod
     def open(self, folder: Path) -> "TrialData":

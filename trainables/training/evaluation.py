@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from trainables.data.examples import Example, HeldOut, Question, TrialData
 from trainables.errors import DivergedError
-from trainables.forward.passes import answer_room, generation_rows, generation_tokens
+from trainables.forward.passes import answer_room, generation_rows, generation_tokens, prompted_rows
 from trainables.forward.paths import PackedForward
 from trainables.forward.router_loss import router_loss
 from trainables.hardware.devices import autocast
@@ -101,6 +101,9 @@ class Evaluator:
         """Also, for each example, which of its supervised tokens the model would have chosen itself."""
         settings = self._job.settings
         examples = self._data.scoring(split, settings.max_length)
+        if self._forward.is_prompted and isinstance(self._forward, PackedForward):
+            together = prompted_rows(settings, max(len(example.ids) for example in examples))
+            settings = settings.model_copy(update={"micro_batch_size": together})
 
         def scored(numbers: list[int]) -> list[tuple[float, NDArray[np.bool_]]]:
             by_example: list[tuple[float, NDArray[np.bool_]]] = []
@@ -197,6 +200,7 @@ class Evaluator:
                 begun=[begun[row] for row in rows],
                 reader=self._reader,
                 budget=self.budget,
+                stop_texts=self._data.stop_texts,
             ),
         )
         answers = [

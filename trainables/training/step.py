@@ -12,6 +12,7 @@ from trainables.data.examples import Example
 from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import PaddedForward
 from trainables.hardware.devices import autocast
+from trainables.methods import METHODS
 from trainables.models.shards import Shards
 from trainables.settings import Settings
 from trainables.tasks.task import Task
@@ -43,7 +44,8 @@ class Stepper:
 
             self.parallel = Sharded(forward, loss, group, shards)
         else:
-            self.parallel = Replicated(forward, loss) if group.size > 1 else Alone(forward, loss)
+            shares_gradients = group.size > 1 and METHODS[settings.method].trains
+            self.parallel = Replicated(forward, loss) if shares_gradients else Alone(forward, loss)
         model = self.parallel.forward.model
         self.backend = attach_backend(settings.backend, model, import_from)
         self.updater = Updater(

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from trainables.data.finetune.prompted import PromptedData, Prompter
+from trainables.data.finetune.store import Dataset
 from trainables.errors import InputError
 from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import forward_for
 from trainables.hardware.devices import DTYPES, device_name, synchronize
 from trainables.hardware.memory import PeakMemory
 from trainables.hardware.sharing import SharedDevice, WholeDevice, is_timed
+from trainables.methods import METHODS
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints
@@ -49,17 +52,24 @@ class Trainer:
         self._turns = SharedDevice(self.device, job.gpu_share) if job.gpu_share < 1 else WholeDevice()
         data = job.open_data()
         self._data_fingerprint = f"{data.fingerprint}/{data.tokenizer_fingerprint}"
-        self.rows = data.training(self.settings.max_length, self.settings.loss_on)
+        trains = METHODS[self.settings.method].trains
+        self.rows = data.training(self.settings.max_length, self.settings.loss_on) if trains else []
+        if not trains:
+            assert isinstance(data, Dataset)
+            assert job.source is not None
+            prompter = Prompter(data, cache.tokenizer(data, job.source.trust_remote_code))
+            data = PromptedData(prompter, prompter.prompt(self.settings))
         self.trial_model = TrialModel(job, data, cache, self.group)
         model, shards = self.trial_model.model, self.trial_model.shards
         with shards.computing(model) if shards else nullcontext():
             self.forward = forward_for(
                 model, DTYPES[self.settings.precision], fuses=self.trial_model.method.can_fuse
             )
+        self.forward.is_prompted = not trains
         self.flops = FlopCounter.of(model)
         self.meter, self.memory = Meter(self.device), PeakMemory(self.device, cache.host_memory_mb)
         self.step = 0
-        self.total_steps = total_steps(self.settings, self.rows, self.flops)
+        self.total_steps = total_steps(self.settings, self.rows, self.flops) if trains else 0
         self.recovered_points: list[CurvePoint] = []
         self._earlier_peaks: dict[str, float] = {}
         self._earlier_backend: dict[str, float] = {}

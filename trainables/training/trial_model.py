@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from trainables.data.examples import TrialData
+from trainables.data.finetune.prompted import PromptedData
 from trainables.hardware.devices import DTYPES
 from trainables.hardware.host_memory import anonymous_mb, host_memory_mb
 from trainables.hardware.memory import MIB, release_memory
@@ -80,7 +81,9 @@ class TrialModel:
         self._adapted: Any = None
         self._first_adapter: tempfile.TemporaryDirectory[str] | None = None
         torch.manual_seed(settings.seed)
-        if self.method.is_adapter:
+        if not self.method.trains:
+            self.model.requires_grad_(False)
+        elif self.method.is_adapter:
             self._adapt(peft)
         else:
             for parameter in text_parameters(self.model):
@@ -159,7 +162,7 @@ class TrialModel:
 
         All workers call this together, and `whole` joins their shares of a weight.
         """
-        job, weights = self._job, {} if self._adapted else distinct_weights(self.model)
+        job, weights = self._job, {} if self.method.is_adapter else distinct_weights(self.model)
         blocks = ({name: whole(weights[name].detach()) for name in names} for names in by_block(weights))
         if not self._group.leads:
             deque(blocks, maxlen=0)
@@ -173,7 +176,9 @@ class TrialModel:
             "quantization": Quantization.of(job.settings).model_dump(mode="json"),
         }
         with new_folder(path) as folder:
-            if self._adapted:
+            if isinstance(self._data, PromptedData):
+                self._data.prompt.save(folder)
+            elif self._adapted:
                 save_adapter(self._adapted, folder, self._first_adapter.name if self._first_adapter else None)
             else:
                 writer = ModelWriter(self.model, folder)
@@ -191,7 +196,8 @@ class TrialModel:
         if self._first_adapter:
             self._first_adapter.cleanup()
         if self.method.reuses_base and not self.shards:
-            self._adapted.unload()
+            if self._adapted:
+                self._adapted.unload()
             self.model.activation_checkpointing_disable()
             self._cache.put(self._key, self._base)
 

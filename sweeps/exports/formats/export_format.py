@@ -13,6 +13,7 @@ class ExportFormat(ABC):
 
     name: str
     library: str  # that loads it, as the hub names libraries
+    is_trained = True  # it is for the trials of methods that train, or else for those of the others
     remedy = ""  # if the check fails
 
     def with_options(self, dtype: Precision | None, quantize: str | None) -> "ExportFormat":

@@ -43,11 +43,15 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
 
 
 def prepare_data(
-    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int
+    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int, *, prompts: bool = False
 ) -> list[Path]:
-    """A prepared folder for each model. When they are all cached, no tokenizer is loaded."""
+    """A prepared folder for each model. When they are all cached, no tokenizer is loaded.
+
+    With `prompts` it keeps the rows' text too, of which few-shot prompts are made.
+    """
     contents = _contents(spec, base)
     keys = _keys(spec, contents, models, max_length, Recipe())
+    keys = [content_key(key, "samples") for key in keys] if prompts else keys
     by_key = dict(zip(keys, models, strict=True))
 
     def fill(folders: dict[str, Path]) -> None:
@@ -55,7 +59,10 @@ def prepare_data(
             splits = make_splits(spec, base, cache_root() / "data", stack)
             if _contents(spec, base) != contents:
                 raise InputError("The data changed while it was being read. Run the command again.")
-            writers = [Writer(path, by_key[name], max_length, spec) for name, path in folders.items()]
+            writers = [
+                Writer(path, by_key[name], max_length, spec, keeps_samples=prompts)
+                for name, path in folders.items()
+            ]
             _write(splits, writers, spec, max_length)
 
     return cached_folders("data", keys, fill)
@@ -192,6 +199,8 @@ def _write_split(
                     shortest = min(shortest, max(examples[0].spans[0][0] for examples in encoded))
                     continue
                 kept.add(sample)
+                for writer in writers:
+                    writer.keep(sample)
     if not kept.rows and split.dropped[NO_ROOM]:
         raise no_room(name, max_length, shortest)
     if not kept.rows:

@@ -3,6 +3,7 @@
 For each split, `.tokens` holds the examples' ids end to end, `.mask` a byte for each id, 1 in an answer,
 `.index` an `INDEX` record for each example, `.rows` the number of each example's row, and `.questions` a line
 of JSON for each held-out row. In format 1 each row is one example, and there is no `.rows`.
+For a sweep that prompts, `.samples` has each row as a line of JSON, before any chat template.
 """
 
 import json
@@ -17,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 from trainables.data.answer_frame import AnswerFrame
 from trainables.data.decoder import Decoder
 from trainables.data.examples import Example, HeldOut, Question, RowSizes
+from trainables.data.finetune.shapes import Chat, Plain, Sample
 from trainables.errors import InputError
 from trainables.settings import LossOn
 
@@ -94,6 +96,7 @@ class Dataset:
         self.has_questions = self.manifest.has_questions
         self.notes = self.manifest.notes
         self.stop_ids = self.manifest.stop_ids
+        self.stop_texts: tuple[str, ...] = ()
         self.thinking = self.manifest.thinking
         self.frame = self.manifest.frame
         self.tokenizer_dir = self.folder / "tokenizer"
@@ -157,6 +160,22 @@ class Dataset:
             return Question(prompt_ids, **stored, example=number)
 
         return _Lazy(np.flatnonzero(index["question_end"]), question)
+
+    def samples(self, split: str) -> Sequence[Sample]:
+        """One for each row."""
+        if not (self.folder / f"{split}.samples").exists():
+            raise InputError(
+                "This sweep's data was prepared without the text of its rows, which a prompt is made of. "
+                "Start from the sweep file, with a new --out."
+            )
+        lines = self._map(split, "samples", np.uint8)
+        starts = np.append(0, np.flatnonzero(lines == ord("\n")) + 1)
+
+        def sample(row: int) -> Sample:
+            fields = json.loads(lines[starts[row] : starts[row + 1]].tobytes())
+            return Plain(*fields) if isinstance(fields[0], str) else Chat(*fields)
+
+        return _Lazy(np.arange(len(starts) - 1), sample)
 
     def largest_id(self) -> int:
         return max(int(self._map(split, "tokens", self.manifest.token_type).max()) for split in self.splits)

@@ -37,8 +37,16 @@ class Tally:
 
 
 class Writer:
-    def __init__(self, folder: Path, model: TokenizerSource, max_length: int, spec: DataSpec) -> None:
-        self.folder, self.max_length = folder, max_length
+    def __init__(
+        self,
+        folder: Path,
+        model: TokenizerSource,
+        max_length: int,
+        spec: DataSpec,
+        *,
+        keeps_samples: bool = False,
+    ) -> None:
+        self.folder, self.max_length, self._keeps_samples = folder, max_length, keeps_samples
         self.reading = Reading(skip_broken=spec.skip_broken)
         self.encoder = Encoder(model, self.reading.note, max_length, spec.template_options)
         vocabulary = self.encoder.tokenizer.get_vocab()
@@ -57,7 +65,14 @@ class Writer:
                 stack.enter_context((self.folder / f"{split}.{part}").open("wb"))
                 for part in ("tokens", "mask", "index", "rows", "questions")
             )
+            samples = self.folder / f"{split}.samples"
+            self._samples = stack.enter_context(samples.open("wb")) if self._keeps_samples else None
             yield
+
+    def keep(self, sample: Sample) -> None:
+        """For each row that was added."""
+        if self._samples:
+            self._samples.write(json.dumps(sample).encode() + b"\n")
 
     def encode(self, batch: Sequence[tuple[str, Row, Sample]]) -> list[list[Tokens] | None]:
         """Each row's examples. None for a row that the chat template refuses, when such rows are skipped."""

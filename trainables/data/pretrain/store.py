@@ -76,6 +76,7 @@ class Corpus:
             ) from error
         self.tokenizer_dir = folder / "tokenizer"
         self.stop_ids = [manifest.end_id]
+        self.stop_texts: tuple[str, ...] = ()
         self.thinking, self.frame = None, AnswerFrame()
         self.vocab_size = manifest.vocab_size
         self.fingerprint = manifest.fingerprint
