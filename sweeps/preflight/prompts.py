@@ -64,7 +64,10 @@ class PromptCheck:
         sweep, prompter = self._manifest.sweep, self._prompter(point["model"])
         fresh = range(sweep.first_fresh_seed, sweep.first_fresh_seed + sweep.search.most_seeds)
         seeds = [point["seed"], *(fresh if point["shots"] else ())]
-        return max(prompter.longest(prompter.prompt(Settings.of(point | {"seed": seed}))) for seed in seeds)
+        prompts = (prompter.prompt(Settings.of(point | {"seed": seed})) for seed in seeds)
+        # Any label may follow a row's prompt, in place of its own answer.
+        label = max(map(len, self._manifest.labels_of(point["model"]).ids), default=0)
+        return max(map(prompter.longest, prompts)) + label
 
     def _context(self, point: Point) -> float:
         config = self._configs[point["model"]].get_text_config()

@@ -18,6 +18,7 @@ from trainables.data.finetune.store import Dataset
 from trainables.data.spec import DataSpec
 from trainables.models.source import ModelSource
 from trainables.scoring.generation import generate
+from trainables.scoring.labels import Labels
 from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
 from trainables.training.trainer import Trainer
@@ -53,6 +54,24 @@ def test_losses_and_answers_are_the_base_models_behind_the_examples(tiny_model, 
         assert total == pytest.approx(wanted.item(), rel=1e-4)
         ids = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=4)[0, len(prompt) :]
         assert row.prediction == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_behind_examples_a_line_break_ends_a_label(tiny_model, tmp_path):
+    job = make_job(tiny_model("llama"), tmp_path, method="prompt", shots=2)
+    tokenizer, names = job.source.tokenizer(), ["refund", "refund the order please"]
+    ids, ends = [tokenizer.encode(f" {name}") for name in names], [tokenizer.eos_token_id]
+    labels = Labels(names=names, ids=ids, ends=ends)
+    finish(job.model_copy(update={"metrics": (MetricSpec(name="accuracy"),), "labels": labels}))
+    row = read_scores(job.folder, "eval").predictions[0]
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.source.path)
+    prompt, logs = tokenizer.encode(prompted(job.data_dir, shots=2).prompt.text + row.prompt), []
+    for label in ids:
+        after = model(torch.tensor([prompt + label])).logits[0, len(prompt) - 1 :].log_softmax(-1).detach()
+        logs.append(
+            after[range(len(label)), label].sum() + after[-1, ends + tokenizer.encode("\n")].logsumexp(0)
+        )
+    assert row.probabilities[names[0]] == pytest.approx(torch.stack(logs).softmax(0)[0].item(), abs=1e-6)
+    assert labels.behind_prompt(("\n",), tokenizer).ends == ends + tokenizer.encode("\n")
 
 
 def test_the_examples_are_computed_once_for_all_the_rows_of_a_pass(tiny_model, tmp_path):
