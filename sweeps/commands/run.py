@@ -68,6 +68,7 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
                     resumed_in=storage if earlier else None,
                     cluster=cluster,
                     hardware_on=workers.hardware if workers else None,
+                    on_worker=workers.call if workers else None,
                 )
                 if earlier:
                     refuse_changes(earlier, preparation.manifest, storage)

@@ -18,6 +18,7 @@ from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.metric import Metric
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import MetricSpec, Objective
 from trainables.settings import Settings, flat
 from trainables.tasks import TASKS
@@ -171,7 +172,8 @@ class Sweep(Checked):
     def directions(self) -> dict[str, str]:
         """Everything that can be an objective."""
         costs = [cost for cost in COSTS.values() if cost.is_objective]
-        metrics: list[Metric | MetricSpec] = [*TASKS[self.task].losses.values(), *self.metrics, *costs]
+        losses = [*TASKS[self.task].losses.values(), *[RETAIN_LOSS] * bool(self.data and self.data.retain)]
+        metrics: list[Metric | MetricSpec] = [*losses, *self.metrics, *costs]
         return {metric.name: metric.direction for metric in metrics}
 
     def objectives(self) -> list[Objective]:

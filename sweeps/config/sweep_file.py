@@ -18,6 +18,7 @@ from sweeps.config.sweep import Search, Sweep
 from sweeps.config.validation import note_mistakes
 from trainables.errors import InputError, MissingFileError, suggestion
 from trainables.scoring.metrics import TASK_METRICS
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.tasks import TASKS
 
 SweepSource = str | Path | Mapping[str, Any]
@@ -137,8 +138,13 @@ def _check_across_sections(sweep: Sweep, document: Document) -> None:
     names = [metric.name for metric in sweep.metrics]
     if len(set(names)) < len(names):
         document.note(("metrics",), " has two entries of the same name.")
+    if sweep.data and sweep.data.retain and RETAIN_LOSS.name in names:
+        document.note(("metrics",), f": data.retain gives {RETAIN_LOSS.name}. Give yours another name.")
     for objective in sweep.search.objective:
-        if objective not in sweep.directions() and not document.doubts(("metrics",)):
+        if objective == RETAIN_LOSS.name and objective not in sweep.directions() and not sweep.trainer:
+            if not document.doubts(("data",)):
+                document.note(("search", "objective"), f": {objective} needs data.retain, a file or auto.")
+        elif objective not in sweep.directions() and not document.doubts(("metrics",)):
             document.note(
                 ("search", "objective"),
                 f": {objective} is not measured. "
@@ -190,6 +196,7 @@ def _check_for_trainer(sweep: Sweep, document: Document) -> None:
         ("resources", "workers"): (sweep.resources.workers > 1, "A trainer is called in one process."),
         ("resources", "max_memory"): (sweep.resources.max_memory, "A trainer's memory cannot be predicted."),
         ("tracking", "register"): (sweep.tracking.register, "A trainer hands over no model."),
+        ("data", "retain"): (sweep.data and sweep.data.retain, "A trainer scores its own model."),
         ("revision",): (sweep.revision, "A trainer loads its own model: pass it under options."),
         ("labels",): (sweep.labels, "A trainer generates its own answers: pass them under options."),
         ("max_new_tokens",): (

@@ -25,7 +25,7 @@ _MAY_CHANGE: dict[str, Any] = {
         "time_limit",
         "finish_in",
     },
-    "data": {"train", "eval", "test"},  # compared by content, so the files may move
+    "data": {"train", "eval", "test", "retain"},  # compared by content, so the files may move
 }
 _MAY_GROW = {"train": True, "arms": True, "metrics": True, "search": _MAY_CHANGE["search"] | {"objective"}}
 # Not even their ranges may change within an arm.
@@ -121,6 +121,10 @@ def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
         yield "the model's weights, configuration, tokenizer or chat template have changed"
     if not earlier.tokenizer_fingerprints.items() <= now.tokenizer_fingerprints.items():
         yield "the tokenizer has changed"
+    if bool(earlier.retain_dirs) != bool(now.retain_dirs):
+        yield "data.retain is gone" if earlier.retain_dirs else "data.retain was not set"
+    if not earlier.retain_fingerprints.items() <= now.retain_fingerprints.items():
+        yield "the rows of data.retain have changed"
 
 
 def outside(space: Space, point: Point) -> list[str]:

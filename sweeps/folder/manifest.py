@@ -47,6 +47,8 @@ class SweepManifest(Checked):
     data_fingerprint: str
     tokenizer_fingerprints: dict[str, str] = Field(default_factory=dict)  # by model
     labels: dict[str, Labels] = Field(default_factory=dict)  # by model, if the sweep reads them
+    retain_dirs: dict[str, Path] = Field(default_factory=dict)  # like `data_dirs`, for `data.retain`
+    retain_fingerprints: dict[str, str] = Field(default_factory=dict)  # by model
     reading: int = READING  # the version of the code that made the tokens
     proxy_rates: dict[str, dict[str, float]] = Field(default_factory=dict)  # factors, by arm and method
     pruner: int = 1  # the version of the pruning rule with which the sweep began
@@ -109,6 +111,7 @@ class SweepManifest(Checked):
             settings=Settings.of(point),
             source=self.models.get(model),
             data_dir=root / self.data_dirs[model] if self.data_dirs else None,
+            retain_dir=root / self.retain_dirs[model] if self.retain_dirs else None,
             trainer=sweep.trainer,
             data=sweep.data.model_dump(mode="json") if sweep.trainer and sweep.data else None,
             expected=tuple(name for name in measured if name != TRAIN_SECONDS.name),

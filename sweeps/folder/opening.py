@@ -84,11 +84,15 @@ def refuse_changes(earlier: SweepManifest, now: SweepManifest, folder: Storage) 
 def settle(manifest: SweepManifest, storage: Storage) -> SweepManifest:
     """Save the sweep with its tokens, so that it does not depend on the cache, or on this machine."""
     folder = storage.folder
-    inside = {model: Path("tokens") / tokens.name for model, tokens in manifest.data_dirs.items()}
-    settled = manifest.model_copy(update={"data_dirs": inside})
+    prepared = {"data_dirs": manifest.data_dirs, "retain_dirs": manifest.retain_dirs}
+    inside = {
+        key: {model: Path("tokens") / tokens.name for model, tokens in folders.items()}
+        for key, folders in prepared.items()
+    }
+    settled = manifest.model_copy(update=inside)
     settled.save(folder)
     storage.store("sweep.json")
-    copies = {inside[model].as_posix(): tokens for model, tokens in manifest.data_dirs.items()}
+    copies = {f"tokens/{tokens.name}": tokens for folders in prepared.values() for tokens in folders.values()}
     if manifest.placement.on_cluster:
         copies |= {
             name: s.path for model, s in manifest.models.items() if (name := manifest.model_copy_dir(model))

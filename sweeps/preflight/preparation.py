@@ -30,6 +30,7 @@ from sweeps.preflight.parts import TriedParts, try_parts
 from sweeps.preflight.priors import priors_of
 from sweeps.preflight.prompts import PromptCheck
 from sweeps.preflight.proxy import check_context, on_both_models, proxy_notes, proxy_rates
+from sweeps.preflight.retain import OnWorker, with_own_answers, with_retain_rows
 from sweeps.resources.placement import Machine, Needs, Node, Placement, place, place_on_cluster
 from trainables.errors import InputError
 from trainables.estimates.model_shape import ModelShape
@@ -58,6 +59,7 @@ def prepare(
     planned_for: Machine | None = None,
     cluster: list[Node] | None = None,
     hardware_on: Callable[[Placement], tuple[Precision, Gpu | None]] | None = None,
+    on_worker: OnWorker | None = None,
 ) -> Preparation:
     """With `planned_for`, no weights are fetched, and arms that do not fit stay in, to be shown.
 
@@ -110,7 +112,7 @@ def prepare(
         for name, shape in shapes.items():
             notes += model_notes(models[name], shape, (p for p in _points(corners) if p["model"] == name))
         manifest = (resumed_in and with_kept_tokens(manifest, resumed_in)) or manifest
-        manifest = _with_tokens(manifest, shapes, tried, notes)
+        manifest = with_retain_rows(_with_tokens(manifest, shapes, tried, notes), notes)
     else:
         manifest = manifest.model_copy(update={"trained_on": trainers_overlap(sweep)})
     prompts = PromptCheck(manifest, configs)
@@ -148,6 +150,9 @@ def prepare(
         "placement": placement.model_copy(update={"reuses_workers": not any(map(pages, points))}),
     }
     manifest = manifest.model_copy(update=update)
+    if not planned_for:
+        workable = [point for coverage in coverages.values() for point in coverage.workable]
+        manifest = with_own_answers(manifest, on_both_models(workable, sweep), resumed_in, on_worker)
     return Preparation(manifest, coverages, [*notes, *hardware_notes(manifest, points, machine)])
 
 

@@ -158,6 +158,7 @@ def repeat_of(
         "base": stored.base if stored.base.is_dir() else Path.cwd(),
         "models": models,
         "data_dirs": {name: (folder / tokens).absolute() for name, tokens in stored.data_dirs.items()},
+        "retain_dirs": {name: (folder / tokens).absolute() for name, tokens in stored.retain_dirs.items()},
         "placement": place(changed.resources, Machine.here(), 1, Needs()),
     }
     manifest = one.model_copy(update=update)

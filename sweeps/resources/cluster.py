@@ -5,7 +5,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,14 +80,17 @@ class Workers:
 
     def hardware(self, placement: Placement) -> tuple[Precision, Gpu | None]:
         """Waits for a node that can train, and returns what `precision: auto` means there, and its GPU."""
-        needs = {"num_cpus": placement.threads, "num_gpus": placement.gpus}
-        task = _run(probes.hardware_here, placement.device, **needs)
-        found: tuple[Precision, Gpu | None] | str = self._answer(
-            task, f"a node with {placement.describe_worker()} free"
+        found: tuple[Precision, Gpu | None] | str = self.call(
+            placement, probes.hardware_here, [placement.device]
         )
         if isinstance(found, str):
             raise InputError(f"On a node of the cluster, {found}")
         return found
+
+    def call(self, placement: Placement, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """With the cores and the GPU of one worker."""
+        task = _run(function, *arguments, num_cpus=placement.threads, num_gpus=placement.gpus)
+        return self._answer(task, f"a node with {placement.describe_worker()} free")
 
     def check_reach(self, placement: Placement, out: str, marker: str, tracking_uri: str | None) -> list[str]:
         """Refuses an `out` in which a node does not see the file `marker`. Returns notes."""

@@ -70,6 +70,11 @@ def _template_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in options.items()}
 
 
+def _is_unset(value: object) -> bool:
+    """Such a key is left out of the dump, by which stored sweeps are recognised and which a trainer gets."""
+    return value is None
+
+
 Source = Annotated[str | HubSource, WrapValidator(_source)]
 HeldOutSource = Annotated[float | str | HubSource, WrapValidator(_share_or_source)]
 Template = Annotated[str, AfterValidator(checked_template)]
@@ -79,12 +84,16 @@ class Limits(Checked):
     train: Count | None = None
     eval: Count | None = None
     test: Count | None = None
+    retain: Count | None = Field(default=None, exclude_if=_is_unset)
 
 
 class DataSpec(Checked):
     train: Source
     eval: HeldOutSource = 0.1
     test: Annotated[HeldOutSource | None, BeforeValidator(_none_as_null)] = None
+    retain: Annotated[Source | None, BeforeValidator(_none_as_null)] = Field(  # or auto
+        default=None, exclude_if=_is_unset
+    )
     prompt: Template | None = None
     completion: Template | None = None
     system: Template | None = None
@@ -105,4 +114,6 @@ class DataSpec(Checked):
             raise ValueError('data.prompt needs data.completion, such as completion: " {answer}"')
         if sum(share for share in (self.eval, self.test) if isinstance(share, float)) >= 1:
             raise ValueError("the shares data.eval and data.test leave no rows to train on")
+        if self.limit.retain and self.retain in (None, "auto"):
+            raise ValueError("data.limit.retain needs a file as data.retain")
         return self

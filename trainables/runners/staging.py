@@ -48,8 +48,7 @@ def run_staged(job: Job, queue: RecordQueue, cache: ModelCache, group: ProcessGr
 
 
 def _staged(job: Job, queue: RecordQueue, cache: ModelCache, group: ProcessGroup) -> None:
-    if job.source and job.source.revision and not has_weights(job.source.path):
-        job = job.model_copy(update={"source": _from_hub(job.source)})
+    job = job.model_copy(update={"source": job.source and with_weights(job.source)})
     if job.remote is None:
         run_job(job, queue, cache, group)
         return
@@ -83,6 +82,11 @@ def _scratch_folder() -> Iterator[Path]:
             folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
+def with_weights(source: ModelSource) -> ModelSource:
+    """A hub model that this node lacks is fetched."""
+    return _from_hub(source) if source.revision and not has_weights(source.path) else source
+
+
 @cache
 def _from_hub(source: ModelSource) -> ModelSource:
     try:
@@ -100,6 +104,7 @@ def _fetched(job: Job, replica: Replica) -> Job:
     remote, root = replica.remote, replica.folder
     paths: dict[str, object] = {
         "data_dir": job.data_dir and fetched_once(remote, job.data_dir.as_posix()),
+        "retain_dir": job.retain_dir and fetched_once(remote, job.retain_dir.as_posix()),
         "folder": root / job.folder,
     }
     if job.source and not job.source.path.is_absolute():

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from trainables.data import retain
 from trainables.data.examples import Example, HeldOut, Question, TrialData
+from trainables.data.finetune.store import Dataset
 from trainables.errors import DivergedError
 from trainables.forward.passes import answer_room, generation_rows, generation_tokens, prompted_rows
 from trainables.forward.paths import PackedForward
@@ -20,6 +22,7 @@ from trainables.scoring.decoding import Reader, TokenBudget
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.label_choice import label_probabilities
 from trainables.scoring.metrics import on_split
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import MetricSpec
 from trainables.tasks import TASKS
 from trainables.training.job import Job
@@ -52,9 +55,15 @@ class Evaluator:
         self._parallel, self._group, self._turns = parallel, group, turns
         self._device, self._task = torch.device(job.device), TASKS[job.task]
         self.budget = TokenBudget(generation_tokens(job.settings), can_shrink=not parallel.is_sharded)
+        self._retained: dict[str, RowScores] = {}
 
-    def scores(self, split: HeldOut, metrics: Sequence[MetricSpec]) -> SplitScores:
-        losses, likeliest = self._losses(split)
+    def scores(self, split: HeldOut, metrics: Sequence[MetricSpec], *, retains: bool = True) -> SplitScores:
+        losses, likeliest = self._losses(self._data, split)
+        if retains and self._job.retain_dir:
+            if split == "eval" or not self._retained:  # the test split follows it, with the same weights
+                rows = self._losses(Dataset(self._job.retain_dir), retain.SPLIT)[0]["eval_loss"]
+                self._retained = {RETAIN_LOSS.name: rows}
+            losses |= self._retained
         scores = SplitScores(rows=losses)
         return self._with_task_metrics(scores, split, metrics, likeliest) if metrics else scores
 
@@ -97,10 +106,12 @@ class Evaluator:
     def _dealt(self, count: int, work: Callable[[list[int]], list[Value]]) -> list[Value]:
         return self._group.dealt(range(count), lambda rows: self._inferred(partial(work, rows)))
 
-    def _losses(self, split: HeldOut) -> tuple[dict[str, RowScores], list[NDArray[np.bool_]]]:
+    def _losses(
+        self, data: TrialData, split: HeldOut
+    ) -> tuple[dict[str, RowScores], list[NDArray[np.bool_]]]:
         """Also, for each example, which of its supervised tokens the model would have chosen itself."""
         settings = self._job.settings
-        examples = self._data.scoring(split, settings.max_length)
+        examples = data.scoring(split, settings.max_length)
         if self._forward.is_prompted and isinstance(self._forward, PackedForward):
             together = prompted_rows(settings, max(len(example.ids) for example in examples))
             settings = settings.model_copy(update={"micro_batch_size": together})
@@ -124,10 +135,10 @@ class Evaluator:
         counts = list(map(len, likeliest))
         if not math.isfinite(sum(totals)):
             raise DivergedError(f"The loss on the {split} split is {sum(totals)}.")
-        firsts = np.unique(self._data.row_numbers(split, settings.max_length), return_index=True)[1]
+        firsts = np.unique(data.row_numbers(split, settings.max_length), return_index=True)[1]
         totals, counts, sizes = (
             np.add.reduceat(by_example, firsts).tolist()
-            for by_example in (totals, counts, self._data.scored_bytes(split, settings.max_length))
+            for by_example in (totals, counts, data.scored_bytes(split, settings.max_length))
         )
         scores = {}
         for name, loss in self._task.losses.items():

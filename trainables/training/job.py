@@ -34,6 +34,7 @@ class Job(Checked):
     settings: Settings
     source: ModelSource | None
     data_dir: Path | None
+    retain_dir: Path | None = None
     folder: Path
     device: Device = "cpu"
     threads: int = 1

@@ -12,6 +12,7 @@ import transformers
 from trainables.data.examples import HeldOut
 from trainables.errors import DivergedError, InputError
 from trainables.hardware.memory import release_memory
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints
@@ -148,9 +149,10 @@ def _record(trainer: Trainer, points: list[CurvePoint], scores: dict[str, float]
 
 
 def _interim_scores(trainer: Trainer, best: "_Best | None") -> dict[str, float]:
-    """Answers are generated only if the objective needs them."""
+    """Answers are generated, and the retain rows scored, only if the objective needs them."""
     needed = [metric for metric in trainer.job.metrics if metric.name == trainer.job.objective.metric]
-    scores = trainer.evaluator.summary(trainer.evaluator.scores("eval", needed), "eval")
+    retains = trainer.job.objective.metric == RETAIN_LOSS.name
+    scores = trainer.evaluator.summary(trainer.evaluator.scores("eval", needed, retains=retains), "eval")
     if best:
         best.consider(scores)
     return scores

@@ -63,7 +63,12 @@ def prepare_data(
                 Writer(path, by_key[name], max_length, spec, keeps_samples=prompts)
                 for name, path in folders.items()
             ]
-            _write(splits, writers, spec, max_length)
+            write_splits(splits, writers, max_length)
+            if spec.template_options and not all(writer.encoder.has_chatted for writer in writers):
+                raise InputError(
+                    "data.template_options is for the chat template, and these rows are plain text. "
+                    "Set data.chat: true, or remove it."
+                )
 
     return cached_folders("data", keys, fill)
 
@@ -82,12 +87,10 @@ def _keys(
     recipe: Recipe,
 ) -> list[str]:
     """Stored sweeps are recognised by these, so an earlier recipe must go on giving the same."""
-    tokenizers = [_tokenizer_key(model, recipe.transformers or version("transformers")) for model in models]
-    if recipe.reading > 1:
-        stops = (named_stop_ids(model.path) for model in models)
-        tokenizers = [content_key(*both) for both in zip(tokenizers, stops, strict=True)]
+    tokenizers = tokenizer_keys(models, recipe)
     # Which held-out rows are kept depends on every tokenizer in the sweep.
-    settings = spec.model_dump(exclude={*contents, "tokenizer", "vocab_size"})
+    settings = spec.model_dump(exclude={*contents, "retain", "tokenizer", "vocab_size"})
+    settings["limit"].pop("retain", None)
     if not spec.template_options:
         del settings["template_options"]
     key = content_key(recipe.reading + 2, contents, settings, sorted(set(tokenizers)), max_length)
@@ -96,6 +99,13 @@ def _keys(
 
 def _contents(spec: DataSpec, base: Path, reading: int = READING) -> dict[str, str]:
     return {split: content_digest(source, base, split, reading) for split, source in sources_of(spec).items()}
+
+
+def tokenizer_keys(models: Sequence[TokenizerSource], recipe: Recipe) -> list[str]:
+    keys = [_tokenizer_key(model, recipe.transformers or version("transformers")) for model in models]
+    if recipe.reading == 1:
+        return keys
+    return [content_key(key, named_stop_ids(model.path)) for key, model in zip(keys, models, strict=True)]
 
 
 def _tokenizer_key(model: TokenizerSource, transformers: str) -> str:
@@ -131,7 +141,7 @@ def _shared(held_out: bytearray, other: bytearray) -> int:
     return int(np.sum(known[np.searchsorted(known, wanted) % len(known)] == wanted))
 
 
-def _write(splits: dict[str, Split], writers: list[Writer], spec: DataSpec, max_length: int) -> None:
+def write_splits(splits: dict[str, Split], writers: list[Writer], max_length: int) -> None:
     content, written, facts = hashlib.sha256(), dict[str, _Written](), {}
     for name, split in splits.items():
         content.update(name.encode())
@@ -148,11 +158,6 @@ def _write(splits: dict[str, Split], writers: list[Writer], spec: DataSpec, max_
         by_split = {name: split_notes(name, facts[name], writer.tallies[name], max_length) for name in splits}
         notes += [note for found in by_split.values() for note in found]
         chat = writer.encoder.chat if writer.encoder.has_chatted else None
-        if spec.template_options and not chat:
-            raise InputError(
-                "data.template_options is for the chat template, and these rows are plain text. "
-                "Set data.chat: true, or remove it."
-            )
         manifest = Manifest(
             fingerprint=content.hexdigest()[:24],
             tokenizer_fingerprint=writer.scored.hexdigest()[:24],

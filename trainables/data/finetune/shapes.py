@@ -93,7 +93,7 @@ def _paragraphs(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def _wants_chat(spec: DataSpec) -> bool:
+def wants_chat(spec: DataSpec) -> bool:
     return spec.system is not None if spec.chat is None else spec.chat
 
 
@@ -101,7 +101,7 @@ def _as_given(system: str, prompt: str, completion: str, spec: DataSpec) -> Samp
     has_no_prompt_template = spec.completion is not None and not spec.prompt
     if not prompt and not has_no_prompt_template:
         raise Unusable("no prompt")
-    if _wants_chat(spec):
+    if wants_chat(spec):
         return _exchange(system, prompt, completion)
     return Plain(_paragraphs(system, prompt), completion)
 
@@ -118,7 +118,7 @@ def _alpaca(cells: Cells, spec: DataSpec) -> Sample:
     context, answer = as_text(cells.optional("input", "context")), cells.text("output", "response")
     context = context if context.strip() else ""
     history = _history(cells)
-    if _wants_chat(spec):
+    if wants_chat(spec):
         return _exchange(system, _paragraphs(instruction, context), answer, history)
     earlier = (f"### Instruction:\n{asked}\n\n### Response:\n{said}" for asked, said in history)
     sections = f"### Instruction:\n{instruction}", context and f"### Input:\n{context}", "### Response:\n"
@@ -171,7 +171,7 @@ def _with_system(turns: list[Turn], cells: Cells, spec: DataSpec) -> Chat:
 
 
 def _text(cells: Cells, spec: DataSpec) -> Sample:
-    if _wants_chat(spec):
+    if wants_chat(spec):
         raise InputError(
             "data.chat and data.system need rows with a prompt. Set data.prompt and data.completion."
         )

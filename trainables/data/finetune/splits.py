@@ -77,7 +77,7 @@ def make_splits(spec: DataSpec, base: Path, scratch: Path, stack: ExitStack) -> 
     spools, pools = {}, {}
     for split, source in sources_of(spec).items():
         spools[split] = Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))  # noqa: SIM115
-        _fill(spools[split], split, source, base, spec)
+        fill_spool(spools[split], split, source, base, spec)
         # NumPy keeps RandomState's stream the same in every version.
         pools[split] = np.random.RandomState(spec.seed).permutation(spools[split].rows)
     digests = {split: np.frombuffer(spool.digests, np.uint64) for split, spool in spools.items()}
@@ -127,7 +127,7 @@ def _share(order: NDArray[np.int64], count: int, digests: NDArray[np.uint64]) ->
     return order[np.isin(groups[order], taken or [queue[sizes[queue].argmin()]])]
 
 
-def _fill(spool: Spool, split: str, source: str | HubSource, base: Path, spec: DataSpec) -> None:
+def fill_spool(spool: Spool, split: str, source: str | HubSource, base: Path, spec: DataSpec) -> None:
     reading = Reading(
         spec.encoding, spec.skip_broken, lambda names: recognise(names, spec) is not None, spool.notes
     )

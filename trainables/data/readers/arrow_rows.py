@@ -20,6 +20,7 @@ from trainables.errors import InputError, MissingFileError
 _BATCH_ROWS = 256
 _TOOL_FIELDS = ("tools", "functions", "tool_calls", "function_call")
 _SPLIT_NAMES = {"train": ["train"], "eval": ["validation", "eval", "valid", "val", "dev"], "test": ["test"]}
+_SPLIT_NAMES["retain"] = [*_SPLIT_NAMES["eval"], "test", "train"]
 
 
 def is_saved_dataset(folder: Path) -> bool:
@@ -47,7 +48,7 @@ def parquet_rows(path: Path, reading: Reading) -> Rows:
 
 
 def open_dataset(source: str | HubSource, base: Path, split: str) -> Any:
-    """A memory-mapped `datasets.Dataset`. `split` is the part that it plays: train, eval or test."""
+    """A memory-mapped `datasets.Dataset`. `split` is the part that it plays: train, eval, test or retain."""
     import datasets
 
     hub = source if isinstance(source, HubSource) else HubSource(hub=source)
