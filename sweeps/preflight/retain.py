@@ -10,7 +10,6 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.storage import Storage
 from sweeps.resources.placement import Placement
 from sweeps.resources.ray_job import within_upload
-from sweeps.scheduling.untrained import untrained_like
 from trainables.data.finetune.prepare import tokenizer_keys
 from trainables.data.finetune.store import Dataset
 from trainables.data.readers.reading import Recipe
@@ -88,7 +87,9 @@ def _own_answers(
     manifest: SweepManifest, name: str, points: Sequence[Point], on_worker: OnWorker | None
 ) -> Path:
     source, spec = manifest.models[name], manifest.sweep.data_spec
-    settings = Settings.of(untrained_like(points, name, manifest.native_precision))
+    own = [Settings.of(point) for point in points if point["model"] == name]
+    # Held as a trial holds it, so that it fits wherever that trial does.
+    settings = min(own, key=lambda one: one.quantization != "none", default=Settings())
     context = getattr(source.config().get_text_config(), "max_position_embeddings", None) or _LONGEST
     key = content_key(
         *(general_prompts(), ANSWER_TOKENS, spec.template_options, tokenizer_keys([source], Recipe())),
@@ -104,8 +105,8 @@ def _answers(
 ) -> list[list[int]]:
     source, placement = manifest.models[name], manifest.placement
     source = source.model_copy(update={"path": within_upload(source.path) or source.path})
-    arguments = (source.model_dump(mode="json"), settings.model_dump(mode="json"), placement.device, *asked)
-    found: list[list[int]] | str
+    held = (Quantization.of(settings).model_dump(), settings.precision, placement.device)
+    arguments = (source.model_dump(mode="json"), *held, *asked)
     if on_worker:
         found = on_worker(placement, base_answers, arguments)
     else:
@@ -118,4 +119,4 @@ def _answers(
             child.end()
     if isinstance(found, str):
         raise InputError(f"data.retain: auto needs the answers of {name}, but {found}. Give a file instead.")
-    return found
+    return list(found)

@@ -18,6 +18,7 @@ from sweeps.verdict.proxy import proxy_cautions
 from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
 from trainables.scoring.metrics.diagnostics import NO_LABEL
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import Objective
 
 
@@ -42,6 +43,7 @@ def context(results: Results) -> list[str]:
     """What training gained, and what the figures mean."""
     return [
         *_over_untrained(results),
+        *_forgetting(results),
         *_over_baselines(results),
         *course.time_chosen(results),
         *course.widenings(results),
@@ -155,8 +157,7 @@ def _change(objective: Objective, before: float, after: float) -> str:
     return f"{number(before)} to {number(after)}, {size} {word}"
 
 
-def _over_untrained(results: Results) -> Iterator[str]:
-    objective, metric = results.objectives[0], judged_metric(results)
+def _from_untrained(results: Results, objective: Objective, metric: str) -> str:
     changes = []
     for arm in ranked_arms(results):
         if (trials := evidence_for(results, arm)) and not trials[0].stands_for:
@@ -164,8 +165,21 @@ def _over_untrained(results: Results) -> Iterator[str]:
             after = mean_of(trials, metric)
             if before is not None and after is not None:
                 changes.append(f"{arm} {_change(objective, before, after)}")
-    if changes and metric not in COSTS:
-        yield f"From the untrained model, {metric} went: {'; '.join(changes)}."
+    return "; ".join(changes)
+
+
+def _forgetting(results: Results) -> Iterator[str]:
+    name = RETAIN_LOSS.name
+    if name not in (results.objectives[0].metric, *results.metrics) and (
+        changes := _from_untrained(results, Objective(metric=name), name)
+    ):
+        yield f"Forgetting: from the untrained model, {name} went: {changes}."
+
+
+def _over_untrained(results: Results) -> Iterator[str]:
+    objective, metric = results.objectives[0], judged_metric(results)
+    if metric not in COSTS and (changes := _from_untrained(results, objective, metric)):
+        yield f"From the untrained model, {metric} went: {changes}."
     split = results.verdict.split if results.verdict else "eval"
     others = [on_split(name, split) for name in task_metrics(results) if name != objective.metric]
     for model, scores in results.untrained.items():

@@ -6,14 +6,15 @@ from typing import Any
 from trainables.faults import is_out_of_memory
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
-from trainables.settings import Device, Settings
+from trainables.settings import Device, Precision
 
 _BATCH_ROWS = 16
 
 
 def base_answers(
     source: dict[str, Any],
-    settings: dict[str, Any],
+    quantization: dict[str, Any],
+    precision: Precision,
     device: Device,
     prompts: list[list[int]],
     stop_ids: list[int],
@@ -28,12 +29,12 @@ def base_answers(
     from trainables.runners.staging import with_weights
 
     transformers.utils.logging.disable_progress_bar()
-    found, held = with_weights(ModelSource.model_validate(source)), Settings.model_validate(settings)
+    found, held = with_weights(ModelSource.model_validate(source)), Quantization(**quantization)
     if not found.path.is_dir():
         return f"the worker has no folder {found.path}"
-    answers, place, dtype = [], torch.device(device), DTYPES[held.precision]
+    answers, place, dtype = [], torch.device(device), DTYPES[precision]
     try:
-        model = load_base(found, Quantization.of(held), dtype, place).model
+        model = load_base(found, held, dtype, place).model
         # In place of the model's own, which may sample or have penalties.
         model.generation_config = transformers.GenerationConfig(
             do_sample=False, max_new_tokens=most_tokens, eos_token_id=stop_ids, pad_token_id=stop_ids[0]
