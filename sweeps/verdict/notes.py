@@ -12,12 +12,11 @@ from sweeps.folder.selection import (
     task_metrics,
     trials_of,
 )
-from sweeps.verdict import course
+from sweeps.verdict import answer_notes, course
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.proxy import proxy_cautions
 from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
-from trainables.scoring.metrics.diagnostics import NO_LABEL
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import Objective
 
@@ -35,7 +34,7 @@ def cautions(results: Results) -> list[str]:
         *course.unconfirmed(results),
         *_hardware(results),
         *_split(results),
-        *_no_label(results),
+        *answer_notes.no_label(results),
     ]
 
 
@@ -45,6 +44,7 @@ def context(results: Results) -> list[str]:
         *_over_untrained(results),
         *_forgetting(results),
         *_over_baselines(results),
+        *answer_notes.by_field(results),
         *course.time_chosen(results),
         *course.widenings(results),
         *course.early_stops(results),
@@ -134,18 +134,6 @@ def _split(results: Results) -> Iterator[str]:
         yield "A trainer gives no scores by row, so the intervals cover the seeds, not the sample of rows."
     elif verdict.rows is None:
         yield "Some confirm trials have no scores by row, so the intervals leave out the sample of rows."
-
-
-def _no_label(results: Results) -> Iterator[str]:
-    split = results.verdict.split if results.verdict else "eval"
-    counts = {
-        arm: mean_of(evidence_for(results, arm), on_split(NO_LABEL.name, split)) for arm in results.arms
-    }
-    if each := [f"{arm} {number(count, 3)}" for arm, count in counts.items() if count]:
-        yield (
-            f"Some answers are no label, and count as wrong. In a trial's {split} rows: {', '.join(each)}. "
-            "labels: auto restricts answers to the labels."
-        )
 
 
 def _change(objective: Objective, before: float, after: float) -> str:

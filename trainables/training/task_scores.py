@@ -3,6 +3,8 @@
 An answer on which the metric raised has no score in its prediction, and the worst one in the rows.
 """
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,10 +12,13 @@ from trainables.data.examples import HeldOut, Question
 from trainables.scoring.labels import label_of
 from trainables.scoring.metrics import TASK_METRICS
 from trainables.scoring.metrics.diagnostics import NO_LABEL
-from trainables.scoring.metrics.metric import SplitMetric
+from trainables.scoring.metrics.metric import SplitMetric, TaskMetric
 from trainables.scoring.scores import grade
 from trainables.scoring.spec import MetricSpec
 from trainables.training.trial_files import RowScores, SplitScores
+
+_MOST_FIELDS = 50
+_NOT_IN_A_NAME = re.compile(r"[^\w.-]")  # of an MLflow metric
 
 
 def score_answers(
@@ -46,6 +51,22 @@ def score_answers(
         scores.details[NO_LABEL.name] = sum(label_of(answer, known) is None for answer in answers)
     for row, (answer, value) in enumerate(zip(scores.predictions, values, strict=True)):
         answer.scores[metric.name] = None if row in raised else value
+    if built_in:
+        _score_fields(scores, built_in)
+
+
+def _score_fields(scores: SplitScores, metric: TaskMetric) -> None:
+    """A field's score is over the rows whose reference has it."""
+    rows = [metric.fields(answer.reference, answer.prediction) for answer in scores.predictions]
+    taken: set[str] = set()
+    for field, count in Counter(field for row in rows for field in row).most_common(_MOST_FIELDS):
+        name = f"{metric.name}.{_NOT_IN_A_NAME.sub('_', field)[:100]}"
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        scores.details[name] = sum(row.get(field, 0) for row in rows) / count
+        for answer, row in zip(scores.predictions, rows, strict=True):
+            answer.scores[name] = row.get(field)
 
 
 def raised_rows(scores: SplitScores, metric: str) -> list[int]:

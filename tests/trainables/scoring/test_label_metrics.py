@@ -19,12 +19,12 @@ def made_up(seed, rows=40):
     return references.tolist(), np.where(random.random(rows) < seed % 5 / 4, references, guesses).tolist()
 
 
-def scored(metric, references, answers):
+def scored(metric, references, answers, labels=()):
     pairs = zip(references, answers, strict=True)
     scores = SplitScores(
         rows={}, predictions=[Prediction(prompt="", reference=r, prediction=a) for r, a in pairs]
     )
-    score_answers(scores, "eval", metric, [Question([], "", text, {}) for text in references], Path())
+    score_answers(scores, "eval", metric, [Question([], "", text, {}) for text in references], Path(), labels)
     return scores
 
 
@@ -64,3 +64,17 @@ def test_a_users_metric_keeps_the_name_of_a_later_built_in_one():
     scores = scored(own, ["a", "b"], ["c", "c"])
     assert (scores.rows["macro_f1"].totals, scores.labels) == ([1, 1], [])
     assert not MetricSpec(name="accuracy", direction="min").is_built_in  # a trainer's
+
+
+def test_answers_that_are_no_label_are_counted():
+    scores = scored(MetricSpec(name="accuracy"), [" a", " b", " b", " b"], ["a", " c", "", "B"], labels=["c"])
+    assert (scores.labels, scores.details) == (["a", "b", "c"], {"eval_no_label": 2})
+
+
+def test_each_field_of_json_is_scored_on_the_rows_that_have_it():
+    references = ['{"a": 1, "b": {"c/d": null}}', '{"a": 2}', '{"a": 3, "b": {"c/d": null}}', "no JSON"]
+    answers = ['{"a": 1, "b": {"c/d": null}}', "{", '{"a": 3, "b": {}}', "{}"]
+    scores = scored(MetricSpec(name="json_match"), references, answers)
+    assert scores.rows["json_match"].value == pytest.approx(1 / 3)
+    assert scores.details == pytest.approx({"json_match.a": 2 / 3, "json_match.b.c_d": 1 / 2})
+    assert scores.predictions[1].scores == {"json_match": 0, "json_match.a": 0, "json_match.b.c_d": None}

@@ -13,7 +13,22 @@ from trainables.scoring.spec import MetricSpec
 
 ROW = {"context": "CREATE TABLE t (a INT); INSERT INTO t VALUES (1), (2);"}
 QUESTION = Question([], "All of a?", "SELECT a FROM t", ROW)
-ODD_ANSWERS = ["", "\0", "\ud800", "'", "```", "(" * 3000, "{0} %s", "SELECT * FROM t" + " JOIN t" * 60]
+# For the metrics that cannot score that reference.
+QUESTIONS = dict.fromkeys(["json_match", "number_match"], Question([], "All of a?", "[12]", ROW))
+ODD_ANSWERS = [
+    "[" * 100_000,
+    "9" * 5000,
+    "1e" + "9" * 30,
+    "1/0",
+    "",
+    "\0",
+    "\ud800",
+    "'",
+    "```",
+    "(" * 3000,
+    "{0} %s",
+    "SELECT * FROM t" + " JOIN t" * 60,
+]
 
 
 def scored(name, prediction, reference):
@@ -29,13 +44,15 @@ def own(folder, source, module="metrics"):
 @pytest.mark.parametrize("name", TASK_METRICS)
 class TestEveryMetric:
     def test_the_reference_scores_one_and_a_wrong_answer_less(self, name):
-        answers = [" SELECT a FROM t\n", "SELECT 7"]
-        right, wrong = grade(MetricSpec(name=name), answers, [QUESTION] * 2, Path()).values
+        question = QUESTIONS.get(name, QUESTION)
+        answers = [f" {question.reference}\n", "SELECT 7"]
+        right, wrong = grade(MetricSpec(name=name), answers, [question] * 2, Path()).values
         assert right == 1 > wrong >= 0
-        assert check_metric(MetricSpec(name=name), [QUESTION], Path()) is None
+        assert check_metric(MetricSpec(name=name), [question], Path()) is None
 
     def test_an_odd_answer_gets_a_low_score(self, name):
-        scores = grade(MetricSpec(name=name), ODD_ANSWERS, [QUESTION] * len(ODD_ANSWERS), Path()).values
+        questions = [QUESTIONS.get(name, QUESTION)] * len(ODD_ANSWERS)
+        scores = grade(MetricSpec(name=name), ODD_ANSWERS, questions, Path()).values
         assert all(0 <= value < 0.1 for value in scores)
 
     def test_the_row_alone_decides_whether_it_is_scored(self, name):
@@ -64,6 +81,32 @@ class TestEveryMetric:
         ("sql_match", "SELECT a FROM t WHERE b = 'x'", "SELECT a FROM t WHERE b = 'X'", 0),
         ("sql_match", "SELECT a FROM t ORDER BY a DESC", "SELECT a FROM t ORDER BY a", 0),
         ("sql_match", "refund", "refund", None),
+        ("json_match", '{"b": [1.0, 2], "a": "\\u00e9"}', '{"a":"é","b":[1,2]}', 1),
+        ("json_match", 'Here:\n```json\n{"a": null}\n```', '{"a": null}', 1),
+        ("json_match", '{"a": "```1```"}', '{"a":"```1```"}', 1),
+        ("json_match", '{"b": [2, 1]}', '{"b": [1, 2]}', 0),
+        ("json_match", '{"a": true}', '{"a": 1}', 0),
+        ("json_match", '{"a": "1"}', '{"a": 1}', 0),
+        ("json_match", '{"a": 1, "b": 2}', '{"a": 1}', 0),
+        ("json_match", '{"a": 1} and more', '{"a": 1}', 0),
+        ("json_match", "12345678901234567890.1", "12345678901234567890.2", 0),
+        ("json_match", "{'a': 1}", "{'a': 1}", None),
+        ("number_match", "She has $1,234.50.", "2 * 617.25 = <<2*617.25=1234.5>>1234.5\n#### 1234.5", 1),
+        ("number_match", "#### 18\n\nQuestion: 3 hens?\n#### 7", "#### 18", 1),
+        ("number_match", "#### 1. Add the eggs\nThat makes 18", "#### 18", 1),
+        ("number_match", "18, or rather 19", "#### 18", 0),
+        ("number_match", r"$\boxed{\$1{,}000}$ in 2 days", "#### 1,000", 1),
+        ("number_match", r"\boxed{-\frac{3}{4}}", "-.75", 1),
+        ("number_match", "He lost: -$5", "#### \N{MINUS SIGN}5", 1),
+        ("number_match", "#### $-5", "-5", 1),
+        ("number_match", "5", "#### -5", 0),
+        ("number_match", "pages 10-12", "12", 1),
+        ("number_match", "1,2,3", "3", 1),
+        ("number_match", "It is...5", "5.00", 1),
+        ("number_match", "2.5e-3", "0.0025", 1),
+        ("number_match", "100", "1", 0),
+        ("number_match", "none", "0", 0),
+        ("number_match", "none", "none", None),
     ],
 )
 def test_scores_are_those_worked_out_by_hand(name, prediction, reference, expected):

@@ -76,6 +76,10 @@ class TaskMetric(Metric, ABC):
     def grader(self, question: "Question", context: str | None) -> Grader:
         """Or raises `Unscorable`. It sees no answer yet, so that every trial is scored on the same rows."""
 
+    def fields(self, reference: str, answer: str) -> dict[str, float]:
+        """A score for each named part of the reference, if it has parts."""
+        return {}
+
 
 class SplitMetric(TaskMetric):
     """A function of a whole split, and not a mean over its rows. `grader` only marks each answer.
