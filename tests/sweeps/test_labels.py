@@ -2,6 +2,7 @@ import csv
 
 import pytest
 from sklearn.metrics import f1_score
+from transformers import AutoTokenizer
 
 import sweeps
 from sweeps.config.sweep_file import read_sweep
@@ -56,7 +57,8 @@ def test_labels_have_the_tokens_that_are_trained(sweep, tmp_path, chat):
     labels, rows = manifest.labels[content["model"]], manifest.open_data(content["model"], tmp_path)
     trained = sorted(row.ids[row.supervised].tolist() for row in rows.scoring("eval", 128))
     assert (labels.names, sorted(labels.ids)) == (NAMES, sorted(ids[:-1] for ids in trained))
-    assert trained[0][-1] in labels.ends
+    tokenizer = AutoTokenizer.from_pretrained(content["model"])
+    assert {trained[0][-1], *tokenizer.encode("\n", add_special_tokens=False)} <= set(labels.ends)
 
 
 def test_answers_that_reason_first_cannot_be_restricted(sweep, tmp_path):

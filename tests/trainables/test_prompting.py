@@ -59,7 +59,7 @@ def test_losses_and_answers_are_the_base_models_behind_the_examples(tiny_model, 
 def test_behind_examples_a_line_break_ends_a_label(tiny_model, tmp_path):
     job = make_job(tiny_model("llama"), tmp_path, method="prompt", shots=2)
     tokenizer, names = job.source.tokenizer(), ["refund", "refund the order please"]
-    ids, ends = [tokenizer.encode(f" {name}") for name in names], [tokenizer.eos_token_id]
+    ids, ends = [tokenizer.encode(f" {name}") for name in names], tokenizer.encode("\n")
     labels = Labels(names=names, ids=ids, ends=ends)
     finish(job.model_copy(update={"metrics": (MetricSpec(name="accuracy"),), "labels": labels}))
     row = read_scores(job.folder, "eval").predictions[0]
@@ -67,11 +67,8 @@ def test_behind_examples_a_line_break_ends_a_label(tiny_model, tmp_path):
     prompt, logs = tokenizer.encode(prompted(job.data_dir, shots=2).prompt.text + row.prompt), []
     for label in ids:
         after = model(torch.tensor([prompt + label])).logits[0, len(prompt) - 1 :].log_softmax(-1).detach()
-        logs.append(
-            after[range(len(label)), label].sum() + after[-1, ends + tokenizer.encode("\n")].logsumexp(0)
-        )
+        logs.append(after[range(len(label)), label].sum() + after[-1, ends].logsumexp(0))
     assert row.probabilities[names[0]] == pytest.approx(torch.stack(logs).softmax(0)[0].item(), abs=1e-6)
-    assert labels.behind_prompt(("\n",), tokenizer).ends == ends + tokenizer.encode("\n")
 
 
 def test_the_examples_are_computed_once_for_all_the_rows_of_a_pass(tiny_model, tmp_path):

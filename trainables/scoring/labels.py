@@ -1,7 +1,6 @@
 """Answers that are one of a small set of labels. Importing this loads no heavy library."""
 
-from collections.abc import Container, Sequence
-from typing import Any, Self
+from collections.abc import Container
 
 from trainables.fields import Checked
 
@@ -12,14 +11,6 @@ class Labels(Checked):
     names: list[str] = []  # noqa: RUF012
     ids: list[list[int]] = []  # noqa: RUF012  # of each, as it follows a prompt, up to the token that ends it
     ends: list[int] = []  # noqa: RUF012  # any of these ends an answer
-
-    def behind_prompt(self, stop_texts: Sequence[str], tokenizer: Any) -> Self:
-        """Examples in plain text show that a line break ends an answer, so here that ends a label too."""
-        if not stop_texts:
-            return self
-        word = len(tokenizer.encode("a", add_special_tokens=False))
-        breaks = (tokenizer.encode("a" + "\n" * n, add_special_tokens=False)[word] for n in (1, 2, 3))
-        return self.model_copy(update={"ends": list(dict.fromkeys([*self.ends, *breaks]))})
 
 
 def label_of(answer: str, labels: Container[str]) -> str | None:

@@ -179,7 +179,7 @@ class Evaluator:
             lambda rows: label_probabilities(
                 self._trial_model.model,
                 [questions[row].prompt_ids for row in rows],
-                self._job.labels.behind_prompt(self._data.stop_texts, self._trial_model.tokenizer),
+                self._job.labels,
                 generation_rows(self._job.settings),
                 reader=self._reader,
                 budget=self.budget,
