@@ -27,7 +27,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Sweep = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a recipe's name.")]
+Sweep = Annotated[
+    str,
+    typer.Argument(metavar="SWEEP", help="A sweep file, a recipe's name, or a data file with model=NAME."),
+]
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's folder, or its s3:// address.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.steps=20.")
@@ -199,13 +202,24 @@ def recipes() -> None:
 
 @app.command()
 def init(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE")],
-    to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to copy it into.")] = Path(),
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE|RECIPE", help="A data file; an Axolotl, LLaMA-Factory or TRL config; or a recipe."
+        ),
+    ],
+    overrides: Overrides = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="A hub name or a folder.")] = None,
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", metavar="COLUMN", help="Repeat it for several.")
+    ] = None,
+    answer: Annotated[str | None, typer.Option(metavar="COLUMN", help="What the model should say.")] = None,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into.")] = Path(),
 ) -> None:
-    """Copy a recipe, with any data that it ships with, to edit."""
+    """Write DIR/sweep.yaml for your data or config, or copy a recipe, to edit."""
     from sweeps.commands.init import init
 
-    for path in init(recipe, to=to):
+    for path in init(source, overrides or (), model=model, inputs=inputs or (), answer=answer, to=to):
         print(f"Wrote {path}")
 
 

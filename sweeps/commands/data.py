@@ -3,7 +3,8 @@
 from typing import Any
 
 from sweeps.config.overrides import Overrides
-from sweeps.config.sweep_file import SweepSource, read_sweep
+from sweeps.config.sweep_file import SweepSource
+from sweeps.drafting.sources import read_or_draft
 from sweeps.preflight.inputs import find_models, tokenize, within_context
 from sweeps.preflight.labels import find_labels
 from trainables.errors import InputError
@@ -15,7 +16,7 @@ def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dic
     """Counts, notes and the first `rows` examples of each split, as the sweep's first model gets them."""
     if rows < 0:
         raise InputError(f"rows is {rows}; it should be 0 or more.")
-    file = read_sweep(sweep, overrides)
+    file = read_or_draft(sweep, overrides)
     if file.sweep.trainer:
         raise InputError(
             f"{file.sweep.trainer} reads this sweep's data itself, so there are no tokens to show."

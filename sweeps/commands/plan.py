@@ -9,7 +9,8 @@ from search_spaces.coverage import Coverage
 from search_spaces.study import Study
 from sweeps.config.overrides import Overrides
 from sweeps.config.sweep import Resources
-from sweeps.config.sweep_file import SweepSource, read_sweep
+from sweeps.config.sweep_file import SweepSource
+from sweeps.drafting.sources import read_or_draft
 from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.preparation import prepare
 from sweeps.resources.placement import Machine
@@ -34,7 +35,7 @@ _ESTIMATES = (
 
 def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
     """Check a sweep, and predict each arm's trials, memory and time. `docs/planning.md` lists the keys."""
-    file, machine = read_sweep(sweep, overrides), Machine.here()
+    file, machine = read_or_draft(sweep, overrides), Machine.here()
     resources = file.sweep.resources
     card = card_named(resources.gpu) if resources.gpu else None
     wants_cuda = resources.device == "cuda" or (resources.device == "auto" and bool(resources.gpus))

@@ -6,7 +6,8 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from sweeps.config.overrides import Overrides, displaced_by
-from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
+from sweeps.config.sweep_file import SweepFile, SweepSource
+from sweeps.drafting.sources import read_or_draft
 from sweeps.driver.launch import drive_and_follow, waiting_driver
 from sweeps.driver.process import Start
 from sweeps.folder.manifest import SweepManifest
@@ -34,9 +35,10 @@ def run(
 ) -> Results:
     """Run a sweep, or resume it if `out` already holds it, and return its results.
 
-    `sweep` is a YAML file, a recipe's name or the same content as a mapping. `overrides` are
-    `"key=value"` strings or a mapping from dotted keys. `out` is a folder or an s3:// address. Bad input
-    raises `InputError` before any training. A trial that fails does not raise: look at the statuses.
+    `sweep` is a YAML file, a recipe's name or the same content as a mapping; or a data file, with a `model`
+    among the `overrides`. Those are `"key=value"` strings or a mapping from dotted keys. `out` is a folder or
+    an s3:// address. Bad input raises `InputError` before any training. A trial that fails does not raise:
+    look at the statuses.
     """
     return run_in(Terminal(quiet=quiet), sweep, overrides, out)
 
@@ -44,9 +46,9 @@ def run(
 def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: str | Path | None) -> Results:
     started_at = time.time()
     with explaining_missing_files():
-        file = read_sweep(sweep, overrides)
+        file = read_or_draft(sweep, overrides, lambda name: begun_sweep(_storage(out, name)))
     deadline = deadline_of(file.sweep.search, started_at)
-    storage = open_storage(out or default_folder(file.sweep.name))
+    storage = _storage(out, file.sweep.name)
     refuse_unimportable(file)
     earlier = begun_sweep(storage)
     if (finish_in := file.sweep.search.finish_in) and deadline and deadline < time.time():
@@ -110,6 +112,10 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
             )
         show_summary(terminal, results, storage)
     return results
+
+
+def _storage(out: str | Path | None, name: str) -> Storage:
+    return open_storage(out or default_folder(name))
 
 
 def _has_finished(earlier: SweepManifest | None, manifest: SweepManifest, storage: Storage) -> bool:

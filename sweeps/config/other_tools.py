@@ -148,6 +148,7 @@ _VALUES = {
     ("optimizer", "adamw_bnb_8bit"): "optimizer: adamw_8bit",
     ("optimizer", "paged_adamw_32bit"): "optimizer: paged_adamw",
     ("schedule", "constant_with_warmup"): "schedule: constant",
+    ("schedule", "cosine_with_min_lr"): "schedule: cosine",
     ("schedule", "warmup_stable_decay"): "schedule: wsd",
     ("precision", "bfloat16"): "precision: bf16",
     ("precision", "float16"): "precision: fp16",

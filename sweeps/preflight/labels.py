@@ -66,17 +66,18 @@ def _unrestricted(sweep: Sweep, answers: Counter[str] | None, data: Mapping[str,
                 f"{readers[0]} takes each answer for a label, and the training rows have over "
                 f"{MOST_LABELS:,} different ones. token_f1 and rouge_l score free text."
             )
-    if (
-        answers
-        and 2 <= len(names) <= min(_MOST_SUGGESTED, answers.total() / _FEWEST_ROWS_EACH)
-        and max(map(len, names)) <= _LONGEST_SUGGESTED
-    ):
+    if answers and are_labels(answers):
         found.names = names
         found.advice.append(
             f"The answers are {_some(names)}.{_scoring(sweep)} "
             "labels: auto keeps the model from inventing others, and gives a probability for each."
         )
     return found
+
+
+def are_labels(answers: Counter[str]) -> bool:
+    is_few = 2 <= len(answers) <= min(_MOST_SUGGESTED, answers.total() / _FEWEST_ROWS_EACH)
+    return is_few and max(map(len, answers)) <= _LONGEST_SUGGESTED
 
 
 def _readers(sweep: Sweep) -> list[str]:

@@ -23,8 +23,17 @@ def fill(template: str, values: dict[str, str]) -> str:
     return _BRACES.sub(lambda match: values[match[1]] if match[1] else match[0][0], template)
 
 
+def placeholder(field: str) -> str:
+    """`{field}`, with an underscore for each character that a template cannot hold there."""
+    return "{" + re.sub(r'[{}"\n]', "_", field.strip("\n")) + "}"
+
+
+def as_literal(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
 def folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip()).casefold()
+    return re.sub(r'[\s_{}"-]+', "_", name.strip()).casefold()
 
 
 def find_field(name: str, fields: Iterable[str]) -> str | None:

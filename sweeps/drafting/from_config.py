@@ -1,0 +1,131 @@
+"""A sweep from another tool's config: its settings are the baseline, and the search lies around them."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from sweeps.config.document import read_document
+from sweeps.drafting.draft import Draft, Request
+from sweeps.drafting.tools.axolotl import Axolotl
+from sweeps.drafting.tools.config import ToolConfig
+from sweeps.drafting.tools.data_sets import unresolved
+from sweeps.drafting.tools.llama_factory import OWN_KEYS, LlamaFactory
+from sweeps.drafting.tools.training import write_training
+from sweeps.drafting.tools.trl import Trl
+from sweeps.verdict.wording import setting
+from trainables.data.readers.sources import READERS
+from trainables.errors import InputError
+from trainables.methods import METHODS
+
+_BELOW, _ABOVE = 4, 10  # the range around their rate. Usual rates are more often too low than too high
+_OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
+
+
+def from_config(path: Path, request: Request) -> Draft:
+    config = _open(path)
+    config.refuse_other_training()
+    title = f"{config.tool.title}'s {path.name} as a sweep. To run it: sweepwright run sweep.yaml"
+    draft = Draft(title, request)
+    draft.set("name", path.stem[:100])
+    _write_model(config, draft)
+    config.write_data(draft)
+    if "eval" not in draft.tree["data"]:
+        draft.set("data.eval", 0.1, "steers the search")
+    draft.set("data.test", 0.1, "only the verdict sees these")
+    draft.assume("A tenth of the rows is held out as data.test, on which the gain is measured.", "data.test")
+    write_training(config, draft)
+    _write_arm(config, draft)
+    if left := config.not_carried():
+        draft.footer = ["Not carried over:", *(f"  {', '.join(keys)}: {why}" for why, keys in left.items())]
+    return draft
+
+
+def _open(path: Path) -> ToolConfig:
+    neither = (
+        f"{path} is no Axolotl, LLaMA-Factory or TRL config, which has base_model or model_name_or_path, and "
+        f"no data file, whose name ends in one of {', '.join(READERS)}."
+    )
+    if path.suffix.lower() not in (".yaml", ".yml", ".json") or not path.stat().st_size:
+        raise InputError(neither)
+    document = read_document(path)
+    document.refuse_mistakes()
+    if "arms" in document.tree:
+        raise InputError(f"{path} is a sweep file already. To run it: sweepwright run {path}")
+    if document.tree.get("base_model"):
+        return Axolotl(path, document)
+    if document.tree.get("model_name_or_path"):
+        return (LlamaFactory if document.tree.keys() & OWN_KEYS else Trl)(path, document)
+    raise InputError(neither)
+
+
+def _write_model(config: ToolConfig, draft: Draft) -> None:
+    name = config.setting("model", str)
+    if local := config.located(f"{name}/config.json"):
+        draft.set("model", str(local.parent))
+    elif config.model_config:
+        draft.set("model", name)
+    else:
+        unresolved(draft, "model", name, "neither a folder here nor in the hub's cache, and not looked up")
+    if revision := config.setting("revision", str):
+        draft.set("revision", revision)
+    if config.setting("trust_remote_code", bool):
+        draft.set("trust_remote_code", True, "lets the model run code that it brings")
+        draft.assume("As in your config, the model may run code that it brings.", "trust_remote_code")
+
+
+def _write_arm(config: ToolConfig, draft: Draft) -> None:
+    rate = _required(config, "lr", config.setting("lr", PositiveFloat))
+    fixed, baseline = _adapter(config) if config.has_adapter() else ({"method": "full"}, {})
+    name = fixed["method"]
+    name = f"q{name}" if "quantization" in fixed else name
+    for key, value in fixed.items():
+        draft.set(f"arms.{name}.{key}", value)
+    baseline = {"lr": rate} | baseline
+    draft.set(f"arms.{name}.baseline", baseline, "yours: tried first, and the gain over it is reported")
+    # A default rate may be far below what suits the method, so the range reaches our own first guess too.
+    usual = METHODS[fixed["method"]].prior.first["lr"]
+    bounds = (min(rate, usual) / _BELOW, max(rate * _ABOVE, usual))
+    draft.set(f"arms.{name}.lr", {"loguniform": [float(f"{bound:.2g}") for bound in bounds]})
+    if rank := baseline.get("rank"):
+        draft.set(f"arms.{name}.rank", {"choice": sorted({max(1, rank // 2), rank, 2 * rank})})
+    yours = ", ".join(f"{key} {setting(value)}" for key, value in baseline.items())
+    draft.notes.insert(0, f"Read as {config.tool.title}'s config for {name}. Your baseline is {yours}.")
+
+
+def _adapter(config: ToolConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What stays fixed, and the baseline's."""
+    variants = list(config.variants())
+    method = variants[0][0] if variants else "lora"
+    for _, key in variants[1:]:
+        config.drop(key, f"An arm has one variant of LoRA, and this has {method}.")
+    rank = _required(config, "rank", config.setting("rank", PositiveInt))
+    alpha = _required(config, "alpha", config.alpha(rank))
+    fixed = {"method": method, **config.quantization(), "targets": _targets(config), "alpha": alpha}
+    if fixed.get("double_quantization"):  # as by default
+        del fixed["double_quantization"]
+    if dropout := config.setting("adapter_dropout", float):
+        fixed["adapter_dropout"] = dropout
+    if "lora_plus_ratio" in METHODS[method].uses:
+        fixed["lora_plus_ratio"] = config.setting("lora_plus_ratio", float)
+    return fixed, {"rank": rank, "alpha": alpha}
+
+
+def _targets(config: ToolConfig) -> str | list[str]:
+    given, key = config.targets(), config.tool.keys_for("targets")[0]
+    names = [given] if isinstance(given, str) else given
+    kept = [name for name in names if name not in _OUTSIDE_BLOCKS and re.fullmatch(r"[\w.-]+", name)]
+    targets = "all-linear" if not kept or "all-linear" in kept else kept
+    if left := [name for name in names if name not in kept]:
+        config.drop(
+            key, f"Without {', '.join(left)}: targets are layers of the blocks, by their plain names."
+        )
+    return targets
+
+
+def _required(config: ToolConfig, ours: str, value: Any) -> Any:
+    if value is None:
+        key = config.tool.keys_for(ours)[0]
+        raise config.document.error((key,), f" is missing, and {config.tool.title} has no default for it.")
+    return value

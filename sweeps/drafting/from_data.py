@@ -1,0 +1,234 @@
+"""A sweep for a data file: how to read its rows, what to hold out, how to score, and what to compare."""
+
+import math
+import random
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from sweeps.config.overrides import ALTERNATIVES
+from sweeps.config.sweep import Sweep
+from sweeps.config.sweep_file import read_sweep
+from sweeps.drafting.answers import AnswerKind, kind_of
+from sweeps.drafting.columns import Columns, choose_columns
+from sweeps.drafting.draft import ANY_MODEL, Draft, Request
+from sweeps.drafting.lengths import LONGEST, suited_length
+from sweeps.verdict.wording import counted, listed
+from trainables.data.finetune.conversations import is_answer
+from trainables.data.finetune.preferences import refuse_pairs
+from trainables.data.finetune.shapes import (
+    Cells,
+    Chat,
+    Plain,
+    Sample,
+    Shape,
+    Unusable,
+    check_answered,
+    recognise,
+    shape_of,
+)
+from trainables.data.finetune.tokens import Encoder
+from trainables.data.readers.reading import BrokenRow, Reading, Row
+from trainables.data.readers.sources import read_rows
+from trainables.data.spec import DataSpec
+from trainables.data.templates import as_literal, placeholder
+from trainables.errors import InputError
+from trainables.methods import METHODS
+from trainables.models.files import empty_model, find_model
+
+_ARMS: dict[str, dict[str, Any]] = {
+    "prompted": {"method": "prompt"},
+    "lora": {"method": "lora"},
+    "qlora": {"method": "lora", "quantization": "nf4"},
+    "full": {"method": "full"},
+}
+_SAMPLED_ROWS = 4000
+_FEW_ROWS = 1000
+_LONGEST_HINT = 250  # bytes
+_MOST_ROWS = {"train": 4000, "eval": 300, "test": 1000}
+_MOST_LONG_ANSWERS = {"eval": 200, "test": 400}  # each is generated, for every trial
+
+
+def from_data(path: Path, request: Request) -> Draft:
+    """With all the arms that suit the data. What the overrides say of the model and the rows is heeded."""
+    draft = Draft(f"A sweep on {path.name}. To run it: sweepwright run sweep.yaml", request)
+    draft.set("name", path.name.partition(".")[0][:100] or "sweep")
+    draft.set("model", None, "a hub name or a folder")
+    draft.set("data.train", str(path))
+    given, encoder, context = _as_overridden(draft), None, math.inf
+    count, rows = _sample(path, given.data_spec)
+    draft.comments["data.train"] = counted(count, "row")
+    if request.sets("model"):
+        trusted = given.trust_remote_code
+        source = find_model(
+            str(given.model), Path.cwd(), revision=given.revision, trust_remote_code=trusted, weights=False
+        )
+        config = empty_model(source).config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None) or context
+        encoder = Encoder(source, lambda _: None, LONGEST, given.data_spec.template_options)
+
+    if given.data_spec.completion is None:
+        _read_as(draft, path, rows, given.data_spec, encoder)
+    samples = _samples(path, rows, _as_overridden(draft).data_spec)
+    if encoder and _thinks_in_vain(encoder, samples):
+        draft.set("data.template_options", {"enable_thinking": False}, "the answers have no reasoning")
+    answers = [answer for sample in samples if (answer := _answer_of(sample))]
+    kind = kind_of(answers) if 2 * len(answers) > len(samples) else None
+
+    epochs = 3 if _hold_out(draft, count, kind) < _FEW_ROWS else 1
+    draft.set("train.epochs", epochs)
+    draft.assume(f"A trial trains for {counted(epochs, 'epoch')}.", *(f"train.{n}" for n in ALTERNATIVES[0]))
+    labels = kind.labels if kind else ()
+    # Any label may follow a prompt. A token has at least one byte.
+    room = context - max((len(label.encode()) + 2 for label in labels), default=0)
+    max_length, reason = suited_length(samples, encoder, room)
+    draft.set("train.max_length", max_length, reason)
+    draft.assume(f"max_length is {max_length}: {reason}.", "train.max_length")
+
+    for arm, settings in _ARMS.items():
+        if kind or METHODS[settings["method"]].trains:
+            draft.set(f"arms.{arm}", settings)
+    hint = f"The possible answers are: {', '.join(labels)}."
+    if labels and len(hint.encode()) <= min(_LONGEST_HINT, room - max_length):
+        draft.set("arms.prompted.system", {"choice": [None, hint]})
+    draft.comments["arms"] = "what is left out, such as lr and rank, is searched"
+    if not request.sets("metrics"):
+        _score(draft, kind)
+    return draft
+
+
+def _hold_out(draft: Draft, count: int, kind: AnswerKind | None) -> int:
+    """Returns about how many rows are left to train on."""
+    shares = {"eval": 0.15, "test": 0.2} if count < _FEW_ROWS else {"eval": 0.1, "test": 0.1}
+    draft.set("data.eval", shares["eval"], "steers the search")
+    draft.set("data.test", shares["test"], "only the verdict sees these")
+    held_out = listed(f"{share:.0%} for {split}" for split, share in shares.items())
+    draft.assume(f"Of {counted(count, 'row')}, it holds out {held_out}.", "data.eval", "data.test")
+    shares["train"] = 1 - sum(shares.values())
+    most = _MOST_ROWS | (_MOST_LONG_ANSWERS if kind and not kind.is_objective else {})
+    own = [split for split in ("eval", "test") if draft.request.sets(f"data.{split}")]
+    if limits := {split: n for split, n in most.items() if count * shares[split] > n and split not in own}:
+        draft.set("data.limit", limits, "random samples, to keep trials short")
+        each = listed(f"{n:,} {split}" for split, n in limits.items())
+        draft.assume(f"To keep trials short, they use at most {each} rows.", "data.limit")
+    return round(count * shares["train"])
+
+
+def _score(draft: Draft, kind: AnswerKind | None) -> None:
+    if not kind:
+        draft.assume("The rows have no answers in words to score, so the arms are ranked by loss.")
+        return
+    draft.set("metrics", kind.metrics, f"the answers are {kind.what}")
+    draft.assume(f"The answers are {kind.what}, so they are scored by {listed(kind.metrics)}.")
+    if kind.labels:
+        draft.set("labels", "auto", "the model can answer only with one of them")
+        if alike := kind.alike_labels:
+            draft.assume(
+                f"{listed(map(repr, alike))} count as different labels. If they are one, mend the rows."
+            )
+    if kind.is_objective:
+        draft.set("search.objective", kind.metrics[0])
+    draft.assume(
+        f"Arms are ranked by {kind.metrics[0] if kind.is_objective else 'loss'}.", "search.objective"
+    )
+
+
+def _as_overridden(draft: Draft) -> Sweep:
+    heeded = ("model", "revision", "trust_remote_code", "data")
+    overrides = [one for one in draft.request.overrides if re.split("[=.]", one)[0] in heeded]
+    return read_sweep(draft.tree | {"model": ANY_MODEL, "arms": {"any": {}}}, overrides).sweep
+
+
+def _sample(path: Path, spec: DataSpec) -> tuple[int, list[Row]]:
+    """How many rows there are, and some from all over the file, in its order: it may be sorted by label."""
+    reading = Reading(spec.encoding, spec.skip_broken, lambda names: recognise(names, spec) is not None)
+    kept, chance, count = list[tuple[int, Row]](), random.Random(0), 0
+    for count, (location, row) in enumerate(read_rows(str(path), Path(), reading), 1):
+        if count == 1:
+            with suppress(BrokenRow):  # tokenizing reports it
+                refuse_pairs(location, row, spec)
+        if count <= _SAMPLED_ROWS:
+            kept.append((count, row))
+        elif (place := chance.randrange(count)) < _SAMPLED_ROWS:
+            kept[place] = (count, row)
+    if count < 3:
+        raise InputError(f"{path} has {counted(count, 'row')}, too few to train on some and score on others.")
+    return count, [row for _, row in sorted(kept, key=lambda pair: pair[0])]
+
+
+def _read_as(draft: Draft, path: Path, rows: list[Row], spec: DataSpec, encoder: Encoder | None) -> None:
+    """By a known shape, or else by templates for the columns. A model with a chat template gets a chat."""
+    chats = (not encoder or bool(encoder.tokenizer.chat_template)) if spec.chat is None else spec.chat
+    inputs, answer = draft.request.inputs, draft.request.answer
+    shape = None if inputs or answer else recognise(rows[0], spec)
+    if shape and not _is_only_text(shape, rows[0]):
+        first = _samples(path, rows, spec)[0]
+        prompt = first.prompt if isinstance(first, Plain) else ""
+        if encoder and any(token in prompt for token in encoder.tokenizer.all_special_tokens):
+            prompt = ""  # it has been through a template already
+        if prompt and chats:
+            draft.set("data.chat", True, "through the model's chat template")
+        runs_on = isinstance(first, Plain) and prompt[-1:].strip() and first.completion[0].strip()
+        if chats or not runs_on:
+            draft.assume(f"The rows are read as {shape.name}.")
+            return
+        inputs, answer = [shape.needs[0][0]], shape.needs[1][0]  # the shape would put nothing between them
+    columns = choose_columns(path.name, rows, inputs, answer)
+    if columns.inputs:
+        for key, template in _templates(columns, chats).items():
+            draft.set(f"data.{key}", template)
+        draft.assume(
+            f"The input is {listed(map(repr, columns.inputs))}, and the answer is {columns.answer!r}."
+        )
+    else:
+        draft.set("data.completion", placeholder(columns.answer), "the model learns to continue such text")
+        draft.assume(f"The column {columns.answer!r} is read as plain text.")
+    if unused := [repr(name) for name in rows[0] if name not in [*columns.inputs, columns.answer]]:
+        draft.footer.append(f"Columns that are not used: {listed(unused)}.")
+
+
+def _is_only_text(shape: Shape, row: Row) -> bool:
+    """As a `text` is, or a `conversation` that is a transcript. Another column may be its answer."""
+    value = Cells(row).optional(*shape.needs[0])
+    has_turns = not isinstance(value, str) or (shape.name != "text" and value.lstrip().startswith(("[", "{")))
+    return len(shape.needs) == 1 and not has_turns
+
+
+def _templates(columns: Columns, chats: bool) -> dict[str, str]:
+    lines = [f"{as_literal(name)}: {placeholder(name)}" for name in columns.inputs]
+    answer = as_literal(columns.answer)
+    if not chats:
+        return {"prompt": "\n".join([*lines, f"{answer}:"]), "completion": f" {placeholder(columns.answer)}"}
+    return {
+        "system": f"Reply with the {answer} for this, and nothing else.",
+        "prompt": "\n".join(lines) if len(lines) > 1 else placeholder(columns.inputs[0]),
+        "completion": placeholder(columns.answer),
+    }
+
+
+def _samples(path: Path, rows: list[Row], spec: DataSpec) -> list[Sample]:
+    """Those that are usable. Tokenizing counts the others, or names them by their line."""
+    shape, samples, problem = shape_of(str(path), rows[0], spec), [], ""
+    for row in rows:
+        try:
+            check_answered(sample := shape.sample(Cells(row), spec))
+            samples.append(sample)
+        except (BrokenRow, Unusable) as error:
+            problem = problem or str(error)
+    if not samples:
+        raise InputError(f"{path} has no usable rows: {problem.rstrip('.')}.")
+    return samples
+
+
+def _answer_of(sample: Sample) -> str:
+    """Empty for plain text, and for a tool call."""
+    if isinstance(sample, Plain):
+        return sample.completion.strip() if sample.prompt else ""
+    return str(next(filter(is_answer, reversed(sample.turns)))["content"]).strip()
+
+
+def _thinks_in_vain(encoder: Encoder, samples: list[Sample]) -> bool:
+    turns = [turn for sample in samples if isinstance(sample, Chat) for turn in sample.turns]
+    reasons = any(turn.get("reasoning") or "</think>" in turn["content"] for turn in turns)
+    return bool(turns) and not reasons and "enable_thinking" in str(encoder.tokenizer.chat_template)

@@ -1,0 +1,88 @@
+"""Tells a sweep file from a data file and from another tool's config, and gives the sweep for each."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from sweeps.config.document import read_document
+from sweeps.config.overrides import Overrides
+from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
+from sweeps.drafting.draft import ANY_MODEL, Draft, Request
+from sweeps.folder.manifest import SweepManifest
+from sweeps.resources.placement import Machine
+from sweeps.resources.ray_job import in_job
+from sweeps.verdict.wording import listed
+from trainables.data.readers.folders import file_format
+from trainables.data.readers.sources import READERS
+from trainables.errors import InputError
+
+# The sweep that an earlier start left under this name, if any.
+Begun = Callable[[str], SweepManifest | None]
+
+
+def is_data_file(path: Path) -> bool:
+    """A sweep file or a config may be called .json or .txt too."""
+    if not path.is_file() or file_format(path) not in READERS:
+        return False
+    if path.suffix.lower() not in (".json", ".txt"):
+        return True
+    try:
+        return not read_document(path).tree.keys() & {"arms", "base_model", "model_name_or_path"}
+    except InputError:
+        return True
+
+
+def read_or_draft(source: SweepSource, overrides: Overrides, begun: Begun = lambda _: None) -> SweepFile:
+    """What was assumed about a data file is among the document's warnings."""
+    if isinstance(source, Mapping) or not is_data_file(path := Path(source).expanduser()):
+        return read_sweep(source, overrides)
+    request = Request.of(overrides)
+    if not request.sets("model"):
+        raise InputError(f"{source} is data. Name the model to train on it, as in model=Qwen/Qwen3-0.6B.")
+    draft = _for_data(path, request, begun)
+    file = read_sweep(draft.tree, request.overrides)
+    file.document.warnings[:0] = [
+        *draft.notes,
+        "To change any of that, sweepwright init writes it as a file.",
+    ]
+    return file
+
+
+def draft_for(path: Path, request: Request) -> Draft:
+    """For a data file or a config. It is checked as a sweep file would be."""
+    from sweeps.drafting.from_config import from_config
+
+    if is_data_file(path):
+        draft = _for_data(path, request)
+    elif request.inputs or request.answer:
+        raise InputError(f"--input and --answer are for a data file, and {path} is none.")
+    else:
+        draft = from_config(path, request)
+    read_sweep(draft.tree | {"model": draft.tree["model"] or ANY_MODEL}, request.overrides)
+    return draft
+
+
+def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Draft:
+    from sweeps.drafting.arms import unsuited_arms
+    from sweeps.drafting.from_data import from_data
+
+    draft = from_data(path.absolute(), request)
+    if not request.sets("model"):
+        draft.notes.append("With no model named, no arm was checked against this machine's memory.")
+        return draft
+    file = read_sweep(draft.tree, request.overrides)
+    ours = [arm for arm in draft.tree["arms"] if not request.sets(f"arms.{arm}") and arm in file.sweep.arms]
+    if earlier := begun(file.sweep.name):  # it may have been on another machine
+        left_out = {arm: "the sweep began without it" for arm in ours if arm not in earlier.sweep.arms}
+    elif in_job() or file.sweep.resources.gpu:  # the card is elsewhere, and run and plan check against it
+        left_out = {}
+    else:
+        left_out = {arm: why for arm, why in unsuited_arms(file, Machine.here()).items() if arm in ours}
+    kept = [arm for arm in file.sweep.arms if arm not in left_out]
+    reasons = [f"{arm} is left out: {why}." for arm, why in left_out.items()]
+    if left_out and not earlier and not set(kept) - {"prompted"}:
+        remedy = "Take a smaller model, or write the sweep for another machine, as in resources.gpu=A100."
+        raise InputError("\n".join([f"{file.sweep.model} cannot be trained here.", *reasons, remedy]))
+    for arm in left_out:
+        del draft.tree["arms"][arm]
+    draft.notes.append(" ".join([f"The arms are {listed(kept)}.", *reasons]))
+    return draft

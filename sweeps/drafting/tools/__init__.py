@@ -1,0 +1,1 @@
+"""Reading the configs of other fine-tuning tools: one file for each tool."""

@@ -1,0 +1,204 @@
+"""`init FILE` and `run FILE` for a data file."""
+
+import csv
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+import sweeps
+from sweeps.config.sweep_file import read_sweep
+from sweeps.drafting.answers import kind_of
+from sweeps.drafting.columns import choose_columns
+from sweeps.drafting.sources import read_or_draft
+from sweeps.resources.placement import Machine
+from tests.tiny import save_tiny_model
+from trainables.errors import InputError
+from trainables.hardware.gpus import Gpu
+
+ROWS = 60
+_chance = random.Random(0)
+_WORDS = ["where", "is", "my", "parcel", "card", "money", "order", "please", "help"]
+KINDS = {
+    "prose": lambda n: " ".join(_chance.choices(_WORDS, k=8)),
+    "label": lambda n: ("refund", "shipping", "account")[n % 3],
+    "level": lambda n: ("low", "high")[n % 2],
+    "count": lambda n: str(n + 1),
+    "code": lambda n: f"T-{1000 + 7 * n % 61}",
+    "date": lambda n: f"2024-01-{n % 28 + 1:02d} 10:{n:02d}",
+    "number": lambda n: str(n * 37 % 101),
+    "same": lambda n: "web",
+}
+
+
+def table(**kinds):
+    return [{name: KINDS[kind](n) for name, kind in kinds.items()} for n in range(ROWS)]
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "inputs", "answer"),
+    [
+        ({"id": "count", "text": "prose", "category": "label"}, ["text"], "category"),
+        ({"team": "label", "ref": "code", "what they wrote": "prose"}, ["what they wrote"], "team"),
+        ({"n": "count", "a": "prose", "customerId": "level", "b": "label"}, ["a"], "b"),
+        (
+            {"subject": "prose", "body": "prose", "sent": "date", "queue": "label"},
+            ["subject", "body"],
+            "queue",
+        ),
+        ({"ticket": "prose", "priority": "level", "label": "label"}, ["ticket"], "label"),
+        ({"problem": "prose", "total": "number", "source": "same"}, ["problem"], "total"),
+        ({"id": "count", "story": "prose", "created": "date"}, [], "story"),
+    ],
+)
+def test_the_columns_are_told_by_their_names_and_values(kinds, inputs, answer):
+    assert choose_columns("t.csv", table(**kinds), [], None) == (inputs, answer)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "message"),
+    [
+        (
+            {"text": "prose", "category": "label", "priority": "level"},
+            "the answer, among text, category, prio",
+        ),
+        ({"english": "prose", "french": "prose"}, "the answer, among english, french"),
+        ({"text": "prose", "agent_note": "prose", "label": "label"}, "the input, among text, agent_note"),
+        ({"id": "count", "label": "label"}, "The file has: id, label"),
+    ],
+)
+def test_unclear_columns_are_named_with_the_flags(kinds, message):
+    with pytest.raises(InputError, match=f"(?s){message}.*--input .* --answer .*input=.* answer="):
+        choose_columns("t.csv", table(**kinds), [], None)
+
+
+def test_a_table_without_a_header_is_refused():
+    with pytest.raises(InputError, match="no header"):
+        choose_columns("t.csv", table(**{"where is my card": "prose", "refund": "label"}), [], None)
+
+
+@pytest.mark.parametrize(
+    ("answer", "metric"),
+    [
+        (lambda n: str(n % 2), "accuracy"),
+        (lambda n: json.dumps({"total": n}), "json_match"),
+        (lambda n: f"{n * 1000.5:,}", "number_match"),
+        (lambda n: f"SELECT a{n}\nFROM t;", "sql_match"),
+        (lambda n: f"Person {n}", "token_f1"),
+        (lambda n: f"Select reply {n} from the many that we have written for such a case.", "rouge_l"),
+    ],
+)
+def test_the_metrics_suit_the_answers(answer, metric):
+    assert kind_of([answer(n) for n in range(ROWS)]).metrics[0] == metric
+
+
+def test_labels_that_look_like_one_are_named():
+    assert kind_of(["refund", "account"] * 9 + ["Refund."]).alike_labels == ["Refund.", "refund"]
+
+
+@pytest.mark.parametrize("has_template", [False, True])
+def test_awkward_column_names_stay_text(tmp_path, has_template):
+    model = (source := save_tiny_model(tmp_path / "model", "llama")).path
+    if has_template:
+        turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+        (model / "chat_template.jinja").write_text(turns + "{{ 'assistant: ' * add_generation_prompt }}")
+    inputs, answer = ['Say "hi": #1 {x}', "a\\n\n- b\u2028é"], "*label} & no"
+    rows = table(**{inputs[0]: "prose", inputs[1]: "prose", answer: "label"})
+    data = write_csv(tmp_path / "2024: #no.csv", rows)
+    (written,) = sweeps.init(data, model=model, inputs=inputs, answer=answer, to="sub", quiet=True)
+    assert yaml.safe_load(written.read_text())["name"] == "2024: #no"
+    shown = sweeps.data(written, rows=1)["splits"]["train"]["examples"][0]
+    text = source.tokenizer().decode(shown["ids"])
+    (row,) = [row for row in rows if row[inputs[0]] in text]
+    assert all(f"{name}: {row[name]}" in text for name in inputs)
+    assert answer in text
+    assert text.endswith(f": {row[answer]}<|end|>")
+    assert text.startswith("system: ") == has_template
+
+
+def test_init_writes_the_sweep_that_run_takes_and_overwrites_nothing(tiny_model, tmp_path, capsys):
+    model, data = (
+        tiny_model().path,
+        write_csv(tmp_path / "t.csv", table(id="count", text="prose", team="label")),
+    )
+    (written,) = sweeps.init("t.csv", ["search.trials=3"], model=model, to="mine")
+    assert "The input is 'text', and the answer is 'team'." in capsys.readouterr().out
+    sweep = read_sweep(written).sweep
+    direct = read_or_draft(data, {"model": model, "search.trials": 3}).sweep
+    assert sweep.data.train == "../t.csv"
+    assert sweep.model_dump(exclude={"data": {"train"}}) == direct.model_dump(exclude={"data": {"train"}})
+    assert (sweep.search.objective, sweep.labels) == (("accuracy",), "auto")
+    splits = sweeps.data(written)["splits"]
+    assert [split["rows"] for split in splits.values()] == [39, 9, 12]
+    longest = max(split["lengths"]["max"] for split in splits.values())
+    assert longest <= sweep.train["max_length"] < longest + 80
+
+    assert sweeps.init("t.csv", ["search.trials=3"], model=model, to="mine") == [written]
+    before = written.read_text()
+    with pytest.raises(InputError, match="already exists"):
+        sweeps.init("t.csv", model=model, to="mine")
+    assert written.read_text() == before
+    with pytest.raises(InputError, match="Name the model"):
+        sweeps.run("t.csv")
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "arms"),
+    [(12, ["qlora"]), (24, ["prompted", "lora", "qlora"]), (180, ["prompted", "lora", "qlora", "full"])],
+)
+def test_the_arms_are_those_that_fit_an_8b_model_on_the_card(tmp_path, monkeypatch, gibibytes, arms):
+    model = save_tiny_model(tmp_path / "model", "llama").path
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
+    shape |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | shape))
+    card = Gpu(name="card", memory_mb=1024 * gibibytes, precision="bf16")
+    monkeypatch.setattr(Machine, "here", lambda: Machine(["cuda", "cpu"], 8, 1, 2e5, lambda: card))
+    data = write_csv(tmp_path / "t.csv", table(text="prose", team="label"))
+    begun = SimpleNamespace(sweep=read_or_draft(data, {"model": model}).sweep)
+    assert list(begun.sweep.arms) == arms
+    card = card.model_copy(update={"memory_mb": 2048})
+    with pytest.raises(InputError, match=r"(?s)cannot be trained here.*qlora is left out: it needs"):
+        read_or_draft(data, {"model": model})
+    assert read_or_draft(data, {"model": model}, lambda name: begun).sweep == begun.sweep
+
+
+@pytest.mark.parametrize("column", ["text", "conversation"])
+def test_a_known_name_with_a_label_beside_it_is_an_input(tmp_path, column):
+    (written,) = sweeps.init(write_csv(tmp_path / "t.csv", table(**{column: "prose", "team": "label"})))
+    data = yaml.safe_load(written.read_text())["data"]
+    assert (data["prompt"], data["completion"]) == (f"{{{column}}}", "{team}")
+
+
+def test_a_sweep_file_may_still_end_in_json(tmp_path):
+    sweep = {"model": "m", "data": {"train": "t.csv"}, "arms": {"mine": {}}}
+    (tmp_path / "s.json").write_text(json.dumps(sweep))
+    assert list(read_or_draft("s.json", ()).sweep.arms) == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("file", "metrics"),
+    [
+        ("banking77/train.csv", ["accuracy", "macro_f1"]),
+        ("alpaca/alpaca_data_1k.json", ["rouge_l"]),
+        ("chat/drone_training.jsonl", []),
+        ("tinyshakespeare/input.txt", []),
+    ],
+)
+def test_public_files_need_no_flags(public_data, file, metrics):
+    (written,) = sweeps.init(public_data / file, quiet=True)
+    assert [metric.name for metric in read_sweep(written, ["model=m"]).sweep.metrics] == metrics
