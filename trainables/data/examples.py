@@ -21,6 +21,7 @@ class Example:
 
     ids: NDArray[np.int64]
     supervised: NDArray[np.bool_]
+    counts_as: int | None = None  # in a loss per token, if other arms have more tokens for the same text
 
 
 @dataclass(frozen=True)

@@ -138,5 +138,5 @@ def stock_loss(model: Any, examples: Sequence[Example]) -> float:
         with without_cudnn_attention():
             logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
         total += functional.cross_entropy(logits[scored].float(), ids[1:][scored], reduction="sum").item()
-        count += int(scored.sum())
+        count += example.counts_as or int(scored.sum())
     return total / count

@@ -132,7 +132,7 @@ class Evaluator:
 
         found = self._dealt(len(examples), scored)
         totals, likeliest = [total for total, _ in found], [chosen for _, chosen in found]
-        counts = list(map(len, likeliest))
+        counts = [one.counts_as or len(chosen) for one, chosen in zip(examples, likeliest, strict=True)]
         if not math.isfinite(sum(totals)):
             raise DivergedError(f"The loss on the {split} split is {sum(totals)}.")
         firsts = np.unique(data.row_numbers(split, settings.max_length), return_index=True)[1]

@@ -14,7 +14,7 @@ from trainables.data.finetune.chat.answers import Answer
 from trainables.data.finetune.few_shot import FewShot
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.store import Dataset
-from trainables.data.finetune.tokens import Encoder, Tokens
+from trainables.data.finetune.tokens import Encoder
 from trainables.data.readers.reading import BrokenRow
 from trainables.errors import InputError
 from trainables.settings import Settings
@@ -81,8 +81,8 @@ class Prompter:
         (pieces,) = self.encoder.encode([sample], [self.encoder.answers(sample)])
         if isinstance(sample, Plain) and pieces[0].ids[pieces[0].spans[0][0] :] == scored[0]:
             # All of it is scored, so its end is too: here that is the separator, and not the end token.
-            pieces = [self._before_separator(prompt, sample, scored[0][:-1])]
-            scored = [pieces[0].ids[pieces[0].spans[0][0] :]]
+            yield self._before_separator(prompt, sample, scored[0][:-1])
+            return
         for ids, spans, _ in pieces:
             supervised = np.zeros(len(ids), dtype=np.bool_)
             for start, _ in spans:
@@ -94,7 +94,7 @@ class Prompter:
         if scored:
             raise BrokenRow("behind them, the model's template writes its answer otherwise.")
 
-    def _before_separator(self, prompt: FewShot, sample: Plain, answer: list[int]) -> Tokens:
+    def _before_separator(self, prompt: FewShot, sample: Plain, answer: list[int]) -> Example:
         """To the first token that reaches past the answer. It may hold the answer's end, as ".\\n" does."""
         text = sample.completion.removesuffix(self.encoder.eos) + prompt.separator + "A"
         ((tokens,),) = self.encoder.encode([sample], [[Answer(sample.prompt, text, "", 0)]])
@@ -102,7 +102,7 @@ class Prompter:
         decode = self.encoder.tokenizer.decode
         while len(decode(tokens.ids[start : end - 1])) > len(decode(answer)):
             end -= 1
-        return Tokens(tokens.ids[:end], [(start, end)], tokens.answers)
+        return Example(np.array(tokens.ids[:end], dtype=np.int64), np.arange(end) >= start, len(answer) + 1)
 
 
 class PromptedData(Dataset):
