@@ -2,20 +2,23 @@
 
 import csv
 import json
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from torch.nn import functional
 
-from tests.jobs import finish, make_job
-from tests.tiny import save_tiny_model
+from tests.jobs import finish, make_job, padded_batch
+from tests.tiny import PACKED_ARCHITECTURES, save_tiny_model
 from trainables.data.finetune.few_shot import FewShot
 from trainables.data.finetune.prepare import prepare_data
 from trainables.data.finetune.prompted import PromptedData, Prompter
 from trainables.data.finetune.shapes import Plain
 from trainables.data.finetune.store import Dataset
 from trainables.data.spec import DataSpec
+from trainables.forward import paths
+from trainables.forward.micro_batches import MicroBatch
 from trainables.models.source import ModelSource
 from trainables.scoring.generation import generate
 from trainables.scoring.labels import Labels
@@ -71,14 +74,30 @@ def test_behind_examples_a_line_break_ends_a_label(tiny_model, tmp_path):
     assert row.probabilities[names[0]] == pytest.approx(torch.stack(logs).softmax(0)[0].item(), abs=1e-6)
 
 
-def test_the_examples_are_computed_once_for_all_the_rows_of_a_pass(tiny_model, tmp_path):
-    job = make_job(tiny_model("llama"), tmp_path, method="prompt", shots=4)
-    trainer, computed = Trainer(job, ModelCache()), []
-    embedding = trainer.trial_model.model.get_input_embeddings()
-    embedding.register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
-    trainer.evaluator.scores("eval", [])
-    shared = len(job.source.tokenizer().encode(prompted(job.data_dir, shots=4).prompt.text))
-    assert sum(computed) <= shared + job.open_data().sizes(64).held_out_tokens["eval"]
+@pytest.mark.parametrize(
+    ("architecture", "as_on_a_gpu"), [*((name, False) for name in PACKED_ARCHITECTURES), ("mistral", True)]
+)
+def test_the_examples_are_computed_once_however_many_passes_follow(
+    tiny_model, tmp_path, monkeypatch, architecture, as_on_a_gpu
+):
+    monkeypatch.setattr(paths, "PackedRows", partial(paths.PackedRows, one_call=as_on_a_gpu))
+    job = make_job(tiny_model(architecture), tmp_path, method="prompt", shots=3)
+    forward, data, computed = Trainer(job, ModelCache()).forward, prompted(job.data_dir, shots=3), []
+    rows, model = data.scoring("eval", 64)[:6], forward.model.eval()
+    embedding = model.get_input_embeddings()
+    with torch.no_grad():
+        wanted = [model(**padded_batch([row])).loss * row.supervised.sum() for row in rows]
+        with (
+            embedding.register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel())),
+            forward.active(),
+        ):
+            passes = [MicroBatch.of(some, model.device) for some in (rows[:2], rows[2:5], rows[5:])]
+            found = [
+                row.sum() for one in passes for row in forward.token_losses(one).split(one.targets_by_row)
+            ]
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=0)
+    shared = len(job.source.tokenizer().encode(data.prompt.text))
+    assert sum(computed) <= sum(len(row.ids) for row in rows) - 5 * shared
 
 
 def test_a_seed_picks_training_rows_and_fewer_are_the_first_of_more(tiny_model, tmp_path):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from trainables.data.examples import RowSizes
 from trainables.estimates.model_shape import ModelShape
-from trainables.forward.passes import pass_tokens, prompted_rows
+from trainables.forward.passes import pass_tokens
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Device, Settings
@@ -44,10 +44,9 @@ class Workload:
 
     @property
     def scored_tokens(self) -> float:
-        """Of one evaluation. On the packed path, the rows of a pass share their prompt."""
-        own, prompt = self.sizes.held_out_tokens["eval"], self.prompt_tokens
-        sharing = prompted_rows(self.settings, prompt + self.sizes.longest) if self.model.packed else 1
-        return own + prompt * math.ceil(own / self.mean_length / sharing)
+        """Of one evaluation. On the packed path, the rows share their prompt."""
+        own = self.sizes.held_out_tokens["eval"]
+        return own + self.prompt_tokens * (1 if self.model.packed else own / self.mean_length)
 
     @property
     def base_learns(self) -> bool:

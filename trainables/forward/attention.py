@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 from trainables.forward import short_attention
 from trainables.forward.micro_batches import to_device
 from trainables.forward.passes import QUERY_TILE, SHORT_ROW
-from trainables.forward.prefixes import Sharing
+from trainables.forward.prefixes import KeptPrompt, Sharing
 
 NAME = "sweepwright_packed"
 
@@ -30,8 +30,10 @@ class PackedRows:
         sharing: Sharing | None = None,
         *,
         one_call: bool | None = None,
+        prompt: KeptPrompt | None = None,
     ) -> None:
         self.lengths, self.sharing, self._device = lengths, sharing, device
+        self.prompt, self.known = prompt, sharing.known if sharing else 0
         # A GPU pays for each launch, a CPU for each padded token.
         self.one_call = device.type != "cpu" if one_call is None else one_call
         # A dict here gets the keys and values of each block that makes its own.
@@ -62,8 +64,10 @@ class PackedRows:
         return tokens if len(tokens) == sum(self.lengths) else tokens.index_select(0, self.places)
 
     def by_token(self, nodes: Tensor) -> Tensor:
-        """A shared beginning is repeated for each of its rows."""
-        return nodes if self.sharing is None else nodes.index_select(0, self.sharing.nodes)
+        """A shared beginning is repeated for each of its rows. `nodes` begin with the `known` ones."""
+        if self.sharing is None:
+            return nodes
+        return nodes.index_select(0, self.sharing.nodes + self.known if self.known else self.sharing.nodes)
 
     def by_node(self, tokens: Tensor) -> Tensor:
         return tokens if self.sharing is None else tokens.index_select(0, self.sharing.firsts)
@@ -116,6 +120,8 @@ def packed_attention(
     )
     is_plain = softcap is None and s_aux is None
     query, key, value = (tensor.transpose(1, 2).squeeze(0) for tensor in (query, key, value))
+    if rows.prompt:
+        key, value = rows.prompt.before(module.layer_idx, key, value, rows.known)
     key, value = rows.by_token(key), rows.by_token(value)
     if rows.remembered is not None and not getattr(module, "is_kv_shared_layer", False):
         rows.remembered[module.layer_idx] = key, value
@@ -127,6 +133,8 @@ def packed_attention(
         output = short_attention.attend(query, key, value, plan, options.scale, dropout)
     elif rows.one_call or (rows.sharing is None and min(lengths) == max(lengths)):
         # Causal attention never looks right, so padding there needs no mask.
+        if rows.known:  # their outputs are not read
+            query = functional.pad(query, (0, 0, 0, 0, rows.known, 0))
         grids = [rows.padded(tensor) for tensor in (rows.by_token(query), key, value)]
         output = rows.by_node(rows.unpadded(_causal(grids, rows, options)))
     else:

@@ -16,7 +16,7 @@ from trainables.forward.head_form import HeadForm, before_head, head_form
 from trainables.forward.head_loss import TokenScores
 from trainables.forward.layers import replace_layers
 from trainables.forward.micro_batches import MicroBatch, to_device
-from trainables.forward.prefixes import Predictions, Sharing
+from trainables.forward.prefixes import KeptPrompt, Predictions, Sharing
 from trainables.hardware.devices import without_cudnn_attention
 from trainables.models.experts import experts_of
 from trainables.models.families import family_of
@@ -28,7 +28,7 @@ class PaddedForward:
 
     name = "padded"
     shares_beginnings = False  # in training
-    is_prompted = False  # its rows share a few-shot prompt, which is worth finding even on a GPU
+    prompt: KeptPrompt | None = None  # for rows behind a few-shot prompt. Only the packed path keeps it
 
     def __init__(self, model: Any, dtype: torch.dtype, head: HeadForm | None) -> None:
         """Without a `head`, the model makes the logits itself, for every position."""
@@ -113,7 +113,7 @@ class PackedForward(PaddedForward):
         device, lengths = self.model.device, [len(ids) for ids in texts]
         ids = to_device(torch.tensor([token for ids in texts for token in ids]), device)
         positions = to_device(torch.cat([torch.arange(length) for length in lengths]), device)
-        rows = self._rows(ids, lengths)
+        rows = self._rows(ids, lengths, min(lengths) - 1)
         rows.remembered = {}
         with self.active():
             self._hidden(ids, positions, rows, read=positions[:1])
@@ -126,13 +126,18 @@ class PackedForward(PaddedForward):
             cache.update(key, value, block)
         return cache
 
-    def _rows(self, ids: Tensor, lengths: list[int]) -> PackedRows:
+    def _rows(self, ids: Tensor, lengths: list[int], kept: int) -> PackedRows:
+        """Up to `kept` tokens of each row may come from the kept prompt."""
+        if self.prompt:  # worth a stall of a GPU's queue
+            sharing = Sharing.of(ids, lengths, self.prompt.known(ids, lengths, kept))
+            return PackedRows(lengths, ids.device, sharing, prompt=self.prompt)
         noisy = self.model.training and not self.shares_beginnings
-        shares = not noisy and (ids.device.type == "cpu" or self.is_prompted)
+        shares = not noisy and ids.device.type == "cpu"
         return PackedRows(lengths, ids.device, Sharing.of(ids, lengths) if shares else None)
 
     def _predicting(self, micro_batch: MicroBatch) -> tuple[Tensor, Predictions]:
-        rows = self._rows(micro_batch.ids, micro_batch.lengths)
+        unread = int(micro_batch.positions[micro_batch.predicting].min()) if self.prompt else 0
+        rows = self._rows(micro_batch.ids, micro_batch.lengths, unread)
         asked = Predictions.of(micro_batch, rows.sharing)
         read = asked.places.unique() if rows.sharing else asked.places
         return self._hidden(micro_batch.ids, micro_batch.positions, rows, read).index_select(
@@ -151,6 +156,8 @@ class PackedForward(PaddedForward):
             read_places=read,
             use_cache=False,
         ).last_hidden_state
+        if self.prompt:
+            self.prompt.finish()
         return hidden.squeeze(0)
 
 

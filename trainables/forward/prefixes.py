@@ -5,6 +5,7 @@ a row. Dropout would give each copy noise of its own, so nothing is shared while
 """
 
 from dataclasses import dataclass
+from os.path import commonprefix
 
 import numpy as np
 import torch
@@ -21,24 +22,56 @@ class Sharing:
     nodes: torch.Tensor  # for each token, its node
     firsts: torch.Tensor  # for each node, its first token
     new_by_row: list[int]  # how many of a row's last tokens are firsts
+    known: int = 0  # the tokens that every row takes from a `KeptPrompt`. Their nodes are negative
 
     @classmethod
-    def of(cls, ids: torch.Tensor, lengths: list[int]) -> "Sharing | None":
+    def of(cls, ids: torch.Tensor, lengths: list[int], known: int = 0) -> "Sharing | None":
         """None where too little is shared. On a GPU, reading the ids stalls the queue."""
-        if len(lengths) == 1:
+        if len(lengths) == 1 and not known:
             return None
         children: dict[tuple[int, int], int] = {}
-        nodes, new_by_row = [], []
+        nodes, new_by_row = list[int](), []
         for row in ids.cpu().split(lengths):
             before, node = len(children), -1
-            for token in row.tolist():
+            nodes += range(-known, 0)
+            for token in row.tolist()[known:]:
                 node = children.setdefault((node, token), len(children))
                 nodes.append(node)
             new_by_row.append(len(children) - before)
-        if len(children) > (1 - _WORTHWHILE) * len(nodes):
+        if not known and len(children) > (1 - _WORTHWHILE) * len(nodes):
             return None
-        firsts = np.unique(nodes, return_index=True)[1]
-        return cls(torch.tensor(nodes).to(ids.device), torch.from_numpy(firsts).to(ids.device), new_by_row)
+        firsts = torch.from_numpy(np.unique(nodes, return_index=True)[1][known:])
+        return cls(torch.tensor(nodes).to(ids.device), firsts.to(ids.device), new_by_row, known)
+
+
+class KeptPrompt:
+    """The keys and values of a few-shot prompt, from one pass to the next. The weights must not change."""
+
+    def __init__(self) -> None:
+        self._ids: list[int] = []
+        self._blocks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._is_whole = False
+
+    def known(self, ids: torch.Tensor, lengths: list[int], most: int) -> int:
+        """How many of the kept tokens begin every row. With none kept, this pass's shared ones will be."""
+        rows = [row.tolist()[:most] for row in ids.cpu().split(lengths)]
+        if not self._is_whole:
+            self._ids, self._blocks = list(commonprefix(rows)), {}  # noqa: RUF071
+            return 0
+        return len(commonprefix([self._ids, *rows]))  # noqa: RUF071
+
+    def before(
+        self, block: int, key: torch.Tensor, value: torch.Tensor, known: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A block's keys and values by node, behind the `known` ones."""
+        if block not in self._blocks:
+            self._blocks[block] = key[: len(self._ids)].clone(), value[: len(self._ids)].clone()
+        keys, values = self._blocks[block]
+        return torch.cat([keys[:known], key]), torch.cat([values[:known], value])
+
+    def finish(self) -> None:
+        """After a pass. One that ran out of memory has filled only some of the blocks."""
+        self._is_whole = True
 
 
 @dataclass(frozen=True)

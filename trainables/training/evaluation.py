@@ -112,7 +112,7 @@ class Evaluator:
         """Also, for each example, which of its supervised tokens the model would have chosen itself."""
         settings = self._job.settings
         examples = data.scoring(split, settings.max_length)
-        if self._forward.is_prompted and isinstance(self._forward, PackedForward):
+        if self._forward.prompt and isinstance(self._forward, PackedForward):
             together = prompted_rows(settings, max(len(example.ids) for example in examples))
             settings = settings.model_copy(update={"micro_batch_size": together})
 

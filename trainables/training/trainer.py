@@ -16,6 +16,7 @@ from trainables.data.finetune.store import Dataset
 from trainables.errors import InputError
 from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import forward_for
+from trainables.forward.prefixes import KeptPrompt
 from trainables.hardware.devices import DTYPES, device_name, synchronize
 from trainables.hardware.memory import PeakMemory
 from trainables.hardware.sharing import SharedDevice, WholeDevice, is_timed
@@ -65,7 +66,7 @@ class Trainer:
             self.forward = forward_for(
                 model, DTYPES[self.settings.precision], fuses=self.trial_model.method.can_fuse
             )
-        self.forward.is_prompted = not trains
+        self.forward.prompt = None if trains else KeptPrompt()
         self.flops = FlopCounter.of(model)
         self.meter, self.memory = Meter(self.device), PeakMemory(self.device, cache.host_memory_mb)
         self.step = 0
