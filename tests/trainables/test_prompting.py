@@ -189,7 +189,7 @@ def test_an_answer_that_max_length_cuts_is_scored_as_far_as_for_the_other_method
 def test_a_token_that_holds_the_answers_end_and_the_line_break_counts_as_two(tmp_path):
     source = save_tiny_model(tmp_path / "model", "llama", vocab_size=400)
     tokenizer = source.tokenizer()
-    tokenizer.add_tokens(["g\n\n"])  # as Llama 3 and Qwen have ".\n\n"
+    tokenizer.add_tokens(["e\n\n"])  # as Llama 3 and Qwen have ".\n\n"
     tokenizer.save_pretrained(source.path)
     job = make_job(source, tmp_path, method="prompt", shots=1)
     finish(job)
@@ -197,6 +197,7 @@ def test_a_token_that_holds_the_answers_end_and_the_line_break_counts_as_two(tmp
         prompted(job.data_dir, shots=1).scoring("eval", 64), job.open_data().questions("eval"), strict=True
     )
     said = {asked.reference: tokenizer.decode(row.ids[row.supervised]) for row, asked in rows}
-    assert (said[" shipping"], said[" account help"]) == (" shipping\n\n", " account help\n")
+    assert said[" refund the order please"] == " refund the order please\n\n"
+    assert said[" account help"] == " account help\n"
     stored = [row.supervised.sum() for row in job.open_data().scoring("eval", 64)]
     assert read_scores(job.folder, "eval").rows["eval_loss"].weights == stored

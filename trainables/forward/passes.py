@@ -40,5 +40,5 @@ def generation_tokens(settings: Settings) -> int:
 
 
 def prompted_rows(settings: Settings, longest: float) -> int:
-    """The rows of a pass that scores them behind a few-shot prompt. Each has a copy of its keys and values."""
+    """The rows that one pass scores behind a few-shot prompt. Each has a copy of its keys and values."""
     return min(max(int(generation_tokens(settings) // longest), 1), 64)
