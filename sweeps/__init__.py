@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sweeps.commands.export import export
     from sweeps.commands.init import init, list_recipes
     from sweeps.commands.plan import plan
+    from sweeps.commands.predict import predict
     from sweeps.commands.report import write_report
     from sweeps.commands.run import run
     from sweeps.commands.sync import sync
@@ -31,6 +32,7 @@ __all__ = [
     "list_recipes",
     "load_results",
     "plan",
+    "predict",
     "run",
     "sync",
     "train",
@@ -48,6 +50,7 @@ _HOMES = {
     "list_recipes": "sweeps.commands.init",
     "load_results": "sweeps.folder.storage",
     "plan": "sweeps.commands.plan",
+    "predict": "sweeps.commands.predict",
     "run": "sweeps.commands.run",
     "sync": "sweeps.commands.sync",
     "train": "sweeps.commands.train",

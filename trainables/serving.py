@@ -1,17 +1,24 @@
-"""Prompts in, greedy text out, from a trial's saved model. MLflow loads this as a pyfunc's loader module.
+"""Answers from a trial's saved model, for `predict` and for MLflow, which loads this as a pyfunc's loader.
 
 Logged models name this module and `_load_pyfunc`, so neither can move.
 """
 
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from trainables.data.answer_frame import AnswerFrame
 from trainables.data.finetune.few_shot import FewShot
-from trainables.data.finetune.shapes import Chat
+from trainables.data.finetune.given_inputs import served_inputs
+from trainables.data.finetune.row_format import RowFormat
+from trainables.data.finetune.shapes import Plain, Sample
+from trainables.data.finetune.tokens import Encoder
+from trainables.data.readers.reading import BrokenRow
 from trainables.errors import InputError
 from trainables.fields import Checked
 from trainables.models.files import find_again
 from trainables.models.source import ModelSource
+from trainables.scoring.labels import Labels
 
 SERVING = "serving.json"
 _BATCH = 16
@@ -26,62 +33,123 @@ class Serving(Checked):
     first_id: int  # of a training row: tells whether rows began with the tokenizer's BOS
     stop_ids: list[int]
     max_new_tokens: int
+    rows: RowFormat = RowFormat()
+    frame: AnswerFrame = AnswerFrame()
+    labels: Labels = Labels()
+
+
+class Request(NamedTuple):
+    """One input. Text is a prompt that is formatted already."""
+
+    location: str
+    content: Sample | str
+
+    @classmethod
+    def of(cls, location: str, given: object, rows: RowFormat) -> "Request":
+        try:
+            sample = rows.sample(given)
+        except BrokenRow as problem:
+            raise InputError(f"{location}: {problem}") from None
+        return cls(location, sample.prompt if isinstance(sample, Plain) and rows == RowFormat() else sample)
 
 
 class Completer:
     """Computes as the trial did: on the same quantized base, in its precision, with the same decoding."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, serving: Serving, saved: Path) -> None:
         import torch
-        from transformers import AutoTokenizer
 
         from trainables.hardware.devices import DTYPES, available_devices
         from trainables.models import reloading
 
-        self._serving = serving = Serving.model_validate_json((folder / SERVING).read_bytes())
-        saved, device = folder / "model", torch.device(available_devices()[0])
+        self._serving, device = serving, torch.device(available_devices()[0])
         note, remote_code = reloading.read_note(saved), bool(serving.base and serving.base.trust_remote_code)
         self._dtype = DTYPES[note.precision]
-        self.tokenizer = AutoTokenizer.from_pretrained(saved, trust_remote_code=remote_code)
+        self._saved = ModelSource(name=str(saved), path=saved, trust_remote_code=remote_code)
+        self.tokenizer = self._saved.tokenizer()
         base = None
         self._prompt = FewShot.saved_in(saved)
         if (self._prompt or reloading.holds_adapter(saved)) and serving.base and serving.base_fingerprint:
             base = find_again(serving.base, serving.base_fingerprint)
         self.model = reloading.as_trained(saved, base, device, trusted=remote_code)
 
-    def predict(self, prompts: Any, params: dict[str, Any] | None = None) -> list[str]:
-        """`prompts` is a string, a list of them, or a table with one column."""
-        import numpy as np
+    def predict(self, given: Any, params: dict[str, Any] | None = None) -> list[Any]:
+        """MLflow's call. A string is a formatted prompt; rows and chat messages are formatted here."""
+        params, rows, requests = params or {}, self._serving.rows, []
+        # Behind examples in a chat template, no text can be formatted already.
+        takes_prompts = self._prompt is None or not rows.chat
+        for number, item in enumerate(served_inputs(given, rows), 1):
+            is_prompt, location = isinstance(item, str) and takes_prompts, f"input {number}"
+            requests.append(Request(location, item) if is_prompt else Request.of(location, item, rows))
+        found = self.answers(requests, params.get("max_new_tokens"))
+        return found if params.get("probabilities") else [row["answer"] for row in found]
 
+    def answers(self, requests: list[Request], max_new_tokens: int | None = None) -> list[dict[str, Any]]:
+        """Each one's `prompt` and `answer`; with labels, its `confidence` and `probabilities` too."""
         from trainables.hardware.devices import autocast
         from trainables.scoring.generation import generate
+        from trainables.scoring.label_choice import label_probabilities
 
-        ids = [self._ids(self._prompted(text)) for text in np.asarray(prompts, dtype=object).ravel()]
-        stops = self._prompt.stop if self._prompt else ()
-        room = (params or {}).get("max_new_tokens", self._serving.max_new_tokens)
+        serving, encoded = self._serving, list(map(self._encoded, requests))
+        prompts, ids = [text for text, _ in encoded], [ids for _, ids in encoded]
         with autocast(self.model.device, self._dtype):
-            return generate(
-                self.model, self.tokenizer, ids, self._serving.stop_ids, room, _BATCH, stop_texts=stops
+            if serving.labels.ids:
+                found = label_probabilities(self.model, ids, serving.labels, _BATCH)
+                return [
+                    {"prompt": prompt, "answer": best, "confidence": row[best], "probabilities": row}
+                    for prompt, row, best in zip(
+                        prompts, found, [next(iter(row)) for row in found], strict=True
+                    )
+                ]
+            room = serving.max_new_tokens if max_new_tokens is None else max_new_tokens
+            stops = self._prompt.stop if self._prompt else ()
+            texts = generate(
+                self.model, self.tokenizer, ids, serving.stop_ids, room, _BATCH, stop_texts=stops
             )
+        return [
+            {
+                "prompt": prompt,
+                "answer": text if isinstance(content, str) else serving.frame.answer(prompt, text),
+            }
+            for (_, content), prompt, text in zip(requests, prompts, texts, strict=True)
+        ]
 
-    def _prompted(self, text: str) -> str:
-        """Behind a few-shot prompt for a chat model, `text` is the user's turn."""
-        if self._prompt is None or self._prompt.separator:
-            return (self._prompt.text if self._prompt else "") + text
-        chat = self._prompt.around(Chat([{"role": "user", "content": text}], []))
-        return str(self.tokenizer.apply_chat_template(chat[0], tokenize=False, add_generation_prompt=True))
+    @cached_property
+    def _encoder(self) -> Encoder:
+        """The saved chat template has the sweep's options in it."""
+        encoder = Encoder(self._saved, lambda _: None, 2**31, {})
+        encoder.stop_ids = self._serving.stop_ids
+        return encoder
+
+    def _encoded(self, request: Request) -> tuple[str, list[int]]:
+        """The row's own prompt, and the ids of all that the model reads: a few-shot prompt's examples too."""
+        from trainables.scoring.decoding import context_of
+
+        location, content = request
+        if isinstance(content, str):
+            prompt, ids = content, self._ids((self._prompt.text if self._prompt else "") + content)
+        else:
+            try:
+                prompt, ids = self._encoder.last_prompt(content)
+                if self._prompt:
+                    ids = self._encoder.last_prompt(self._prompt.around(content))[1]
+            except BrokenRow as problem:
+                raise InputError(f"{location}: {problem}") from None
+        most = context_of(self.model) - max(map(len, self._serving.labels.ids), default=1)
+        if not 0 < len(ids) <= most:
+            limit = f"1 to {most}" if ids else "at least 1"
+            raise InputError(f"{location}: its prompt has {len(ids)} tokens, and this model takes {limit}.")
+        return prompt, ids
 
     def _ids(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False)
         opening = [self._serving.first_id]
         if opening == [self.tokenizer.bos_token_id] == self.tokenizer.encode("a")[:1] != ids[:1]:
-            ids = opening + ids
-        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        if not ids or (context and len(ids) >= context):
-            limit = f"1 to {context - 1}" if context else "at least 1"
-            raise InputError(f"A prompt has {len(ids)} tokens, and this model takes {limit}.")
+            return opening + ids
         return ids
 
 
 def _load_pyfunc(data_path: str) -> Completer:
-    return Completer(Path(data_path))
+    return Completer(
+        Serving.model_validate_json(Path(data_path, SERVING).read_bytes()), Path(data_path, "model")
+    )

@@ -157,6 +157,25 @@ def ui(
 
 
 @app.command()
+def predict(
+    folder: Folder,
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="[FILE]", help="Rows. [default: a text on each line typed or piped]"),
+    ] = None,
+    trial: Annotated[
+        str | None, typer.Option(metavar="ID", help="Or an arm's name. [default: the best]")
+    ] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(metavar="N", help="[default: the sweep's]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Answer new rows with a trial's model and the sweep's own template."""
+    from sweeps.commands.predict import predict_in
+
+    predict_in(folder, file, trial, max_new_tokens, as_json)
+
+
+@app.command()
 def export(
     folder: Folder,
     to: Annotated[Path, typer.Option(metavar="PATH", help="A folder that is new, or empty.")],

@@ -46,7 +46,7 @@ def export(
     storage, to = open_storage(folder).to_read(), Path(to).expanduser()
     folder = storage.folder
     results = load_results(folder)
-    saved = SavedTrial(load_manifest(folder), results, _saved_trial(results, trial, str(storage)), folder)
+    saved = SavedTrial(load_manifest(folder), results, trial_with_model(results, trial, str(storage)), folder)
     format = format or ("merged" if saved.method.trains else "prompt")
     if format not in EXPORT_FORMATS:
         raise InputError(f"--format {format} is not a format. {suggestion(format, EXPORT_FORMATS)}")
@@ -91,9 +91,9 @@ def _precision(dtype: str | None) -> Precision | None:
     return None
 
 
-def _saved_trial(results: Results, wanted: str | None, folder: str) -> Trial:
+def trial_with_model(results: Results, wanted: str | None, folder: str) -> Trial:
     if not (wanted := wanted or results.best):
-        raise InputError(f"No trial in {folder} has finished, so there is nothing to export.")
+        raise InputError(f"No trial in {folder} has finished, so it has no model.")
     trial = trial_named(results, wanted)
     if results.trainer:
         raise InputError(

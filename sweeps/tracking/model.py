@@ -12,11 +12,9 @@ from typing import Any
 import trainables
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Trial
+from sweeps.folder.serving import serving_of
 from sweeps.tracking.store import link_artifacts, patience_for
 from trainables import serving
-from trainables.forward.passes import answer_room
-from trainables.tasks.task import FROM_SCRATCH
-from trainables.training.trial_files import read_scores
 
 _NAME = "model"  # so that runs:/RUN_ID/model finds it
 _WEIGHTS = "data/trial/model"
@@ -47,7 +45,7 @@ def fill_model(client: Any, model: Any, manifest: SweepManifest, trial: Trial, f
     if model.status != "READY":
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*An input example")  # MLflow would load the model to try it
-            described = _describe(Path(scratch), model, _serving(manifest, trial, folder))
+            described = _describe(Path(scratch), model, serving_of(manifest, trial, folder))
             client.log_model_artifacts(model.model_id, str(described))
         if not link_artifacts(folder, str(trial.model_dir), model.artifact_location, _WEIGHTS):
             with patience_for(weights := folder / str(trial.model_dir)):
@@ -75,21 +73,6 @@ def _log_scores(client: Any, run_id: str, model: Any, trial: Trial) -> None:
     )
 
 
-def _serving(manifest: SweepManifest, trial: Trial, folder: Path) -> serving.Serving:
-    name = trial.settings.get("model", FROM_SCRATCH)
-    data = manifest.open_data(name, folder)
-    scores = read_scores(folder / trial.folder, "eval")
-    max_length = trial.settings.get("max_length") or max(manifest.sweep.values_of("max_length"))
-    longest = max(scores.rows["eval_loss"].weights) if scores else max_length
-    return serving.Serving(
-        base=manifest.source(name, folder) if name in manifest.models else None,
-        base_fingerprint=manifest.model_fingerprints.get(name),
-        first_id=int(data.scoring("eval", max_length)[0].ids[0]),
-        stop_ids=data.stop_ids,
-        max_new_tokens=manifest.sweep.max_new_tokens or answer_room(longest),
-    )
-
-
 def _describe(scratch: Path, model: Any, settings: serving.Serving) -> Path:
     """All of the MLflow model but its weights. It brings its code, so Sweepwright need not be installed."""
     from mlflow import pyfunc
@@ -100,14 +83,16 @@ def _describe(scratch: Path, model: Any, settings: serving.Serving) -> Path:
     data.mkdir()
     (data / serving.SERVING).write_text(settings.model_dump_json(indent=1), encoding="utf-8")
     shutil.copytree(Path(trainables.__file__).parent, code, ignore=shutil.ignore_patterns("__pycache__"))
-    text = Schema([ColSpec("string")])
-    params = ParamSchema([ParamSpec("max_new_tokens", "long", settings.max_new_tokens)])
+    params = [ParamSpec("max_new_tokens", "long", settings.max_new_tokens)]
+    if settings.labels.ids:
+        params.append(ParamSpec("probabilities", "boolean", False))
     pyfunc.save_model(
         str(described),
         loader_module=serving.__name__,
         data_path=str(data),
         code_paths=[str(code)],
-        signature=ModelSignature(text, text, params),
+        # No one schema of inputs admits prompts, rows and chat messages alike.
+        signature=ModelSignature(None, Schema([ColSpec("string")]), ParamSchema(params)),
         # Without +cpu and the like, which PyPI does not have.
         pip_requirements=[f"{name}=={metadata.version(name).partition('+')[0]}" for name in _REQUIRED],
         mlflow_model=Model(run_id=model.source_run_id, model_id=model.model_id),

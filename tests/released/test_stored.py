@@ -8,6 +8,7 @@ import mlflow
 import pytest
 
 import sweeps
+from sweeps.folder.manifest import load_manifest
 from tests.commands import curve, our_table, results_in, sweepwright, tune_table
 from tests.served import answers_without_sweepwright, in_new_python, stored_answers
 
@@ -90,6 +91,19 @@ def test_the_best_trial_is_repeated_and_exported_from_the_stored_tokens(released
     assert sweeps.export(f"runs/{name}", "exported").check.loss == pytest.approx(loss, **CLOSE)
     (again,) = sweeps.train(f"runs/{name}", out="again", quiet=True).trials
     assert again.metrics["eval_loss"] == pytest.approx(loss, rel=0.02)
+
+
+def test_predict_gives_the_answers_that_the_release_stored(released):
+    for name in ("finished", "chat"):
+        folder = released / "runs" / name
+        results = sweeps.load_results(folder)
+        trial = results.trial(results.best)
+        questions = load_manifest(folder).open_data(trial.settings["model"], folder).questions("eval")
+        found = sweeps.predict(folder, [question.row for question in questions])
+        assert [row["prompt"] for row in found] == [question.prompt for question in questions]
+        if name == "finished":
+            assert [row["answer"] for row in found] == stored_answers(folder / trial.folder)[1]
+    assert sweeps.predict("runs/story", ["Once"], max_new_tokens=4)[0]["answer"]
 
 
 def test_the_store_keeps_its_runs_and_its_model_is_served(released):

@@ -1,6 +1,8 @@
+import json
 import shutil
 
 import mlflow
+import pandas as pd
 import pytest
 
 import sweeps
@@ -8,6 +10,7 @@ from sweeps.folder.manifest import load_manifest
 from sweeps.folder.storage import Storage
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import client_for, follow_move, own_store
+from tests.mlflow_server import model_server
 from tests.served import answers_without_sweepwright
 from tests.tiny_sweep import tiny_sweep
 from trainables.training.trial_files import read_scores
@@ -49,8 +52,46 @@ def test_the_best_model_is_logged_once_and_gives_the_trials_answers_after_a_move
             client.get_logged_model(logged.model_id).artifact_location, prompts
         ) == model.predict(prompts)
     assert model.predict(rows[0].prompt, params={"max_new_tokens": 0}) == [""]
+    texts = [row.prompt.removeprefix("Request: ").removesuffix("\nIntent:") for row in rows]
+    table, chats = pd.DataFrame({"id": 7, "text": texts}), [[{"role": "user", "content": t}] for t in texts]
+    prompts = pd.DataFrame({"prompt": [row.prompt for row in rows]})
+    for given in (table, table.to_dict("records"), {"text": texts}, chats, prompts, prompts.to_numpy()):
+        assert model.predict(given) == [row.prediction for row in rows]
+    assert model.predict({"text": texts[0]}) == model.predict(chats[0]) == [rows[0].prediction]
     with pytest.raises(ValueError, match="takes 1 to 255"):
         model.predict(["z " * 300])
+
+
+def test_mlflow_serves_rows_messages_and_prompts_over_http(tiny_model, tmp_path):
+    sweep = tiny_sweep(tiny_model(), steps=25, lr=0.005) | {"metrics": ["accuracy"], "labels": "auto"}
+    results, folder = sweeps.train(sweep, out=tmp_path / "out", quiet=True), tmp_path / "out"
+    mirror = Mirror(own_store(folder), load_manifest(folder), Storage(folder))
+    mirror.update(results)
+    rows = read_scores(folder / "trials/one-01", "eval").predictions
+    texts = [row.prompt.removeprefix("Request: ").removesuffix("\nIntent:") for row in rows]
+    chats = [{"messages": [{"role": "user", "content": text}]} for text in texts]
+    with model_server(tmp_path, f"runs:/{mirror.run_ids['one-01']}/model", own_store(folder)) as post:
+        for body in (
+            {"inputs": [row.prompt for row in rows]},
+            {"inputs": [{"text": text} for text in texts]},
+            {"inputs": chats},
+            {"instances": [{"text": text} for text in texts]},
+            {"dataframe_records": [{"id": 7, "text": text} for text in texts]},
+            {"dataframe_split": {"data": [[row.prompt] for row in rows]}},
+        ):
+            found = post(json=body | {"params": {"probabilities": True}}).json()["predictions"]
+            assert [(one["prompt"], one["answer"]) for one in found] == [
+                (r.prompt, r.prediction) for r in rows
+            ]
+            assert [one["confidence"] for one in found] == pytest.approx(
+                [r.confidence for r in rows], abs=1e-4
+            )
+        assert post(json=chats[0]).json() == [rows[0].prediction]
+        table = pd.DataFrame({"text": texts}).to_csv(index=False)
+        answers = post(data=table.encode(), headers={"Content-Type": "text/csv"}).json()["predictions"]
+        assert answers == [row.prediction for row in rows]
+        refused = post(json={"inputs": [{"id": 7, "ticket": "Hello"}]})
+        assert (refused.status_code, "needs the fields: text" in json.dumps(refused.json())) == (400, True)
 
 
 def test_a_name_that_the_registry_would_refuse_is_refused_before_training(tiny_model, tmp_path):

@@ -186,8 +186,9 @@ class Shape(NamedTuple):
 
 
 _CONVERSATION = ("messages", "conversations", "conversation", "chat")
+CONVERSATION = Shape("conversation", [_CONVERSATION], _conversation)
 SHAPES = [
-    Shape("conversation", [_CONVERSATION], _conversation),
+    CONVERSATION,
     Shape("alpaca", [("instruction",), ("output", "response")], _alpaca),
     _two_fields("prompt", "completion"),
     Shape("question and answer", [("question",), ("answer", "response")], _question),

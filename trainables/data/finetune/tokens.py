@@ -105,6 +105,11 @@ class Encoder:
                 rows[-1].append(Tokens(ids, spans, run))
         return rows
 
+    def last_prompt(self, sample: Sample) -> tuple[str, list[int]]:
+        """The text and the ids before the sample's last answer."""
+        tokens = self.encode([sample], [self.answers(sample)])[0][-1]
+        return tokens.answers[-1].prompt, tokens.ids[: tokens.spans[-1][0]]
+
     def following(self, before: str, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text where it comes after `before`."""
         return self._continuations([_Text(before, text) for text in texts])

@@ -1,0 +1,30 @@
+"""What a trial's saved model needs of its sweep, to answer as the trial did."""
+
+from pathlib import Path
+
+from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.results import Trial
+from sweeps.folder.stored_answers import SPLITS
+from trainables.data.finetune.row_format import RowFormat
+from trainables.forward.passes import answer_room
+from trainables.serving import Serving
+from trainables.tasks.task import FROM_SCRATCH
+from trainables.training.trial_files import read_scores
+
+
+def serving_of(manifest: SweepManifest, trial: Trial, folder: Path) -> Serving:
+    name = trial.settings.get("model", FROM_SCRATCH)
+    data = manifest.open_data(name, folder)
+    max_length = trial.settings.get("max_length") or max(manifest.sweep.values_of("max_length"))
+    scored = filter(None, (read_scores(folder / trial.folder, split) for split in SPLITS))
+    longest = max((max(scores.rows["eval_loss"].weights) for scores in scored), default=max_length)
+    return Serving(
+        base=manifest.source(name, folder) if name in manifest.models else None,
+        base_fingerprint=manifest.model_fingerprints.get(name),
+        first_id=int(data.scoring("eval", max_length)[0].ids[0]),
+        stop_ids=data.stop_ids,
+        max_new_tokens=manifest.sweep.max_new_tokens or answer_room(longest),
+        rows=RowFormat.of(manifest.sweep.data_spec, data),
+        frame=data.frame,
+        labels=manifest.labels_of(name),
+    )

@@ -1,0 +1,120 @@
+"""New input for a trained model, read as its sweep read the rows, though it has no answer."""
+
+from collections.abc import Collection, Mapping
+from typing import Self
+
+from trainables.data.examples import TrialData
+from trainables.data.finetune.conversations import Turn, as_turns, parsed
+from trainables.data.finetune.shapes import (
+    CONVERSATION,
+    SHAPES,
+    Cells,
+    Chat,
+    Plain,
+    Sample,
+    Unusable,
+    shape_of,
+)
+from trainables.data.readers.reading import BrokenRow, Row, listed
+from trainables.data.spec import DataSpec
+from trainables.data.templates import fields_of, find_field
+from trainables.fields import Checked
+
+# Stands where the answer will be, so that a row is rendered and tokenized as in training.
+_ANSWER = "Answer"
+_ANSWER_TURN: Turn = {"role": "assistant", "content": _ANSWER}
+
+
+class RowFormat(Checked):
+    """Takes a row, a list of chat messages, or a text: the value of a row's only field.
+
+    The default is for a model that only continues text.
+    """
+
+    shape: str = "text"
+    system: str | None = None
+    prompt: str | None = None
+    chat: bool = False
+
+    @classmethod
+    def of(cls, spec: DataSpec, data: TrialData) -> Self:
+        if not data.has_questions:
+            return cls()
+        row = data.questions("eval")[0].row
+        shape = shape_of("eval", row, spec)
+        is_chat = isinstance(shape.sample(Cells(row), spec), Chat)
+        return cls(shape=shape.name, system=spec.system, prompt=spec.prompt, chat=is_chat)
+
+    @property
+    def needs(self) -> list[tuple[str, ...]]:
+        """A row needs one field of each group."""
+        own = [(name,) for name in dict.fromkeys(fields_of(f"{self.prompt or ''} {self.system or ''}"))]
+        return [*(shape.needs[0] for shape in SHAPES if shape.name == self.shape), *own]
+
+    def fits(self, fields: Collection[str]) -> bool:
+        return all(any(find_field(name, fields) for name in group) for group in self.needs)
+
+    def takes(self, fields: Collection[str]) -> bool:
+        return self.fits(fields) or any(find_field(name, fields) for name in CONVERSATION.needs[0])
+
+    def typed(self, line: str) -> str | Row:
+        """A line of JSON that has a row's fields is that row."""
+        return row if isinstance(row := parsed(line), dict) and self.takes(row) else line
+
+    def sample(self, given: object) -> Sample:
+        """With a stand-in for its last answer. Raises `BrokenRow`."""
+        if isinstance(given, str):
+            given = self._row_of(given)
+        elif as_turns(given):
+            given = {"messages": given}
+        if not isinstance(given, Mapping):
+            raise BrokenRow(f"{given!r:.60} is not a text, a row or a list of chat messages.")
+        row = {str(name): value for name, value in given.items()}
+        if not self.takes(row):
+            wanted = listed([group[0] for group in self.needs])
+            raise BrokenRow(f"this model needs the fields: {wanted}. This row has: {listed(row)}.")
+        try:
+            found = self._of_row(row) if self.fits(row) else self._of_messages(row)
+        except Unusable as reason:
+            raise BrokenRow(f"the row has {reason}.") from None
+        if isinstance(found, Plain):
+            return Plain(found.prompt or found.completion, _ANSWER)
+        turns = found.turns[: -1 if found.turns and found.turns[-1]["role"] == "assistant" else None]
+        if all(turn["role"] == "system" for turn in turns):
+            raise BrokenRow("the conversation has no turn to answer.")
+        return Chat([*turns, _ANSWER_TURN], found.tools)
+
+    def _row_of(self, text: str) -> Row:
+        if len(self.needs) != 1:
+            names = [group[0] for group in self.needs]
+            example = ", ".join(f'"{name}": "..."' for name in names)
+            raise BrokenRow(f"this model needs several fields, so give a row such as {{{example}}}.")
+        is_conversation = self.shape == CONVERSATION.name
+        return {self.needs[0][0]: [{"role": "user", "content": text}] if is_conversation else text}
+
+    def _of_row(self, row: Row) -> Sample:
+        for shape in SHAPES:
+            if shape.name == self.shape:
+                unanswered = {
+                    group[0]: _ANSWER for group in shape.needs[1:] if not Cells(row).optional(*group)
+                }
+                return shape.sample(Cells(row | unanswered), self._spec(self.system))
+        spec = self._spec(self.system).model_copy(update={"prompt": self.prompt, "completion": _ANSWER})
+        return shape_of("", row, spec).sample(Cells(row), spec)
+
+    def _of_messages(self, row: Row) -> Sample:
+        """For a model whose own rows were no conversations."""
+        found = CONVERSATION.sample(Cells(row), self._spec(None))
+        roles = [turn["role"] for turn in found.turns] if isinstance(found, Chat) else []
+        if self.chat:
+            return (
+                found if roles[:1] == ["system"] else CONVERSATION.sample(Cells(row), self._spec(self.system))
+            )
+        if isinstance(found, Plain) or roles != ["user"]:
+            raise BrokenRow(
+                "this model was trained without a chat template, so it takes one user message alone."
+            )
+        return self._of_row(self._row_of(found.turns[0]["content"]))
+
+    def _spec(self, system: str | None) -> DataSpec:
+        return DataSpec(train="-", system=system, chat=self.chat)
