@@ -96,6 +96,8 @@ def test_the_best_trial_is_repeated_and_exported_from_the_stored_tokens(released
 def test_predict_gives_the_answers_that_the_release_stored(released):
     for name in ("finished", "chat"):
         folder = released / "runs" / name
+        manifest = folder / "sweep.json"  # it names the folder of a local base model
+        manifest.write_text(manifest.read_text().replace("/tmp/sweepwright-fixtures", str(released)))
         results = sweeps.load_results(folder)
         trial = results.trial(results.best)
         questions = load_manifest(folder).open_data(trial.settings["model"], folder).questions("eval")
