@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cluster lint
+.PHONY: install quickstart test test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -20,6 +20,11 @@ test: install
 test-cluster: install
 	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --fork --kill-child --mount-proc \
 		sh -c '$(BIN)/python -m pytest -o addopts="--import-mode=importlib -ra" tests/cluster & wait $$!'
+
+# Asks llama.cpp and Ollama, which must be on the PATH. They too can reach nothing outside.
+test-engines: install
+	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --fork --kill-child --mount-proc \
+		sh -c 'ip link set lo up && $(BIN)/python -m pytest -o addopts="--import-mode=importlib -ra" tests/engines & wait $$!'
 
 lint: install
 	$(BIN)/ruff check .

@@ -178,19 +178,22 @@ def predict(
 @app.command()
 def export(
     folder: Folder,
-    to: Annotated[Path, typer.Option(metavar="PATH", help="A folder that is new, or empty.")],
+    to: Annotated[Path, typer.Option(metavar="PATH", help="A folder that is new, or empty; or FILE.gguf.")],
     trial: Annotated[
         str | None, typer.Option(metavar="ID", help="Or an arm's name. [default: the best]")
     ] = None,
     format: Annotated[
         str | None,
         typer.Option(
-            metavar="adapter|merged|prompt",
-            help="The adapter alone, or a whole model: the default. What trained nothing is a prompt.",
+            metavar="NAME",
+            help="merged (the default), adapter, gguf or ollama. What trained nothing is a prompt.",
         ),
     ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="bf16|fp16|fp32", help="Of a whole model's weights.")
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="For gguf and ollama, such as q8_0 or q4_k_m.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -200,12 +203,14 @@ def export(
 
     terminal = Terminal(stderr=as_json)
     with terminal.working("Writing the model and checking its loss"):
-        done = export(folder, to, trial=trial, format=format, dtype=dtype)
+        done = export(folder, to, trial=trial, format=format, dtype=dtype, quantize=quantize)
     if as_json:
         print(done.model_dump_json(indent=1))
     else:
         terminal.line(f"Wrote {done.trial} ({done.format}) to {done.path}", "bold")
         terminal.line(done.check.describe())
+        if done.quantization:
+            terminal.line(done.quantization.describe())
         for note in done.notes:
             terminal.note(note)
 

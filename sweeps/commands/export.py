@@ -1,10 +1,14 @@
 """`sweepwright export` and `sweeps.export`: a trial's model for stock libraries, checked by reloading it."""
 
 import shlex
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sweeps.exports.formats import EXPORT_FORMATS
 from sweeps.exports.model_card import model_card
+from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Stored, Trial
@@ -21,6 +25,7 @@ class Exported(Stored):
     trial: str
     format: str
     check: LossCheck
+    quantization: QuantizationCost | None
     notes: list[str]
 
 
@@ -35,8 +40,8 @@ def export(
 ) -> Exported:
     """Write a trial's model, by default the best, to the new folder `to`, with its tokenizer and a card.
 
-    `trial` is an id, or an arm's name for its best trial. `format` is `merged`, a whole model, or
-    `adapter`; a trial that trained nothing has only `prompt`.
+    `trial` is an id, or an arm's name for its best trial. `format` is `merged`, a whole model, `adapter`,
+    `gguf` or `ollama`; a trial that trained nothing has only `prompt`.
 
     Raises `SweepError`, and leaves nothing at `to`, if stock libraries do not get the trial's loss
     from what was written.
@@ -56,6 +61,7 @@ def export(
         raise InputError(f"--format {format}: {saved.trial.id} {why}. Leave --format out.")
     if reason := chosen.refusal(saved):
         raise InputError(reason)
+    alone = chosen.only_file if to.suffix == Path(chosen.only_file or "").suffix and not to.is_dir() else None
     _refuse_taken(to)
     for needed in (str(saved.trial.model_dir), "tokens", "models"):
         storage.fetch(needed)
@@ -67,19 +73,36 @@ def export(
     transformers.utils.logging.disable_progress_bar()
     read_note(saved.weights)  # refuses a folder that is not ours
     # An empty folder is filled, not replaced: it may be the working directory, or a mount.
-    with new_folder(to / "export" if to.exists() else to) as written:
+    with _new_file(to, alone) if alone else new_folder(to / "export" if to.exists() else to) as written:
         chosen.write(saved, written)
         check = chosen.check(saved, written)
         if not abs(check.loss - check.trial_loss) <= check.tolerance:
             problem = f"The export is not {saved.trial.id}'s model, and was not kept. {check.describe()}"
             raise SweepError(f"{problem} {chosen.remedy}".strip())
-        (written / "README.md").write_text(model_card(saved, chosen, check), encoding="utf-8")
+        cost = chosen.quantize(saved, written, check)
+        (written / "README.md").write_text(model_card(saved, chosen, check, cost), encoding="utf-8")
         filling = to.exists()
     if filling:
         for path in list((to / "export").iterdir()):
             path.rename(to / path.name)
         (to / "export").rmdir()
-    return Exported(path=to, trial=saved.trial.id, format=format, check=check, notes=chosen.notes(saved))
+    return Exported(
+        path=to,
+        trial=saved.trial.id,
+        format=format,
+        check=check,
+        quantization=cost,
+        notes=chosen.notes(saved),
+    )
+
+
+@contextmanager
+def _new_file(to: Path, name: str) -> Iterator[Path]:
+    """A folder to fill, of which only the file `name` is kept, as `to`."""
+    to.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{to.name}.", suffix=".partial", dir=to.parent) as folder:
+        yield Path(folder)
+        Path(folder, name).rename(to)
 
 
 def _precision(dtype: str | None) -> Precision | None:

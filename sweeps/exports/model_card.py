@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from sweeps.exports.formats.export_format import ExportFormat
+from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
 from sweeps.folder.selection import training_helped
 from sweeps.verdict.headline import headline
@@ -15,7 +16,9 @@ from sweeps.verdict.wording import listed, printable
 from trainables.data.decoder import Decoder
 
 
-def model_card(saved: SavedTrial, format: ExportFormat, check: LossCheck) -> str:
+def model_card(
+    saved: SavedTrial, format: ExportFormat, check: LossCheck, cost: QuantizationCost | None
+) -> str:
     sweep, results, trial, settings = saved.manifest.sweep, saved.results, saved.trial, saved.settings
     base = saved.manifest.models.get(settings.model or "")
     header: dict[str, Any] = {
@@ -48,10 +51,12 @@ def model_card(saved: SavedTrial, format: ExportFormat, check: LossCheck) -> str
         f"---\n{_yaml(header)}\n---",
         f"# {trial.id}",
         " ".join(filter(None, [made, format.describe(saved), check.describe()])),
+        cost.describe() if cost else "",
         "## Loading",
-        _block("python", format.loading_code(saved)),
+        _block(format.language, format.loading_code(saved)),
         "## Prompting",
-        _prompting(saved),
+        format.prompting(saved) or _prompting(saved),
+        *format.notes(saved),
         "## Scores",
         "\n".join(["| metric | this model | untrained |", "|---|---|---|", *scores]),
         _bias(saved),

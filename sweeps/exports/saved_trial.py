@@ -11,6 +11,7 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
 from trainables.data.examples import TrialData
 from trainables.errors import InputError
+from trainables.forward.passes import answer_room
 from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.models.files import find_again
@@ -18,7 +19,7 @@ from trainables.models.loading import auto_class
 from trainables.models.source import ModelSource
 from trainables.settings import Precision, Settings
 from trainables.tasks.task import FROM_SCRATCH
-from trainables.training.trial_files import read_scores
+from trainables.training.trial_files import SplitScores, read_scores
 
 # Of 1 + the loss: for the rounding of the trial's own arithmetic, or of the export's weights if coarser.
 TOLERANCES = {"fp32": 0.001, "fp16": 0.003, "bf16": 0.01}
@@ -79,6 +80,18 @@ class SavedTrial:
         return self.manifest.open_data(self.settings.model or FROM_SCRATCH, self.folder)
 
     @cached_property
+    def eval_scores(self) -> SplitScores:
+        if (scores := read_scores(folder := self.folder / self.trial.folder, "eval")) is None:
+            raise InputError(f"{folder} has lost scores-eval.json, which the check needs.")
+        return scores
+
+    @property
+    def max_new_tokens(self) -> int:
+        """As for the metrics."""
+        longest = max(self.eval_scores.rows["eval_loss"].weights)
+        return self.manifest.sweep.max_new_tokens or answer_room(longest)
+
+    @cached_property
     def own_dtype(self) -> Precision:
         """The type in which the base model is stored. With no base at hand, the one that the trial used."""
         name = self.settings.model or ""
@@ -123,11 +136,6 @@ class SavedTrial:
         """Of a stock transformers or peft model, beside the trial's own. `prompted` stands for the data."""
         from trainables.models.reloading import stock_loss
 
-        scores = read_scores(self.folder / self.trial.folder, "eval")
-        if scores is None:
-            raise InputError(
-                f"{self.folder / self.trial.folder} has lost scores-eval.json, which the check needs."
-            )
         examples, tokens, rows = [], 0, 0
         data = prompted or self.data
         numbers = data.row_numbers("eval", self.settings.max_length).tolist()
@@ -136,7 +144,7 @@ class SavedTrial:
                 break
             examples.append(example)
             tokens, rows = tokens + len(example.ids), number + 1
-        by_row = scores.rows["eval_loss"]
+        by_row = self.eval_scores.rows["eval_loss"]
         expected = sum(by_row.totals[:rows]) / sum(by_row.weights[:rows])
         int8 = self.settings.quantization == "int8"
         share = INT8_TOLERANCE if int8 else max(TOLERANCES[self.precision], TOLERANCES[saved_as])

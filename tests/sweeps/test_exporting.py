@@ -42,7 +42,7 @@ def loss_by_labels(model, folder):
 @pytest.fixture(scope="module")
 def lora(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora") / "run"
-    trained(tiny_sweep(tiny_model(), method="lora"), folder)
+    trained(tiny_sweep(tiny_model("llama"), method="lora"), folder)
     return folder
 
 
@@ -86,9 +86,11 @@ def test_every_format_answers_as_the_trial_did_and_notices_other_weights(lora, t
     (trial,) = sweeps.load_results(lora).trials
     done = sweeps.export(lora, tmp_path / "out", format=format)
     assert done.check.loss == pytest.approx(trial.metrics["eval_loss"], abs=1e-4)
-    assert loss_by_labels(loaded_by_its_card(done.path, monkeypatch)[0], lora) == pytest.approx(
-        done.check.loss
-    )
+    if (done.path / "model.gguf").exists():  # transformers has a reader of its own
+        model = transformers.AutoModelForCausalLM.from_pretrained(done.path, gguf_file="model.gguf")
+    else:
+        model, _ = loaded_by_its_card(done.path, monkeypatch)
+    assert loss_by_labels(model, lora) == pytest.approx(done.check.loss)
     run = shutil.copytree(lora, tmp_path / "run")
     weights = run / "trials/one-01/model/adapter_model.safetensors"
     save_file({name: tensor * 0 for name, tensor in load_file(weights).items()}, weights)

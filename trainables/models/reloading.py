@@ -64,11 +64,11 @@ def as_trained(folder: Path, base: ModelSource | None, device: torch.device, *, 
 
 
 def stock_model(folder: Path, trust_remote_code: bool, saved_as: Precision = "fp32") -> Any:
-    """As an export is checked: see `_checked_as`."""
+    """As an export is checked: see `checked_as`."""
     import_bitsandbytes()
     source = ModelSource(name=str(folder), path=folder, trust_remote_code=trust_remote_code)
     precision = read_note(folder).precision if saved_as == "fp32" else saved_as
-    return ready_to_check(load_dense(source, **_checked_as(precision)))
+    return ready_to_check(load_dense(source, **checked_as(precision)))
 
 
 def untrained_base(folder: Path, base: ModelSource) -> Any:
@@ -76,7 +76,7 @@ def untrained_base(folder: Path, base: ModelSource) -> Any:
     if (note := read_note(folder)).quantization.format != "none":
         return as_trained(folder, base, _checking_device())
     import_bitsandbytes()
-    return ready_to_check(load_dense(base, **_checked_as(note.precision)))
+    return ready_to_check(load_dense(base, **checked_as(note.precision)))
 
 
 def stock_adapter(folder: Path, base: ModelSource) -> Any:
@@ -84,7 +84,7 @@ def stock_adapter(folder: Path, base: ModelSource) -> Any:
     note = read_note(folder)
     import_bitsandbytes()
     if note.quantization.format == "none":
-        return ready_to_check(with_saved_adapter(load_dense(base, **_checked_as(note.precision)), folder))
+        return ready_to_check(with_saved_adapter(load_dense(base, **checked_as(note.precision)), folder))
     import peft
 
     model = auto_class(base).from_pretrained(
@@ -107,7 +107,7 @@ def _checking_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 
 
-def _checked_as(precision: Precision) -> dict[str, Any]:
+def checked_as(precision: Precision) -> dict[str, Any]:
     """On the CPU as it is stored. On CUDA in `precision`, with what the GPUs cannot hold on the host."""
     if _checking_device() == CPU:
         return {"dtype": "auto"}

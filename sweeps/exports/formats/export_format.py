@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
 from trainables.errors import InputError
 from trainables.settings import Precision
@@ -15,6 +16,8 @@ class ExportFormat(ABC):
     library: str  # that loads it, as the hub names libraries
     is_trained = True  # it is for the trials of methods that train, or else for those of the others
     remedy = ""  # if the check fails
+    language = "python"  # of `loading_code`
+    only_file: str | None = None  # that is of use without the others. `--to` may name a file with its suffix
 
     def with_options(self, dtype: Precision | None, quantize: str | None) -> "ExportFormat":
         """The format as `--dtype` and `--quantize` ask for it. By default it takes neither."""
@@ -34,12 +37,20 @@ class ExportFormat(ABC):
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         """Load what was written as its users will, and compare it with the trial."""
 
+    def quantize(self, saved: SavedTrial, folder: Path, check: LossCheck) -> QuantizationCost | None:
+        """If the options ask for it: make smaller what has passed its check, and measure what that costs."""
+        return None
+
     @abstractmethod
     def loading_code(self, saved: SavedTrial) -> str:
-        """Python for the card, to be run in the folder. It sets `model` and `tokenizer`."""
+        """For the card, to be run in the folder. Python sets `model` and `tokenizer`."""
 
     def describe(self, saved: SavedTrial) -> str:
         """For the card: what was done to the trial's weights, if anything."""
+        return ""
+
+    def prompting(self, saved: SavedTrial) -> str:
+        """For the card: what to send, if the export has a template of its own."""
         return ""
 
     def notes(self, saved: SavedTrial) -> list[str]:
