@@ -4,6 +4,7 @@ Values stay text, so `1e-4`, `no` and `695e0514` are converted by the type of th
 """
 
 import codecs
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -174,6 +175,8 @@ def _hint(text: str, problem: str) -> str:
         return " Indent with spaces."
     if "\N{NO-BREAK SPACE}" in text:
         return " The file has no-break spaces, which YAML does not take for spaces."
+    if re.search(r": +>[= ]*[\d.]", text):
+        return ' A requirement needs quotes: ">= 0.85".'
     return " Remove the ``` lines." if text.startswith("```") else " Text with : or { needs quotes."
 
 

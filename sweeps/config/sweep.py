@@ -10,6 +10,7 @@ from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from sweeps.config.overrides import displaced_by
 from sweeps.config.proxy import Proxy
+from sweeps.config.require import Requirement
 from sweeps.config.rules import SettingRules, from_json
 from trainables.data.spec import DataSpec
 from trainables.extensions.user_code import check_name
@@ -68,6 +69,11 @@ def _count_or_auto(value: object) -> object:
     return value
 
 
+def _without_nulls(value: object) -> object:
+    """An override takes a requirement away with null."""
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value or {}
+
+
 class Search(Checked):
     trials: Count = 8
     objective: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("eval_loss",)
@@ -77,6 +83,7 @@ class Search(Checked):
     max_seeds: Annotated[Whole, Field(ge=2)] = 5
     seed: Seed = 0
     min_difference: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)] = 0.01
+    require: Annotated[dict[str, Requirement], BeforeValidator(_without_nulls)] = Field(default_factory=dict)
     keep_models: Literal["best", "all"] = "best"
     time_limit: _Duration = None  # of a start
     finish_in: _Duration = None

@@ -17,7 +17,8 @@ from sweeps.config.sections import typed_section, typed_template_options
 from sweeps.config.sweep import Search, Sweep
 from sweeps.config.validation import note_mistakes
 from trainables.errors import InputError, MissingFileError, suggestion
-from trainables.scoring.metrics import TASK_METRICS
+from trainables.scoring.metrics import METRICS, TASK_METRICS
+from trainables.scoring.metrics.costs import ANSWERS_PER_SECOND, OF_SERVING, TRAIN_SECONDS
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.tasks import TASKS
 
@@ -135,6 +136,8 @@ def _check_across_sections(sweep: Sweep, document: Document) -> None:
     else:
         _check_for_loop(sweep, document)
     _check_proxy(sweep, document)
+    if not document.doubts(("metrics",), ("data",)):
+        _check_requirements(sweep, document)
     names = [metric.name for metric in sweep.metrics]
     if len(set(names)) < len(names):
         document.note(("metrics",), " has two entries of the same name.")
@@ -155,6 +158,34 @@ def _check_across_sections(sweep: Sweep, document: Document) -> None:
                 )
                 + choice_hint(objective, sweep.directions()),
             )
+
+
+def _check_requirements(sweep: Sweep, document: Document) -> None:
+    measured = sweep.directions()
+    if sweep.trainer:
+        returned = {*sweep.search.objective, *(metric.name for metric in sweep.metrics), TRAIN_SECONDS.name}
+        measured = {name: direction for name, direction in measured.items() if name in returned}
+    else:
+        measured |= {c.name: c.direction for c in OF_SERVING if sweep.metrics or c is not ANSWERS_PER_SECOND}
+    own = {metric.name for metric in sweep.metrics if sweep.trainer or not metric.is_built_in}
+    for name, requirement in sweep.search.require.items():
+        at = ("search", "require", name)
+        if name not in measured:
+            if sweep.trainer:
+                hint = f"If your trainer returns it: metrics: [{{name: {name}, direction: max}}], or min."
+            elif name == RETAIN_LOSS.name:
+                hint = "It needs data.retain, a file or auto."
+            elif name in TASK_METRICS or name == ANSWERS_PER_SECOND.name:
+                hint = (
+                    f"List {name if name in TASK_METRICS else 'a metric that scores answers'} under metrics."
+                )
+            else:
+                hint = choice_hint(name, measured)
+            document.note(at, f" is not measured. {hint}")
+        elif flaw := requirement.flaw(measured[name], None if name in own else METRICS[name].bounds):
+            document.note(at, f" {flaw}")
+    if sweep.search.require and not sweep.search.most_seeds:
+        document.note(("search", "require"), " is judged on fresh seeds, and search.seeds is 0. Allow some.")
 
 
 def _check_proxy(sweep: Sweep, document: Document) -> None:

@@ -9,11 +9,12 @@ import yaml
 from sweeps.exports.formats.export_format import ExportFormat
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
-from sweeps.folder.selection import training_helped
-from sweeps.verdict.headline import headline
+from sweeps.folder.selection import evidence_for, training_helped
+from sweeps.verdict.headline import headline, reasons
 from sweeps.verdict.notes import cautions
-from sweeps.verdict.wording import listed, printable
+from sweeps.verdict.wording import listed, named, printable, with_margin
 from trainables.data.decoder import Decoder
+from trainables.scoring.metrics import COSTS
 
 
 def model_card(
@@ -60,6 +61,7 @@ def model_card(
         "## Scores",
         "\n".join(["| metric | this model | untrained |", "|---|---|---|", *scores]),
         _bias(saved),
+        _intervals(saved),
         *_verdict(saved),
         "## Training",
         _block("yaml", _yaml({name: value for name, value in origin.items() if value not in (None, {})})),
@@ -81,12 +83,21 @@ def _bias(saved: SavedTrial) -> str:
     return " ".join(sentences)
 
 
+def _intervals(saved: SavedTrial) -> str:
+    verdict, arm = saved.results.verdict, saved.trial.arm
+    if verdict is None or saved.trial not in evidence_for(saved.results, arm):
+        return ""
+    rankings = [by for by in (verdict, *verdict.metrics.values()) if by.metric not in COSTS]
+    rows = [f"| {named(by)} | {with_margin(by.arms[arm])} |" for by in rankings]
+    return "\n".join(["| metric | these settings on fresh seeds, with a 95% interval |", "|---|---|", *rows])
+
+
 def _verdict(saved: SavedTrial) -> list[str]:
     results = saved.results
     # An earlier release kept the notes on its data with the tokens alone.
     notes = dict.fromkeys([*cautions(results), *(() if results.notes else saved.data.held_out_notes)])
     is_alone = saved.manifest.command == "train" and training_helped(results) is not False
-    lines = [*[headline(results)] * (not is_alone), *(f"- {note}" for note in notes)]
+    lines = [*[headline(results), *reasons(results)] * (not is_alone), *(f"- {note}" for note in notes)]
     return ["## Verdict and cautions", _block("text", "\n".join(map(printable, lines)))] if lines else []
 
 

@@ -21,6 +21,7 @@ _MAY_CHANGE: dict[str, Any] = {
         "max_seeds",
         "prune",
         "min_difference",
+        "require",
         "keep_models",
         "time_limit",
         "finish_in",

@@ -89,6 +89,10 @@ class Recorder:
         if self.coverages:
             self.results.notes = [*manifest.data_notes, *manifest.arm_notes]
             self.results.trained_on = manifest.trained_on
+            self.results.require = dict(manifest.sweep.search.require)
+            self.results.own_metrics = {
+                m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in
+            }
             self.plan_time(self.results.time_plan if manifest.sweep.search.finish_in else None)
         self._heard_from: set[str] = set()
         self._saved_at, self._changed = 0.0, False

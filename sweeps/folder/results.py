@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from search_spaces.space import Point
+from sweeps.config.require import Requirement
 from sweeps.config.rules import from_json
 from sweeps.folder.stored import load_stored
 from trainables.errors import InputError
@@ -119,6 +120,7 @@ class Interval(Stored):
 
 class ArmVerdict(Interval):
     n: int  # confirm trials that finished
+    once: bool = False  # nothing in the arm is random, so one of them stands for every seed
     diverged: int = 0
     raised: int = 0  # answers of its confirm trials that the metric could not score
     rows: int | None = None  # that were scored in each of them
@@ -126,7 +128,9 @@ class ArmVerdict(Interval):
     behind_leader: Interval = Interval()
 
 
-class Verdict(Stored):
+class Ranking(Stored):
+    """The arms by one metric."""
+
     metric: str
     direction: Direction
     split: Literal["eval", "test"]
@@ -134,11 +138,35 @@ class Verdict(Stored):
     tied: list[str]
     arms: dict[str, ArmVerdict]  # best first
     leader: str | None = None
+    min_difference: float = 0.0  # a share of the leader's mean
+    rows: int | None = None  # how many the intervals cover; None when they cover the seeds alone
+
+
+class Shortfall(Stored):
+    """The seeds, or the rows, that would show a requirement to be met. Neither, if the mean misses it."""
+
+    seeds: int | None = None
+    rows: int | None = None
+    needs_both: bool = False
+
+
+class Verdict(Ranking):
+    """By the first objective, and what follows from all the metrics."""
+
     cheapest: str | None = None  # of the tied arms that are fit to recommend
     choice: str | None = None  # the one arm to use, to which `best` belongs
     helped: bool | None = None  # whether the leader beats every untrained model; None if none was scored
-    min_difference: float = 0.0  # a share of the leader's mean
-    rows: int | None = None  # how many the intervals cover; None when they cover the seeds alone
+    is_bounded: bool = False  # whether its intervals keep to the bounds, as earlier releases' did not
+    metrics: dict[str, Ranking] = {}  # every other one
+    require: dict[str, Requirement] = {}  # by metric
+    meeting: list[str] = []  # the arms that are shown to meet all of `require`
+    recommended: str | None = None  # the cheapest of those
+    dearer: dict[str, str] = {}  # by arm: the cost that decided against it, for `recommended` or `cheapest`
+    closest: str | None = None  # if no arm is recommended
+    shortfalls: dict[str, Shortfall] = {}  # of `closest`, by metric
+
+    def by(self, metric: str) -> Ranking | None:
+        return self if metric == self.metric else self.metrics.get(metric)
 
 
 class Results(Stored):
@@ -156,6 +184,8 @@ class Results(Stored):
     verdict: Verdict | None = None
     objectives: list[Objective]
     metrics: list[str] = []  # the sweep file's
+    own_metrics: dict[str, Direction] = {}  # those of them that are the user's
+    require: dict[str, Requirement] = {}  # by metric
     arms: dict[str, Arm]
     max_seeds: int | None = None  # under search.seeds: auto
     time_plan: TimePlan | None = None

@@ -6,8 +6,10 @@ from statistics import fmean
 
 from sweeps.folder.results import Results, Trial
 from trainables.errors import InputError
+from trainables.methods import METHODS
 from trainables.scoring.metrics import COSTS, METRICS, TASK_METRICS, on_split
 from trainables.scoring.spec import Objective
+from trainables.settings import Settings
 
 
 def task_metrics(results: Results) -> list[str]:
@@ -65,6 +67,20 @@ def finalist_of(results: Results, arm: str) -> Trial | None:
     if chosen:
         return results.trial(chosen)
     return best_of(trials_of(results, "search", arm), results.objectives[0])
+
+
+def trains(trial: Trial) -> bool:
+    """Or else it only prompts."""
+    method = METHODS.get(trial.settings.get("method", ""))
+    return method is None or method.trains
+
+
+def is_scored_once(results: Results, arm: str) -> bool:
+    """Its finalist would score the same on any seed."""
+    if not (finalist := results.arms[arm].finalist) or results.trainer:
+        return False
+    settings = Settings.of(results.trial(finalist).point)
+    return not METHODS[settings.method].is_random(settings)
 
 
 def best_of_arm(results: Results, arm: str) -> Trial | None:
@@ -132,6 +148,8 @@ def training_helped(results: Results) -> bool | None:
 
 def recommended_trial(results: Results) -> Trial | None:
     """`best`, unless there is nothing worth using: training did not help, or no finalist held up."""
+    if results.best and results.verdict and results.verdict.recommended:  # it is good enough all the same
+        return results.trial(results.best)
     if not results.best or training_helped(results) is False:
         return None
     confirm = trials_of(results, "confirm")

@@ -51,12 +51,14 @@ def interval_charts(results: Results) -> list[Figure]:
 
 
 def _bar(interval: Interval, row: int, colour: str) -> dict[str, Any]:
-    margin = interval.high - interval.mean if interval.high is not None and interval.mean is not None else 0
+    below, above = (
+        0 if end is None else abs(end - (interval.mean or 0)) for end in (interval.low, interval.high)
+    )
     return trace(
         [interval.mean],
         [row],
         "markers",
         marker={"color": colour, "size": 11},
-        error_x={"array": [margin], "color": colour, "thickness": 2.5, "width": 0},
+        error_x={"array": [above], "arrayminus": [below], "color": colour, "thickness": 2.5, "width": 0},
         hovertext=[with_margin(interval)],
     )

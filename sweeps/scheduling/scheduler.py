@@ -233,6 +233,7 @@ class Scheduler:
             "passed": trial.rungs,
             "bars": self.bars(trial.id),
             "scores_test": trial.stage == "confirm" and self._tests,
+            "times_answers": trial.stage == "confirm",
             "saves_model": not trial.stands_for or self._search.keep_models == "all",
             "to_beat": leader.metrics[objective] if leader and selective else None,
         }

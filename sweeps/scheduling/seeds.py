@@ -5,18 +5,9 @@ from itertools import count
 
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
+from sweeps.folder.selection import is_scored_once
 from sweeps.verdict.intervals import FEWEST_SEEDS
 from sweeps.verdict.sequential import unsettled_arms
-from trainables.methods import METHODS
-from trainables.settings import Settings
-
-
-def is_scored_once(recorder: Recorder, arm: str) -> bool:
-    """Its finalist would score the same on any seed."""
-    if not (finalist := recorder.results.arms[arm].finalist) or recorder.results.trainer:
-        return False
-    settings = Settings.of(recorder.results.trial(finalist).point)
-    return not METHODS[settings.method].is_random(settings)
 
 
 class Seeds:
@@ -35,7 +26,7 @@ class Seeds:
         finalists = {arm: finalist for arm in searched if (finalist := results.arms[arm].finalist)}
         trials = {arm: recorder.trials(arm, "confirm") for arm in finalists}
         certain = FEWEST_SEEDS if results.max_seeds else recorder.most_seeds
-        wanting = [arm for arm in finalists if not (trials[arm] and is_scored_once(recorder, arm))]
+        wanting = [arm for arm in finalists if not (trials[arm] and is_scored_once(results, arm))]
         due = [arm for arm in wanting if len(trials[arm]) < certain]
         if results.time_plan:  # any round may be the last, and any search may be given another trial
             is_over = len(searched) == len(results.arms) == len(results.time_plan.trial_seconds)
@@ -52,7 +43,12 @@ class Seeds:
 
     def _look(self, ended: dict[str, int], max_seeds: int) -> list[str]:
         """Once for each trial that ends: it reads the scores of every row."""
-        state = (ended, max_seeds, [arm.finalist for arm in self._results.arms.values()])
+        state = (
+            ended,
+            max_seeds,
+            self._results.status,
+            [arm.finalist for arm in self._results.arms.values()],
+        )
         if state != self._looked_at:
             folder, least = self._recorder.folder, self._search.min_difference
             self._looked_at, self._unsettled = state, unsettled_arms(self._results, folder, least, max_seeds)

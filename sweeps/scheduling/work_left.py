@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
-from sweeps.scheduling.seeds import is_scored_once
+from sweeps.folder.selection import is_scored_once
 from sweeps.scheduling.stopwatch import Stopwatch
 from sweeps.verdict.intervals import FEWEST_SEEDS
 
@@ -26,7 +26,7 @@ class WorkLeft:
             for arm, known in results.arms.items()
             if known.finalist or self._tried[arm] < self._distinct[arm]
         ]
-        self._once = {arm for arm in results.arms if is_scored_once(recorder, arm)}
+        self._once = {arm for arm in results.arms if is_scored_once(results, arm)}
         self.begun_seeds = max(self._confirmed.values())
 
         def rest(trial: Trial) -> float:

@@ -11,7 +11,7 @@ from sweeps.preflight.preparation import Preparation
 from sweeps.scheduling.halting import kind_of_error
 from sweeps.terminal.console import Terminal, table
 from sweeps.tracking.view import runs_link
-from sweeps.verdict.comparison import comparison
+from sweeps.verdict.comparison import Comparison, comparison
 from sweeps.verdict.wording import counted, duration, printable
 
 _MOST_CAUSES = 3
@@ -40,9 +40,12 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
     found, folder = comparison(results), storage.folder
     terminal.line()
     if any(trial.status == "finished" for trial in results.trials):
-        terminal.console.print(table(found.columns, found.rows))
-        terminal.line()
+        _show_arms(terminal, found)
     terminal.prose(found.headline, "bold")
+    for reason in found.reasons:
+        terminal.prose(reason)
+    if found.reasons:
+        terminal.line()
     for note in found.notes:
         if note not in map(printable, results.warnings):  # those come last
             terminal.prose(f"- {note}")
@@ -66,6 +69,18 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
     elif results.status == "stopped":
         terminal.line("Stopped. The same command resumes the sweep.", "bold")
     _show_next(terminal, results, storage)
+
+
+def _show_arms(terminal: Terminal, found: Comparison) -> None:
+    """The costs get a table of their own where one table would have to fold its cells."""
+    lines, cut = [found.columns, *found.rows], found.costs_from
+    width = sum(max(map(len, column)) + 2 for column in zip(*lines, strict=True))
+    tables = [lines]
+    if width > terminal.console.width and found.columns[cut:]:
+        tables = [[line[:cut] for line in lines], [[line[0], *line[cut:]] for line in lines]]
+    for columns, *rows in tables:
+        terminal.console.print(table(columns, rows))
+        terminal.line()
 
 
 def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:

@@ -11,8 +11,9 @@ from sweeps.folder.selection import (
     ranked_arms,
     recommended_trial,
     task_metrics,
+    trains,
 )
-from sweeps.verdict.headline import headline
+from sweeps.verdict.headline import headline, reasons
 from sweeps.verdict.notes import cautions, context
 from sweeps.verdict.units import Column, durations, memories
 from sweeps.verdict.wording import (
@@ -26,14 +27,19 @@ from sweeps.verdict.wording import (
 )
 from trainables.scoring.metrics import COSTS, on_split
 from trainables.scoring.metrics.costs import (
+    ANSWERS_PER_SECOND,
     BITS_PER_WEIGHT,
     EXAMPLES_PER_SECOND,
     PEAK_MEMORY,
+    SERVING_SIZE,
     TFLOPS,
+    TOKENS_PER_ROW,
     TRAIN_SECONDS,
     WEIGHTS,
 )
 from trainables.scoring.metrics.losses import EVAL_LOSS
+from trainables.scoring.metrics.metric import Cost
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.settings import Settings
 
 
@@ -42,20 +48,28 @@ class Comparison:
     """Holds no control characters. Names are otherwise as typed, so escape them for markup."""
 
     headline: str
+    reasons: list[str]  # read with it
     columns: list[str]
+    costs_from: int  # the first column that is a cost
     rows: list[list[str]]  # one an arm, best first
     notes: list[str]  # `cautions` first
-    marks: list[str]  # one an arm: winner, recommended, tied or nothing
+    marks: list[str]  # one an arm: winner, recommended, tied, good enough, closest or nothing
 
 
 def comparison(results: Results) -> Comparison:
     arms = ranked_arms(results)
     table = [("arm", arms), ("settings", [_settings(results, arm) for arm in arms])]
-    table += _objective_columns(results, arms) + _other_columns(results, arms)
-    kept = [(title, cells) for title, cells in table if any(cell != MISSING for cell in cells)]
+    table += _objective_columns(results, arms) + _quality_columns(results, arms)
+    scores, costs = (
+        [(title, cells) for title, cells in columns if any(cell != MISSING for cell in cells)]
+        for columns in (table, _cost_columns(results, arms))
+    )
+    kept = scores + costs
     return Comparison(
         headline=printable(headline(results)),
+        reasons=[printable(reason) for reason in reasons(results)],
         columns=[printable(title) for title, _ in kept],
+        costs_from=len(scores),
         rows=[[printable(cells[index]) for _, cells in kept] for index in range(len(arms))],
         notes=[printable(note) for note in cautions(results) + context(results)],
         marks=[_mark(results, arm) for arm in arms],
@@ -66,6 +80,10 @@ def _mark(results: Results, arm: str) -> str:
     verdict, trial = results.verdict, recommended_trial(results)
     if verdict is None or verdict.leader is None or trial is None:
         return ""
+    if verdict.require and arm in (verdict.recommended, verdict.closest):
+        return "recommended" if verdict.recommended else "closest"
+    if verdict.require:
+        return "good enough" if arm in verdict.meeting else ""
     if arm == trial.arm:
         return "winner" if arm == verdict.winner else "recommended"
     return "tied" if arm in verdict.tied else ""
@@ -76,8 +94,13 @@ def _settings(results: Results, arm: str) -> str:
     if finalist is None:
         return "no finished trial"
     point, searched = finalist.point, results.arms[arm].searched
-    others = [other.point for name in results.arms if (other := finalist_of(results, name))]
     defaults = Settings.of({}).model_dump()
+    # A prompt has no settings of training, and that is no difference worth showing.
+    others = [
+        other.point if trains(other) else point | other.point
+        for name in results.arms
+        if (other := finalist_of(results, name))
+    ]
     differing = [
         name
         for name, value in point.items()
@@ -103,25 +126,47 @@ def _objective_columns(results: Results, arms: list[str]) -> list[tuple[str, lis
     return [(metric, scores), *[("behind", gaps)] * (len(arms) > 1), ("diverged", seeds), ("raised", raised)]
 
 
-def _other_columns(results: Results, arms: list[str]) -> list[tuple[str, list[str]]]:
+def _wanted(results: Results) -> list[str]:
+    """Whatever the objective is, the table says something about quality."""
+    names = [*(task_metrics(results) or [EVAL_LOSS.name]), *(goal.metric for goal in results.objectives)]
+    names += [RETAIN_LOSS.name, *(results.verdict.require if results.verdict else ())]
+    return [name for name in dict.fromkeys(names) if name != results.objectives[0].metric]
+
+
+def _quality_columns(results: Results, arms: list[str]) -> list[tuple[str, list[str]]]:
+    verdict, columns = results.verdict, []
+    for name in (name for name in _wanted(results) if name not in COSTS):
+        key = on_split(name, verdict.split if verdict else "eval")
+        if by := verdict and verdict.by(name):
+            cells = [with_margin(by.arms[arm]) for arm in arms]
+        else:  # a search alone, or the verdict of an earlier release
+            cells = [number(mean_of(evidence_for(results, arm), key), 3) for arm in arms]
+        columns.append((key.removeprefix("test_"), cells))
+    return columns
+
+
+def _cost_columns(results: Results, arms: list[str]) -> list[tuple[str, list[str]]]:
     evidence = [evidence_for(results, arm) for arm in arms]
     trials = [trial for own in evidence for trial in own]
-    split = results.verdict.split if results.verdict else "eval"
-    costs = [PEAK_MEMORY, TRAIN_SECONDS, WEIGHTS, BITS_PER_WEIGHT]
+
+    def differs(cost: Cost) -> bool:
+        return len({round(mean, 1) for own in evidence if (mean := mean_of(own, cost.name))}) > 1
+
+    costs = [PEAK_MEMORY, TRAIN_SECONDS]
+    is_quantized = any(trial.metrics.get(BITS_PER_WEIGHT.name, 16) < 16 for trial in trials)
+    if is_quantized or mean_of(trials, SERVING_SIZE.name) is None:
+        costs += [WEIGHTS, BITS_PER_WEIGHT]
+    costs += [SERVING_SIZE, *[TOKENS_PER_ROW] * differs(TOKENS_PER_ROW), ANSWERS_PER_SECOND]
     if len({trial.settings.get("backend", "eager") for trial in trials}) > 1:
         costs += [EXAMPLES_PER_SECOND, TFLOPS]
-    # Whatever the objective is, the table says something about quality.
-    quality = task_metrics(results) or [EVAL_LOSS.name]
-    wanted = [on_split(name, split) for name in quality + [goal.metric for goal in results.objectives]]
-    columns = {name: (name.removeprefix("test_"), "") for name in wanted if COSTS.get(name) not in costs}
-    columns |= {cost.name: (cost.label, cost.unit) for cost in costs}
+    costs += [COSTS[name] for name in _wanted(results) if name in COSTS]
     spellings: dict[str, Callable[[Column], list[str]]] = {
         "": lambda values: [number(value, 3) for value in values],
         "MiB": memories,
         "s": durations,
     }
     return [
-        (title, spellings[unit]([mean_of(own, name) for own in evidence]))
-        for name, (title, unit) in columns.items()
-        if name != judged_metric(results)
+        (cost.label or cost.name, spellings[cost.unit]([mean_of(own, cost.name) for own in evidence]))
+        for cost in dict.fromkeys(costs)
+        if cost.name != results.objectives[0].metric
     ]

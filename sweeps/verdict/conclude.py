@@ -1,26 +1,28 @@
 """From a sweep's trials to its verdict, its Pareto front and its best trial."""
 
-import math
 from pathlib import Path
 
-from sweeps.folder.results import Conclusion, Results, Trial, Verdict
+from sweeps.folder.results import ArmVerdict, Conclusion, Ranking, Results, Verdict
 from sweeps.folder.selection import (
     beats_untrained,
     best_of,
     best_of_arm,
     finalist_of,
-    finished,
     judged_trials,
-    mean_of,
     pareto_front,
+    task_metrics,
     trials_of,
 )
+from sweeps.verdict.cheapest import IN_A_TIE, cheapest, costs_of
 from sweeps.verdict.doubts import spoiled, stand_ins
 from sweeps.verdict.edges import range_edges
+from sweeps.verdict.good_enough import Requirements
 from sweeps.verdict.rule import contenders, rank
-from sweeps.verdict.samples import confirmed
-
-SAME_MEMORY = 1.05  # resident memory moves by a few percent between runs of the same settings
+from sweeps.verdict.samples import Confirmed, Evidence
+from trainables.scoring.metrics import COSTS, LOSSES, METRICS
+from trainables.scoring.metrics.costs import OF_SERVING
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.spec import Objective
 
 
 def conclude(results: Results, folder: Path, min_difference: float) -> Conclusion:
@@ -36,45 +38,87 @@ def conclude(results: Results, folder: Path, min_difference: float) -> Conclusio
 
 
 def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
-    objective, found = results.objectives[0], confirmed(results, folder)
-    split, arms = found.split, rank(found.samples, found.diverged, objective, results.max_seeds)
-    for name, arm_verdict in arms.items():
-        arm_verdict.at_range_edge = [edge.setting for edge in range_edges(results, name)]
-        arm_verdict.raised = found.raised[name]
+    objective, evidence = results.objectives[0], Evidence(results, folder)
+    before = results.verdict  # still there only if nothing has been trained or scored since
+    # A finished sweep that is run again as it was keeps the symmetric intervals of an earlier release.
+    if before and not before.is_bounded and not results.require and before.min_difference == min_difference:
+        kept = before.arms
+    else:
+        kept = {}
+    ranking = _ranking(results, evidence.by(objective.metric), objective, min_difference, kept)
+    verdict = Verdict(**dict(ranking), is_bounded=not kept)
+    for name, arm in verdict.arms.items():
+        arm.at_range_edge = [edge.setting for edge in range_edges(results, name)]
+    for other in _other_metrics(results):
+        found = evidence.by(other.metric)
+        if any(sample.values for sample in found.samples.values()):
+            verdict.metrics[other.metric] = _ranking(results, found, other, min_difference, {})
+    leader = verdict.leader
+    verdict.helped = beats_untrained(results, verdict.arms[leader].mean if leader else None, verdict.split)
+    if verdict.helped is False:
+        verdict.winner = None
+    else:
+        _choose(results, verdict)
+    if results.require:
+        _recommend(verdict, Requirements(results, evidence, verdict.arms))
+        verdict.require = results.require
+    return verdict
+
+
+def _ranking(
+    results: Results, found: Confirmed, by: Objective, min_difference: float, kept: dict[str, ArmVerdict]
+) -> Ranking:
+    arms = rank(found.samples, found.diverged, by, results.max_seeds)
+    for name, arm in arms.items():
+        arm.raised = found.raised[name]
+        if name in kept and kept[name].n == arm.n:
+            arm.low, arm.high, arm.behind_leader = kept[name].low, kept[name].high, kept[name].behind_leader
     # An arm with a finalist stays in the race until it is measured. One without never entered.
     entered = {n: arm for n, arm in arms.items() if arm.n or arm.diverged or finalist_of(results, n)}
-    standing = contenders(entered, min_difference, objective.direction) if entered else []
+    standing = contenders(entered, min_difference, by.direction) if entered else []
     leader = standing[0] if standing else None
-    helped = beats_untrained(results, arms[leader].mean if leader else None, split)
-    if is_spoiled := bool(leader and spoiled(results, split)):
+    # The preflight has seen to it that the arms compare on the objective.
+    compares = found.same_scale or by == results.objectives[0]
+    decides = compares and not spoiled(results, found.split, by.metric)
+    if leader and not decides:
         standing = list(entered)
-    decides = not is_spoiled and helped is not False
-    verdict = Verdict(
-        metric=objective.metric,
-        direction=objective.direction,
-        split=split,
+    return Ranking(
+        metric=by.metric,
+        direction=by.direction,
+        split=found.split,
         winner=leader if decides and len(standing) == 1 else None,
         tied=standing if len(standing) > 1 else [],
         arms=arms,
         leader=leader,
-        helped=helped,
         min_difference=min_difference,
         rows=min((arm.rows or 0 for arm in arms.values() if arm.n), default=0) or None,
     )
-    fit = stand_ins(results, verdict) if decides else []
-    verdict.cheapest = _cheapest(finished(judged_trials(results)), fit)
+
+
+def _other_metrics(results: Results) -> list[Objective]:
+    costs = [cost.name for cost in COSTS.values() if cost.is_objective or cost in OF_SERVING]
+    names = [*task_metrics(results), *LOSSES, RETAIN_LOSS.name, *costs]
+    directions = {name: METRICS[name].direction for name in names if name in METRICS} | results.own_metrics
+    directions |= {goal.metric: goal.direction for goal in results.objectives}
+    del directions[results.objectives[0].metric]
+    return [Objective(metric=name, direction=direction) for name, direction in directions.items()]
+
+
+def _choose(results: Results, verdict: Verdict) -> None:
+    """Without regard to `search.require`."""
+    fit = [] if spoiled(results, verdict.split) else stand_ins(results, verdict)
+    if len(fit) > 1 and any(len(costs_of(results, fit, name)) == len(fit) for name, _ in IN_A_TIE):
+        verdict.cheapest, verdict.dearer = cheapest(results, fit, IN_A_TIE)
     # A finished sweep that is run again keeps its choice, which earlier releases gave to the leader.
-    earlier = results.trial(results.best).arm if results.verdict and results.best else None
-    if helped is not False:
-        verdict.choice = earlier if earlier in fit else verdict.cheapest or leader
-    return verdict
+    before = results.verdict
+    earlier = results.trial(results.best).arm if before and not before.require and results.best else None
+    verdict.choice = earlier if earlier in fit else verdict.cheapest or verdict.leader
 
 
-def _cheapest(done: list[Trial], arms: list[str]) -> str | None:
-    """The arm with the least peak memory; among arms that need about the same, the fastest."""
-    trials = {arm: own for arm in arms if (own := [trial for trial in done if trial.arm == arm])}
-    memory = {arm: mean_of(own, "peak_memory_mb") or math.inf for arm, own in trials.items()}
-    seconds = {arm: mean_of(own, "train_seconds") or math.inf for arm, own in trials.items()}
-    measured = [arm for arm in trials if min(memory[arm], seconds[arm]) < math.inf]
-    smallest = [arm for arm in measured if memory[arm] <= SAME_MEMORY * min(memory.values())]
-    return min(smallest, key=seconds.__getitem__) if len(measured) > 1 else None
+def _recommend(verdict: Verdict, requirements: Requirements) -> None:
+    verdict.meeting = requirements.meeting()
+    if verdict.meeting:
+        verdict.recommended, verdict.dearer = requirements.cheapest(verdict.meeting)
+    elif closest := requirements.closest():
+        verdict.closest, verdict.shortfalls = closest, requirements.shortfalls(closest)
+    verdict.choice = verdict.recommended or verdict.closest or verdict.choice

@@ -43,6 +43,8 @@ def early_stops(results: Results) -> Iterator[str]:
     verdict, most = results.verdict, results.max_seeds
     if verdict is None or most is None or verdict.leader is None or results.status != "finished":
         return
-    seeds = {arm: len(trials_of(results, "confirm", arm)) for arm in verdict.arms}
+    seeds = {
+        arm: len(trials_of(results, "confirm", arm)) for arm, own in verdict.arms.items() if not own.once
+    }
     if early := [f"{arm} got {count}" for arm, count in seeds.items() if 0 < count < most]:
         yield f"Of up to {most} seeds, {listed(early)}: more were not expected to change the verdict."

@@ -8,11 +8,11 @@ FEWEST_ROWS = 3  # one has no spread, and two agree too often by chance to show 
 NEAR = 0.1  # of the leader's mean. A tie with an arm that is further behind shows only a lack of evidence
 
 
-def spoiled(results: Results, split: str) -> str | None:
-    """Why the scores on that split cannot name a winner, if they cannot."""
+def spoiled(results: Results, split: str, metric: str | None = None) -> str | None:
+    """Why the scores on that split cannot name a winner, if they cannot. By default, the objective's."""
     if any(cause.kind == "changed_code" for cause in results.causes.values()):
         return "your code changed while the sweep ran"
-    if split in results.trained_on and results.objectives[0].metric not in COSTS:
+    if split in results.trained_on and (metric or results.objectives[0].metric) not in COSTS:
         return f"every {split} row was trained on"
     return None
 

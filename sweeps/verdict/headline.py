@@ -1,4 +1,4 @@
-"""The verdict in a sentence."""
+"""The verdict in a sentence, and the reasons that follow it."""
 
 from sweeps.folder.results import Results, Verdict
 from sweeps.folder.selection import (
@@ -7,11 +7,15 @@ from sweeps.folder.selection import (
     best_untrained,
     evidence_for,
     mean_of,
+    task_metrics,
     training_helped,
     trials_of,
 )
+from sweeps.verdict import advice
 from sweeps.verdict.doubts import FEWEST_ROWS, spoiled, stand_ins
-from sweeps.verdict.wording import counted, duration, judged_metric, listed, memory, number, percent
+from sweeps.verdict.wording import counted, duration, judged_metric, listed, memory, named, number, percent
+from trainables.scoring.metrics import COSTS, LOSSES
+from trainables.scoring.metrics.losses import BITS_PER_BYTE, EVAL_LOSS
 
 
 def headline(results: Results) -> str:
@@ -22,8 +26,38 @@ def headline(results: Results) -> str:
         if results.status == "running":
             return "No verdict yet: no confirm trial has finished."
         return "There is no winner: no finalist finished on a fresh seed."
-    sentence = _judged(results, verdict, verdict.leader)
-    return sentence if results.status == "finished" else f"So far: {sentence}"
+    said = advice.on_requirements(verdict) if verdict.require else _judged(results, verdict, verdict.leader)
+    said += _disagreement(results, verdict)
+    return said if results.status == "finished" else f"So far: {said}"
+
+
+def reasons(results: Results) -> list[str]:
+    """What a reader needs beside the headline, to know what to ship."""
+    verdict = results.verdict
+    if verdict is None or verdict.leader is None:
+        return []
+    compared = list(advice.tuning_or_prompting(results, verdict))
+    if not verdict.require:
+        return compared
+    by_score = [f"By score alone: {_judged(results, verdict, verdict.leader)}"] * (len(verdict.arms) > 1)
+    return [*advice.why_ship(results, verdict), *compared, *by_score, *advice.handed_over(results, verdict)]
+
+
+def _disagreement(results: Results, verdict: Verdict) -> str:
+    """If the loss and the task metrics name several winners, or one that is not the arm to take."""
+    losses = (by for loss in (EVAL_LOSS, BITS_PER_BYTE) if (by := verdict.by(loss.name)) and by.winner)
+    rankings = [verdict, *map(verdict.by, task_metrics(results))]
+    if verdict.metric not in LOSSES:
+        rankings.append(next(losses, None))
+    won: dict[str, dict[str, None]] = {}
+    for by in rankings:
+        if by and by.winner and by.metric not in COSTS:
+            won.setdefault(by.winner, {})[named(by)] = None
+    wins = [f"{arm} wins on {listed(metrics)}" for arm, metrics in won.items()]
+    if len(wins) > 1:
+        return f" The metrics disagree: {'; '.join(wins)}."
+    is_news = wins and verdict.choice not in won and not verdict.require and verdict.metric not in COSTS
+    return f" But {wins[0]}." if is_news else ""
 
 
 def _search_only(results: Results) -> str:
@@ -64,7 +98,8 @@ def _judged(results: Results, verdict: Verdict, leader: str) -> str:
     elif verdict.winner:
         sentence = _won(results, verdict, leader)
     else:
-        sentence = f"{_tied(results, verdict)} {_advice(results, verdict, leader)}"
+        sentence = _tied(results, verdict)
+        sentence += "" if verdict.require else f" {_advice(results, verdict, leader)}"
     if lost := arms[leader].diverged:
         sentence += f" {leader} diverged on {lost} of {counted(arms[leader].n + lost, 'seed')}."
     return sentence
@@ -72,7 +107,9 @@ def _judged(results: Results, verdict: Verdict, leader: str) -> str:
 
 def _won(results: Results, verdict: Verdict, winner: str) -> str:
     own = verdict.arms[winner]
-    score = f"{judged_metric(results)} {number(own.mean)} over {counted(own.n, 'seed')}"
+    score = f"{judged_metric(results)} {number(own.mean)}" + f" over {counted(own.n, 'seed')}" * (
+        not own.once
+    )
     rivals = {name: arm for name, arm in verdict.arms.items() if name != winner}
     means = {name: arm.mean for name, arm in rivals.items() if arm.mean is not None and arm.diverged <= arm.n}
     if not rivals:
@@ -102,9 +139,8 @@ def _tied(results: Results, verdict: Verdict) -> str:
         if verdict.rows and verdict.rows < FEWEST_ROWS:
             evidence = counted(verdict.rows, f"{verdict.split} row")
         else:
-            evidence = (
-                "one seed" if any(arms[name].n == 1 for name in verdict.tied) else "the seeds they share"
-            )
+            has_one = any(arms[name].n == 1 and not arms[name].once for name in verdict.tied)
+            evidence = "one seed" if has_one else "the seeds they share"
         return f"{leader} leads on {metric}, but {evidence} cannot tell it from {listed(rivals)}."
     worthwhile = verdict.min_difference * abs(best)
     if all((arms[name].behind_leader.low or 0.0) > 0 and gaps[name] <= worthwhile for name in rivals):
@@ -125,4 +161,6 @@ def _advice(results: Results, verdict: Verdict, leader: str) -> str:
     ]
     passed_over = [name for name in verdict.tied if name not in stand_ins(results, verdict)]
     among = f"Leaving {listed(passed_over)} aside, the" if passed_over else "The"
+    if to_serve := "; ".join(advice.against_dearer(results, verdict, verdict.cheapest)):
+        return f"{among} cheapest is {verdict.cheapest}: {to_serve}."
     return f"{among} cheapest is {verdict.cheapest} ({', '.join(costs)})."

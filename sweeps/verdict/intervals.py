@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
+from scipy.special import betaincinv, stdtrit
 
 from sweeps.folder.results import Interval
 from sweeps.verdict.doubts import FEWEST_ROWS
 
 Floats = NDArray[np.float64]
+Bounds = tuple[float, float]
 ERROR = 0.05
 FEWEST_SEEDS = 2
+_LARGEST_LOG = 10
+UNBOUNDED: Bounds = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,20 @@ class Sample:
     pulls: dict[int, Floats] | None = None
     rows: int | None = None  # that were scored; the others pull with 0
     lost: int = 0  # seeds that ended with no score
+    bounds: Bounds = UNBOUNDED
+    once: bool = False  # nothing in it is random, so its one score is that of every seed
 
     @property
     def tried(self) -> int:
         return len(self.values) + self.lost
 
+    def has_tried(self, seeds: int) -> bool:
+        return self.once or self.tried >= seeds
+
     def on(self, seeds: Collection[int]) -> tuple[Floats, list[Floats]]:
-        values = np.array([self.values[seed] for seed in seeds])
-        return values, [np.stack([self.pulls[seed] for seed in seeds])] if self.pulls else []
+        own = [min(self.values) if self.once else seed for seed in seeds]
+        values = np.array([self.values[seed] for seed in own])
+        return values, [np.stack([self.pulls[seed] for seed in own])] if self.pulls else []
 
 
 def row_pulls(totals: Floats, weights: Floats) -> Floats:
@@ -39,8 +49,122 @@ def row_pulls(totals: Floats, weights: Floats) -> Floats:
     return np.asarray((totals - totals.sum() / weights.sum() * weights) / weights.mean())
 
 
+def left_out_pulls(value: float, without_row: Floats) -> Floats:
+    """The jackknife, for a score that is no mean of rows. The mean of these pulls is minus its bias."""
+    return (len(without_row) - 1) * (value - without_row)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What an arm's own interval is made from. With other `seeds` or `rows`, it predicts that interval."""
+
+    mean: float
+    bounds: Bounds
+    seeds: int
+    seed_variance: float
+    rows: int = 0  # 0 for a score that has none
+    row_variance: float = 0.0
+    row_skew: float = 0.0
+    row_bias: float = 0.0  # the bias of the mean, times its rows
+
+    def interval(self, error: float = ERROR) -> Interval:
+        """An `error` below 5% pays for looking after every seed, as in `paired_interval`."""
+        by_seeds = _seed_margin(self.seed_variance, self.seeds, error)
+        below, above = (math.hypot(by_seeds, by_rows) for by_rows in self._row_margins())
+        bias, (least, most) = self.row_bias / (self.rows or 1), self.bounds
+        below, above = below + max(bias, 0), above + max(-bias, 0)
+        room = self.mean - least
+        if _is_loss_like(self.bounds) and below > room / 2:
+            below = room - room**2 / (4 * below)  # a loss never reaches its bound, so bend towards it
+        return Interval(mean=self.mean, low=max(self.mean - below, least), high=min(self.mean + above, most))
+
+    def extremes(self, seeds: int) -> list["Spread"]:
+        """The lowest and highest that its mean may be with that many seeds, and the rows' noise alone."""
+        drift, (least, most) = _drift(self.seed_variance, self.seeds, seeds), self.bounds
+        means = max(self.mean - drift, least), min(self.mean + drift, most)
+        return [replace(self, mean=mean, seed_variance=0.0) for mean in means]
+
+    def _row_margins(self) -> tuple[float, float]:
+        least, most = self.bounds
+        if not self.rows:
+            return 0.0, 0.0
+        if math.isfinite(most - least):
+            return self._share_margin(least), self._share_margin(most)
+        margin, room = _t(self.rows) * math.sqrt(self.row_variance / self.rows), self.mean - least
+        if not _is_loss_like(self.bounds) or not room:
+            return margin, margin
+        below, above = _with_tail(margin, self.row_skew, self.rows)
+        # A loss that came out low has a low spread too, so its upper end is taken on a log scale.
+        return below, room * math.expm1(min(above / room, _LARGEST_LOG))
+
+    def _share_margin(self, bound: float) -> float:
+        """A quantile of the beta distribution that the mean has with one more row, at `bound`.
+
+        For rows that are right or wrong, this is Clopper and Pearson's exact interval.
+        """
+        (least, most), rows = self.bounds, self.rows
+        span, end = most - least, float(bound > least)
+        share = (self.mean - least) / span
+        if math.isclose(share, end, abs_tol=1e-9):
+            return 0.0
+        mean = (rows * share + end) / (rows + 1)
+        squares = (rows - 1) * self.row_variance / span**2 + rows / (rows + 1) * (end - share) ** 2
+        size = max(mean * (1 - mean) * (rows + 1) * (rows + 2) / squares - 1, 1)
+        quantile = betaincinv(mean * size, (1 - mean) * size, 1 - ERROR / 2 if end else ERROR / 2)
+        return abs(float(quantile) - share) * span
+
+
+def spread_of(sample: Sample) -> Spread | None:
+    """None with too few seeds or rows to tell it."""
+    if not sample.values:
+        return None
+    values, tables = sample.on(sorted(sample.values))
+    if not _is_enough(values, tables, sample.rows, sample.once):
+        return None
+    mean, seeds = float(np.clip(values.mean(), *sample.bounds)), len(values)
+    if not tables:
+        return Spread(mean, sample.bounds, seeds, _variance(values))
+    rows, by_row = sample.rows or tables[0].shape[1], tables[0].mean(axis=0)
+    of_rows = rows * _row_variance(tables[0]), _skew(by_row), rows * _bias(by_row)
+    return Spread(mean, sample.bounds, seeds, _variance(values), rows, *of_rows)
+
+
 def mean_interval(sample: Sample) -> Interval:
-    return _interval(*sample.on(sorted(sample.values)), sample.rows) if sample.values else Interval()
+    if spread := spread_of(sample):
+        return spread.interval()
+    return Interval(mean=float(np.mean(list(sample.values.values())))) if sample.values else Interval()
+
+
+class _Gaps(NamedTuple):
+    """One arm minus another, seed by seed, and row by row where that can be."""
+
+    values: Floats
+    tables: list[Floats]
+    rows: int | None
+    once: bool  # neither depends on its seed
+    bounds: Bounds  # of the metric
+
+    @property
+    def span(self) -> float:
+        return self.bounds[1] - self.bounds[0]
+
+    @property
+    def agree_by_chance(self) -> bool:
+        """A count of right answers often gives two seeds the same gap, which is no sign that all would."""
+        return len(self.values) == FEWEST_SEEDS and math.isclose(*self.values, abs_tol=1e-12)
+
+    def row_margin(self) -> float:
+        squared = 0.0
+        for pulls in self.tables:
+            rows = self.rows or pulls.shape[1]
+            unseen = 0.0
+            if math.isfinite(self.span):
+                # Few rows that differ understate the spread, and none would give 0 ± 0. So each arm gets one
+                # more row in its favour (Bonett and Price), by as much as any row differs.
+                largest = float(np.abs(pulls * rows / pulls.shape[1] + self.values[:, None]).max())
+                unseen = 2 * (min(largest if largest > 1e-9 else self.span, self.span) / rows) ** 2
+            squared += _t(rows) ** 2 * (_row_variance(pulls) + unseen)
+        return math.sqrt(squared)
 
 
 def paired_interval(first: Sample, second: Sample, error: float = ERROR) -> Interval:
@@ -49,77 +173,114 @@ def paired_interval(first: Sample, second: Sample, error: float = ERROR) -> Inte
     An `error` below 5% pays for looking after every seed. It widens the seeds' term alone, since every
     look has the same rows.
     """
-    values, tables, rows = _differences(first, second)
-    if not len(values):
+    gaps = _gaps(first, second)
+    if not len(gaps.values):
         return Interval()
-    if error < ERROR and _agree_by_chance(values):
-        return Interval(mean=float(values.mean()))
-    return _interval(values, tables, rows, error)
+    mean = float(gaps.values.mean())
+    if not _is_enough(gaps.values, gaps.tables, gaps.rows, gaps.once) or (
+        error < ERROR and gaps.agree_by_chance
+    ):
+        return Interval(mean=mean)
+    by_seeds = _seed_margin(_variance(gaps.values), len(gaps.values), error)
+    by_rows, bias = (gaps.row_margin(),) * 2, 0.0
+    if len(gaps.tables) == 1:
+        by_row = gaps.tables[0].mean(axis=0)
+        bias = _bias(by_row)
+        if _is_loss_like(gaps.bounds):
+            by_rows = _with_tail(by_rows[0], _skew(by_row), gaps.rows or len(by_row))
+    # Each source of noise gets the t quantile of its own sample size (Banerjee's interval). Pooling their
+    # degrees of freedom would cover less than 95% with few seeds.
+    below, above = (math.hypot(by_seeds, margin) for margin in by_rows)
+    low, high = mean - below - max(bias, 0), mean + above + max(-bias, 0)
+    return Interval(mean=mean, low=max(low, -gaps.span), high=min(high, gaps.span))
 
 
 def row_margin(first: Sample, second: Sample) -> float:
     """The part of their paired margin that no number of seeds takes away."""
-    values, tables, rows = _differences(first, second)
-    return math.sqrt(_squared_row_margin(tables, rows)) if len(values) >= FEWEST_SEEDS else 0.0
+    gaps = _gaps(first, second)
+    return gaps.row_margin() if len(gaps.values) >= FEWEST_SEEDS else 0.0
 
 
 def largest_gap(first: Sample, second: Sample, seeds: int) -> float:
-    """How far apart, either way, their means may be once both have that many seeds."""
-    values = _differences(first, second)[0]
-    if len(values) < FEWEST_SEEDS or _agree_by_chance(values):
+    """How far apart, either way, more seeds may put their means, once both have that many."""
+    gaps = _gaps(first, second)
+    if gaps.once:  # no seed moves it
+        return 0.0
+    if len(gaps.values) < FEWEST_SEEDS or gaps.agree_by_chance:
         return math.inf
-    return abs(float(values.mean())) + _drift(values, seeds)
+    return abs(float(gaps.values.mean())) + _drift(_variance(gaps.values), len(gaps.values), seeds)
 
 
 def may_cross(sample: Sample, score: float | None, seeds: int) -> bool:
     """Whether its mean is unknown, or may be on the other side of `score` once it has that many seeds."""
     values = np.array(list(sample.values.values()))
     if len(values) < FEWEST_SEEDS:
-        return True
-    return score is not None and abs(float(values.mean()) - score) < _drift(values, seeds)
+        return not sample.once
+    return score is not None and abs(float(values.mean()) - score) < _drift(
+        _variance(values), len(values), seeds
+    )
 
 
-def _drift(values: Floats, seeds: int) -> float:
-    """The margin of a 95% prediction interval for the mean of `seeds` values that begin with these."""
-    return _t(len(values)) * math.sqrt(values.var(ddof=1) * max(1 / len(values) - 1 / seeds, 0))
+def _drift(variance: float, known: int, seeds: int) -> float:
+    """The margin of a 95% prediction interval for the mean of `seeds` values, of which some are `known`."""
+    return _t(known) * math.sqrt(variance * max(1 / known - 1 / seeds, 0))
 
 
-def _agree_by_chance(values: Floats) -> bool:
-    """A count of right answers often gives two seeds the same gap, which is no sign that all would."""
-    return len(values) == FEWEST_SEEDS and math.isclose(*values, abs_tol=1e-12)
-
-
-def _differences(first: Sample, second: Sample) -> tuple[Floats, list[Floats], int | None]:
-    seeds = sorted(first.values.keys() & second.values.keys())
+def _gaps(first: Sample, second: Sample) -> _Gaps:
+    once = first.once and second.once
+    seeded = [set(sample.values) for sample in (first, second) if not sample.once] or [set(first.values)]
+    seeds = sorted(set.intersection(*seeded))
     if not seeds:
-        return np.array([]), [], None
+        return _Gaps(np.array([]), [], None, once, first.bounds)
     (values, pulls), (other_values, other_pulls) = first.on(seeds), second.on(seeds)
     both = pulls + other_pulls
     # Two tokenizers cut running text into different rows. Those cannot be paired, so their noise adds up.
     paired = len(both) == 2 and both[0].shape == both[1].shape
     rows = min((sample.rows for sample in (first, second) if sample.rows), default=None)
-    return values - other_values, [both[0] - both[1]] if paired else both, rows
+    return _Gaps(values - other_values, [both[0] - both[1]] if paired else both, rows, once, first.bounds)
 
 
-def _interval(values: Floats, tables: list[Floats], rows: int | None, error: float = ERROR) -> Interval:
-    mean, seeds = float(values.mean()), len(values)
-    if seeds < FEWEST_SEEDS or any((rows or pulls.shape[1]) < FEWEST_ROWS for pulls in tables):
-        return Interval(mean=mean)
-    # Each source of noise gets the t quantile of its own sample size (Banerjee's interval). Pooling their
-    # degrees of freedom would cover less than 95% with few seeds.
-    margin = math.sqrt(_t(seeds, error) ** 2 * values.var(ddof=1) / seeds + _squared_row_margin(tables, rows))
-    return Interval(mean=mean, low=mean - margin, high=mean + margin)
+def _is_loss_like(bounds: Bounds) -> bool:
+    return bounds[0] > -math.inf and bounds[1] == math.inf
 
 
-def _squared_row_margin(tables: list[Floats], rows: int | None) -> float:
-    return sum(_t(rows or pulls.shape[1]) ** 2 * _row_variance(pulls) for pulls in tables)
+def _is_enough(values: Floats, tables: list[Floats], rows: int | None, once: bool) -> bool:
+    has_seeds = once or len(values) >= FEWEST_SEEDS
+    return has_seeds and all((rows or pulls.shape[1]) >= FEWEST_ROWS for pulls in tables)
+
+
+def _variance(values: Floats) -> float:
+    return float(values.var(ddof=1)) if np.ptp(values) else 0.0
+
+
+def _bias(pulls: Floats) -> float:
+    """0 for a mean of rows, whose pulls add up to no more than rounding."""
+    return 0.0 if abs(mean := float(pulls.mean())) < 1e-9 else -mean
+
+
+def _skew(by_row: Floats) -> float:
+    return float(np.mean(((by_row - by_row.mean()) / spread) ** 3)) if (spread := by_row.std()) else 0.0
+
+
+def _with_tail(margin: float, skew: float, rows: int) -> tuple[float, float]:
+    """Below and above. A sample has most likely missed some of a long tail, so that side is widened.
+
+    It is the Cornish-Fisher term of t, doubled because such a sample understates its skew too.
+    """
+    t = _t(rows)
+    tail = (2 * t**2 + 1) * skew / (3 * t * math.sqrt(rows))
+    return margin * (1 + max(-tail, 0)), margin * (1 + max(tail, 0))
+
+
+def _seed_margin(variance: float, seeds: int, error: float) -> float:
+    return _t(seeds, error) * math.sqrt(variance / seeds) if variance else 0.0
 
 
 def _row_variance(pulls: Floats) -> float:
     """What other rows would add to the mean's variance, less what the seeds' spread already holds."""
     seeds, rows = pulls.shape
-    shared = pulls.mean(axis=0).var(ddof=1) - pulls.var(axis=0, ddof=1).mean() / seeds
-    return max(float(shared), 0.0) / int(rows)
+    in_seeds = pulls.var(axis=0, ddof=1).mean() / seeds if seeds > 1 else 0.0
+    return max(float(pulls.mean(axis=0).var(ddof=1) - in_seeds), 0.0) / int(rows)
 
 
 def _t(count: int, error: float = ERROR) -> float:

@@ -212,5 +212,7 @@ def _scope(results: Results) -> Iterator[str]:
             else "so they are often tighter"
         )
         paired = f" Distances behind the leader are paired, {how}." * (len(verdict.arms) > 1)
-        yield f"± is a 95% interval over the fresh seeds{rows}.{paired}"
+        yield f"Each ± or range is a 95% interval over the fresh seeds{rows}.{paired}"
+    if once := [name for name, arm in verdict.arms.items() if arm.once]:
+        yield f"Nothing is random in {listed(once)}, so one score stands for every seed."
     yield "The verdict compares the settings that were found, not the best that each method could reach."

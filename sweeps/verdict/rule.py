@@ -39,7 +39,8 @@ def rank(
     def behind(sample: Sample) -> Interval:
         if sample is leader and leader.values:
             return Interval(mean=0.0, low=0.0, high=0.0)
-        error = error_at(min(sample.tried, leader.tried), max_seeds)
+        seeds = [one.tried for one in (sample, leader) if not one.once]
+        error = error_at(min(seeds), max_seeds) if seeds else ERROR
         if objective.direction == "min":
             return paired_interval(sample, leader, error)
         return paired_interval(leader, sample, error)
@@ -48,6 +49,7 @@ def rank(
         name: ArmVerdict(
             **means[name].model_dump(),
             n=len(samples[name].values),
+            once=samples[name].once,
             diverged=diverged.get(name, 0),
             rows=samples[name].rows,
             behind_leader=behind(samples[name]),

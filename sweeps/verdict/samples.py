@@ -1,66 +1,115 @@
 """What the confirm trials have shown so far: each arm's scores by seed and by row."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import finished, judged_trials
-from sweeps.verdict.intervals import Floats, Sample, row_pulls
+from sweeps.folder.selection import finished, is_scored_once, judged_trials
+from sweeps.verdict.intervals import UNBOUNDED, Bounds, Floats, Sample, left_out_pulls, row_pulls
 from trainables.data.examples import HeldOut
-from trainables.scoring.metrics import COSTS, LOSSES, on_split
-from trainables.training.trial_files import read_scores
+from trainables.scoring.metrics import COSTS, LOSSES, METRICS, on_split
+from trainables.scoring.metrics.metric import SplitMetric
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.training.trial_files import RowScores, SplitScores, read_scores
 
 
 @dataclass(frozen=True)
 class Confirmed:
-    """Each mapping is by arm."""
+    """By one metric. Each mapping is by arm."""
 
     split: HeldOut
     samples: dict[str, Sample]
     diverged: dict[str, int]
     raised: dict[str, int]
+    same_scale: bool  # not for a loss per token, if the arms cut the text into different tokens
 
 
-def confirmed(results: Results, folder: Path) -> Confirmed:
-    objective = results.objectives[0]
-    done = finished(judged_trials(results))
-    split: HeldOut = "test" if any(name.startswith("test_") for t in done for name in t.metrics) else "eval"
-    key = on_split(objective.metric, split)
-    if not any(key in trial.metrics for trial in done):
-        split, key = "eval", objective.metric
+class Evidence:
+    """Reads a trial's scores once, however many metrics are asked for."""
 
-    samples, diverged, raised = {}, {}, {}
-    for arm in results.arms:
-        trials = judged_trials(results, arm)
-        scored = {
-            t.settings["seed"]: t for t in finished(trials) if math.isfinite(t.metrics.get(key, math.nan))
+    def __init__(self, results: Results, folder: Path) -> None:
+        self._results, self._folder = results, folder
+        self._trials = {arm: judged_trials(results, arm) for arm in results.arms}
+        self._once = {
+            arm for arm, own in self._trials.items() if len(own) == 1 and is_scored_once(results, arm)
         }
-        pulls, count = _pulls(folder, scored, objective.metric, split)
-        lost = sum(trial.status != "running" for trial in trials) - len(scored)
-        samples[arm] = Sample({seed: t.metrics[key] for seed, t in scored.items()}, pulls, count, lost)
-        diverged[arm] = sum(trial.status == "diverged" for trial in trials)
-        raised[arm] = sum(trial.raised.get(key, 0) for trial in scored.values())
-    # Of arms with equal means the first leads, and that must not be one whose answers raised.
-    in_order = {arm: samples[arm] for arm in sorted(samples, key=raised.__getitem__)}
-    return Confirmed(split, in_order, diverged, raised)
+        self._scores: dict[tuple[str, HeldOut], SplitScores | None] = {}
 
+    def by(self, metric: str) -> Confirmed:
+        done = finished(trial for own in self._trials.values() for trial in own)
+        names = {name for trial in done for name in trial.metrics}
+        is_tested = any(name.startswith("test_") for name in names) and on_split(metric, "test") in names
+        is_retain = metric == RETAIN_LOSS.name and metric not in self._results.own_metrics
+        if is_retain and metric != self._results.objectives[0].metric:  # its rows are of neither split
+            is_tested = False
+        split: HeldOut = "test" if is_tested else "eval"
+        key, is_timed = on_split(metric, split), metric in COSTS and not COSTS[metric].is_counted
 
-def _pulls(
-    folder: Path, trials: dict[int, Trial], metric: str, split: HeldOut
-) -> tuple[dict[int, Floats] | None, int | None]:
-    """Each seed's row pulls and the count of scored rows, unless a trial has no row scores."""
-    if metric in COSTS:
-        return None, None
-    pulls, counts, loss = {}, [], LOSSES.get(metric)
-    for seed, trial in trials.items():
-        scores = read_scores(folder / trial.folder, split)
-        rows = scores.rows.get(loss.rows_of if loss else metric) if scores else None
-        if rows is None or not any(rows.weights):
-            return None, None
-        slope = loss.slope(trial.metrics[on_split(metric, split)]) if loss else 1.0
-        pulls[seed] = slope * row_pulls(np.array(rows.totals), np.array(rows.weights))
-        counts.append(int(np.count_nonzero(rows.weights)))
-    return (pulls, min(counts)) if len({len(row) for row in pulls.values()}) == 1 else (None, None)
+        samples, diverged, raised, tables = {}, {}, {}, list[RowScores]()
+        for arm, trials in self._trials.items():
+            scored = {
+                t.settings["seed"]: t for t in finished(trials) if math.isfinite(t.metrics.get(key, math.nan))
+            }
+            rows = self._rows(scored, metric, split)
+            samples[arm] = Sample(
+                values={seed: trial.metrics[key] for seed, trial in scored.items()},
+                pulls={seed: self._pulls(scored[seed], metric, split, own) for seed, own in rows.items()}
+                or None,
+                rows=min((int(np.count_nonzero(own.weights)) for own in rows.values()), default=None),
+                lost=sum(trial.status != "running" for trial in trials) - len(scored),
+                once=arm in self._once and bool(scored) and not is_timed,
+            )
+            diverged[arm] = sum(trial.status == "diverged" for trial in trials)
+            raised[arm] = sum(trial.raised.get(key, 0) for trial in scored.values())
+            tables += rows.values()
+        bounds = self._bounds(metric, samples.values(), tables)
+        # Of arms with equal means the first leads, and that must not be one whose answers raised.
+        in_order = {
+            arm: replace(samples[arm], bounds=bounds) for arm in sorted(samples, key=raised.__getitem__)
+        }
+        per_token = is_retain or (metric in LOSSES and not LOSSES[metric].compares_tokenizers)
+        same_scale = not per_token or len({sum(table.weights) for table in tables}) <= 1
+        return Confirmed(split, in_order, diverged, raised, same_scale)
+
+    def _read(self, trial: Trial, split: HeldOut) -> SplitScores | None:
+        if (trial.id, split) not in self._scores:
+            self._scores[trial.id, split] = read_scores(self._folder / trial.folder, split)
+        return self._scores[trial.id, split]
+
+    def _rows(self, trials: Mapping[int, Trial], metric: str, split: HeldOut) -> dict[int, RowScores]:
+        """By seed. None at all, unless every trial has as many."""
+        if metric in COSTS:
+            return {}
+        found = {}
+        for seed, trial in trials.items():
+            scores = self._read(trial, split)
+            rows = scores.rows.get(LOSSES[metric].rows_of if metric in LOSSES else metric) if scores else None
+            if rows is None or not any(rows.weights):
+                return {}
+            found[seed] = rows
+        return found if len({len(rows.totals) for rows in found.values()}) == 1 else {}
+
+    def _pulls(self, trial: Trial, metric: str, split: HeldOut, rows: RowScores) -> Floats:
+        ours, scores = METRICS.get(metric), self._read(trial, split)
+        if rows.is_linearised and isinstance(ours, SplitMetric) and scores and scores.predictions:
+            references, answers = zip(
+                *((one.reference, one.prediction) for one in scores.predictions), strict=True
+            )
+            return left_out_pulls(rows.value, ours.left_out(references, answers))
+        slope = LOSSES[metric].slope(trial.metrics[on_split(metric, split)]) if metric in LOSSES else 1.0
+        return slope * row_pulls(np.array(rows.totals), np.array(rows.weights))
+
+    def _bounds(self, metric: str, samples: Iterable[Sample], tables: list[RowScores]) -> Bounds:
+        """A user's metric declares none. It gets those of a share, or 0 alone, if its rows keep to them."""
+        if metric in METRICS and metric not in self._results.own_metrics:
+            known, seen = [METRICS[metric].bounds], [v for own in samples for v in own.values.values()]
+        else:
+            known = [(0.0, 1.0), (0.0, math.inf)] if tables else []
+            seen = [end(table.totals) for table in tables for end in (min, max)]
+        # A trainer may return anything under a name of ours.
+        fitting = (one for one in known if all(one[0] - 1e-9 <= value <= one[1] + 1e-9 for value in seen))
+        return next(fitting, UNBOUNDED)

@@ -6,18 +6,28 @@ from pathlib import Path
 from sweeps.folder.results import Results
 from sweeps.folder.selection import best_untrained
 from sweeps.verdict.doubts import FEWEST_ROWS, spoiled
+from sweeps.verdict.good_enough import Requirements
 from sweeps.verdict.intervals import FEWEST_SEEDS, Sample, largest_gap, may_cross, row_margin
 from sweeps.verdict.rule import contenders, rank
-from sweeps.verdict.samples import confirmed
+from sweeps.verdict.samples import Confirmed, Evidence
 from trainables.scoring.spec import Objective
 
 
 def unsettled_arms(results: Results, folder: Path, min_difference: float, max_seeds: int) -> list[str]:
-    found = confirmed(results, folder)
+    evidence = Evidence(results, folder)
+    found = evidence.by(results.objectives[0].metric)
+    arms = _for_the_winner(results, found, min_difference, max_seeds)
+    if results.require and results.status != "finished":  # a finished sweep is only judged anew
+        best_first = rank(found.samples, found.diverged, results.objectives[0])
+        arms += Requirements(results, evidence, best_first).unsettled(max_seeds)
+    return arms
+
+
+def _for_the_winner(results: Results, found: Confirmed, min_difference: float, max_seeds: int) -> list[str]:
     samples = {arm: sample for arm, sample in found.samples.items() if results.arms[arm].finalist}
     rows = min((sample.rows for sample in samples.values() if sample.rows), default=FEWEST_ROWS)
     if rows < FEWEST_ROWS or spoiled(results, found.split):  # no number of seeds names a winner
-        return [arm for arm, sample in samples.items() if sample.tried < FEWEST_SEEDS]
+        return [arm for arm, sample in samples.items() if not sample.has_tried(FEWEST_SEEDS)]
     _, untrained = best_untrained(results, found.split) or ("", None)
     return unsettled(samples, found.diverged, results.objectives[0], min_difference, max_seeds, untrained)
 
@@ -34,8 +44,9 @@ def unsettled(
 
     It is asked anew after every trial: a beaten arm comes back if a new leader does not beat it.
     """
-    if not samples or min(sample.tried for sample in samples.values()) < FEWEST_SEEDS:
-        return [arm for arm, sample in samples.items() if sample.tried < FEWEST_SEEDS]
+    unseen = [arm for arm, sample in samples.items() if not sample.has_tried(FEWEST_SEEDS)]
+    if unseen or not samples:
+        return unseen
     arms = rank(samples, diverged, objective, max_seeds)
     standing = contenders(arms, min_difference, objective.direction) or list(arms)
     # To diverge on most seeds so far is not yet to diverge on most of them all.
@@ -45,4 +56,4 @@ def unsettled(
     is_open = may_cross(leader, untrained, max_seeds) or any(
         largest_gap(rival, leader, max_seeds) > max(worthwhile, row_margin(rival, leader)) for rival in rivals
     )
-    return [name for name in standing if is_open and samples[name].tried < max_seeds]
+    return [name for name in standing if is_open and not samples[name].has_tried(max_seeds)]

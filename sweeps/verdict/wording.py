@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from sweeps.folder.results import Interval, Results
+from sweeps.folder.results import Interval, Ranking, Results
 from trainables.scoring.metrics import on_split
 
 MISSING = "-"
@@ -30,16 +30,22 @@ def setting(value: object) -> str:
 
 
 def with_margin(interval: Interval, sign: str = "") -> str:
-    """`0.412 ± 0.013`: the margin to two digits and the mean to match."""
-    if interval.mean is None or interval.high is None:
-        return (sign if interval.mean and interval.mean > 0 else "") + number(interval.mean)
-    margin = interval.high - interval.mean
-    if margin <= 1e-6 * abs(interval.mean):
-        return f"{with_margin(Interval(mean=interval.mean), sign)} ± 0"
+    """`0.412 ± 0.013`, or `0.95 (0.78 to 1)` if lopsided: the margin to two digits, and all to match."""
+    mean, low, high = interval.mean, interval.low, interval.high
+    if mean is None or low is None or high is None or high - low <= 2e-6 * abs(mean):
+        return (sign if mean and mean > 0 else "") + number(mean)
+    margin = (high - low) / 2
     places = max(0, 1 - math.floor(math.log10(margin)))
-    if places > 6 or abs(interval.mean) >= 1e9:
-        return f"{interval.mean:{sign}.3g} ± {margin:.2g}"
-    return f"{interval.mean:{sign},.{places}f} ± {margin:,.{places}f}"
+
+    def spelled(value: float, sign: str = "") -> str:
+        is_lost = value and not round(value, places)  # a loss above 0 must not read as 0
+        if places > 6 or abs(mean) >= 1e9 or is_lost:
+            return f"{value:{sign}.{1 if is_lost else 3}g}"
+        return f"{value:.0f}" if value in (0, 1) and places and not sign else f"{value:{sign},.{places}f}"
+
+    if abs((high - mean) - (mean - low)) < 10**-places / 2:
+        return f"{spelled(mean, sign)} ± {f'{margin:.2g}' if places > 6 else spelled(margin)}"
+    return f"{spelled(mean, sign)} ({spelled(low)} to {spelled(high)})"
 
 
 def memory(mebibytes: float | None) -> str:
@@ -72,6 +78,10 @@ def counted(count: int, noun: str) -> str:
 def judged_metric(results: Results) -> str:
     """The first objective, named for the split that the arms are compared on."""
     return on_split(results.objectives[0].metric, results.verdict.split if results.verdict else "eval")
+
+
+def named(ranking: Ranking) -> str:
+    return on_split(ranking.metric, ranking.split)
 
 
 def printable(text: str) -> str:

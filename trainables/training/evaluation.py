@@ -1,6 +1,7 @@
 """Scores on a held-out split: the loss always, and task metrics from generated answers."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -22,6 +23,7 @@ from trainables.scoring.decoding import Reader, TokenBudget
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.label_choice import label_probabilities
 from trainables.scoring.metrics import on_split
+from trainables.scoring.metrics.costs import ANSWERS_PER_SECOND, TOKENS_PER_ROW
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import MetricSpec
 from trainables.tasks import TASKS
@@ -34,6 +36,7 @@ from trainables.training.trial_model import TrialModel
 
 _ROWS_IN_MEMORY = 512
 _SAMPLE_TOKENS = 120
+_TIMED_ANSWERS = 16  # one batch under any settings
 
 
 class Evaluator:
@@ -81,6 +84,23 @@ class Evaluator:
         examples = self._data.scoring("eval", self._job.settings.max_length)
         loss = self._inferred(partial(router_loss, self._trial_model.model, examples))
         return {} if loss is None else {"router_loss": loss}
+
+    def serving(self) -> dict[str, float]:
+        """What an answer costs. Scoring skips the tokens that it knows already, so it cannot be timed."""
+        job = self._job
+        examples = self._data.scoring("eval", job.settings.max_length)
+        costs = {TOKENS_PER_ROW.name: sum(len(example.ids) for example in examples) / len(examples)}
+        if job.times_answers and job.metrics:
+            every = self._data.questions("eval")
+            questions = list(every[:: max(1, len(every) // _TIMED_ANSWERS)][:_TIMED_ANSWERS])
+            longest = max(int(example.supervised.sum()) for example in examples)
+            began = time.perf_counter()
+            if job.labels.ids:
+                self._chosen(questions)
+            else:
+                self._generated(questions, longest, begun=[[] for _ in questions])
+            costs[ANSWERS_PER_SECOND.name] = len(questions) / (time.perf_counter() - began)
+        return costs
 
     def sample(self) -> str:
         """A short text that continues the start of the eval split."""
@@ -160,7 +180,9 @@ class Evaluator:
         if job.labels.ids:
             scores.predictions, scores.labels = self._chosen(questions), job.labels.names
         else:
-            scores.predictions = self._generated(questions, scores, split, likeliest)
+            examples = self._data.scoring(split, job.settings.max_length)
+            begun = [_known_answer(one, examples[one.example], likeliest[one.example]) for one in questions]
+            scores.predictions = self._generated(questions, max(scores.rows["eval_loss"].weights), begun)
 
         def graded() -> SplitScores:
             for metric in metrics:
@@ -188,17 +210,10 @@ class Evaluator:
         return list(map(Prediction.of_labels, questions, found))
 
     def _generated(
-        self,
-        questions: list[Question],
-        scores: SplitScores,
-        split: HeldOut,
-        likeliest: list[NDArray[np.bool_]],
+        self, questions: list[Question], longest: float, begun: list[list[int]]
     ) -> list[Prediction]:
+        """`longest` is the tokens of the split's longest reference."""
         job, trial_model = self._job, self._trial_model
-        examples = self._data.scoring(split, job.settings.max_length)
-        begun = [
-            _known_answer(asked, examples[asked.example], likeliest[asked.example]) for asked in questions
-        ]
         texts = self._dealt(
             len(questions),
             lambda rows: generate(
@@ -206,7 +221,7 @@ class Evaluator:
                 trial_model.tokenizer,
                 [questions[row].prompt_ids for row in rows],
                 self._data.stop_ids,
-                job.max_new_tokens or answer_room(max(scores.rows["eval_loss"].weights)),
+                job.max_new_tokens or answer_room(longest),
                 batch_size=generation_rows(job.settings),
                 begun=[begun[row] for row in rows],
                 reader=self._reader,

@@ -57,6 +57,7 @@ class Job(Checked):
     passed: dict[int, float] = Field(default_factory=dict)  # its objective at the rungs of an earlier try
     bars: Bars = Field(default_factory=dict)
     scores_test: bool = False
+    times_answers: bool = False
 
     saves_model: bool = True
     to_beat: float | None = None  # a model that does worse would be deleted at once, so is not saved

@@ -217,6 +217,7 @@ def _finish(trainer: Trainer, best: _Best) -> Record:
     if job.scores_test:
         metrics |= scored("test")
     metrics |= beside_users(trainer.evaluator.routing(), job.metrics) | trainer.trial_model.check_base()
+    metrics |= trainer.evaluator.serving()
     if TASKS[job.task].writes_sample:
         record.sample = trainer.evaluator.sample()
     beats = job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)

@@ -121,7 +121,8 @@ class TrialModel:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
             if self.shards:
                 self.shards.take(model, dict(model.named_parameters()))
-            sizes = {"weights_mb": 4 * model.num_parameters() / MIB, "bits_per_weight": 32.0}
+            count = model.num_parameters()
+            sizes = {"weights_mb": 4 * count / MIB, "serving_mb": 2 * count / MIB, "bits_per_weight": 32.0}
             return Base(model.to(device), sizes | {"quantization_error": 0.0})
         base = load_base(job.source, Quantization.of(settings), dtype, device, self.shards)
         if settings.dropout is not None:

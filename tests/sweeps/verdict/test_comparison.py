@@ -120,7 +120,7 @@ def test_control_characters_in_names_are_spelled_out():
 
 @pytest.mark.parametrize(
     ("mean", "margin", "text"),
-    [(0.41234, 0.01312, "0.412 ± 0.013"), (41234.5, 131.2, "41,234 ± 131"), (0, 0, "0 ± 0")],
+    [(0.41234, 0.01312, "0.412 ± 0.013"), (41234.5, 131.2, "41,234 ± 131"), (5, 0, "5")],
 )
 def test_a_mean_is_rounded_to_its_margin(mean, margin, text):
     assert with_margin(Interval(mean=mean, low=mean - margin, high=mean + margin)) == text

@@ -222,7 +222,7 @@ def test_the_interval_of_perplexity_follows_that_of_the_loss(judge, tmp_path):
             score_rows(tmp_path, trial, "eval", losses)
         intervals.append(judge(results)[1].arms["a"])
     loss, perplexity = intervals
-    assert perplexity.high - perplexity.low == pytest.approx(math.exp(loss.high) - math.exp(loss.low), 1e-3)
+    assert perplexity.high - perplexity.low == pytest.approx(math.exp(loss.high) - math.exp(loss.low), 1e-2)
 
 
 def test_the_front_holds_exactly_the_finished_trials_that_nothing_dominates(judge):

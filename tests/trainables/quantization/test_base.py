@@ -188,6 +188,7 @@ def test_metrics_agree_with_arithmetic(tiny_model, quantization, bits):
     assert base.metrics == pytest.approx(
         {
             "weights_mb": held / 2**20,
+            "serving_mb": ((original.num_parameters() - 98304) * 2 + 98304 * min(bits, 16) / 8) / 2**20,
             "bits_per_weight": bits,
             "quantization_error": torch.stack(errors).mean().item(),
         },

@@ -64,6 +64,7 @@ def load_base(
     )
     metrics = {
         "weights_mb": _size(_frozen_tensors(model).values()) / 2**20,
+        "serving_mb": _serving_size(model) / 2**20,
         "bits_per_weight": 8 * sum(map(_size, matrices)) / weights,
         "quantization_error": error,
     }
@@ -156,6 +157,14 @@ def _frozen_tensors(model: nn.Module) -> dict[int, Tensor]:
             tensors += layer.stored().values()
     local = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors)  # FSDP's
     return {tensor.data_ptr(): tensor for tensor in local}
+
+
+def _serving_size(model: nn.Module) -> int:
+    """Quantized layers as they are stored, and all else in 16 bits, whatever type the trial holds it in."""
+    quantized = [layer for layer in model.modules() if isinstance(layer, QuantizedLayer)]
+    packed = {weight for layer in quantized for name, weight in layer.named_parameters() if name != "bias"}
+    dense = sum(weight.numel() for weight in model.parameters() if weight not in packed)
+    return 2 * dense + sum(_size(layer.stored().values()) for layer in quantized)
 
 
 def _size(tensors: Iterable[Tensor]) -> int:

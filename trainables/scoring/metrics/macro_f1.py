@@ -25,6 +25,21 @@ class MacroF1(ExactMatch, SplitMetric):
         f1 = 2 * right / np.where(asked, asked + said, 1)
         return np.asarray(f1.sum(-1) / np.count_nonzero(asked, axis=-1))
 
+    def left_out(self, references: Sequence[str], answers: Sequence[str]) -> "NDArray[np.float64]":
+        import numpy as np
+
+        wanted, given = _label_numbers(references, answers)
+        labels, is_right = wanted.max() + 1, wanted == given
+        asked, said, right = (
+            np.bincount(one, minlength=labels + 1) for one in (wanted, given, wanted[is_right])
+        )
+        sizes = asked + said
+        f1 = 2 * right / sizes.clip(min=1)
+        # A row counts for the label that it wants and for the one that it was given, and for no other.
+        of_wanted = 2 * (right[wanted] - is_right) / (sizes[wanted] - 1 - is_right).clip(min=1) - f1[wanted]
+        of_given = ~is_right * (2 * right[given] / (sizes[given] - 1).clip(min=1) - f1[given])
+        return np.asarray((f1.sum() + of_wanted + of_given) / (labels - (asked[wanted] == 1)).clip(min=1))
+
     def linearised(self, references: Sequence[str], answers: Sequence[str]) -> list[float]:
         import numpy as np
 

@@ -36,6 +36,7 @@ class Cost(Metric):
 
     unit: Literal["", "MiB", "s"] = ""
     is_objective: bool = False
+    is_counted: bool = False  # and not timed or sampled, so that a second run gives the same
     reserved: bool = True  # a cost's name starts or ends in a way that users are refused anyway
 
 
@@ -92,6 +93,10 @@ class SplitMetric(TaskMetric):
         self, references: Sequence[str], answers: Sequence[str], counts: "NDArray[np.float64]"
     ) -> "NDArray[np.float64]":
         """Its value on each sample of the rows. `counts[..., row]` is how often that sample has the row."""
+
+    @abstractmethod
+    def left_out(self, references: Sequence[str], answers: Sequence[str]) -> "NDArray[np.float64]":
+        """By row, its value without that row. The verdict's intervals come from these."""
 
     @abstractmethod
     def linearised(self, references: Sequence[str], answers: Sequence[str]) -> list[float]:

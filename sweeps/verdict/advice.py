@@ -1,0 +1,158 @@
+"""What to ship and why, in sentences: `search.require`, and tuning against prompting."""
+
+from collections.abc import Iterator
+
+from sweeps.folder.results import ArmVerdict, Interval, Ranking, Results, Shortfall, Verdict
+from sweeps.folder.selection import evidence_for, mean_of, recommended_trial, task_metrics, trains
+from sweeps.verdict.doubts import spoiled
+from sweeps.verdict.wording import counted, listed, memory, named, number, with_margin
+from trainables.scoring.metrics import COSTS
+from trainables.scoring.metrics.costs import (
+    ANSWERS_PER_SECOND,
+    SERVING_SIZE,
+    TOKENS_PER_ROW,
+    TRAIN_FLOPS,
+    WEIGHTS,
+)
+from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+
+_SIGNS = {">=": "≥", "<=": "≤"}
+
+
+def on_requirements(verdict: Verdict) -> str:
+    """The headline of a sweep that has some."""
+    required = listed(_required(verdict, metric) for metric in verdict.require)
+    if not verdict.recommended:
+        closest = f" {verdict.closest} comes closest." * bool(verdict.closest and len(verdict.arms) > 1)
+        return f"No arm is shown to meet {required}.{closest}"
+    if len(verdict.arms) == 1:
+        return f"Ship {verdict.recommended}: it is shown to meet {required}."
+    which = "only" if len(verdict.meeting) == 1 else "cheapest"
+    return f"Ship {verdict.recommended}: the {which} arm that is shown to meet {required}."
+
+
+def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
+    if not (arm := verdict.recommended):
+        yield from _why_none(results, verdict)
+        return
+    scores = [f"{named(by)} {with_margin(by.arms[arm])}" for m in verdict.require if (by := verdict.by(m))]
+    serving = listed(_to_serve(results, arm) or [""])
+    yield f"{arm} has {listed(scores)}." + f" To serve: {serving}." * bool(serving)
+    if others := [name for name in verdict.meeting if name != arm]:
+        said = [*against_dearer(results, verdict, arm)]
+        if same := [name for name in others if name not in verdict.dearer]:
+            said.append(f"it ranks above {listed(same)}, at about the same cost")
+        also = f"{listed(others)} {'is' if len(others) == 1 else 'are'} good enough too"
+        yield f"{also}, but {'; '.join(said)}."
+    if all(metric in COSTS for metric in verdict.require):
+        yield "search.require has only costs, so this says nothing of how well that arm answers."
+
+
+def against_dearer(results: Results, verdict: Verdict, arm: str) -> Iterator[str]:
+    """A clause for each cost that decided for `arm`, with the next best figure."""
+    for cost in dict.fromkeys(verdict.dearer.values()):
+        dearer = {
+            n: mean_of(evidence_for(results, n), cost) or 0.0
+            for n, by in verdict.dearer.items()
+            if by == cost
+        }
+        own, rival = mean_of(evidence_for(results, arm), cost) or 0.0, min(dearer, key=dearer.__getitem__)
+        if cost in (SERVING_SIZE.name, WEIGHTS.name):
+            yield f"{arm} is smaller than {rival} ({memory(own)} against {memory(dearer[rival])})"
+        elif cost == TOKENS_PER_ROW.name:
+            yield f"{arm} takes fewer tokens an answer than {rival} ({own:,.0f} against {dearer[rival]:,.0f})"
+        elif cost == TRAIN_FLOPS.name and own:
+            yield f"{arm} takes {own / dearer[rival]:.0%} of the FLOPs of {rival} to train"
+        elif cost == TRAIN_FLOPS.name:
+            yield f"{arm} needs no training, unlike {rival}"
+
+
+def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
+    """The best arm of each kind, by the metric that says most about the answers."""
+    names = [*verdict.require, verdict.metric, *task_metrics(results)]
+    of_answers = [name for name in names if name in task_metrics(results)]
+    by = next(filter(None, map(verdict.by, [*of_answers, verdict.metric])))
+    best: dict[bool, str] = {}
+    for name in by.arms:
+        if by.arms[name].n and not results.trainer:
+            best.setdefault(trains(evidence_for(results, name)[0]), name)
+    if len(best) < 2 or by.metric in COSTS or spoiled(results, by.split, by.metric):
+        return
+    first, second = best.values()
+    gap = by.arms[second].behind_leader
+    if second in by.tied or by.arms[second].diverged or gap.low is None:
+        outcome = "Tuning and prompting cannot be told apart"
+    else:
+        outcome = "Tuning beats prompting" if first == best[True] else "Prompting beats tuning"
+    scores = " against ".join(f"{number(by.arms[name].mean, 3)} for {name}" for name in (first, second))
+    yield f"{outcome} on {named(by)}: {scores}, a gap of {with_margin(gap)}."
+
+
+def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
+    """So that nobody is told of one arm and handed another."""
+    if (trial := recommended_trial(results)) and not results.trainer:
+        short = ", although it is not shown to be good enough" * (not verdict.recommended)
+        yield f"export and predict take {trial.id}, the best trial of {trial.arm}{short}."
+
+
+def _required(verdict: Verdict, metric: str) -> str:
+    sign = verdict.require[metric].sign
+    return f"{metric} {_SIGNS.get(sign, sign)} {verdict.require[metric].bar:,.10g}"
+
+
+def _to_serve(results: Results, arm: str) -> list[str]:
+    size, tokens, speed = (
+        mean_of(evidence_for(results, arm), cost.name)
+        for cost in (SERVING_SIZE, TOKENS_PER_ROW, ANSWERS_PER_SECOND)
+    )
+    said = [memory(size)] if size else []
+    if tokens and speed:
+        said += [
+            f"{tokens:,.0f} tokens an answer with its prompt",
+            f"{number(speed, 3)} answers a second here",
+        ]
+    return said
+
+
+def _why_none(results: Results, verdict: Verdict) -> Iterator[str]:
+    if arm := verdict.closest:
+        for metric, shortfall in verdict.shortfalls.items():
+            if by := verdict.by(metric):
+                own = by.arms[arm]
+                yield f"{arm} has {named(by)} {with_margin(own)}{_how_far(verdict, by, own, shortfall)}"
+    elif missing := [metric for metric in verdict.require if not verdict.by(metric)]:
+        yield f"No confirm trial has recorded {listed(missing)}."
+    elif reasons := [why for m in verdict.require if (why := spoiled(results, verdict.split, m))]:
+        yield f"The scores cannot show it: {reasons[0]}."
+    else:
+        yield "Every arm diverged on some seed, or finished none."
+
+
+def _how_far(verdict: Verdict, by: Ranking, own: ArmVerdict, shortfall: Shortfall) -> str:
+    requirement = verdict.require[by.metric]
+    rows = f"{'retain' if by.metric == RETAIN_LOSS.name else by.split} row"
+    if not requirement.holds(own.mean):
+        misses = (
+            f", which misses {requirement.bar:,.10g} by {number(abs((own.mean or 0) - requirement.bar), 2)}."
+        )
+        if own.low is None or by.metric in COSTS:
+            return misses
+        if _reaches(own, requirement.bar):
+            return f"{misses} Its interval reaches that: more {rows}s or seeds could settle it, either way."
+        return f"{misses} So does its whole interval: more {rows}s or seeds will not change that."
+    if own.low is None:
+        return ", but no interval: that takes two seeds or more, and three rows."
+    seeds = f"{shortfall.seeds} seeds (search.seeds: {shortfall.seeds})"
+    more_rows = f"about {counted(shortfall.rows or 0, rows)}"
+    remedies = [text for text, count in ((seeds, shortfall.seeds), (more_rows, shortfall.rows)) if count]
+    outcome = f"The mean is so near that no likely number of {rows}s or seeds would settle it."
+    if remedies:
+        together = " and " if shortfall.needs_both else " or "
+        outcome = f"If the mean holds, {together.join(remedies)} would show it."
+    if len(remedies) == 1 and by.rows and not own.once:
+        outcome += f" More {f'{rows}s' if shortfall.seeds else 'seeds'} alone would not."
+    return f": its mean is good enough, but not its whole interval. {outcome}"
+
+
+def _reaches(interval: Interval, bar: float) -> bool:
+    return interval.low is not None and interval.high is not None and interval.low <= bar <= interval.high

@@ -1,0 +1,115 @@
+"""`search.require`: the arms that are shown to meet it, or else how far off the closest is."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from sweeps.config.require import Requirement
+from sweeps.folder.results import Interval, Results, Shortfall
+from sweeps.verdict.cheapest import Cheapest, cheapest, counted_order
+from sweeps.verdict.doubts import spoiled
+from sweeps.verdict.intervals import Sample, mean_interval, spread_of
+from sweeps.verdict.rule import error_at
+from sweeps.verdict.samples import Confirmed, Evidence
+from trainables.scoring.metrics import COSTS
+
+_MOST_SEEDS = 20  # that are worth suggesting
+_MORE_ROWS = (1.5, 2, 3, 5, 10, 20, 50, 100)
+
+
+class Requirements:
+    """The confirm trials, held against `search.require`. `arms` are best first, which breaks ties of cost."""
+
+    def __init__(self, results: Results, evidence: Evidence, arms: Iterable[str]) -> None:
+        self._results, self._required = results, results.require
+        self._found: Mapping[str, Confirmed] = {metric: evidence.by(metric) for metric in results.require}
+        found = self._found.items()
+        is_spoiled = any(spoiled(results, one.split, metric) for metric, one in found)
+        # The scores of an arm that diverged leave those seeds out.
+        steady = [arm for arm in arms if not any(one.diverged[arm] for _, one in found)]
+        scored = [arm for arm in steady if all(one.samples[arm].values for _, one in found)]
+        self._arms = scored if self._required and not is_spoiled else []
+
+    def meeting(self) -> list[str]:
+        return [arm for arm in self._arms if not self._unmet(arm)]
+
+    def cheapest(self, arms: list[str]) -> Cheapest:
+        return cheapest(self._results, arms, counted_order(self._results, self._arms))
+
+    def closest(self) -> str | None:
+        """By how many requirements its means miss, and then by how far its intervals do."""
+
+        def distance(arm: str) -> tuple[int, float]:
+            missed, far = 0, 0.0
+            for metric in self._unmet(arm):
+                own, bar = mean_interval(self._found[metric].samples[arm]), self._required[metric].bar
+                missed += not self._required[metric].holds(own.mean)
+                far += max(abs(end - bar) for end in _worst(self._required[metric], own)) / (abs(bar) or 1)
+            return missed, far
+
+        return min(self._arms, key=distance, default=None)
+
+    def shortfalls(self, arm: str) -> dict[str, Shortfall]:
+        return {m: _shortfall(self._required[m], self._found[m].samples[arm]) for m in self._unmet(arm)}
+
+    def unsettled(self, max_seeds: int) -> list[str]:
+        """The cheapest arm that may meet them, if it needs another seed to show that.
+
+        It stops early only on an interval that is widened for the looks, so that they add few false passes.
+        """
+        left = [arm for arm in self._arms if self._may_meet(arm, max_seeds)]
+        if not left:
+            return []
+        arm = self.cheapest(left).arm
+        for metric, requirement in self._required.items():
+            sample = self._found[metric].samples[arm]
+            spread = None if sample.has_tried(max_seeds) else spread_of(sample)
+            if spread and not _is_met(requirement, spread.interval(error_at(sample.tried, max_seeds))):
+                return [arm]
+        return []
+
+    def _may_meet(self, arm: str, max_seeds: int) -> bool:
+        for metric in self._unmet(arm):
+            sample, requirement = self._found[metric].samples[arm], self._required[metric]
+            if sample.has_tried(max_seeds) or not (spread := spread_of(sample)):
+                return False
+            if not any(_is_met(requirement, one.interval()) for one in spread.extremes(max_seeds)):
+                return False
+        return True
+
+    def _unmet(self, arm: str) -> list[str]:
+        unmet = []
+        for metric, requirement in self._required.items():
+            own = mean_interval(self._found[metric].samples[arm])
+            is_one_reading = metric in COSTS and own.low is None
+            if not (requirement.holds(own.mean) if is_one_reading else _is_met(requirement, own)):
+                unmet.append(metric)
+        return unmet
+
+
+def _is_met(requirement: Requirement, interval: Interval) -> bool:
+    return requirement.holds(interval.low) and requirement.holds(interval.high)
+
+
+def _worst(requirement: Requirement, interval: Interval) -> list[float]:
+    ends = (interval.low, interval.mean, interval.high)
+    return [end for end in ends if end is not None and not requirement.holds(end)] or [math.inf]
+
+
+def _shortfall(requirement: Requirement, sample: Sample) -> Shortfall:
+    """What would show it to be met, if the mean and the spreads stayed as they are."""
+    if not (spread := spread_of(sample)) or not requirement.holds(spread.mean):
+        return Shortfall()
+
+    def first(sizes: Iterable[tuple[int, int]]) -> tuple[int, int] | None:
+        predicted = ((size, replace(spread, seeds=size[0], rows=size[1]).interval()) for size in sizes)
+        return next((size for size, interval in predicted if _is_met(requirement, interval)), None)
+
+    seeds = range(spread.seeds + 1, _MOST_SEEDS + 1)
+    rows = [int(float(f"{times * spread.rows:.2g}")) for times in _MORE_ROWS if spread.rows]
+    by_seeds = first((count, spread.rows) for count in seeds)
+    by_rows = first((spread.seeds, count) for count in rows)
+    both = None if by_seeds or by_rows else first((one, other) for other in rows for one in seeds)
+    if both:
+        return Shortfall(seeds=both[0], rows=both[1], needs_both=True)
+    return Shortfall(seeds=by_seeds[0] if by_seeds else None, rows=by_rows[1] if by_rows else None)

@@ -1,0 +1,81 @@
+"""Intervals that keep to a metric's bounds, for arms with seeds and for one that is scored once."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from benchmarks.coverage import CELLS, LOSS, SHARE, coverage, sample_of
+from sweeps.folder.results import Interval
+from sweeps.verdict.intervals import Sample, mean_interval, paired_interval
+from sweeps.verdict.wording import with_margin
+from trainables.scoring.metrics.macro_f1 import MACRO_F1
+
+
+@pytest.mark.parametrize(("right", "rows"), [(0, 30), (1, 30), (27, 30), (30, 30), (150, 300), (2, 3)])
+def test_right_or_wrong_rows_scored_once_get_the_exact_binomial_interval(right, rows):
+    found = mean_interval(sample_of((np.arange(rows) < right)[None] * 1.0, SHARE))
+    assert (found.low, found.high) == pytest.approx(tuple(stats.binomtest(right, rows).proportion_ci()))
+
+
+def test_no_interval_is_a_point_or_leaves_the_bounds():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        shape = rng.choice([1, 2, 3]), rng.choice([3, 30])
+        right = [rng.random(shape) < rng.choice([0, 0.1, 0.9, 1], (shape[0], 1)) for _ in "ab"]
+        first, second = (sample_of(own * 1.0, SHARE) for own in right)
+        own, gap = mean_interval(first), paired_interval(first, second)
+        assert 0 <= own.low <= own.mean <= own.high <= 1
+        assert -1 <= gap.low <= gap.mean <= gap.high <= 1
+        assert min(own.high - own.low, gap.high - gap.low) > 0.01
+        loss = mean_interval(
+            sample_of(rng.lognormal(-3, 2, shape) * rng.lognormal(0, 1, (shape[0], 1)), LOSS)
+        )
+        assert 0 < loss.low < loss.mean < loss.high
+
+
+@pytest.mark.parametrize(
+    ("cell", "rows", "seeds"),
+    [
+        ("accuracy 0.02", 30, 3),
+        ("accuracy 0.9", 30, 1),
+        ("accuracy 0.99", 300, 2),
+        ("macro_f1 0.8, 77 labels", 300, 1),
+        ("a loss, exponential by row", 30, 3),
+    ],
+)
+def test_intervals_hold_the_truth_near_the_bounds_and_with_few_rows(cell, rows, seeds):
+    assert min(coverage(*CELLS[cell], rows, seeds, sweeps=250)) >= stats.binom.ppf(0.005, 250, 0.95) / 250
+
+
+def test_an_arm_that_is_scored_once_is_paired_with_every_seed():
+    seeded, once = [1.0, 1.4, 0.9, 1.2], Sample({7: 0.5}, once=True)
+    gap = paired_interval(Sample(dict(enumerate(seeded))), once)
+    expected = stats.ttest_1samp(np.array(seeded) - 0.5, 0).confidence_interval()
+    assert (gap.low, gap.high) == pytest.approx(tuple(expected))
+
+
+@pytest.mark.parametrize("ahead", range(9))
+def test_two_arms_that_are_scored_once_differ_when_the_sign_test_says_so(ahead):
+    first, second = (sample_of((np.arange(30) < right)[None] * 1.0, SHARE) for right in (10 + ahead, 10))
+    assert (paired_interval(first, second).low > 0) == (2 * 0.5**ahead < 0.05)
+
+
+def test_macro_f1_without_a_row_is_what_the_other_rows_score():
+    rng = np.random.default_rng(0)
+    references = [f"label {number}" for number in rng.integers(0, 12, 40)]
+    answers = [rng.choice([wanted, wanted, *references[:2], "no label"]) for wanted in references]
+    without = [[texts[:row] + texts[row + 1 :] for texts in (references, answers)] for row in range(40)]
+    expected = [np.mean(MACRO_F1.linearised(*rest)) for rest in without]
+    assert MACRO_F1.left_out(references, answers) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("ends", "text"),
+    [
+        ((0.91, 0.44, 1), "0.91 (0.44 to 1)"),
+        ((0, 0, 0.1157), "0 (0 to 0.116)"),
+        ((0.053, 0.0004, 0.9), "0.05 (0.0004 to 0.90)"),
+    ],
+)
+def test_a_lopsided_interval_is_printed_as_a_range(ends, text):
+    assert with_margin(Interval(**dict(zip(("mean", "low", "high"), ends, strict=True)))) == text
