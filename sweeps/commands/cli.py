@@ -119,7 +119,7 @@ def data(
 
 @app.command()
 def report(folder: Folder) -> None:
-    """Write DIR/report.html and DIR/trials.csv, also while the sweep runs."""
+    """Write DIR/report.html, trials.csv and predictions.csv, also while the sweep runs."""
     from sweeps.commands.report import write_report
 
     print(write_report(folder))

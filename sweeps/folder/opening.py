@@ -14,7 +14,8 @@ from trainables.errors import InputError
 from trainables.storage.files import new_folder
 from trainables.storage.remote import RemoteError
 
-_OWN_NAMES = ("results.json", "trials", "untrained", "tokens", "mlflow.db", "report.html", "trials.csv", LOG)
+_RESULTS = ("results.json", "trials", "untrained", "tokens", "report.html", "trials.csv", "predictions.csv")
+_OWN_NAMES = (*_RESULTS, "mlflow.db", LOG)
 
 
 def default_folder(name: str) -> Path:
@@ -63,7 +64,7 @@ def clear_unbegun(now: SweepManifest, storage: Storage) -> SweepManifest:
         return now
     if earlier.command == now.command and earlier.code == now.code and not changes(earlier, now):
         return now.model_copy(update={"id": earlier.id})
-    for name in ("results.json", "trials", "untrained", "tokens", "models", "report.html", "trials.csv"):
+    for name in (*_RESULTS, "models"):
         storage.remove(name)
     return now
 

@@ -32,11 +32,19 @@ _PUBLISHED = (
     "trials/*/sample.txt",
     LOG,
     "trials.csv",
+    "predictions.csv",
     "report.html",
     "trials/*/result.json",
     "experiment_state-*.json",
 )
-_LARGE = ("tokens/*", "models/*", "trials/*/model/*", "trials/*/checkpoints/*", f"{CLAIMS}/*")
+_LARGE = (
+    "predictions.csv",
+    "tokens/*",
+    "models/*",
+    "trials/*/model/*",
+    "trials/*/checkpoints/*",
+    f"{CLAIMS}/*",
+)
 
 
 def open_storage(where: str | Path) -> "Storage":

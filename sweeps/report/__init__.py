@@ -1,1 +1,1 @@
-"""`report.html` and `trials.csv`. They show the results, and change nothing."""
+"""`report.html` and the CSV files. They show the results, and change nothing."""

@@ -1,25 +1,16 @@
-"""The parts of the report that are text: predictions, failures and trials."""
+"""The parts of the report that are text: failures and trials."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import finalist_of, ranked_arms, trials_of
 from sweeps.report.figure import searched_settings
 from sweeps.verdict.units import durations, memories
 from sweeps.verdict.wording import counted, duration, number
-from trainables.training.trial_files import Prediction, read_scores
 
-MOST_PREDICTIONS = 50
 _UNEXPLAINED = {"diverged": "The loss diverged.", "out_of_memory": "Out of memory.", "failed": "No message."}
-
-
-@dataclass(frozen=True)
-class Answers:
-    split: str
-    pairs: list[tuple[Prediction | None, Prediction]]  # before and after training
 
 
 @dataclass(frozen=True)
@@ -27,19 +18,6 @@ class Failure:
     status: str
     message: str
     trials: list[Trial]
-
-
-def answers(results: Results, folder: Path, trial: Trial) -> Answers | None:
-    """The first stored predictions, so that none is picked for looking good."""
-    untrained = results.untrained_dirs.get(trial.settings.get("model") or "")
-    for split in ("test", "eval"):
-        after = read_scores(folder / trial.folder, split)
-        if after and after.predictions:
-            before = read_scores(folder / untrained, split) if untrained else None
-            earlier = {row.prompt: row for row in before.predictions} if before else {}
-            shown = after.predictions[:MOST_PREDICTIONS]
-            return Answers(split, [(earlier.get(row.prompt), row) for row in shown])
-    return None
 
 
 def failures(results: Results) -> list[Failure]:

@@ -1,8 +1,5 @@
-"""`report.html` and `trials.csv`, from a sweep's folder alone."""
+"""`report.html`, `trials.csv` and `predictions.csv`, from a sweep's folder alone."""
 
-import csv
-import io
-import json
 import shlex
 from importlib.resources import files
 from pathlib import Path
@@ -16,22 +13,27 @@ from sweeps.folder.storage import load_results
 from sweeps.report import sections
 from sweeps.report.arm_charts import interval_charts
 from sweeps.report.curve_charts import curve_charts
+from sweeps.report.errors.section import errors_of
 from sweeps.report.figure import arm_colours
 from sweeps.report.importance import effects
 from sweeps.report.search_charts import cost_charts, rate_chart
+from sweeps.report.spreadsheets import write_predictions, write_trials
 from sweeps.verdict import wording
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.notes import cautions
 from trainables.storage.files import replace_text
 
+_PARTS = ("report", "errors")  # each has a style sheet and a script
+
 
 def write_files(folder: Path, uri: str | None = None) -> Path:
-    """Write both files, each atomically, and return the report's path. The sweep may be running.
+    """Write the files, each atomically, and return the report's path. The sweep may be running.
 
     `uri` is where the sweep is kept, if `folder` is only a copy.
     """
     results = load_results(folder)
-    replace_text(folder / "trials.csv", trials_csv(results))
+    write_trials(results, folder)
+    write_predictions(results, folder)
     replace_text(folder / "report.html", _page(results, folder, uri))
     return folder / "report.html"
 
@@ -61,30 +63,13 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         curves=curve_charts(results, folder),
         effects={arm: found for arm in arms if (found := effects(results, arm))},
         best=best,
-        answers=best and sections.answers(results, folder, best),
+        errors=best and errors_of(results, folder, best.arm),
         recommended=recommended_trial(results),
         uri=uri,
         failures=sections.failures(results),
         trial_settings=sections.trial_settings,
         trial_columns=sections.trial_columns,
-        style=(assets / "report.css").read_text(encoding="utf-8"),
-        script=(assets / "report.js").read_text(encoding="utf-8"),
+        style="".join((assets / f"{part}.css").read_text(encoding="utf-8") for part in _PARTS),
+        script="".join((assets / f"{part}.js").read_text(encoding="utf-8") for part in _PARTS),
         plotly=get_plotlyjs(),
     )
-
-
-def trials_csv(results: Results) -> str:
-    text, columns = io.StringIO(), results.columns()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([_cell(row.get(name)) for name in columns] for row in results.table())
-    return text.getvalue()
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, bool | list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False)
-    # A spreadsheet runs text that starts like a formula, quoted or not. An apostrophe keeps it text.
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return value

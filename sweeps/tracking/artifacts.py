@@ -1,9 +1,11 @@
 """The files that MLflow gets when a sweep ends."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.predictions import FILE, PredictionTable, fetch_rows
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import Storage
@@ -15,6 +17,8 @@ from sweeps.verdict.comparison import comparison
 from trainables.training.trial_files import read_scores
 
 _LOGGED = "sweepwright.artifacts"
+_PREDICTIONS = "predictions.json"
+_TABLE_CHARACTERS = 50_000_000
 
 
 def log_artifacts(
@@ -35,7 +39,8 @@ def log_artifacts(
     describe(client, parent, table, links)  # first, as it may read what was logged before
     client.set_tag(parent, "verdict", table.headline[:5000])
     client.log_dict(parent, {"columns": table.columns, "data": table.rows}, "arms.json")
-    client.set_tag(parent, "mlflow.loggedArtifacts", '[{"path": "arms.json", "type": "table"}]')
+    has_predictions = has_ended and _log_all_predictions(client, parent, results, storage)
+    _tag_tables(client, parent, ["arms.json", *[_PREDICTIONS] * has_predictions])
     for name in ("sweep.json", "results.json", "report.html", "trials.csv"):
         if (folder / name).exists():
             client.log_artifact(parent, str(folder / name))
@@ -79,6 +84,28 @@ def _log_predictions(client: Any, run_id: str, trial: Trial, results: Results, f
     table["after"] = [row.prediction for row in rows]
     table |= {name: [row.scores[name] for row in rows] for name in rows[0].scores}
     client.log_dict(
-        run_id, {"columns": list(table), "data": list(zip(*table.values(), strict=True))}, "predictions.json"
+        run_id, {"columns": list(table), "data": list(zip(*table.values(), strict=True))}, _PREDICTIONS
     )
-    client.set_tag(run_id, "mlflow.loggedArtifacts", '[{"path": "predictions.json", "type": "table"}]')
+    _tag_tables(client, run_id, [_PREDICTIONS])
+
+
+def _log_all_predictions(client: Any, run_id: str, results: Results, storage: Storage) -> bool:
+    """The table of predictions.csv, as far as MLflow's page can open it. False if there is none."""
+    fetch_rows(storage)
+    table, rows, room = PredictionTable(results, storage.folder), [], _TABLE_CHARACTERS
+    for row in table:
+        # A cell of that page holds no list or object.
+        rows.append([json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in row])
+        if (room := room - len(str(rows[-1]))) < 0:
+            break
+    if not rows:
+        return False
+    client.log_text(run_id, json.dumps({"columns": table.columns, "data": rows}), _PREDICTIONS)
+    held = f"the first {len(rows):,} rows of {FILE} in the sweep's folder" if room < 0 else "all"
+    client.set_tag(run_id, "predictions", held)
+    return True
+
+
+def _tag_tables(client: Any, run_id: str, names: list[str]) -> None:
+    tables = [{"path": name, "type": "table"} for name in names]
+    client.set_tag(run_id, "mlflow.loggedArtifacts", json.dumps(tables))

@@ -68,7 +68,7 @@ def write_sweep(folder, arms=("full", "lora", "qlora"), trials=12, rows=ROWS, er
     add_trial(results, arms[0], status="out_of_memory", error=error)
 
     (folder / "untrained").mkdir()
-    scores.predictions = predictions(rows[::-1])
+    scores.predictions = predictions(rows)
     write_scores(folder / "untrained", "test", scores)
     results.untrained, results.untrained_dirs = {"tiny": {"test_loss": 5.4}}, {"tiny": "untrained"}
     results.verdict, results.pareto, results.best = conclude(results, folder, 0.01)

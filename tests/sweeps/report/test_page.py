@@ -1,6 +1,7 @@
 """The report in a real browser, offline."""
 
 import io
+import re
 import shlex
 import shutil
 from itertools import pairwise
@@ -14,6 +15,7 @@ from sweeps.folder.storage import load_results
 from sweeps.report.write import write_files
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
+from tests.sweeps.report.made_up_answers import intents
 from tests.sweeps.report.made_up_sweep import write_sweep
 
 ALL_DRAWN = "() => [...document.querySelectorAll('.chart')].every(chart => chart.querySelector('.trace'))"
@@ -24,6 +26,7 @@ CUT_OFF = """() => [...document.querySelectorAll('main *:not(.chart *)')]
   .filter(part => part.getBoundingClientRect().right > document.documentElement.clientWidth
     || part.matches('.scroll, td, th') && part.scrollWidth > part.clientWidth + 1)
   .map(part => part.outerHTML.slice(0, 80))"""
+ROWS = "cards => cards.map(card => card.dataset.row)"
 EDGES = "ticks => ticks.map(tick => tick.getBoundingClientRect()).map(box => [box.left, box.right])"
 
 
@@ -70,8 +73,8 @@ def test_the_page_opens_with_the_verdict_and_shows_every_part(open_report, tmp_p
     }
     assert charts == {"verdict": 2, "costs": 2, "rates": 1, "curves": 6}
     assert page.locator("#rates .scatterlayer .point").count() == 36
-    first_answers = page.locator("#predictions tbody tr").first.locator(".passage").all_inner_texts()
-    assert first_answers[2:] == [" I have no idea what", " card_arrival"]
+    first_answers = page.locator("#predictions article").first.locator(".passage").all_inner_texts()
+    assert first_answers[1:] == [*["card_arrival"] * 4, "I have no idea what"]
     assert page.locator("#failures h3").all_inner_texts() == ["Diverged: 3 trials", "Out of memory: 1 trial"]
     assert page.locator("#settings .effect").count() == 5
 
@@ -90,7 +93,7 @@ def test_markup_in_names_predictions_and_errors_stays_text(open_report, tmp_path
     assert page.evaluate("window.ran") is None
     assert page.locator("main img, main a").count() == 0
     assert page.title() == f"{results.name} · Sweepwright"
-    assert page.locator("#predictions .passage").all_inner_texts() == [markup] * 4
+    assert page.locator("#predictions .passage").all_inner_texts() == [markup] * 6
     assert markup in page.locator("#failures .passage").all_inner_texts()
     assert page.locator("#rates .legendtext").all_text_contents() == list(arms)
     assert [tick.strip() for tick in page.locator("#verdict .ytick").all_text_contents()] == list(arms) * 2
@@ -169,6 +172,43 @@ def test_a_moved_report_names_its_new_folder_and_one_arm_of_a_tie(open_report, a
     ]
     assert {load_results(awkward).trial(command[4]).arm for command in commands} == {cheapest}
     assert "12 test rows were trained on." in page.locator(".cautions li").all_inner_texts()
+
+
+def test_errors_of_77_labels_can_be_filtered_and_their_matrix_read_on_a_phone(open_report, tmp_path):
+    references, given = intents(tmp_path, rows=231)
+    page = open_report(tmp_path, **PHONE)
+    assert page.evaluate(CUT_OFF) == []
+
+    def listed():
+        while page.is_visible(".more"):
+            page.tap(".more")
+        return [int(row) for row in page.locator(".rows article:visible").evaluate_all(ROWS)]
+
+    misses = (given["lora"] != references).sum(0)
+    assert misses[listed()].tolist() == sorted(misses[misses > 0], reverse=True)
+    page.fill("[name=text]", "TICKET 17 ")
+    page.select_option("[name=view]", "all")
+    assert listed() == [17]
+
+    page.select_option("[name=arm]", label="prompted")
+    assert page.locator(".label-scores:visible tbody tr").count() == 77
+    cell = page.locator(".matrix .miss").first
+    cell.scroll_into_view_if_needed()
+    assert page.locator(".matrix").bounding_box()["width"] < 390
+    cell.tap()
+    wanted, said, count = re.match(r"(\S+) → (.+): (\d+) of", page.inner_text(".picked")).groups()
+    answers = np.where(np.isin(given["prompted"], references), given["prompted"], "(no label)")
+    in_cell = (references == wanted) & (answers == said)
+    assert in_cell.sum() == int(count) > 1
+    page.tap(".picked button")
+    assert sorted(listed()) == np.flatnonzero(in_cell.any(0)).tolist()
+
+    page.check("[name=zoom]")
+    page.locator(".matrix-frame").evaluate("frame => frame.scrollTo(1e4, 1e4)")
+    frame = page.locator(".matrix-frame").bounding_box()
+    assert page.locator(".matrix .side").last.bounding_box()["x"] == pytest.approx(frame["x"], abs=1)
+    assert page.locator(".matrix .top").last.bounding_box()["y"] == pytest.approx(frame["y"], abs=1)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
 def test_a_thousand_trials_make_a_small_page_of_few_shapes(open_report, tmp_path):

@@ -279,6 +279,15 @@ class Dataset:
         return InputError(f"{self.folder / name} is damaged. Remove its folder and run the sweep again.")
 
 
+def stored_questions(folder: Path, split: HeldOut) -> list[dict[str, Any]]:
+    """Each row's `prompt`, `reference` and `row`, from that one file. Empty if it is not there."""
+    path = folder / f"{split}.questions"
+    try:
+        return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+    except ValueError as error:
+        raise InputError(f"{path} is damaged. Remove its folder and run the sweep again.") from error
+
+
 def no_room(split: str, max_length: int, shortest: int) -> InputError:
     return InputError(
         f"No row of the {split} split is left: every prompt fills max_length ({max_length}), and the "
