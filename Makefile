@@ -45,6 +45,7 @@ bench-searches: install
 		$(BIN)/python -m benchmarks.searches.replay "$(DATA)/searches" \
 			&& $(BIN)/python -m benchmarks.searches.priors "$(DATA)/searches" \
 			&& $(BIN)/python -m benchmarks.pruning "$(DATA)" \
+			&& $(BIN)/python -m benchmarks.searches.to_result "$(DATA)" \
 			&& $(BIN)/python -m benchmarks.proxy "$(DATA)",\
 		@echo "The published searches are not replayed: DATA has no searches/.")
 

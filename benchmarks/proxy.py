@@ -15,8 +15,9 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.pruning import read_grids
-from benchmarks.searches.priors import active_parameters, best_rate
+from benchmarks.searches.priors import active_parameters, best_rate, own_searches
 from benchmarks.searches.published import step_law, tinker
+from benchmarks.searches.record import GPT2, LARGER, SMOL
 from trainables.methods.priors import LORA_LAW, PRETRAINING_LAW
 
 Losses = dict[tuple[float, int], float]  # by rate and rank
@@ -97,6 +98,16 @@ def translation(data: Path, *, shorter: bool) -> Iterator[Pair]:
             yield Pair(proxy, real, LORA_LAW.at(sizes["1024x24"], batch, steps), real_rate)
 
 
+def own(proxy: tuple[str, int, int], real: tuple[str, int, int]) -> Iterator[Pair]:
+    """Two of our recorded searches of the rate, each by its model, rows a step and steps."""
+    found = {
+        (model, rows, steps): ({(lr, 0): x for lr, x in losses.items()}, LORA_LAW.at(size, rows, steps))
+        for (model, size, rows, steps), losses in own_searches("lora").items()
+    }
+    losses, rates = zip(found[proxy], found[real], strict=True)
+    yield Pair(*losses, *rates)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds searches/")
@@ -106,6 +117,8 @@ def main() -> None:
         "Step Law, the shortest run for the longest": short_to_long(data),
         "translation, 0.6B for 1.7B to 3B": translation(data, shorter=False),
         "translation, the first third of a run": translation(data, shorter=True),
+        "SmolLM2-135M for 360M": own((SMOL, 8, 30), (LARGER, 8, 30)),
+        "distilgpt2, 30 steps for 120": own((GPT2, 2, 30), (GPT2, 2, 120)),
     }
     for number, (title, pairs) in enumerate(sets.items()):
         found = [pair.distances() for pair in pairs]

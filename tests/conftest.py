@@ -34,7 +34,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def orphans():
-    """Processes that must end by themselves. After a kill, Ray's two agents take a minute to give up."""
+    """Processes that must end by themselves. After a kill, Ray's agent takes a minute to give up."""
     from tests.commands import alive, wait_until
 
     yield (processes := [])

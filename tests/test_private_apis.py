@@ -23,6 +23,7 @@ PRIVATE = [
     ("ray", "ray._private.node", "Node.start_api_server", "nor for the dashboard's head"),
     ("ray", "ray._private.parameter", "RayParams", "ray.init takes no port for an agent"),
     ("ray", "ray._private.node", "Node.start_raylet", "it would wait only 15 s for the dashboard's agent"),
+    ("ray", "ray._private.services", "start_ray_process", "nor can that agent be switched off"),
     ("ray", "ray._raylet", "persist_port", "tells it not to wait"),
     ("ray", "ray.train._internal.storage", "StorageContext", "ExperimentAnalysis needs one in each trial"),
     ("ray", "ray.tune.experiment", "Trial.get_json_state", "the format that ExperimentAnalysis reads"),

@@ -14,10 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.searches.published import loss_of, step_law, tinker
+from benchmarks.searches.record import FILE as SMALL_MODELS
+from benchmarks.searches.record import LARGER
 from benchmarks.side_by_side import curves
 from trainables.methods.priors import LORA_LAW, PRETRAINING_LAW, RateLaw
 
-SMALL_MODELS = Path(__file__).with_name("small_models.csv")
 # Not in the files: active parameters that are in no name, and the sizes of Step Law's models and rows.
 _ACTIVE_BILLIONS = {"DeepSeek": 37, "Kimi": 32, "gpt-oss-120b": 5.1, "gpt-oss-20b": 3.6}
 _STEP_LAW_PARAMETERS, _STEP_LAW_LENGTH, _OWN_LENGTH, _DISTILGPT2 = 2.15e9, 2048, 64, 81_912_576
@@ -57,18 +58,22 @@ def _large_lora(folder: Path) -> list[Best]:
     return found
 
 
-def _own(method: str, row_length: int = 1) -> list[Best]:
+def own_searches(method: str) -> dict[tuple[str, int, int, int], dict[float, float]]:
+    """The loss at each rate, by model, parameters, rows a step and steps."""
     searches = defaultdict(dict)
     for row in csv.DictReader(SMALL_MODELS.read_text().splitlines()):
         if row["method"] == method:
-            key = (
-                row["model"],
-                int(row["parameters"]),
-                int(row["batch_size"]) * row_length,
-                int(row["steps"]),
-            )
+            key = (row["model"], *(int(row[name]) for name in ("parameters", "batch_size", "steps")))
             searches[key][float(row["lr"])] = loss_of(row["eval_loss"])
-    return [Best(*key, best_rate(losses)) for key, losses in searches.items()]
+    return searches
+
+
+def _own(method: str, row_length: int = 1) -> list[Best]:
+    return [
+        Best(model, size, rows * row_length, steps, best_rate(losses))
+        for (model, size, rows, steps), losses in own_searches(method).items()
+        if model != LARGER
+    ]
 
 
 def _recorded_lora() -> Best:

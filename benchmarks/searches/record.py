@@ -18,6 +18,7 @@ from trainables.training.trial_model import ModelCache
 FILE = Path(__file__).with_name("small_models.csv")
 COLUMNS = ("model", "method", "steps", "batch_size", "lr", "parameters", "eval_loss")
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"  # kept out of the laws' fit, to judge a proxy on
 NEW = "a new GPT-2 of size tiny"
 # Model, method, steps, rows a step, and rates that double.
 SEARCHES = (
@@ -26,6 +27,7 @@ SEARCHES = (
     (NEW, "full", 200, 12, (1e-3, 2e-3, 4e-3, 8e-3)),
     (GPT2, "lora", 120, 2, (5e-4, 1e-3, 2e-3, 4e-3)),
     (SMOL, "lora", 30, 8, (1e-3, 2e-3, 4e-3, 8e-3)),
+    (LARGER, "lora", 30, 8, (1e-3, 2e-3, 4e-3, 8e-3)),
 )
 
 

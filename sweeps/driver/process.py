@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def _clear_up_after_a_kill(scratch: Path) -> None:
-    """The user's process does that too, but may be killed with us. Ray's agents would stay for a minute."""
+    """The user's process does that too, but may be killed with us. Ray's agent would stay for a minute."""
     driver = os.getpid()
     if not os.fork():
         try:

@@ -24,6 +24,8 @@ PATIENCE = {
     "RAY_raylet_client_num_connect_attempts": "2400",
 }
 _NOT_IN_USE = -1  # as a port
+_AGENT_FLAG = "--dashboard_agent_command="
+_IDLE_AGENT = f"{_AGENT_FLAG}/bin/sh -c cat"  # the raylet needs one that lives, and holds its input open
 _LOGS = ("gcs_server.*", "*agent.*", "raylet.*")
 _LOG_LINES = 100
 
@@ -32,7 +34,7 @@ def start_ray(scratch: Path, may_retry: Callable[[], bool], **options: Any) -> N
     """`ray.init`, with its files in `scratch`. Before each new try, Ray's logs go to standard error."""
     import ray
 
-    _wait_for_no_dashboard_agent()
+    _leave_out_dashboard_agent()
     ours = set(psutil.Process().children(recursive=True))
     for tried in range(1, TRIES + 1):
         try:
@@ -52,11 +54,12 @@ def start_ray(scratch: Path, may_retry: Callable[[], bool], **options: Any) -> N
         _choose_runtime_env_port()
 
 
-def _wait_for_no_dashboard_agent() -> None:
-    """The raylet crashes unless each of its two agents names its ports within 15 seconds, whatever is set.
+def _leave_out_dashboard_agent() -> None:
+    """Nothing here calls it, and its imports take a second, or too long on a busy machine.
 
-    The dashboard's imports take longer on a busy machine. Nothing here calls it, so we answer in its place.
+    The raylet crashes unless each of its two agents names its ports within 15 seconds, so we answer for it.
     """
+    from ray._private import services
     from ray._private.node import Node
     from ray._raylet import (  # type: ignore[attr-defined]
         DASHBOARD_AGENT_LISTEN_PORT_NAME,
@@ -65,14 +68,18 @@ def _wait_for_no_dashboard_agent() -> None:
         persist_port,
     )
 
-    start_raylet = Node.start_raylet
+    start_raylet, start_process = Node.start_raylet, services.start_ray_process
 
     def answer_and_start(node: Any, *arguments: Any, **options: Any) -> None:
         for name in (METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME, DASHBOARD_AGENT_LISTEN_PORT_NAME):
             persist_port(node.get_session_dir_path(), node.node_id, name, _NOT_IN_USE)
         start_raylet(node, *arguments, **options)
 
-    Node.start_raylet = answer_and_start
+    def start_without_agent(command: list[str], *arguments: Any, **options: Any) -> Any:
+        command = [_IDLE_AGENT if word.startswith(_AGENT_FLAG) else word for word in command]
+        return start_process(command, *arguments, **options)
+
+    Node.start_raylet, services.start_ray_process = answer_and_start, start_without_agent
 
 
 def _choose_runtime_env_port() -> None:

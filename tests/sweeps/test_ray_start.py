@@ -1,18 +1,11 @@
 """A real Ray that is slow to start."""
 
-import os
 import subprocess
 import sys
 
 from sweeps.driver.local_ray import ray_environment, scratch_folder
 from tests.commands import results_in, sweepwright, write_sweep
 
-# Each Python loads this first. The dashboard's agent never comes up, as on a machine that is too busy.
-STALLED_AGENT = """
-import sys, time
-if any(word.endswith("dashboard/agent.py") for word in sys.orig_argv[:4]):
-    time.sleep(60)
-"""
 DRIVER = """
 import pathlib, sys, types, psutil, ray
 from ray._private import services
@@ -27,17 +20,16 @@ placement = types.SimpleNamespace(threads=1, workers=1, at_once=1, whole_gpus=0)
 with local_ray(placement, pathlib.Path(sys.argv[1]), lambda: True):
     running = [p.name() for p in psutil.Process().children() if p.status() != psutil.STATUS_ZOMBIE]
     print(ray.get(ray.remote(lambda: 6 * 7).remote()), running.count("gcs_server"), running.count("raylet"))
+    print(*(log.name for log in pathlib.Path(sys.argv[1]).glob("session_latest/logs/*_agent.log")))
 """
 
 
-def test_a_second_try_waits_for_no_agent_and_leaves_nothing_of_the_first(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(STALLED_AGENT)
+def test_a_second_try_starts_no_dashboard_agent_and_leaves_nothing_of_the_first():
     environment = ray_environment(on_cluster=False, offline=True)
-    environment["PYTHONPATH"] += f"{os.pathsep}{tmp_path}"
     with scratch_folder() as scratch:
         command = [sys.executable, "-c", DRIVER, scratch]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.stdout.split() == ["42", "1", "1"], done.stderr
+    assert done.stdout.split() == ["42", "1", "1", "runtime_env_agent.log"], done.stderr
     assert done.stderr.count("Ray did not start") == 1
     assert "The end of Ray's gcs_server.out" in done.stderr
 
