@@ -9,6 +9,7 @@ import pytest
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)
+os.environ.pop("MLFLOW_TRACKING_URI", None)  # or every sweep of the tests would be mirrored there
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of many processes compiles our source again
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # test processes share the cores, so idle threads must not spin
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # torch.compile's scalar kernels build much sooner

@@ -31,7 +31,7 @@ Sweep = Annotated[
     str,
     typer.Argument(metavar="SWEEP", help="A sweep file, a recipe's name, or a data file with model=NAME."),
 ]
-Folder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's folder, or its s3:// address.")]
+Folder = Annotated[str, typer.Argument(metavar="DIR", help="A sweep's folder, or its URL.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as train.steps=20.")
 ]
@@ -93,8 +93,7 @@ def train(
 def _conclude(results: "Results", as_json: bool) -> None:
     if as_json:
         print(results.model_dump_json(indent=1))
-    in_good_order = results.halted_by == "time_limit" and results.best is not None
-    raise typer.Exit(0 if results.status == "finished" or in_good_order else 1)
+    raise typer.Exit(0 if results.succeeded else 1)
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from pathlib import Path
 from sweeps.driver.jobs import job_for
 from sweeps.driver.leftovers import remove_leftovers
 from sweeps.driver.local_ray import ray_for
-from sweeps.driver.process import Start
+from sweeps.driver.process import Requests, Start
 from sweeps.driver.ray_start import ray_logs
 from sweeps.driver.tune_experiment import write_experiment
 from sweeps.driver.tuning import run_on_tune
@@ -29,36 +28,41 @@ from trainables.errors import without_secrets
 from trainables.faults import is_disk_full
 
 
-def drive(start: Start, scratch: Path, stop: threading.Event) -> None:
+def drive(start: Start, scratch: Path, asked: Requests) -> None:
     storage = open_storage(start.where)
     # Ray is left last, when the results are safe and no thread of ours can get in the way of its shutdown.
     with storage.writing(start.claim_token), ExitStack() as ray:
-        _drive(start, storage, scratch, stop, ray)
+        _drive(start, storage, scratch, asked, ray)
 
 
-def _drive(start: Start, storage: Storage, scratch: Path, stop: threading.Event, ray: ExitStack) -> None:
+def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: ExitStack) -> None:
     manifest = load_manifest(storage.folder)
     recorder = Recorder(manifest, storage, {arm: coverage_of(manifest, arm) for arm in manifest.sweep.arms})
-    writer = Writer(manifest, storage, start.tracking_uri)
-    recorder.start(writer.stored_uri)
+    stop, writers = asked.stop, [Writer(manifest, storage, start.tracking_uri)]
+    if start.mirror_uri:
+        writers.append(Writer(manifest, storage, start.mirror_uri, is_team_store=True))
+    recorder.start(writers[0].stored_uri)
     remove_leftovers(recorder.results, storage)
     scheduler = Scheduler(recorder, start.deadline)
     status: SweepStatus | None = None
 
     def note_tracking() -> None:
-        for state in writer.news():
+        for state in (state for writer in writers for state in writer.news()):
             recorder.note_tracking(state)
 
     def stopping() -> bool:
+        scheduler.gives_way = asked.give_way.is_set()
         if stop.is_set() and recorder.results.status == "running" and not scheduler.is_done:
             # Before Tune winds down, because `ray job stop` may wait no more than three seconds.
             recorder.stop()
-            writer.start()
-            writer.hurry()
+            for writer in writers:
+                writer.start()
+                writer.hurry()
         note_tracking()
         recorder.save_if_due()
         if scheduler.has_begun:  # no sooner, since opening the store would slow the workers' start
-            writer.start()
+            for writer in writers:
+                writer.start()
         return stop.is_set() or scheduler.must_halt
 
     def may_retry() -> bool:
@@ -96,6 +100,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, stop: threading.Event,
         write_files(storage.folder, storage.uri)
         write_experiment(recorder.results, storage.folder)
     finally:
-        writer.finish()
-        note_tracking()
-        recorder.save()
+        for writer in writers:
+            writer.finish()
+            note_tracking()
+            recorder.save()

@@ -1,6 +1,5 @@
 """`sweepwright run` and `sweeps.run`."""
 
-import os
 import time
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -20,12 +19,13 @@ from sweeps.preflight.parts import refuse_unimportable
 from sweeps.preflight.preparation import prepare
 from sweeps.preflight.resuming import bring_up_to_date, with_its_seeds
 from sweeps.resources.cluster import Workers, surveyed
-from sweeps.resources.ray_job import explaining_missing_files, in_job
+from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.scheduling.halting import deadline_of, too_short
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.progress import following
 from sweeps.terminal.summary import show_start, show_summary
 from sweeps.tracking.store import check_store, follow_move, store_uri
+from sweeps.tracking.team import mirroring
 from trainables.errors import InputError
 from trainables.settings import flat
 
@@ -37,8 +37,8 @@ def run(
 
     `sweep` is a YAML file, a recipe's name or the same content as a mapping; or a data file, with a `model`
     among the `overrides`. Those are `"key=value"` strings or a mapping from dotted keys. `out` is a folder or
-    an s3:// address. Bad input raises `InputError` before any training. A trial that fails does not raise:
-    look at the statuses.
+    a URL. Bad input raises `InputError` before any training. A trial that fails does not raise:
+    see `Results.raise_for_status`.
     """
     return run_in(Terminal(quiet=quiet), sweep, overrides, out)
 
@@ -49,17 +49,16 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
         file = read_or_draft(sweep, overrides, lambda name: begun_sweep(_storage(out, name)))
     deadline = deadline_of(file.sweep.search, started_at)
     storage = _storage(out, file.sweep.name)
-    refuse_unimportable(file)
+    address = cluster_address(file.sweep.resources)
+    refuse_unimportable(file, on_cluster=bool(address))
     earlier = begun_sweep(storage)
     if (finish_in := file.sweep.search.finish_in) and deadline and deadline < time.time():
         raise InputError(too_short(finish_in, "starting and closing alone take longer"))
     file = with_its_seeds(file, earlier)
-    uri, notes = _tracking(file, storage)
+    uri, notes = _tracking_uri(file, storage), []
     with ExitStack() as stack:
-        driver = stack.enter_context(
-            waiting_driver("sweeps.commands.drive:drive", file.sweep, on_cluster=in_job())
-        )
-        with surveyed() if in_job() else nullcontext() as cluster:
+        driver = stack.enter_context(waiting_driver("sweeps.commands.drive:drive", file.sweep))
+        with surveyed(address) if address else nullcontext() as cluster:
             workers = None if cluster is None else Workers(deadline, terminal.line)
             with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
                 if uri and file.sweep.tracking.uri:
@@ -93,7 +92,14 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
                 preparation.notes.extend(bring_up_to_date(now, manifest, storage))
         else:
             manifest = clear_unbegun(manifest, storage)
-        manifest = settle(manifest, storage)
+        team = mirroring(manifest, now, storage)
+        if team.note:
+            preparation.notes.append(team.note)
+        if storage.uri and not uri and not team.uri:
+            preparation.notes.append(
+                f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."
+            )
+        manifest = settle(manifest.model_copy(update={"team_store": team.store}), storage)
         follow_move(storage.folder)
         show_start(terminal, preparation, storage, resumed=now is not None)
         start = Start(
@@ -101,6 +107,7 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
             log=storage.folder.absolute() / LOG,
             claim_token=storage.claim_token,
             tracking_uri=uri,
+            mirror_uri=team.uri,
             deadline=deadline,
         )
         with following(terminal, manifest, storage.folder) as show:
@@ -134,16 +141,13 @@ def _has_finished(earlier: SweepManifest | None, manifest: SweepManifest, storag
     )
 
 
-def _tracking(file: SweepFile, storage: Storage) -> tuple[str | None, list[str]]:
-    """The store's URI, and notes on it."""
-    given, notes = file.sweep.tracking.uri, []
-    if not given and os.environ.get("MLFLOW_TRACKING_URI"):
-        notes.append("MLFLOW_TRACKING_URI is not used. To track there, set tracking.uri.")
+def _tracking_uri(file: SweepFile, storage: Storage) -> str | None:
+    given = file.sweep.tracking.uri
     if not given and storage.uri:
-        return None, [*notes, f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."]
+        return None
     typed_in_shell = file.document.origin(("tracking", "uri")) == "command line"
     base = Path.cwd() if typed_in_shell else file.base
-    return store_uri(given, storage, base, "tracking.uri"), notes
+    return store_uri(given, storage, base, "tracking.uri")
 
 
 def _shadowed_overrides(file: SweepFile) -> list[str]:

@@ -7,6 +7,7 @@ from sweeps.folder.results import Mirrored
 from sweeps.folder.storage import load_results, open_storage
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import check_store, describe_failure, follow_move, public_uri, store_uri
+from sweeps.tracking.team import for_team
 from trainables.errors import InputError, SweepError, without_secrets
 
 
@@ -26,15 +27,16 @@ def sync(folder: str | Path, to: str | None = None) -> str:
         follow_move(storage.folder)
         if given:
             check_store(uri, "--to" if to else "The sweep's store", "Name another with --to.")
+        is_team_store = bool(manifest.team_store and manifest.team_store.uri == public_uri(uri))
         try:
-            mirror = Mirror(uri, manifest, storage)
+            mirror = Mirror(uri, for_team(manifest) if is_team_store else manifest, storage)
             mirror.update(results.as_left())  # its driver is gone, since we hold the claim
         except InputError:
             raise
         except Exception as error:  # each kind of store has errors of its own
             raise SweepError(f"{without_secrets(uri)} was not filled: {describe_failure(error)}.") from error
-        if (given and public_uri(uri)) == results.tracking_uri:
+        if is_team_store or (given and public_uri(uri)) == results.tracking_uri:
             recorder = Recorder(manifest, storage)
-            recorder.note_tracking(Mirrored(mirror.experiment_id, mirror.run_ids))
+            recorder.note_tracking(Mirrored(mirror.experiment_id, mirror.run_ids, is_team_store))
             recorder.stop()
         return mirror.run_ids[""]

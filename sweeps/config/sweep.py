@@ -108,9 +108,18 @@ def _size(value: object) -> object:
     return value
 
 
+def _ray_address(text: str) -> str:
+    found = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-f:]+\]):(\d+)", text)
+    if not found or int(found[1] or 0) > 65535:
+        raise ValueError("give HOST:PORT as ray start --head prints it, or auto.")
+    return text
+
+
 class Resources(Checked):
     """`cpus` and `gpus` are for each worker of each trial."""
 
+    # Of a running Ray. It holds for one start, so no sweep stores it.
+    address: Annotated[str, AfterValidator(_ray_address)] | None = Field(default=None, exclude=True)
     workers: Count = 1
     cpus: Count | None = None
     gpus: Annotated[float, Field(ge=0)] | None = None

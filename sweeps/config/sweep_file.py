@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from sweeps.config.document import Document, Location, parse, read_document
 from sweeps.config.hints import choice_hint
+from sweeps.config.objects import Objects
 from sweeps.config.overrides import Overrides, apply_override, as_strings
 from sweeps.config.recipes import recipe_path, recipes
 from sweeps.config.sections import typed_section, typed_template_options
@@ -36,11 +37,14 @@ class SweepFile:
 def read_sweep(source: SweepSource, overrides: Overrides = ()) -> SweepFile:
     if isinstance(source, Mapping):
         document, base, name = Document("sweep"), Path.cwd(), "sweep"
-        document.tree = parse(json.dumps(source, default=str, ensure_ascii=False), document, (), "sweep")
+        objects = Objects(base)
+        text = json.dumps(objects.named(source), default=str, ensure_ascii=False)
+        document.tree = parse(text, document, (), "sweep")
     else:
         path = _locate(source)
         document, base, name = read_document(path), path.parent.absolute(), path.stem
-    for override in as_strings(overrides):
+        objects = Objects(base)
+    for override in as_strings(objects.named(overrides)):
         with document.noting(()):
             apply_override(document, override)
     return SweepFile(_checked(document, name), base, document)

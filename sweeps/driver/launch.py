@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from sweeps.config.sweep import Sweep
@@ -15,6 +16,8 @@ from sweeps.driver.local_ray import ray_environment, scratch_folder
 from sweeps.driver.process import DISK_FULL, Start
 from sweeps.folder.results import Results
 from sweeps.folder.storage import load_results
+from sweeps.resources.ray_job import cluster_address
+from sweeps.resources.signals import WARNINGS, handling
 from trainables.errors import SweepError, without_secrets
 
 _POLL_SECONDS, _LONGEST_PAUSE = 0.25, 5
@@ -22,14 +25,18 @@ _CPU_SHARE = 0.01  # what following may take from the trials as the results grow
 
 
 @contextlib.contextmanager
-def waiting_driver(work: str, sweep: Sweep, *, on_cluster: bool) -> Iterator[subprocess.Popen[bytes]]:
+def waiting_driver(work: str, sweep: Sweep) -> Iterator[subprocess.Popen[bytes]]:
     """It only imports `work`, a module:function, until `drive_and_follow` has it call that."""
-    forks = ["--fork"] * (sweep.resources.fork_workers and not on_cluster)
+    address = cluster_address(sweep.resources)
+    forks = ["--fork"] * (sweep.resources.fork_workers and not address)
+    environment = ray_environment(on_cluster=bool(address), offline=not sweep.trainer)
+    if sweep.resources.address:
+        environment["RAY_ADDRESS"] = sweep.resources.address  # which Ray takes `auto` to mean
     with (
         scratch_folder() as scratch,
         subprocess.Popen(
             [sys.executable, "-P", "-m", "sweeps.driver.process", work, scratch, *forks],
-            env=ray_environment(on_cluster=on_cluster, offline=not sweep.trainer),
+            env=environment,
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -49,7 +56,7 @@ def drive_and_follow(
     assert driver.stdin is not None
     start.log.touch()
     try:
-        with _stopping_on_signals(driver) as stopped:
+        with _stopping_on_signals(driver) as stopped, handling(WARNINGS, partial(_pass_on_warning, driver)):
             with contextlib.suppress(BrokenPipeError):  # its status tells, below
                 driver.stdin.write(start.model_dump_json().encode() + b"\n")
             _follow(driver, folder, show)
@@ -93,6 +100,12 @@ def _ask_to_stop(driver: subprocess.Popen[bytes]) -> None:
     driver.stdin.close()
 
 
+def _pass_on_warning(driver: subprocess.Popen[bytes]) -> None:
+    assert driver.stdin is not None
+    with contextlib.suppress(BrokenPipeError, ValueError):  # it is ending already
+        driver.stdin.write(b"!")
+
+
 def _kill_group(driver: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(driver.pid, signal.SIGKILL)
@@ -103,14 +116,9 @@ def _stopping_on_signals(driver: subprocess.Popen[bytes]) -> Iterator[threading.
     """The first signal asks; the second insists."""
     stopped = threading.Event()
 
-    def stop(*_: object) -> None:
+    def stop() -> None:
         (_kill_group if stopped.is_set() else _ask_to_stop)(driver)
         stopped.set()
 
-    handled = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, stop) for number in handled}
-    try:
+    with handling((signal.SIGINT, signal.SIGTERM), stop):
         yield stopped
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)

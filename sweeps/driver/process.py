@@ -5,11 +5,12 @@
 It is apart from the user's process because Ray is configured through the environment at import, prints
 from many threads and takes over signals. It is started early, and imports while the sweep is being checked.
 A line on its standard input sets it going. It stops in good order when that closes, which happens however
-the user's process ends.
+the user's process ends. A byte after that line passes on a scheduler's warning.
 """
 
 import contextlib
 import errno
+import io
 import os
 import pkgutil
 import shutil
@@ -17,9 +18,11 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sweeps.driver.fork_server import start_fork_server
+from sweeps.resources.signals import WARNINGS
 from trainables.faults import is_disk_full
 from trainables.fields import Checked
 from trainables.runners.worker import importing
@@ -35,12 +38,23 @@ class Start(Checked):
     log: Path
     claim_token: str | None
     tracking_uri: str | None
+    mirror_uri: str | None = None
     deadline: float | None
 
 
+@dataclass(frozen=True)
+class Requests:
+    """What the driver is asked while it runs."""
+
+    stop: threading.Event = field(default_factory=threading.Event)
+    give_way: threading.Event = field(default_factory=threading.Event)  # stop, but save checkpoints first
+
+
 def main() -> None:
-    stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())  # `ray job stop` signals every process of a job
+    asked = Requests()
+    signal.signal(signal.SIGTERM, lambda *_: asked.stop.set())  # `ray job stop` signals all of a job
+    for number in WARNINGS:  # so may Slurm. Ray's processes inherit this, and would otherwise die of it
+        signal.signal(number, signal.SIG_IGN)
     status, scratch = 0, Path(sys.argv[2])
     _clear_up_after_a_kill(scratch)
     with importing(), contextlib.suppress(Exception):  # it fails again below, where there is a log to tell
@@ -48,8 +62,8 @@ def main() -> None:
     try:
         if "--fork" in sys.argv[3:]:
             start_fork_server(scratch)
-        if line := sys.stdin.buffer.readline():
-            _run(Start.model_validate_json(line), scratch, stop)
+        if line := io.FileIO(0, closefd=False).readline():  # unbuffered, to leave what follows
+            _run(Start.model_validate_json(line), scratch, asked)
     except OSError as error:
         if not is_disk_full(error):
             raise
@@ -72,17 +86,18 @@ def _clear_up_after_a_kill(scratch: Path) -> None:
             os._exit(0)
 
 
-def _run(start: Start, scratch: Path, stop: threading.Event) -> None:
+def _run(start: Start, scratch: Path, asked: Requests) -> None:
     with start.log.open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
 
     def watch_input(descriptor: int) -> None:
-        os.read(descriptor, 1)
-        stop.set()
+        while os.read(descriptor, 1):
+            asked.give_way.set()
+        asked.stop.set()
 
     threading.Thread(target=watch_input, args=(os.dup(0),), daemon=True).start()
-    pkgutil.resolve_name(sys.argv[1])(start, scratch, stop)
+    pkgutil.resolve_name(sys.argv[1])(start, scratch, asked)
 
 
 if __name__ == "__main__":

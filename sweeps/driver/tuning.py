@@ -1,6 +1,7 @@
 """Ray Tune runs the scheduler's trials. Tune's snapshots are never restored: the results are the state."""
 
 import os
+import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,8 @@ class _Records(FIFOScheduler):  # type: ignore[misc]
         if not all(self._scheduler.take(key, record) for record in records):
             self._told.pop(key, None)
             return self.STOP
+        if self._scheduler.gives_way:
+            trial.temporary_state.ray_actor.give_way.remote()
         if (bars := self._scheduler.bars(key)) != self._told.get(key, {}):
             self._told[key] = bars
             trial.temporary_state.ray_actor.set_bars.remote(bars)
@@ -94,6 +97,13 @@ class _LostWorkers(tune.Callback):  # type: ignore[misc]
         # `trial.get_error` looks in Tune's storage, where this file has not arrived yet.
         told = Path(trial.error_file).read_text(errors="replace").partition("\n")[2]
         self._scheduler.take(trial.config[RUNNER_KEY]["trial"], death_record(RuntimeError(told)))
+
+
+class _DeafToWarnings(tune.Callback):  # type: ignore[misc]
+    """Tune takes SIGUSR1 to mean that it should end at once, which would leave no time for checkpoints."""
+
+    def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 class _OnRequest(tune.Stopper):  # type: ignore[misc]
@@ -134,7 +144,7 @@ def run_on_tune(
         num_samples=-1,
         search_alg=ConcurrencyLimiter(_Searcher(scheduler, config_of), placement.at_once),
         scheduler=_Records(scheduler),
-        callbacks=[_LostWorkers(scheduler), _MetricsAlone()],
+        callbacks=[_LostWorkers(scheduler), _MetricsAlone(), _DeafToWarnings()],
         stop=_OnRequest(),
         reuse_actors=placement.reuses_workers,
         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),

@@ -1,1 +1,1 @@
-"""The sweep's folder, on disk or on S3: what it stores, and the one writer of its results."""
+"""The sweep's folder, on disk or at a URL: what it stores, and the one writer of its results."""

@@ -1,4 +1,4 @@
-"""A claim on a folder on S3, which has no locks: a file that its holder keeps rewriting."""
+"""A claim on a remote folder, which has no locks: a file that its holder keeps rewriting."""
 
 import time
 import uuid

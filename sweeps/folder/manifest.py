@@ -33,6 +33,13 @@ PRUNER = 2
 _CROWDING = 0.75
 
 
+class TeamStore(Checked):
+    """Where a sweep is mirrored, beside its own MLflow store."""
+
+    uri: str  # without credentials
+    experiment: str
+
+
 class SweepManifest(Checked):
     """What the preflight found and fixed, once. The driver, the exports and MLflow only read it."""
 
@@ -67,6 +74,7 @@ class SweepManifest(Checked):
     gpu_memory_mb: float | None = None
     priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)  # by arm and method, at the first start
     widens: bool = False  # whether preset ranges widen by themselves. In earlier sweeps they did not
+    team_store: TeamStore | None = None
 
     @model_validator(mode="before")
     @classmethod

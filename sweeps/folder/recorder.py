@@ -226,9 +226,11 @@ class Recorder:
 
     def note_tracking(self, state: Mirrored | Behind) -> None:
         results = self.results
-        self._withdraw("tracking")
+        cause = Cause(kind="mirroring" if state.is_team_store else "tracking")
+        self._withdraw(cause.kind)
         if isinstance(state, Behind):
-            self.warn(state.warning, Cause(kind="tracking"))
+            self.warn(state.warning, cause)
+        if isinstance(state, Behind) or state.is_team_store:
             return
         results.mlflow_experiment_id, results.mlflow_run_id = state.experiment_id, state.run_ids.get("")
         for trial in results.all_trials:

@@ -9,7 +9,7 @@ from search_spaces.space import Point
 from sweeps.config.require import Requirement
 from sweeps.config.rules import from_json
 from sweeps.folder.stored import load_stored
-from trainables.errors import InputError
+from trainables.errors import InputError, SweepError
 from trainables.scoring.metrics.metric import Direction
 from trainables.scoring.spec import Objective
 from trainables.settings import flat
@@ -35,7 +35,7 @@ class Retry(Stored):
 class Cause(Stored):
     """What lies behind a warning."""
 
-    kind: Literal["tracking", "untrained", "raised", "changed_code", "finish_in"]
+    kind: Literal["tracking", "mirroring", "untrained", "raised", "changed_code", "finish_in"]
     error: str = ""  # with which the warning ends
 
 
@@ -221,6 +221,27 @@ class Results(Stored):
         """For a reader who knows that the sweep's driver is gone."""
         return self.model_copy(update={"status": "stopped"}) if self.status == "running" else self
 
+    @property
+    def succeeded(self) -> bool:
+        """It has finished, or reached its time limit with a result."""
+        return self.status == "finished" or (self.halted_by == "time_limit" and self.best is not None)
+
+    def raise_for_status(self) -> Self:
+        """Raise `SweepError`, with the cause, if the sweep failed or is unfinished. Otherwise return it."""
+        if self.succeeded:
+            return self
+        if self.status != "failed":
+            raise SweepError(f"The sweep {self.name} is {self.status}. The same call resumes it.")
+        errors = [trial.error.partition("\n")[0] for trial in self.trials if trial.error]
+        causes = dict.fromkeys([*errors[:3], *self.warnings])
+        raise SweepError("\n".join([f"The sweep {self.name} failed.", *causes]))
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """Jupyter shows this in place of the fields."""
+        from sweeps.terminal.notebook import shown
+
+        return shown(self)
+
     def table(self) -> list[dict[str, Any]]:
         """A row for each trial, with the columns of trials.csv."""
         return [
@@ -266,9 +287,11 @@ class Mirrored(NamedTuple):
 
     experiment_id: str
     run_ids: dict[str, str]
+    is_team_store: bool = False
 
 
 class Behind(NamedTuple):
     """MLflow could not be written."""
 
     warning: str
+    is_team_store: bool = False

@@ -1,4 +1,4 @@
-"""Where a sweep is kept: in a folder, or on S3 with a working copy on this machine."""
+"""Where a sweep is kept: in a folder, or at a URL with a working copy on this machine."""
 
 import shutil
 import tempfile
@@ -142,7 +142,7 @@ class Storage:
 
 
 class RemoteStorage(Storage):
-    """S3 is the source of truth. A driver's working copy is made anew at each start."""
+    """The remote folder is the source of truth. A driver's working copy is made anew at each start."""
 
     def __init__(self, remote: Remote, copy: str = "driver") -> None:
         super().__init__(cache_root() / "remote" / remote.key / copy)
@@ -266,5 +266,5 @@ class RemoteStorage(Storage):
 
 
 def load_results(folder: Path | str) -> Results:
-    """Read the results of the sweep in `folder`, finished or not. It may be an s3:// address."""
+    """Read the results of the sweep in `folder`, finished or not. It may be a URL."""
     return read_results(open_storage(folder).to_read().folder)

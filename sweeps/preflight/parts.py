@@ -10,6 +10,7 @@ from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.own_code import own_parts
 from trainables.backends.spec import check_backend
 from trainables.errors import InputError
+from trainables.extensions.passed import is_passed
 from trainables.extensions.user_code import describe, is_only_here, load
 from trainables.methods import METHODS
 from trainables.methods.own import OwnMethod
@@ -67,15 +68,18 @@ def try_parts(
     return tried
 
 
-def refuse_unimportable(file: SweepFile) -> None:
+def refuse_unimportable(file: SweepFile, *, on_cluster: bool) -> None:
     """For a sweep, whose trials run in other processes."""
     for name in own_parts(file.sweep):
+        module, _, function = name.partition(":")
+        remedy = f"to a file such as {file.base / 'own.py'}, and write own:{function}."
         if is_only_here(name, file.base):
-            module, _, function = name.partition(":")
             raise InputError(
                 f"{name} exists only in this process, and the trials run in others, which cannot import "
-                f"{module}. Move it to a file such as {file.base / 'own.py'}, and write own:{function}."
+                f"{module}. Pass the function itself in place of its name, or move it {remedy}"
             )
+        if on_cluster and is_passed(name):
+            raise InputError(f"A cluster's nodes cannot import {function}. Move it {remedy}")
 
 
 def _count(

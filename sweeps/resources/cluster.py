@@ -24,14 +24,17 @@ _PATIENCE_SECONDS = 20
 
 
 @contextmanager
-def joined(**options: Any) -> Iterator[None]:
+def joined(address: str = "auto", **options: Any) -> Iterator[None]:
     import ray
 
     if ray.is_initialized():  # by the program that calls sweeps.run
         yield
         return
     handler = signal.getsignal(signal.SIGTERM)
-    ray.init(address="auto", **options)
+    try:
+        ray.init(address=address, **options)
+    except ConnectionError as error:
+        raise InputError(f"The Ray cluster cannot be joined: {without_secrets(str(error))}") from None
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Ray's own exits at once
     try:
@@ -41,11 +44,18 @@ def joined(**options: Any) -> Iterator[None]:
 
 
 @contextmanager
-def surveyed() -> Iterator[list[Node]]:
+def surveyed(address: str) -> Iterator[list[Node]]:
     """The nodes that are there, and as many more as the autoscaler may add."""
-    with joined(logging_level=logging.ERROR, log_to_driver=False):
+    _refuse_unreachable(address)
+    with joined(address, logging_level=logging.ERROR, log_to_driver=False):
         nodes = _nodes_alive()
         yield nodes + nodes_to_come(Path.home() / "ray_bootstrap_config.yaml", len(nodes) - 1)
+
+
+def _refuse_unreachable(address: str) -> None:
+    """Ray would try for minutes."""
+    if address != "auto" and not probes.connects(f"//{address}"):
+        raise InputError(f"resources.address: no Ray answers at {address}. Start it with ray start --head.")
 
 
 def _nodes_alive() -> list[Node]:
@@ -112,7 +122,7 @@ class Workers:
             if problem:
                 raise InputError(
                     f"--out {out} cannot be used from the node {node.address}: {problem.rstrip('.')}. "
-                    "Give a folder that all nodes mount, or an s3:// address that all have credentials for."
+                    "Give a folder that all nodes mount, or a storage address that all have credentials for."
                 )
             if not tracks:
                 notes.append(

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import psutil
 
 from sweeps.config.sweep import Resources
+from sweeps.resources.slurm import allocation
 from trainables.errors import InputError
 from trainables.fields import Checked
 from trainables.hardware.gpus import Gpu, smallest_gpu
@@ -28,6 +29,7 @@ class Machine:
     gpus: int
     free_memory_mb: float
     find_gpu: Callable[[], Gpu | None] = lambda: None  # the smallest. Asked only if a GPU may be used
+    withheld_gpus: int = 0  # which a Slurm job can see, but was not granted
 
     @classmethod
     def here(cls) -> "Machine":
@@ -36,17 +38,19 @@ class Machine:
 
         from trainables.hardware.devices import available_devices
 
+        granted = allocation()
         # joblib counts what a container's quota and the process's affinity leave.
-        cores, free_mb = joblib.cpu_count(), _free_memory() / 2**20
+        cores, free_mb = int(min(joblib.cpu_count(), granted.cores)), _free_memory(granted.memory_mb) / 2**20
+        if not granted.has_gpus:
+            return cls(["cpu"], cores, 0, free_mb, withheld_gpus=torch.cuda.device_count())
         return cls(available_devices(), cores, torch.cuda.device_count(), free_mb, cache(smallest_gpu))
 
 
-def _free_memory() -> int:
-    free = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")
+def _free_memory(granted_mb: float) -> float:
+    most, limit = granted_mb * 2**20, Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        return min(free, int(text) - psutil.Process().memory_info().rss)
-    return free
+        most = min(most, int(text))
+    return min(psutil.virtual_memory().available, most - psutil.Process().memory_info().rss)
 
 
 class Needs(NamedTuple):
@@ -139,6 +143,11 @@ def choose_device(resources: Resources, machine: Machine) -> Device:
     device = _wanted_device(resources, machine.devices[0])
     if _wanted_device(resources, "cuda") == "cuda":
         machine.find_gpu()  # refuses one that torch cannot use
+    if machine.withheld_gpus and _wanted_device(resources, "cuda") == "cuda":
+        raise InputError(
+            "This Slurm job was granted none of the node's GPUs. Ask for one with --gres=gpu:1, "
+            "or set resources.device=cpu."
+        )
     if device not in machine.devices:
         asked = (
             f"resources.gpus is {resources.gpus:g}"

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from sweeps.config.sweep import Resources
 from trainables.errors import InputError, MissingFileError
 
 _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -14,6 +15,11 @@ _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 def in_job() -> bool:
     return _JOB_VARIABLE in os.environ
+
+
+def cluster_address(resources: Resources) -> str | None:
+    """Of the Ray cluster to join. None: the sweep starts a Ray of its own."""
+    return resources.address or ("auto" if in_job() else None)
 
 
 def job_runtime_env() -> dict[str, Any]:

@@ -47,6 +47,7 @@ class Scheduler:
         self._seeds = Seeds(recorder)
         self._last_arm = ""  # of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
+        self.gives_way = False  # the machine is about to be taken away, so trials save a checkpoint and stop
         self._deadline, self._since = deadline, time.time()
         self._out: dict[str, bool] = {}  # what was assigned and has not ended, and whether it has begun
         self._revive_failed_sweep()
@@ -140,7 +141,7 @@ class Scheduler:
                 self._recorder.halt("time_limit")
                 if self._pacer:
                     self._halt_unless_one_trial_fits(self._pacer, is_late=True)
-        return self._results.halted_by is not None
+        return self._results.halted_by is not None or (self.gives_way and not self.has_begun)
 
     @property
     def _out_of_time(self) -> bool:
@@ -154,7 +155,7 @@ class Scheduler:
 
     def next(self) -> Assignment | None:
         """None when nothing can start now."""
-        if self._results.halted_by or self._out_of_time:
+        if self._results.halted_by or self.gives_way or self._out_of_time:
             return None
         if self._untrained_waiting:
             scoring = self._untrained[self._untrained_waiting.pop(0)]

@@ -21,7 +21,10 @@ FIRST_SILENCE_SECONDS, SILENCE_SECONDS = 10.0, 30.0
 
 class Terminal:
     def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
-        self.console = Console(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
+        # In Jupyter, rich would make each line an output of its own.
+        self.console = Console(
+            quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False, force_jupyter=False
+        )
         self._causes: set[str] = set()
         self._line_due_at = 0.0
         if not self.console.is_terminal:

@@ -57,7 +57,7 @@ def store_uri(given: str | None, storage: Storage, base: Path, key: str) -> str:
         raise InputError(f"{key}: {given} is not a URI. Give http://HOST:PORT or sqlite:///FILE.")
     if storage.uri and not given.startswith(("http", "databricks")):
         raise InputError(
-            f"{key}: a bare database keeps its artifacts in the sweep's folder, and {storage} is on S3. "
+            f"{key}: a bare database keeps its artifacts in the sweep's folder, and {storage} is remote. "
             "Give an MLflow server that uses this database."
         )
     return given

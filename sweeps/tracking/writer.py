@@ -1,6 +1,7 @@
-"""The one writer to MLflow: a thread beside the sweep, so that training never waits for the store."""
+"""The writer to an MLflow store: a thread beside the sweep, so that training never waits for the store."""
 
 import contextlib
+import shlex
 import threading
 import traceback
 from collections import deque
@@ -12,6 +13,7 @@ from sweeps.tracking.experiment import DeletedExperimentError
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.model import prepare_logging
 from sweeps.tracking.store import describe_failure, own_store, public_uri
+from sweeps.tracking.team import for_team
 from trainables.errors import without_secrets
 
 _ROUND_SECONDS = 3.0
@@ -20,8 +22,11 @@ _ROUND_SECONDS = 3.0
 class Writer:
     """Without a `uri` it writes nothing."""
 
-    def __init__(self, manifest: SweepManifest, storage: Storage, uri: str | None) -> None:
-        self._manifest, self._storage, self._uri = manifest, storage, uri
+    def __init__(
+        self, manifest: SweepManifest, storage: Storage, uri: str | None, *, is_team_store: bool = False
+    ) -> None:
+        self._manifest = for_team(manifest) if is_team_store else manifest
+        self._storage, self._uri, self._is_team_store = storage, uri, is_team_store
         self.stored_uri = public_uri(uri) if uri and uri != own_store(storage.folder) else None
         self._mirror: Mirror | None = None
         self._trouble: str | None = None  # the kind that was last reported
@@ -69,13 +74,14 @@ class Writer:
             trouble = "deleted" if isinstance(error, DeletedExperimentError) else "down"
             if trouble != self._trouble:
                 self._trouble = trouble
+                to = f" --to {shlex.quote(public_uri(self._uri))}" if self._is_team_store else ""
                 behind = (
                     f"MLflow is behind: {without_secrets(self._uri)} gave {describe_failure(error)}. "
-                    "It catches up when it answers again, or later with sweepwright sync."
+                    f"It catches up when it answers again, or later with sweepwright sync{to}."
                 )
-                self._news.append(Behind(str(error) if trouble == "deleted" else behind))
+                self._news.append(Behind(str(error) if trouble == "deleted" else behind, self._is_team_store))
                 with contextlib.suppress(OSError):  # the log's disk may be the one that is full
                     print(without_secrets(traceback.format_exc()))
         else:
-            self._news.append(Mirrored(self._mirror.experiment_id, self._mirror.run_ids))
+            self._news.append(Mirrored(self._mirror.experiment_id, self._mirror.run_ids, self._is_team_store))
             self._trouble = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -22,7 +23,10 @@ S3_ENVIRONMENT = {
 
 
 def program(name):
-    found = [*Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), shutil.which(name)]
+    found = [
+        *Path("/usr/lib/postgresql").glob(f"*/bin/{name}"),
+        shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"),
+    ]
     assert found[0], f"{name} is not installed. CONTRIBUTING.md lists what make test-cluster needs."
     return str(found[0])
 

@@ -1,9 +1,11 @@
+import math
 from dataclasses import replace
 
 import pytest
 
 from sweeps.config.sweep import Resources
 from sweeps.resources.placement import Machine, Needs, Node, place, place_on_cluster
+from sweeps.resources.slurm import allocation
 from trainables.errors import InputError
 from trainables.hardware.gpus import Gpu
 
@@ -64,3 +66,28 @@ def test_small_trials_share_a_card_here_and_on_a_cluster(needs, resources, trial
 def test_what_the_machine_lacks_is_an_error_not_a_fallback(machine, resources):
     with pytest.raises(InputError, match=r"resources\."):
         place(Resources(**resources), machine, 4, Needs(1000))
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("CPUS_PER_TASK=2 CPUS_ON_NODE=8 MEM_PER_NODE=4000", (2, 4000, False)),
+        ("CPUS_ON_NODE=8 MEM_PER_CPU=500", (8, 4000, False)),
+        ("CPUS_ON_NODE=8 MEM_PER_GPU=3000 GPUS_ON_NODE=2", (8, 6000, True)),
+        ("CPUS_ON_NODE=8 MEM_PER_NODE=0", (8, math.inf, False)),
+    ],
+)
+def test_what_slurm_granted(monkeypatch, variables, expected):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in (word.split("=") for word in f"JOB_ID=1 {variables}".split()):
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert allocation() == expected
+    assert Machine.here().cores <= expected[0]
+    assert Machine.here().free_memory_mb < expected[1]
+
+
+def test_a_job_that_was_granted_no_gpu_neither_takes_one_nor_uses_the_cpu_unasked():
+    node = replace(LAPTOP, withheld_gpus=4)
+    with pytest.raises(InputError, match="--gres=gpu:1"):
+        place(Resources(), node, 4, Needs())
+    assert place(Resources(device="cpu"), node, 4, Needs()).gpus == 0

@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainables.extensions import passed
 from trainables.extensions.user_code import module_file, source_file
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -18,6 +19,8 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 def fingerprint(name: str, folder: Path) -> str | None:
     """None if the module has no source file. `folder` is the sweep file's."""
+    if passed.is_passed(name):
+        return passed.fingerprint(name, folder)
     module, _, attribute = name.partition(":")
     if (file := source_file(module, folder)) is None:
         return None

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from trainables.errors import InputError, MissingFileError, suggestion
+from trainables.extensions import passed
 
 
 def check_name(name: str) -> str:
@@ -56,6 +57,8 @@ class UserFunction:
 
 def load(name: str, folder: Path) -> UserFunction:
     """From `folder`, the sweep file's, or else from the environment. Raises `InputError`."""
+    if passed.is_passed(name):
+        return UserFunction(name, passed.load(name, folder), "Python")
     module_name, _, attribute = name.partition(":")
     path = folder.absolute().joinpath(*module_name.split("."))
     beside = module_file(folder.absolute(), module_name.split("."))

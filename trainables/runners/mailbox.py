@@ -11,7 +11,8 @@ from typing import Any
 
 import ray
 
-END = "end"  # any other order is a job, or the bars with which the present one goes on
+# Any other order is a job, or the bars with which the present one goes on.
+END, GIVE_WAY = "end", "give way"
 
 
 class _Queues:

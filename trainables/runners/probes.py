@@ -27,7 +27,7 @@ def hardware_here(device: Device) -> tuple[Precision, Gpu | None] | str:
 
 def reach(where: str, marker: str, server: str | None) -> tuple[str | None, bool]:
     """What keeps this node from the storage, and whether it can connect to the tracking server."""
-    return _storage_problem(where, marker), server is None or _connects(server)
+    return _storage_problem(where, marker), server is None or connects(server)
 
 
 def _storage_problem(where: str, marker: str) -> str | None:
@@ -50,7 +50,7 @@ def _storage_problem(where: str, marker: str) -> str | None:
     return None
 
 
-def _connects(server: str) -> bool:
+def connects(server: str) -> bool:
     address = urlsplit(server)
     port = address.port or (443 if address.scheme == "https" else 80)
     with contextlib.suppress(OSError), socket.create_connection((address.hostname, port), timeout=5):

@@ -12,7 +12,7 @@ from typing import Any
 from ray import train, tune
 from ray.train.backend import Backend, BackendConfig
 
-from trainables.runners.mailbox import END, Mailbox, open_queues
+from trainables.runners.mailbox import END, GIVE_WAY, Mailbox, open_queues
 from trainables.runners.train_worker import breaks_group, serve
 from trainables.runners.worker import RUNNER_KEY, death_record, job_of, tune_result
 from trainables.training.job import Bars, Record
@@ -78,6 +78,7 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
         self._queues = open_queues()
         self._runs: list[_TrainRun] = []
         self._last: Record | None = None
+        self._gives_way = False
         # It begins at the first step: while an actor starts, Tune may give its trial to another.
         self._waiting: dict[str, Any] | None = config
 
@@ -96,7 +97,7 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
             self._start(config, fresh=broken or not self._runs or not self._runs[-1].is_alive())
         run = self._runs[-1]
         if self._lead_waits:
-            run.orders.put(self._bars)
+            run.orders.put(GIVE_WAY if self._gives_way else self._bars)
         ended = not run.is_alive()
         records = run.records.get(_STEP_SECONDS) or []
         self._lead_waits = bool(records)
@@ -110,6 +111,9 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
 
     def set_bars(self, bars: Bars) -> None:
         self._bars = bars
+
+    def give_way(self) -> None:
+        self._gives_way = True
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._waiting = new_config

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import ray
 
-from trainables.runners.mailbox import Mailbox
+from trainables.runners.mailbox import GIVE_WAY, Mailbox
 from trainables.runners.record_queue import RecordQueue
 from trainables.runners.worker import enter_worker
 from trainables.training.job import Job, Record
@@ -59,9 +59,12 @@ def _deliver(queue: RecordQueue, orders: Mailbox, records: Mailbox, workers: int
             if breaks_group(taken[-1], workers):
                 break
             order = orders.get(None if taken[-1].status == "running" else IDLE_SECONDS)
-            if not isinstance(order, dict):
+            if order == GIVE_WAY:
+                queue.give_way()
+            elif isinstance(order, dict):
+                queue.bars = order
+            else:
                 return order
-            queue.bars = order
         return None
     finally:
         queue.stopped = True

@@ -41,6 +41,9 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
     def set_bars(self, bars: Bars) -> None:
         self._queue.bars = bars
 
+    def give_way(self) -> None:
+        self._queue.give_way()
+
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._queue.stopped = True
         self._take_on(new_config)

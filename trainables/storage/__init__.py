@@ -1,1 +1,1 @@
-"""Files that are written whole, the cache, and S3."""
+"""Files that are written whole, the cache, and remote folders."""

@@ -1,8 +1,8 @@
-"""A folder on S3. Names are relative to it, with `/` between their parts."""
+"""A folder at a URL, in any file system. Names are relative to it, with `/` between their parts."""
 
 import hashlib
 import os
-import re
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -11,9 +11,9 @@ from typing import Any
 
 from trainables.errors import InputError, without_secrets
 from trainables.faults import is_disk_full
+from trainables.storage.urls import OBJECT_STORES, URI, checked_uri, connect, modified_ns
 
-# pathlib makes s3:/bucket of s3://bucket.
-_URI = re.compile(r"(\w{2,}):/+(.*)")
+_PARTIAL = ".uploading"
 RANGE_BYTES = 2**25
 _REQUESTS_AT_ONCE = 8
 
@@ -23,35 +23,39 @@ class RemoteError(OSError):
 
 
 def is_uri(where: str | Path) -> bool:
-    return bool(_URI.fullmatch(str(where)))
+    return bool(URI.fullmatch(str(where)))
 
 
 class Remote:
-    """Single files under one s3:// address. `Replica` keeps whole folders in step."""
+    """Single files under one address. `Replica` keeps whole folders in step."""
 
     def __init__(self, uri: str | Path) -> None:
-        found = _URI.fullmatch(str(uri))
-        if not found or found[1] != "s3" or not found[2]:
-            raise InputError(f"{without_secrets(str(uri))}: give a folder's path, or s3://BUCKET/FOLDER.")
-        self._root = found[2].rstrip("/")
-        if "@" in self._root.partition("/")[0] or "?" in self._root or ":" in self._root.partition("/")[0]:
-            raise InputError(
-                "An s3:// address holds a bucket and a folder alone. Give the rest in the environment: "
-                "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL."
-            )
-        self.uri = f"s3://{self._root}"
+        self.uri = checked_uri(str(uri))
         self.key = hashlib.sha256(self.uri.encode()).hexdigest()[:16]
+        self._writes_whole = self.uri.partition(":")[0] in OBJECT_STORES
         with self._explained(""):
-            self._files = _connect(self._root.partition("/")[0])
+            self._files, self._root = connect(self.uri)
 
     @contextmanager
     def _explained(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
-            if is_disk_full(error):
+        except Exception as error:  # each of fsspec's libraries has errors of its own
+            if is_disk_full(error) or isinstance(error, InputError):
                 raise
             raise RemoteError(without_secrets(f"{self.uri}/{name}: {error}")) from None
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[str]:
+        """The path to write to, so that `name` is seen only once it is whole."""
+        with self._explained(name):
+            if self._writes_whole:
+                yield self._path(name)
+                return
+            folder = self._path(name).rpartition("/")[0]
+            self._files.create_dir(folder)
+            yield (partial := f"{folder}/.{uuid.uuid4().hex}{_PARTIAL}")
+            self._files.move(partial, self._path(name))
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
@@ -67,9 +71,14 @@ class Remote:
         from pyarrow.fs import FileSelector
 
         with self._explained(name):
-            found = self._files.get_file_info(FileSelector(self._path(name), True, recursive=True))
-            found = found or [self._files.get_file_info(self._path(name))]
-        files = {f.path[len(self._root) + 1 :]: (f.size, f.mtime_ns) for f in found if f.is_file}
+            found = [self._files.get_file_info(self._path(name))]
+            if not found[0].is_file:
+                found = self._files.get_file_info(FileSelector(self._path(name), True, recursive=True))
+            files = {
+                file.path[len(self._root) + 1 :]: (file.size, modified_ns(self._files, file))
+                for file in found
+                if file.is_file and not file.path.endswith(_PARTIAL)
+            }
         if odd := [name for name in files if ".." in name.split("/") or name.startswith("/")]:
             raise RemoteError(f"{self.uri} holds {odd[0]}, which would be copied outside its folder.")
         return files
@@ -84,15 +93,15 @@ class Remote:
         return None
 
     def write(self, name: str, content: bytes) -> None:
-        with self._explained(name), self._files.open_output_stream(self._path(name), None) as stream:
+        with self._replacing(name) as target, self._files.open_output_stream(target, None) as stream:
             stream.write(content)
 
     def upload(self, path: Path, name: str) -> None:
-        """A file. S3 shows it only once it is whole."""
+        """A file."""
         from pyarrow import fs
 
-        with self._explained(name):
-            fs.copy_files(str(path.absolute()), self._path(name), fs.LocalFileSystem(), self._files)
+        with self._replacing(name) as target:
+            fs.copy_files(str(path.absolute()), target, fs.LocalFileSystem(), self._files)
 
     def download(self, name: str, path: Path) -> None:
         """A file. A running sweep may just have removed it, and then `path` is left alone."""
@@ -123,18 +132,3 @@ def _copy_in_ranges(stored: Any, descriptor: int) -> None:
 
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         list(pool.map(copy, range(0, stored.size(), RANGE_BYTES)))
-
-
-def _connect(bucket: str) -> Any:
-    from pyarrow import fs
-
-    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    return fs.S3FileSystem(
-        endpoint_override=endpoint,
-        region=region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket)),
-        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=6),
-        connect_timeout=5,
-        request_timeout=60,
-        allow_delayed_open=True,  # a small file then takes one request, not three
-    )

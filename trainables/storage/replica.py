@@ -1,4 +1,4 @@
-"""Keeping a folder on this machine in step with one on S3. All copying of folders goes through here."""
+"""Keeping a folder on this machine in step with a remote one. All copying of folders goes through here."""
 
 import os
 from collections.abc import Callable
@@ -74,7 +74,7 @@ def fetched_once(remote: Remote, name: str) -> Path:
 def fetched_afresh(remote: Remote) -> Path:
     """The file or folder at `remote`, which may have changed since the last call."""
     root = cache_root() / "mirrored" / remote.key
-    is_bucket = "/" not in remote.uri.removeprefix("s3://")
+    is_bucket = "/" not in remote.uri.partition("://")[2]
     above, _, name = (remote.uri, "", "") if is_bucket else remote.uri.rpartition("/")
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{root}.lock"):

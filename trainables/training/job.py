@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import Any, Literal
@@ -44,7 +45,7 @@ class Job(Checked):
     trainer: str | None = None  # the user's module:function, in place of the loop
     data: dict[str, Any] | None = None  # for that function: the sweep file's section
     expected: tuple[str, ...] = ()  # the metrics that it must return
-    remote: str | None = None  # the sweep's folder on S3, from which relative paths start
+    remote: str | None = None  # the sweep's remote folder, from which relative paths start
     deadline: float | None = None  # when to save a checkpoint and give way
 
     metrics: tuple[MetricSpec, ...] = ()
@@ -100,6 +101,15 @@ class Outbox:
         self.bars = job.bars
         self.curve = Curve({rung: job.objective.cost(score) for rung, score in job.passed.items()})
         self.stopped = False  # nobody takes records any more
+        self.deadline = job.deadline
+
+    def give_way(self) -> None:
+        """Have the trial save a checkpoint and stop, as at its deadline."""
+        self.deadline = -math.inf
+
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.time() > self.deadline
 
     def put(self, record: Record) -> None:
         pass

@@ -125,7 +125,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
 def _due(trainer: Trainer, saved_at: float, outbox: Outbox) -> tuple[bool, bool, bool, bool]:
     """Whether it is time for a record, for a checkpoint, to give way to the time limit, and to stop."""
     at_end, period = trainer.step == trainer.total_steps, trainer.settings.checkpoint_every
-    gives_way = not at_end and trainer.job.deadline is not None and time.time() > trainer.job.deadline
+    gives_way = not at_end and outbox.is_late
     saves = (
         at_end or _every(period, trainer.step) if period else time.monotonic() - saved_at > CHECKPOINT_SECONDS
     )

@@ -132,7 +132,7 @@ class _Report:
         ):
             self.flush(status="pruned", rung=rung)
             raise TrialEnded("This trial is pruned.")
-        if job.deadline and time.time() > job.deadline:
+        if self._outbox.is_late:
             self.flush(status="failed", interrupted="time_limit")
             raise TrialEnded("The sweep has reached its time limit.")
         if rung or time.perf_counter() - self._flushed_at > _RECORD_SECONDS:

@@ -16,7 +16,7 @@ from trainables.data.readers.table_rows import table_rows
 from trainables.data.readers.workbook_rows import workbook_rows
 from trainables.data.spec import HubSource
 from trainables.errors import InputError, MissingFileError
-from trainables.storage.remote import Remote, RemoteError
+from trainables.storage.remote import Remote, RemoteError, is_uri
 from trainables.storage.replica import fetched_afresh
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -51,7 +51,7 @@ def resolve_files(source: str | HubSource, base: Path, reading: Reading | None =
     """The files of a file, folder or glob, in order; None for a `datasets` folder or a hub data set."""
     if isinstance(source, HubSource):
         return None
-    path = _from_s3(source) if source.startswith("s3://") else base / Path(source).expanduser()
+    path = _fetched(source) if "://" in source and is_uri(source) else base / Path(source).expanduser()
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -73,13 +73,13 @@ def resolve_files(source: str | HubSource, base: Path, reading: Reading | None =
     )
 
 
-def _from_s3(uri: str) -> Path:
+def _fetched(uri: str) -> Path:
     try:
         path = fetched_afresh(Remote(uri))
     except RemoteError as error:
         raise InputError(str(error)) from None
     if not path.exists():
-        raise InputError(f"{uri} holds nothing. Give a file or a folder; S3 takes no patterns.")
+        raise InputError(f"{uri} holds nothing. Give a file or a folder; a URL takes no patterns.")
     return path
 
 

@@ -1,0 +1,17 @@
+"""Results as a notebook shows them: the verdict and the table of arms."""
+
+from jinja2 import Template
+
+from sweeps.folder.results import Results
+from sweeps.verdict.comparison import comparison
+
+# MathJax would set what stands between two of a user's dollar signs.
+_PAGE = """<div class="tex2jax_ignore mathjax_ignore"><p><strong>{{ found.headline }}</strong></p>
+<table><tr>{% for column in found.columns %}<th>{{ column }}</th>{% endfor %}</tr>
+{% for row in found.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
+<ul>{% for note in found.notes %}<li>{{ note }}</li>{% endfor %}</ul></div>"""
+
+
+def shown(results: Results) -> dict[str, str]:
+    found = comparison(results)
+    return {"text/html": Template(_PAGE, autoescape=True).render(found=found), "text/plain": found.headline}
