@@ -16,6 +16,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.folder.storage import LOG, Storage, load_results, open_storage
 from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.single_trial import first_of_arm, repeat_of
+from sweeps.resources.signals import WARNINGS, handling
 from sweeps.scheduling.untrained import untrained_point
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.training import TrainingLog
@@ -166,10 +167,13 @@ def _train(
 
         def take(record: Record) -> None:
             recorder, log = opened()
-            recorder.take(trial, record)
-            log.show(record)
+            if record.interrupted != "time_limit":  # else it has saved a checkpoint, and can be resumed
+                recorder.take(trial, record)
+                log.show(record)
 
-        run_job(job, _Recording(job, take), models)
+        outbox = _Recording(job, take)
+        with handling(WARNINGS, outbox.give_way):
+            run_job(job, outbox, models)
         if trial.status == "finished":
             recorder, _ = opened()
             # After training, so that the trial's time and memory are those of one without a test split.

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from sweeps.config.document import read_document
+from sweeps.config.objects import Objects, is_table, table_path
 from sweeps.config.overrides import Overrides
 from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
 from sweeps.folder.manifest import SweepManifest
 from sweeps.resources.placement import Machine
-from sweeps.resources.ray_job import in_job
+from sweeps.resources.ray_job import cluster_address
 from sweeps.verdict.wording import listed
 from trainables.data.readers.folders import file_format
 from trainables.data.readers.sources import READERS
@@ -33,9 +34,11 @@ def is_data_file(path: Path) -> bool:
 
 def read_or_draft(source: SweepSource, overrides: Overrides, begun: Begun = lambda _: None) -> SweepFile:
     """What was assumed about a data file is among the document's warnings."""
-    if isinstance(source, Mapping) or not is_data_file(path := Path(source).expanduser()):
+    if is_table(source):
+        source = path = table_path(source)
+    elif isinstance(source, Mapping) or not is_data_file(path := Path(source).expanduser()):
         return read_sweep(source, overrides)
-    request = Request.of(overrides)
+    request = Request.of(Objects(Path.cwd()).named(overrides))
     if not request.sets("model"):
         raise InputError(f"{source} is data. Name the model to train on it, as in model=Qwen/Qwen3-0.6B.")
     draft = _for_data(path, request, begun)
@@ -73,8 +76,8 @@ def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Dr
     ours = [arm for arm in draft.tree["arms"] if not request.sets(f"arms.{arm}") and arm in file.sweep.arms]
     if earlier := begun(file.sweep.name):  # it may have been on another machine
         left_out = {arm: "the sweep began without it" for arm in ours if arm not in earlier.sweep.arms}
-    elif in_job() or file.sweep.resources.gpu:  # the card is elsewhere, and run and plan check against it
-        left_out = {}
+    elif cluster_address(file.sweep.resources) or file.sweep.resources.gpu:
+        left_out = {}  # the card is elsewhere, and run and plan check against it
     else:
         left_out = {arm: why for arm, why in unsuited_arms(file, Machine.here()).items() if arm in ours}
     kept = [arm for arm in file.sweep.arms if arm not in left_out]

@@ -60,10 +60,11 @@ def test_an_interrupted_sweep_and_then_the_example(kernel, tiny_model, tmp_path)
     assert "error" not in shown
     assert "Stopped." in shown["text"]
     assert "SweepError: The sweep tiny is stopped" in kernel.run("first.raise_for_status()")["error"]
+    begun = [trial["id"] for trial in results_in(tmp_path / "first")["trials"]]
     for store, experiment in (("team.db", "of the team"), ("first/mlflow.db", "tiny")):
         client = client_for(f"sqlite:///{tmp_path / store}")
         runs = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
-        assert sorted(run.info.run_name for run in runs) == ["one-01", "tiny"]
+        assert sorted(run.info.run_name for run in runs) == [*begun, "tiny"]
     assert client.get_run(results_in(tmp_path / "first")["mlflow_run_id"]).info.run_name == "tiny"
 
     kernel.run("mlflow.set_tracking_uri('sqlite:///first/mlflow.db')")

@@ -8,6 +8,8 @@ import pytest
 
 from sweeps.config.objects import Objects
 from sweeps.config.sweep_file import read_sweep
+from sweeps.drafting.sources import read_or_draft
+from tests.jobs import write_intents
 from trainables.data.readers.sources import read_rows
 from trainables.errors import InputError
 from trainables.extensions.fingerprint import fingerprint
@@ -74,3 +76,11 @@ def test_functions_of_one_name_stay_apart_and_an_importable_one_keeps_its_name(t
     *lambdas, importable = Objects(tmp_path).named([lambda: 1, lambda: 2, fingerprint])
     assert [load(name, tmp_path)() for name in lambdas] == [1, 2]
     assert importable == "trainables.extensions.fingerprint:fingerprint"
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, datasets.Dataset.from_csv])
+def test_a_table_alone_gives_the_sweep_that_its_file_gives(tiny_model, tmp_path, read):
+    file, overrides = str(write_intents(tmp_path / "intents.csv")), {"model": str(tiny_model().path)}
+    of_table, of_file = (read_or_draft(source, overrides).sweep for source in (read(file), file))
+    own = {"name": True, "data": {"train"}}
+    assert of_table.model_dump(exclude=own) == of_file.model_dump(exclude=own)

@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import pytest
 
@@ -7,7 +8,7 @@ from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.opening import refuse_changes
 from sweeps.preflight.preparation import prepare
-from tests.commands import write_sweep
+from tests.commands import start, wait_until, write_sweep
 from tests.tiny_sweep import tiny_sweep
 from trainables.models.source import ModelSource
 
@@ -82,3 +83,14 @@ def test_a_trial_with_a_metric_of_ones_own_can_be_repeated(tiny_model, tmp_path,
     ).trials
     (again,) = sweeps.train("first", trial=first.id, out="again", quiet=True).trials
     assert again.metrics["length"] == first.metrics["length"]
+
+
+def test_a_schedulers_warning_leaves_a_checkpoint_to_resume(file, tmp_path):
+    process = start("train", file, "--arm", "a", "train.steps=100000", "--out", "o", cwd=tmp_path)
+    wait_until(lambda: any(tmp_path.glob("o/trials/*/curves.jsonl")), process)
+    process.send_signal(signal.SIGUSR1)
+    process.communicate(timeout=300)
+    assert process.returncode == 1
+    (trial,) = (results := sweeps.load_results(tmp_path / "o")).trials
+    assert (results.status, trial.status) == ("stopped", "running")
+    assert (tmp_path / "o" / trial.folder / f"checkpoints/step-{trial.steps:08d}.pt").exists()
