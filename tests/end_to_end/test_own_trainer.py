@@ -96,7 +96,7 @@ def test_mlflow_tune_and_the_report_hold_what_there_is_and_no_more(bowl):
     assert tune_table(bowl.folder)[best.id] == (status, settings, metrics)
     page = (bowl.folder / "report.html").read_text().partition("<body>")[2].partition("</main>")[0]
     assert all(text in page for text in ("low wins", "Learning curves", "options.x", "<th>accuracy</th>"))
-    for absent in ("memory", "Predictions", "untrained", "export"):
+    for absent in ("memory", "Where it goes wrong", "untrained", "export"):
         assert absent not in page + bowl.output
     assert bowl.results.warnings == []
 

@@ -140,6 +140,11 @@ def test_mlflow_mirrors_every_trial(sweep):
     parent = runs.pop(sweep.results["mlflow_run_id"])
     assert parent.info.status == "FINISHED"
     assert {"arms.json", "report.html"} <= {file.path for file in store.list_artifacts(parent.info.run_id)}
+    logged = store.load_table(parent.info.experiment_id, "predictions.json", [parent.info.run_id])
+    written = pandas.read_csv(sweep.folder / "predictions.csv")
+    assert list(logged.columns) == list(written.columns)
+    for column in ("trial", "split", "row", "prompt"):
+        assert logged[column].tolist() == written[column].tolist()
     assert set(runs) == {trial["mlflow_run_id"] for trial in sweep.trials.values()}
     for trial in sweep.trials.values():
         run = runs[trial["mlflow_run_id"]]

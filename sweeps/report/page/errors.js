@@ -28,8 +28,8 @@ function showErrors(section) {
     for (const card of found.slice(0, shown)) {
       card.hidden = false;
       card.querySelectorAll(".arm").forEach((said, index) => said.classList.toggle("chosen", index === +fields.arm.value));
-      find(".rows").append(card);
     }
+    find(".rows").prepend(...found.slice(0, shown));
     find(".more").hidden = found.length <= shown;
     const held = rows.length < count ? `, of which this page holds ${rows.length.toLocaleString("en")}` : "";
     const narrowed = found.length < rows.length ? ` The filter leaves ${found.length.toLocaleString("en")}.` : "";

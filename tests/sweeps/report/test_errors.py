@@ -2,7 +2,6 @@ import csv
 import json
 import shutil
 
-import mlflow
 import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
@@ -136,7 +135,7 @@ def test_ten_thousand_long_rows_make_a_small_page_that_counts_them_all(tmp_path)
         assert all(len(view["rows"]) >= min(10, view["count"]) for view in arm["views"].values())
 
 
-def test_every_prediction_has_its_own_rows_columns_in_the_csv_and_in_mlflow(tiny_model, tmp_path):
+def test_every_prediction_has_its_own_rows_columns_in_the_csv(tiny_model, tmp_path):
     tickets = {
         f"{n:03d}": {
             "text": f"café {n}" + " zebra" * 60 * (n % 5 == 0),  # too long, so dropped
@@ -179,14 +178,6 @@ def test_every_prediction_has_its_own_rows_columns_in_the_csv_and_in_mlflow(tiny
         assert row["'=note"] == "'=1+1 <b>"
     assert f"id: {rows[0]['id']}" in page
     assert "=1+1 &lt;b&gt;" in page
-
-    run = sweeps.sync(out)
-    table = mlflow.MlflowClient(f"sqlite:///{out}/mlflow.db").download_artifacts(
-        run, "predictions.json", str(tmp_path)
-    )
-    logged = json.loads((tmp_path / table).read_text())
-    assert [row[logged["columns"].index("prediction")] for row in logged["data"]] == stored
-    assert [row[logged["columns"].index("id")] for row in logged["data"]] == [row["id"] for row in rows]
 
     shutil.rmtree(out / "tokens")
     assert "Your own columns are missing" in sweeps.write_report(out).read_text()

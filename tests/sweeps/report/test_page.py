@@ -186,7 +186,7 @@ def test_errors_of_77_labels_can_be_filtered_and_their_matrix_read_on_a_phone(op
 
     misses = (given["lora"] != references).sum(0)
     assert misses[listed()].tolist() == sorted(misses[misses > 0], reverse=True)
-    page.fill("[name=text]", "TICKET 17 ")
+    page.fill("[name=text]", "TICKET 17 says")
     page.select_option("[name=view]", "all")
     assert listed() == [17]
 
