@@ -14,17 +14,8 @@ LossOn = Literal["completion", "all"]
 # These mean nothing to a method that does not train.
 OF_TRAINING = frozenset(
     (
-        *(
-            "lr",
-            "steps",
-            "epochs",
-            "tokens",
-            "flops",
-            "batch_size",
-            "micro_batch_size",
-            "max_length",
-            "loss_on",
-        ),
+        *("lr", "steps", "epochs", "tokens", "flops", "train_rows"),
+        *("batch_size", "micro_batch_size", "max_length", "loss_on"),
         *("optimizer", "weight_decay", "betas", "clip", "dropout"),
         *("schedule", "warmup", "final_lr_ratio", "decay_share"),
         *("gradient_checkpointing", "backend", "eval_every", "checkpoint_every", "end_on"),
@@ -68,6 +59,7 @@ class Settings(Checked):
     epochs: Positive | None = None
     tokens: Count | None = None
     flops: Positive | None = None
+    train_rows: Annotated[Count | None, NoneByName] = None
     batch_size: Count = 8
     micro_batch_size: Annotated[Count | None, NoneByName] = None
     max_length: Annotated[Count, Field(ge=2)] = 512

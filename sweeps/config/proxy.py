@@ -30,6 +30,8 @@ class Proxy(Checked):
         replaced = {*["model"] * bool(self.model), *_LENGTHS * bool(self.steps)}
         for name in sorted(searched & replaced):
             yield f"{arm} searches {name}, which the proxy replaces. Give each value an arm of its own."
+        if self.steps and "train_rows" in searched:
+            yield f"{arm} searches train_rows, and the proxy's steps would see no more of a larger sample."
         if self.steps and "batch_size" in searched and space.given.get("steps") is None:
             yield (
                 f"{arm} searches batch_size for a fixed amount of data, and at the proxy's fixed steps a "

@@ -114,6 +114,15 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
     return [note for note in dict.fromkeys(notes) if note]
 
 
+def check_train_rows(manifest: SweepManifest, points: Iterable[Point]) -> None:
+    """Refuses a sample that is larger than the train split."""
+    samples = {
+        (p["model"], p["train_rows"], p["max_length"], p["loss_on"]): p for p in points if p.get("train_rows")
+    }
+    for point in samples.values():
+        TASKS[manifest.sweep.task].training(manifest.open_data(point["model"], Path()), Settings.of(point))
+
+
 def check_embedding(name: str, model: Any, tokens: TrialData) -> None:
     """By the ids in use, since some published tokenizers have spare tokens beyond their embedding."""
     if (largest := tokens.largest_id()) >= (rows := model.get_input_embeddings().weight.shape[0]):

@@ -18,6 +18,7 @@ from sweeps.preflight.inputs import (
     check_data,
     check_embedding,
     check_targets,
+    check_train_rows,
     find_models,
     tokenize,
     trainers_data_fingerprint,
@@ -113,6 +114,7 @@ def prepare(
             notes += model_notes(models[name], shape, (p for p in _points(corners) if p["model"] == name))
         manifest = (resumed_in and with_kept_tokens(manifest, resumed_in)) or manifest
         manifest = with_retain_rows(_with_tokens(manifest, shapes, tried, notes), notes)
+        check_train_rows(manifest, on_both_models(_points(corners), sweep))
     else:
         manifest = manifest.model_copy(update={"trained_on": trainers_overlap(sweep)})
     prompts = PromptCheck(manifest, configs)

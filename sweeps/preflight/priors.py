@@ -12,7 +12,7 @@ from trainables.tasks import TASKS
 
 _SIZING = (
     *("model", "size", "architecture", "layers", "width"),
-    *("steps", "epochs", "tokens", "flops", "batch_size", "max_length"),
+    *("steps", "epochs", "tokens", "flops", "train_rows", "batch_size", "max_length"),
 )
 
 

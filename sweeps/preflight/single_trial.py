@@ -18,7 +18,7 @@ from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.evidence import overlap_warnings, too_few
 from sweeps.preflight.fitting import coverage_of
-from sweeps.preflight.inputs import check_data, check_targets
+from sweeps.preflight.inputs import check_data, check_targets, check_train_rows
 from sweeps.preflight.parts import try_parts
 from sweeps.preflight.preparation import prepare
 from sweeps.preflight.prompts import PromptCheck
@@ -175,6 +175,7 @@ def repeat_of(
     if not changed.trainer:
         shapes = {name: empty_model(source) for name, source in models.items()}
         check_targets([point], shapes)
+        check_train_rows(manifest, [point])
         PromptCheck(manifest, {name: shape.config for name, shape in shapes.items()}).check([point])
         check_data(
             changed, manifest.base, {model or FROM_SCRATCH: manifest.open_data(model or FROM_SCRATCH, folder)}

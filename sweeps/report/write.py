@@ -16,6 +16,7 @@ from sweeps.report.curve_charts import curve_charts
 from sweeps.report.errors.section import errors_of
 from sweeps.report.figure import arm_colours
 from sweeps.report.importance import effects
+from sweeps.report.more_data import more_data
 from sweeps.report.search_charts import cost_charts, rate_chart
 from sweeps.report.spreadsheets import write_predictions, write_trials
 from sweeps.verdict import wording
@@ -60,6 +61,7 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         intervals=interval_charts(results),
         costs=cost_charts(results),
         rates=rate_chart(results),
+        more_data=more_data(results, folder),
         curves=curve_charts(results, folder),
         effects={arm: found for arm in arms if (found := effects(results, arm))},
         best=best,

@@ -34,7 +34,11 @@ def range_edges(results: Results, arm: str) -> list[Edge]:
     for setting, distribution in results.arms[arm].searched.items():
         ((kind, values),) = distribution.items()
         value: Any = finalist.point.get(setting)
-        if setting == "seed" or not all(map(is_number, [value, *values])) or len(set(values)) < 2:
+        if (
+            setting in ("seed", "train_rows")
+            or not all(map(is_number, [value, *values]))
+            or len(set(values)) < 2
+        ):
             continue
         if kind in ("choice", "grid"):
             side, to_try = _listed(setting, value, sorted(set(values)))

@@ -16,6 +16,7 @@ from sweeps.verdict import answer_notes, course
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.proxy import proxy_cautions
 from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
+from trainables.methods import METHODS
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import Objective
@@ -80,7 +81,8 @@ def _edges(results: Results) -> Iterator[str]:
                 f"{arm}: the best {edge.setting}, {setting(edge.value)}, is at the "
                 f"{'top' if edge.side > 0 else 'bottom'} edge of its range, so a better one may lie beyond. "
                 f"Try {edge.setting}: {{{edge.kind}: {setting(edge.to_try)}}}. "
-                "The same folder takes it, with a higher search.trials."
+                + "That many may not fit the model's context. " * (edge.setting == "shots" and edge.side > 0)
+                + "The same folder takes it, with a higher search.trials."
             )
 
 
@@ -90,6 +92,11 @@ def _budgets(results: Results) -> Iterator[str]:
         # A trial that crashed taught the search nothing.
         ran = [trial for trial in trials_of(results, "search") if trial.status not in ("running", "failed")]
         spent = {name: sum(trial.arm == name for trial in ran) for name in spent}
+    for name, arm in results.arms.items():
+        method = arm.finalist and results.trial(arm.finalist).settings.get("method")
+        has_tried_all = spent[name] == arm.budget < max(spent.values())
+        if has_tried_all and method and not METHODS[method].trains:  # there are few prompts to try
+            del spent[name]
     if len(set(spent.values())) > 1:
         counts = ", ".join(f"{name} {count}" for name, count in spent.items())
         yield f"The arms had unequal budgets of search trials ({counts}). More trials favour an arm."

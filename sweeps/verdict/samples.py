@@ -75,6 +75,16 @@ class Evidence:
         same_scale = not per_token or len({sum(table.weights) for table in tables}) <= 1
         return Confirmed(split, in_order, diverged, raised, same_scale)
 
+    def on_eval(self, trial: Trial, metric: str) -> Sample:
+        """One trial's score as it stands, so that an interval covers the eval rows alone."""
+        sample = Sample({0: trial.metrics[metric]}, once=True)
+        if rows := self._rows({0: trial}, metric, "eval").get(0):
+            pulls, count = self._pulls(trial, metric, "eval", rows), int(np.count_nonzero(rows.weights))
+            return replace(
+                sample, pulls={0: pulls}, rows=count, bounds=self._bounds(metric, [sample], [rows])
+            )
+        return sample
+
     def _read(self, trial: Trial, split: HeldOut) -> SplitScores | None:
         if (trial.id, split) not in self._scores:
             self._scores[trial.id, split] = read_scores(self._folder / trial.folder, split)

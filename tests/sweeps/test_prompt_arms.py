@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import sweeps
+from sweeps.verdict.notes import cautions
 from tests.sweeps.played import counts, opened, play
 from tests.tiny_sweep import tiny_sweep
 from trainables.training.trial_files import read_scores
@@ -57,6 +58,7 @@ def test_an_arm_with_nothing_random_is_confirmed_once_also_after_a_stop(tiny_mod
     confirmed = counts(results, "confirm")
     assert (results.status, confirmed["none"]) == ("finished", 1)
     assert min(confirmed["some"], confirmed["lora"]) >= 2
+    assert not any("unequal budgets" in caution for caution in cautions(results))
     assert not any(trial.stands_for for trial in results.trials if trial.arm != "lora")
 
 

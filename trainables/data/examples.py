@@ -42,6 +42,7 @@ class RowSizes(Checked):
     held_out_tokens: dict[str, int]
     vocabulary: int = 0  # pretraining only
     rows: int = 0
+    whole_rows: int = 0  # that have an answer to learn. A conversation's pieces count as one
     lengths: tuple[int, ...] = ()  # of the train rows: evenly spaced quantiles
     longest: int = 0  # of any split
     answer_share: float = 1.0

@@ -72,6 +72,8 @@ class Workload:
 
     @property
     def rows(self) -> int:
+        if sample := self.settings.train_rows:  # a conversation may be several examples
+            return round(sample * self.sizes.rows / (self.sizes.whole_rows or self.sizes.rows))
         return self.sizes.rows or max(1, (self.sizes.train_tokens - 1) // self.settings.max_length)
 
     @property

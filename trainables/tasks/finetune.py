@@ -1,21 +1,23 @@
 """Supervised fine-tuning (SFT) of a trained model on prompts and answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
 from trainables.models.source import ModelSource
+from trainables.settings import Settings
 from trainables.tasks.task import Task
 
 if TYPE_CHECKING:
-    from trainables.data.examples import TrialData
+    from trainables.data.examples import Example, TrialData
+    from trainables.data.finetune.store import Dataset
 
 
 class Finetune(Task):
     name = "finetune"
-    uses = frozenset({"model", "loss_on"})
+    uses = frozenset({"model", "loss_on", "train_rows"})
 
     def prepare(
         self,
@@ -43,6 +45,9 @@ class Finetune(Task):
         from trainables.data.finetune.store import Dataset
 
         return Dataset(folder)
+
+    def training(self, data: "TrialData", settings: Settings) -> Sequence["Example"]:
+        return cast("Dataset", data).training(settings.max_length, settings.loss_on, settings.train_rows)
 
 
 FINETUNE = Finetune()

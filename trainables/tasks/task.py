@@ -59,6 +59,10 @@ class Task(ABC):
         """What an earlier release named those folders for this very input. A new task has none."""
         return {}
 
+    def training(self, data: "TrialData", settings: Settings) -> Sequence["Example"]:
+        """The examples that a trial learns from."""
+        return data.training(settings.max_length, settings.loss_on)
+
     def prior_of(self, method: Method, scales: Sequence[Scale] = ()) -> Prior:
         """For an arm whose trials have these scales, the first trial's first. With none, a wide one."""
         prior = self.prior or method.prior

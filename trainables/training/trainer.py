@@ -54,7 +54,7 @@ class Trainer:
         data = job.open_data()
         self._data_fingerprint = f"{data.fingerprint}/{data.tokenizer_fingerprint}"
         trains = METHODS[self.settings.method].trains
-        self.rows = data.training(self.settings.max_length, self.settings.loss_on) if trains else []
+        self.rows = TASKS[job.task].training(data, self.settings) if trains else []
         if not trains:
             assert isinstance(data, Dataset)
             assert job.source is not None

@@ -133,11 +133,24 @@ class Dataset:
         index = self.index("train")
         return np.flatnonzero(index["length"] > 1 if loss_on == "all" else index["first_answer"] < max_length)
 
-    def training(self, max_length: int, loss_on: LossOn) -> Sequence[Example]:
+    def training(self, max_length: int, loss_on: LossOn, train_rows: int | None = None) -> Sequence[Example]:
         rows = self.training_rows(max_length, loss_on)
         if not len(rows):
             raise no_room("train", max_length, int(self.index("train")["first_answer"].min()))
+        rows = self._sampled(rows, train_rows) if train_rows else rows
         return self._examples("train", rows, max_length, loss_on)
+
+    def _sampled(self, usable: NDArray[np.intp], count: int) -> NDArray[np.intp]:
+        """The examples of the first `count` rows in one fixed random order, so that samples are nested."""
+        numbers = self.row_numbers("train", self.manifest.max_length)
+        # NumPy keeps RandomState's stream the same in every version.
+        places = np.random.RandomState(0).permutation(numbers[-1] + 1)[numbers[usable]]
+        if count > len(in_order := np.unique(places)):
+            raise InputError(
+                f"train_rows is {count:,}, and the train split has {len(in_order):,} rows to learn from. "
+                "Lower it, or write null for all of them."
+            )
+        return usable[places <= int(in_order[count - 1])]
 
     def scoring(self, split: HeldOut, max_length: int) -> Sequence[Example]:
         return self._examples(
@@ -183,13 +196,15 @@ class Dataset:
     def sizes(self, max_length: int) -> RowSizes:
         lengths = {split: self.index(split)["length"] for split in self.splits}
         train = lengths["train"]
-        rows = self._examples("train", self.training_rows(max_length, "completion"), max_length, "completion")
+        usable = self.training_rows(max_length, "completion")
+        rows = self._examples("train", usable, max_length, "completion")
         sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
         tokens, shares = sum(len(row.ids) for row in sample), (np.arange(_QUANTILES) + 0.5) / _QUANTILES
         return RowSizes(
             train_tokens=int(train.sum()),
             held_out_tokens={split: int(found.sum()) for split, found in lengths.items() if split != "train"},
             rows=len(train),
+            whole_rows=len(np.unique(self.row_numbers("train", max_length)[usable])),
             lengths=tuple(np.quantile(train, shares).round().astype(int).tolist()),
             longest=max(int(found.max()) for found in lengths.values()),
             answer_share=sum(int(row.supervised.sum()) for row in sample) / tokens if tokens else 1.0,
