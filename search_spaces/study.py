@@ -41,7 +41,9 @@ class Study:
     def _sampled(self, cell: Point, tried: Sequence[Point]) -> Point | None:
         coverage = self._coverage
         searched: dict[str, Distribution] = {}
-        space = coverage.space.with_values(cell)
+        # A plain None would unset its setting, and the point would belong to no cell.
+        nulls = {name: Distribution("choice", (None,)) for name, value in cell.items() if value is None}
+        space = coverage.space.with_values(cell | nulls)
         for corner in coverage.workable:
             if coverage.cell_of(corner) == cell:
                 searched |= space.varied(corner)
