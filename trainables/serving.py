@@ -95,12 +95,7 @@ class Completer:
         with autocast(self.model.device, self._dtype):
             if serving.labels.ids:
                 found = label_probabilities(self.model, ids, serving.labels, _BATCH)
-                return [
-                    {"prompt": prompt, "answer": best, "confidence": row[best], "probabilities": row}
-                    for prompt, row, best in zip(
-                        prompts, found, [next(iter(row)) for row in found], strict=True
-                    )
-                ]
+                return list(map(_likeliest, prompts, found))
             room = serving.max_new_tokens if max_new_tokens is None else max_new_tokens
             stops = self._prompt.stop if self._prompt else ()
             texts = generate(
@@ -147,6 +142,11 @@ class Completer:
         if opening == [self.tokenizer.bos_token_id] == self.tokenizer.encode("a")[:1] != ids[:1]:
             return opening + ids
         return ids
+
+
+def _likeliest(prompt: str, probabilities: dict[str, float]) -> dict[str, Any]:
+    answer, confidence = next(iter(probabilities.items()))
+    return {"prompt": prompt, "answer": answer, "confidence": confidence, "probabilities": probabilities}
 
 
 def _load_pyfunc(data_path: str) -> Completer:

@@ -4,6 +4,7 @@ import glob
 import json
 import logging
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -90,15 +91,20 @@ class _Predictor:
         return Request.of(location, given, self.rows)
 
     def read(self, source: str, note: Callable[[str], object]) -> list[Request]:
-        if not (is_uri(source) or Path(source).expanduser().exists() or glob.has_magic(source)):
+        path = Path(source).expanduser()
+        if not (is_uri(source) or glob.glob(str(path), recursive=True) or path.exists()):  # noqa: PTH207
             raise MissingFileError(
                 f"no such file: {source:.200}. For the answer to a text, type or pipe it in. "
                 "In Python, give a list."
             )
         reading, requests = _Reading(self._encoding, expects=self.rows.takes), []
+        empty: Counter[str] = Counter()
         for location, row in read_rows(source, Path.cwd(), reading, "test"):
             is_line = ".txt" in Path(location.rpartition(":")[0].lower()).suffixes[-2:] and [*row] == ["text"]
             requests.append(self.request(location, row["text"] if is_line else row))
+            empty.update(self.rows.empty(row))
+        for name, count in empty.items():
+            reading.note(f'"{name}" is empty in {counted(count, "row")}, answered all the same.')
         for sentence in reading.notes:
             note(sentence)
         if not requests:

@@ -93,6 +93,7 @@ def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:
         )
     recommended = recommended_trial(results)
     if recommended and not results.trainer:
+        commands[f"sweepwright predict {where}"] = "type a text, and get the model's answer"
         commands[f"sweepwright export {where} --to {shlex.quote(exported)}"] = (
             "write a model that transformers loads"
         )

@@ -62,6 +62,12 @@ def test_files_tables_and_texts_get_the_trials_labels_and_probabilities(labelled
         ]
 
 
+def test_a_row_with_an_empty_field_keeps_its_place_and_is_counted(labelled, tmp_path, caplog):
+    (tmp_path / "rows.csv").write_text("id,text\n1,\n2,Hello\n")
+    assert "Hello" in sweeps.predict(labelled[0], tmp_path / "rows.csv")[1]["prompt"]
+    assert '"text" is empty in 1 row' in caplog.text
+
+
 def test_the_command_answers_each_piped_line(labelled):
     folder, rows, stored = labelled
     lines = f"\ufeff{rows[0]['text']}\r\n\r\n{json.dumps(rows[1])}".encode()

@@ -57,6 +57,11 @@ class RowFormat(Checked):
     def takes(self, fields: Collection[str]) -> bool:
         return self.fits(fields) or any(find_field(name, fields) for name in CONVERSATION.needs[0])
 
+    def empty(self, row: Row) -> list[str]:
+        """The fields that it needs, and that this row has without a value."""
+        blank = [group[0] for group in self.needs if Cells(row).optional(*group) in (None, "")]
+        return blank if self.fits(row) else []
+
     def typed(self, line: str) -> str | Row:
         """A line of JSON that has a row's fields is that row."""
         return row if isinstance(row := parsed(line), dict) and self.takes(row) else line
