@@ -51,7 +51,7 @@ def connect(uri: str) -> tuple[Any, str]:
     if scheme == "s3":
         return _s3(urlsplit(uri).netloc), path
     if scheme in ("gs", "gcs"):
-        return fs.GcsFileSystem(retry_time_limit=timedelta(seconds=30)), path  # by default, 15 minutes
+        return _gcs(), path
     import fsspec
 
     if scheme not in fsspec.available_protocols():
@@ -60,6 +60,7 @@ def connect(uri: str) -> tuple[Any, str]:
         files, path = fsspec.url_to_fs(uri)
     except ImportError as error:
         raise InputError(f"{uri} needs another package: {error}") from None
+    files.dircache.use_listings_cache = False  # other processes write there too
     return fs.PyFileSystem(fs.FSSpecHandler(files)), path.rstrip("/")
 
 
@@ -84,4 +85,16 @@ def _s3(bucket: str) -> Any:
         connect_timeout=5,
         request_timeout=60,
         allow_delayed_open=True,  # a small file then takes one request, not three
+    )
+
+
+def _gcs() -> Any:
+    from pyarrow import fs
+
+    emulator = urlsplit(os.environ.get("STORAGE_EMULATOR_HOST", ""))  # as Google's Python libraries read it
+    return fs.GcsFileSystem(
+        anonymous=bool(emulator.netloc),
+        endpoint_override=emulator.netloc or None,
+        scheme=emulator.scheme or None,
+        retry_time_limit=timedelta(seconds=30),  # by default, 15 minutes
     )
