@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cluster test-engines lint
+.PHONY: install quickstart test test-cluster test-engines test-peers lint
 
 install: .venv/installed
 
@@ -25,6 +25,10 @@ test-cluster: install
 test-engines: install
 	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --fork --kill-child --mount-proc \
 		sh -c 'ip link set lo up && $(BIN)/python -m pytest -o addopts="--import-mode=importlib -ra" tests/engines & wait $$!'
+
+# Trains an exported config with the real TRL.
+test-peers: .venv/bench-peers/installed
+	$(BIN)/python -m pytest -o addopts="--import-mode=importlib -rP" tests/peers
 
 lint: install
 	$(BIN)/ruff check .

@@ -185,7 +185,8 @@ def export(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="merged (the default), adapter, gguf or ollama. What trained nothing is a prompt.",
+            help="merged (the default), adapter, gguf or ollama; a config for axolotl, llamafactory or trl. "
+            "What trained nothing is a prompt.",
         ),
     ] = None,
     dtype: Annotated[
@@ -201,13 +202,14 @@ def export(
     from sweeps.terminal.console import Terminal
 
     terminal = Terminal(stderr=as_json)
-    with terminal.working("Writing the model and checking its loss"):
+    with terminal.working("Writing the export and checking it"):
         done = export(folder, to, trial=trial, format=format, dtype=dtype, quantize=quantize)
     if as_json:
         print(done.model_dump_json(indent=1))
     else:
         terminal.line(f"Wrote {done.trial} ({done.format}) to {done.path}", "bold")
-        terminal.line(done.check.describe())
+        if done.check:
+            terminal.line(done.check.describe())
         if done.quantization:
             terminal.line(done.quantization.describe())
         for note in done.notes:

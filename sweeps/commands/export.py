@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sweeps.exports.formats import EXPORT_FORMATS
+from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.model_card import model_card
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
@@ -24,7 +25,7 @@ class Exported(Stored):
     path: Path
     trial: str
     format: str
-    check: LossCheck
+    check: LossCheck | None  # a config has none
     quantization: QuantizationCost | None
     notes: list[str]
 
@@ -41,7 +42,8 @@ def export(
     """Write a trial's model, by default the best, to the new folder `to`, with its tokenizer and a card.
 
     `trial` is an id, or an arm's name for its best trial. `format` is `merged`, a whole model, `adapter`,
-    `gguf` or `ollama`; a trial that trained nothing has only `prompt`.
+    `gguf` or `ollama`; a trial that trained nothing has only `prompt`. `axolotl`, `llamafactory` and
+    `trl` write the trial's settings as that tool's config, and no model.
 
     Raises `SweepError`, and leaves nothing at `to`, if stock libraries do not get the trial's loss
     from what was written.
@@ -51,7 +53,9 @@ def export(
     storage, to = open_storage(folder).to_read(), Path(to).expanduser()
     folder = storage.folder
     results = load_results(folder)
-    saved = SavedTrial(load_manifest(folder), results, trial_with_model(results, trial, str(storage)), folder)
+    is_config = format in EXPORT_FORMATS and not isinstance(EXPORT_FORMATS[str(format)], ModelFormat)
+    found = (_built_in_trial if is_config else trial_with_model)(results, trial, str(storage))
+    saved = SavedTrial(load_manifest(folder), results, found, folder)
     format = format or ("merged" if saved.method.trains else "prompt")
     if format not in EXPORT_FORMATS:
         raise InputError(f"--format {format} is not a format. {suggestion(format, EXPORT_FORMATS)}")
@@ -63,24 +67,15 @@ def export(
         raise InputError(reason)
     alone = chosen.only_file if to.suffix == Path(chosen.only_file or "").suffix and not to.is_dir() else None
     _refuse_taken(to)
-    for needed in (str(saved.trial.model_dir), "tokens", "models"):
+    for needed in (*[str(saved.trial.model_dir)] * (not is_config), "tokens", "models"):
         storage.fetch(needed)
-
-    import transformers
-
-    from trainables.models.reloading import read_note
-
-    transformers.utils.logging.disable_progress_bar()
-    read_note(saved.weights)  # refuses a folder that is not ours
+    check = cost = None
     # An empty folder is filled, not replaced: it may be the working directory, or a mount.
     with _new_file(to, alone) if alone else new_folder(to / "export" if to.exists() else to) as written:
-        chosen.write(saved, written)
-        check = chosen.check(saved, written)
-        if not abs(check.loss - check.trial_loss) <= check.tolerance:
-            problem = f"The export is not {saved.trial.id}'s model, and was not kept. {check.describe()}"
-            raise SweepError(f"{problem} {chosen.remedy}".strip())
-        cost = chosen.quantize(saved, written, check)
-        (written / "README.md").write_text(model_card(saved, chosen, check, cost), encoding="utf-8")
+        if isinstance(chosen, ModelFormat):
+            check, cost = _write_model(chosen, saved, written)
+        else:
+            chosen.write(saved, written)
         filling = to.exists()
     if filling:
         for path in list((to / "export").iterdir()):
@@ -94,6 +89,25 @@ def export(
         quantization=cost,
         notes=chosen.notes(saved),
     )
+
+
+def _write_model(
+    chosen: ModelFormat, saved: SavedTrial, folder: Path
+) -> tuple[LossCheck, QuantizationCost | None]:
+    import transformers
+
+    from trainables.models.reloading import read_note
+
+    transformers.utils.logging.disable_progress_bar()
+    read_note(saved.weights)  # refuses a folder that is not ours
+    chosen.write(saved, folder)
+    check = chosen.check(saved, folder)
+    if not abs(check.loss - check.trial_loss) <= check.tolerance:
+        problem = f"The export is not {saved.trial.id}'s model, and was not kept. {check.describe()}"
+        raise SweepError(f"{problem} {chosen.remedy}".strip())
+    cost = chosen.quantize(saved, folder, check)
+    (folder / "README.md").write_text(model_card(saved, chosen, check, cost), encoding="utf-8")
+    return check, cost
 
 
 @contextmanager
@@ -114,7 +128,7 @@ def _precision(dtype: str | None) -> Precision | None:
     return None
 
 
-def trial_with_model(results: Results, wanted: str | None, folder: str) -> Trial:
+def _built_in_trial(results: Results, wanted: str | None, folder: str) -> Trial:
     if not (wanted := wanted or results.best):
         raise InputError(f"No trial in {folder} has finished, so it has no model.")
     trial = trial_named(results, wanted)
@@ -122,6 +136,11 @@ def trial_with_model(results: Results, wanted: str | None, folder: str) -> Trial
         raise InputError(
             f"{results.trainer} trained {trial.id}, so what it saved is in {folder}/{trial.folder}/output."
         )
+    return trial
+
+
+def trial_with_model(results: Results, wanted: str | None, folder: str) -> Trial:
+    trial = _built_in_trial(results, wanted, folder)
     if not trial.model_dir:
         kept = ", ".join(other.id for other in results.trials if other.model_dir) or "none"
         why = "its weights were not kept" if trial.status == "finished" else f"its status is {trial.status}"

@@ -155,3 +155,8 @@ _VALUES = {
     ("precision", "float32"): "precision: fp32",
 }
 VALUES = {(setting, value): ours for (setting, values), ours in _VALUES.items() for value in values.split()}
+
+
+def theirs(setting: str, value: str) -> str | None:
+    """transformers' name for one of our values, where it has another."""
+    return next((name for (_, name), ours in VALUES.items() if ours == f"{setting}: {value}"), None)

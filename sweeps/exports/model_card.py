@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from sweeps.exports.formats.export_format import ExportFormat
+from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
 from sweeps.folder.selection import evidence_for, training_helped
@@ -18,7 +18,7 @@ from trainables.scoring.metrics import COSTS
 
 
 def model_card(
-    saved: SavedTrial, format: ExportFormat, check: LossCheck, cost: QuantizationCost | None
+    saved: SavedTrial, format: ModelFormat, check: LossCheck, cost: QuantizationCost | None
 ) -> str:
     sweep, results, trial, settings = saved.manifest.sweep, saved.results, saved.trial, saved.settings
     base = saved.manifest.models.get(settings.model or "")

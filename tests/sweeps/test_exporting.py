@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import sweeps
 from sweeps.exports.formats import EXPORT_FORMATS
+from sweeps.exports.formats.export_format import ModelFormat
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.finetune.store import Dataset
@@ -81,7 +82,10 @@ def test_the_cards_snippet_loads_a_model_with_the_trials_loss(
             sweeps.export(run, tmp_path / "adapter", format="adapter")
 
 
-@pytest.mark.parametrize("format", [name for name, one in EXPORT_FORMATS.items() if one.is_trained])
+@pytest.mark.parametrize(
+    "format",
+    [name for name, one in EXPORT_FORMATS.items() if one.is_trained and isinstance(one, ModelFormat)],
+)
 def test_every_format_answers_as_the_trial_did_and_notices_other_weights(lora, tmp_path, monkeypatch, format):
     (trial,) = sweeps.load_results(lora).trials
     done = sweeps.export(lora, tmp_path / "out", format=format)

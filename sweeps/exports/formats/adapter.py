@@ -4,13 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
-from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
+from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
 from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
 from trainables.models.loading import is_mxfp4
 from trainables.models.quantization.spec import BITSANDBYTES_FORMATS, Quantization
 
 
-class Adapter(ExportFormat):
+class Adapter(ModelFormat):
     name = "adapter"
     library = "peft"
     remedy = "Try --format merged."

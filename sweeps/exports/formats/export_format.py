@@ -13,10 +13,7 @@ class ExportFormat(ABC):
     """Subclass it in a file of this folder, and make one instance there."""
 
     name: str
-    library: str  # that loads it, as the hub names libraries
     is_trained = True  # it is for the trials of methods that train, or else for those of the others
-    remedy = ""  # if the check fails
-    language = "python"  # of `loading_code`
     only_file: str | None = None  # that is of use without the others. `--to` may name a file with its suffix
 
     def with_options(self, dtype: Precision | None, quantize: str | None) -> "ExportFormat":
@@ -32,6 +29,18 @@ class ExportFormat(ABC):
     @abstractmethod
     def write(self, saved: SavedTrial, folder: Path) -> None:
         """Fill the empty `folder`."""
+
+    def notes(self, saved: SavedTrial) -> list[str]:
+        """What the user should know of this export."""
+        return []
+
+
+class ModelFormat(ExportFormat):
+    """One that holds what the trial saved. It is checked by its loss, and gets a model card."""
+
+    library: str  # that loads it, as the hub names libraries
+    remedy = ""  # if the check fails
+    language = "python"  # of `loading_code`
 
     @abstractmethod
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
@@ -52,10 +61,6 @@ class ExportFormat(ABC):
     def prompting(self, saved: SavedTrial) -> str:
         """For the card: what to send, if the export has a template of its own."""
         return ""
-
-    def notes(self, saved: SavedTrial) -> list[str]:
-        """What the user should know of this export."""
-        return []
 
 
 def card_code(saved: SavedTrial, imports: str, *lines: str) -> str:

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sweeps.exports.formats.export_format import ExportFormat
+from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.formats.merged import MERGED
 from sweeps.exports.gguf_file.architectures import GGUF_ARCHITECTURES, Architecture
 from sweeps.exports.gguf_file.quantizing import checked_quantization, new_gguf, quantize_file
@@ -27,7 +27,7 @@ from trainables.settings import Precision
 FILE = "model.gguf"
 
 
-class Gguf(ExportFormat):
+class Gguf(ModelFormat):
     """`with_options` makes one for each export, and `write` finds what the later calls need."""
 
     name = "gguf"
@@ -39,7 +39,7 @@ class Gguf(ExportFormat):
     def __init__(self, dtype: Precision | None = None, quantize: str | None = None) -> None:
         self._dtype, self._quantization = dtype, quantize and checked_quantization(quantize)
 
-    def with_options(self, dtype: Precision | None, quantize: str | None) -> ExportFormat:
+    def with_options(self, dtype: Precision | None, quantize: str | None) -> ModelFormat:
         return type(self)(dtype, quantize)
 
     def write(self, saved: SavedTrial, folder: Path) -> None:

@@ -3,12 +3,12 @@
 import shutil
 from pathlib import Path
 
-from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
+from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
 from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
 from trainables.settings import Precision
 
 
-class Merged(ExportFormat):
+class Merged(ModelFormat):
     name = "merged"
     library = "transformers"
 
@@ -17,7 +17,7 @@ class Merged(ExportFormat):
         if self._dtype != "fp32":
             self.remedy = f"Rounding to {dtype} may be the cause. Try --dtype fp32."
 
-    def with_options(self, dtype: Precision | None, quantize: str | None) -> ExportFormat:
+    def with_options(self, dtype: Precision | None, quantize: str | None) -> ModelFormat:
         super().with_options(None, quantize)
         return Merged(dtype)
 

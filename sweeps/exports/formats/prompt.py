@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from sweeps.exports.formats.export_format import ExportFormat, card_code, trust_argument
+from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
 from sweeps.verdict.wording import counted
 from trainables.data.finetune.few_shot import PROMPT_FILE, FewShot
@@ -31,7 +31,7 @@ def answer(turns):
     return tokenizer.decode(ids, skip_special_tokens=True).strip()"""
 
 
-class PromptFormat(ExportFormat):
+class PromptFormat(ModelFormat):
     name = "prompt"
     library = "transformers"
     is_trained = False

@@ -1,0 +1,110 @@
+"""`export --format axolotl|llamafactory|trl`. In tests/peers, the real TRL trains such a config."""
+
+import json
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+import transformers
+import yaml
+
+import sweeps
+from sweeps.config.sweep_file import read_sweep
+from sweeps.exports.formats import EXPORT_FORMATS
+from sweeps.exports.formats.tool_config import ToolFormat
+from tests.tiny_sweep import tiny_sweep
+from trainables.settings import Settings
+from trainables.training.schedules import lr_factor
+
+FORMATS = [name for name, format in EXPORT_FORMATS.items() if isinstance(format, ToolFormat)]
+SETTINGS = {
+    **{"method": "dora", "rank": 4, "alpha": 12, "adapter_dropout": 0.1, "targets": ("q_proj", "v_proj")},
+    **{"quantization": "fp4", "double_quantization": False, "lr": 2e-5, "steps": 6, "batch_size": 6},
+    **{
+        "warmup": 2,
+        "final_lr_ratio": 0.1,
+        "betas": (0.8, 0.95),
+        "weight_decay": 0.05,
+        "clip": 0.5,
+        "seed": 3,
+    },
+    **{"max_length": 100, "precision": "fp32", "optimizer": "adamw_8bit"},
+}
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dora") / "run"
+    sweeps.train(tiny_sweep(tiny_model("llama"), **SETTINGS, micro_batch_size=4), out=folder, quiet=True)
+    shutil.rmtree(folder / "trials/one-01/model")  # a config needs no weights
+    return folder
+
+
+def exported(run, tmp_path, format, **changes):
+    """As if the trial had had other settings."""
+    run = shutil.copytree(run, tmp_path / "run")
+    results = json.loads((run / "results.json").read_bytes())
+    results["trials"][0]["settings"] |= changes
+    (run / "results.json").write_text(json.dumps(results))
+    done = sweeps.export(run, tmp_path / "out", format=format)
+    return done, yaml.safe_load((done.path / "config.yaml").read_text())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_init_reads_the_trials_settings_back(run, tmp_path, monkeypatch, format):
+    done, config = exported(run, tmp_path, format)
+    assert config["learning_rate"] == 2e-5  # a number, also to YAML 1.1
+    assert not [note for note in done.notes if note.startswith("Not in the config")]
+    monkeypatch.chdir(done.path)
+    sweep = read_sweep(sweeps.init("config.yaml", quiet=True)[0]).sweep
+    ((arm, space),) = [(arm, sweep.space(arm)) for arm in sweep.arms]
+    again = space.with_values(sweep.baseline(arm)).point(space.known_good)
+    assert {name: again[name] for name in SETTINGS} == SETTINGS
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_rows_are_the_trials_with_loss_on_the_answers(run, tiny_model, tmp_path, format):
+    folder = exported(run, tmp_path, format)[0].path / "data"
+    if format == "llamafactory":
+        splits = datasets.load_from_disk(folder)
+    else:
+        splits = {
+            file.stem: list(map(json.loads, file.read_text().splitlines())) for file in folder.iterdir()
+        }
+    assert {split: len(rows) for split, rows in splits.items()} == {"train": 144, "validation": 6}
+    row, decode = splits["train"][0], tiny_model("llama").tokenizer().decode
+    assert (
+        decode(row["input_ids"])
+        == "Request: Where is my parcel? It was due on Monday.\nIntent: shipping<|end|>"
+    )
+    assert decode([label for label in row["labels"] if label != -100]) == " shipping<|end|>"
+
+
+@pytest.mark.filterwarnings("ignore:Both num_training_steps")  # LLaMA-Factory needs num_stable_steps
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine", "wsd"])
+def test_transformers_gives_the_trials_rates_after_warm_up(run, tmp_path, schedule):
+    changes = {"schedule": schedule, "decay_share": 0.5}
+    config = exported(run, tmp_path, "trl", **changes)[1]
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    options = config.get("lr_scheduler_kwargs")
+    kind, warmup, total = config["lr_scheduler_type"], config["warmup_steps"], config["max_steps"]
+    (factor,) = transformers.get_scheduler(kind, optimizer, warmup, total, options).lr_lambdas
+    ours = [lr_factor(Settings(**SETTINGS | changes), step, 6) for step in range(3, 7)]
+    assert [factor(step - 1) for step in range(3, 7)] == pytest.approx(ours)
+
+
+def test_what_cannot_be_said_is_listed_on_the_screen_and_in_the_file(run, tmp_path):
+    changes = {"method": "lora_plus", "quantization": "figquant", "optimizer": "muon", "dropout": 0.2}
+    done, config = exported(run, tmp_path, "trl", **changes, alpha=2.4)
+    unsaid = [note for note in done.notes if note.startswith("Not in the config: ")]
+    assert {note.split()[4] for note in unsaid} == {*changes, "alpha"}
+    assert all(note in Path(done.path, "config.yaml").read_text() for note in unsaid)
+    assert not config.keys() & {"load_in_4bit", "use_dora"}
+
+
+def test_a_method_that_is_no_lora_is_refused(run, tmp_path):
+    with pytest.raises(sweeps.InputError, match="method ia3, which Axolotl"):
+        exported(run, tmp_path, "axolotl", method="ia3")
+    assert not (tmp_path / "out").exists()
