@@ -18,18 +18,32 @@ from trainables.errors import InputError
 
 # The sweep that an earlier start left under this name, if any.
 Begun = Callable[[str], SweepManifest | None]
+_CONFIG_KEYS = {"base_model", "model_name_or_path"}
 
 
 def is_data_file(path: Path) -> bool:
     """A sweep file or a config may be called .json or .txt too."""
     if not path.is_file() or file_format(path) not in READERS:
         return False
-    if path.suffix.lower() not in (".json", ".txt"):
-        return True
+    return path.suffix.lower() not in (".json", ".txt") or not _keys_of(path) & {"arms", *_CONFIG_KEYS}
+
+
+def _keys_of(path: Path) -> set[str]:
     try:
-        return not read_document(path).tree.keys() & {"arms", "base_model", "model_name_or_path"}
+        return set(read_document(path).tree)
     except InputError:
-        return True
+        return set()
+
+
+def _read(source: SweepSource, overrides: Overrides) -> SweepFile:
+    try:
+        return read_sweep(source, overrides)
+    except InputError as error:
+        keys = set() if isinstance(source, Mapping) else _keys_of(Path(source).expanduser())
+        if "arms" in keys or not keys & _CONFIG_KEYS:
+            raise
+        advice = f"If this is another tool's config, make a sweep file of it: sweepwright init {source}"
+        raise InputError(f"{error}\n{advice}") from None
 
 
 def read_or_draft(source: SweepSource, overrides: Overrides, begun: Begun = lambda _: None) -> SweepFile:
@@ -37,7 +51,7 @@ def read_or_draft(source: SweepSource, overrides: Overrides, begun: Begun = lamb
     if is_table(source):
         source = path = table_path(source)
     elif isinstance(source, Mapping) or not is_data_file(path := Path(source).expanduser()):
-        return read_sweep(source, overrides)
+        return _read(source, overrides)
     request = Request.of(Objects(Path.cwd()).named(overrides))
     if not request.sets("model"):
         raise InputError(f"{source} is data. Name the model to train on it, as in model=Qwen/Qwen3-0.6B.")

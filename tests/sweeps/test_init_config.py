@@ -120,6 +120,12 @@ def test_what_is_not_carried_over_is_listed_without_its_value(init):
     assert "with packing, yours is larger" in text
 
 
+def test_run_sends_a_config_to_init(init):
+    init(AXOLOTL)
+    with pytest.raises(InputError, match=r"sweepwright init theirs\.yml$"):
+        sweeps.run("theirs.yml")
+
+
 def test_what_is_not_on_this_machine_is_marked(init):
     _, text = init(LLAMA_FACTORY)
     assert [line.split()[0] for line in text.splitlines() if "UNRESOLVED" in line] == ["model:", "train:"]
