@@ -35,7 +35,10 @@ def with_retain_rows(manifest: SweepManifest, notes: list[str]) -> SweepManifest
         return manifest
     compared = [name for name in manifest.models if name != sweep.proxy_model]
     if spec.retain == "auto":
-        found, why = [], "are each scored on their own answers" * (len(compared) > 1)
+        found = [
+            f"retain_loss is on the untrained model's answers to {len(general_prompts())} general prompts."
+        ]
+        why = "are each scored on their own answers" * (len(compared) > 1)
     else:
         longest = max(sweep.values_of("max_length"))
         folders = prepare_retain(spec, manifest.base, list(manifest.models.values()), longest)

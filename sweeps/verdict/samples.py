@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import finished, is_scored_once, judged_trials
 from sweeps.verdict.intervals import UNBOUNDED, Bounds, Floats, Sample, left_out_pulls, row_pulls
@@ -73,6 +74,9 @@ class Evidence:
         }
         per_token = is_retain or (metric in LOSSES and not LOSSES[metric].compares_tokenizers)
         same_scale = not per_token or len({sum(table.weights) for table in tables}) <= 1
+        if is_retain and (self._folder / "sweep.json").exists():  # under auto, each model has its own text
+            texts = load_manifest(self._folder).retain_fingerprints
+            same_scale &= len({texts.get(trial.settings["model"]) for trial in done}) <= 1
         return Confirmed(split, in_order, diverged, raised, same_scale)
 
     def on_eval(self, trial: Trial, metric: str) -> Sample:

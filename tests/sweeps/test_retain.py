@@ -12,6 +12,9 @@ from sweeps.folder.changes import changes
 from sweeps.folder.storage import Storage
 from sweeps.preflight import retain
 from sweeps.preflight.preparation import prepare
+from sweeps.verdict.conclude import conclude
+from tests.sweeps.verdict.synthetic import add_arm
+from tests.sweeps.verdict.synthetic import sweep as made_up
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.finetune.store import Dataset
@@ -146,6 +149,17 @@ def test_the_objective_needs_rows_and_models_that_compare(tiny_model, tmp_path):
     sweep["arms"]["other"] = {"model": save_tiny_model(tmp_path, "llama", num_hidden_layers=1).name}
     with pytest.raises(InputError, match="each scored on their own answers"):
         manifest_of(sweep)
+
+
+@pytest.mark.parametrize(("texts", "winner"), [("aa", "small"), ("ab", None)])
+def test_no_model_wins_on_a_text_of_its_own(tiny_model, tmp_path, texts, winner):
+    results, stored = made_up(), manifest_of(tiny_sweep(tiny_model("llama")))
+    for arm, loss in (("small", 1.0), ("large", 2.0)):
+        for trial in add_arm(results, arm, [0.5, 0.51, 0.49], retain_loss=loss):
+            trial.settings["model"] = arm
+    fingerprints = dict(zip(results.arms, texts, strict=True))
+    stored.model_copy(update={"retain_fingerprints": fingerprints}).save(tmp_path)
+    assert conclude(results, tmp_path, 0.01).verdict.metrics["retain_loss"].winner == winner
 
 
 def test_retain_rows_leave_the_data_alone_and_may_move_but_not_change(tiny_model, tmp_path):
