@@ -15,6 +15,7 @@ from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Stored, Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import load_results, open_storage
+from sweeps.verdict.advice import warning_on
 from trainables.errors import InputError, SweepError, suggestion
 from trainables.settings import Precision
 from trainables.storage.files import new_folder
@@ -87,7 +88,7 @@ def export(
         format=format,
         check=check,
         quantization=cost,
-        notes=chosen.notes(saved),
+        notes=[*chosen.notes(saved), *filter(None, [warning_on(results, saved.trial)])],
     )
 
 

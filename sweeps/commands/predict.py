@@ -15,6 +15,7 @@ from sweeps.folder.manifest import load_manifest
 from sweeps.folder.serving import serving_of
 from sweeps.folder.storage import load_results, open_storage
 from sweeps.terminal.console import Terminal
+from sweeps.verdict.advice import warning_on
 from sweeps.verdict.wording import counted, printable
 from trainables.data.finetune.given_inputs import plain_values
 from trainables.data.readers.reading import Reading
@@ -37,6 +38,8 @@ def predict(
     each answer also has its `confidence` and all the labels' `probabilities`.
     """
     predictor = _Predictor(folder, trial, max_new_tokens)
+    if predictor.warning:
+        logging.getLogger(__name__).warning(predictor.warning)
     if isinstance(rows, str | Path):
         return predictor.answers(predictor.read(str(rows), logging.getLogger(__name__).warning))
     if not isinstance(items := plain_values(rows), list):
@@ -47,6 +50,8 @@ def predict(
 def predict_in(folder: str, file: str | None, trial: str | None, room: int | None, as_json: bool) -> None:
     """The command. Without a file, each line of standard input is a row."""
     terminal, predictor = Terminal(stderr=True), _Predictor(folder, trial, room)
+    if predictor.warning:
+        terminal.note(predictor.warning)
     if file is None and sys.stdin.isatty():
         found = _converse(predictor, terminal, shows=not as_json)
     else:
@@ -72,7 +77,9 @@ class _Predictor:
         if max_new_tokens is not None and max_new_tokens < 1:
             raise InputError(f"max_new_tokens is {max_new_tokens}; it should be 1 or more.")
         self._storage = storage = open_storage(folder).to_read()
-        self.trial = trial_with_model(load_results(storage.folder), trial, str(storage))
+        results = load_results(storage.folder)
+        self.trial = trial_with_model(results, trial, str(storage))
+        self.warning = warning_on(results, self.trial)
         for needed in (str(self.trial.model_dir), "tokens", "models"):
             storage.fetch(needed)
         manifest = load_manifest(storage.folder)

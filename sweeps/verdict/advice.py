@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sweeps.folder.results import ArmVerdict, Interval, Ranking, Results, Shortfall, Verdict
+from sweeps.folder.results import ArmVerdict, Interval, Ranking, Results, Shortfall, Trial, Verdict
 from sweeps.folder.selection import evidence_for, mean_of, recommended_trial, task_metrics, trains
 from sweeps.verdict.doubts import spoiled
 from sweeps.verdict.wording import counted, listed, memory, named, number, with_margin
@@ -37,7 +37,11 @@ def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
         return
     scores = [f"{named(by)} {with_margin(by.arms[arm])}" for m in verdict.require if (by := verdict.by(m))]
     serving = listed(_to_serve(results, arm) or [""])
-    yield f"{arm} has {listed(scores)}." + f" To serve: {serving}." * bool(serving)
+    settings = evidence_for(results, arm)[0].settings
+    known = [f"{name} {settings[name]}" for name in ("method", "model") if settings.get(name)]
+    what = f" ({', '.join(known)})" * bool(known and not results.trainer)
+    sure = ": the whole 95% interval is good enough" * any(metric not in COSTS for metric in verdict.require)
+    yield f"{arm}{what} has {listed(scores)}{sure}." + f" To serve: {serving}." * bool(serving)
     if others := [name for name in verdict.meeting if name != arm]:
         said = [*against_dearer(results, verdict, arm)]
         if same := [name for name in others if name not in verdict.dearer]:
@@ -72,18 +76,16 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
     names = [*verdict.require, verdict.metric, *task_metrics(results)]
     of_answers = [name for name in names if name in task_metrics(results)]
     by = next(filter(None, map(verdict.by, [*of_answers, verdict.metric])))
-    best: dict[bool, str] = {}
-    for name in by.arms:
-        if by.arms[name].n and not results.trainer:
-            best.setdefault(trains(evidence_for(results, name)[0]), name)
-    if len(best) < 2 or by.metric in COSTS or spoiled(results, by.split, by.metric):
+    kinds = {name: trains(evidence_for(results, name)[0]) for name, arm in by.arms.items() if arm.n}
+    if len({*kinds.values()}) < 2 or by.metric in COSTS or spoiled(results, by.split, by.metric):
         return
-    first, second = best.values()
+    first = next(iter(kinds))
+    second = next(name for name in kinds if kinds[name] != kinds[first])
     gap = by.arms[second].behind_leader
-    if second in by.tied or by.arms[second].diverged or gap.low is None:
-        outcome = "Tuning and prompting cannot be told apart"
+    if len({kinds.get(name) for name in by.tied} - {None}) > 1 or by.arms[second].diverged or gap.low is None:
+        outcome = "Neither tuning nor prompting clearly wins"
     else:
-        outcome = "Tuning beats prompting" if first == best[True] else "Prompting beats tuning"
+        outcome = "Tuning beats prompting" if kinds[first] else "Prompting beats tuning"
     scores = " against ".join(f"{number(by.arms[name].mean, 3)} for {name}" for name in (first, second))
     yield f"{outcome} on {named(by)}: {scores}, a gap of {with_margin(gap)}."
 
@@ -91,8 +93,20 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
 def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
     """So that nobody is told of one arm and handed another."""
     if (trial := recommended_trial(results)) and not results.trainer:
-        short = ", although it is not shown to be good enough" * (not verdict.recommended)
+        short = ", although it is not shown to be good enough" * bool(
+            verdict.require and not verdict.recommended
+        )
         yield f"export and predict take {trial.id}, the best trial of {trial.arm}{short}."
+
+
+def warning_on(results: Results, trial: Trial) -> str | None:
+    """For a command that hands over `trial`, if its arm is not good enough."""
+    verdict = results.verdict
+    if verdict is None or not verdict.require or trial.arm in verdict.meeting:
+        return None
+    required = listed(_required(verdict, metric) for metric in verdict.require)
+    instead = f"{verdict.recommended} is." if verdict.recommended else "No arm is."
+    return f"{trial.id} is of {trial.arm}, which is not shown to meet {required}. {instead}"
 
 
 def _required(verdict: Verdict, metric: str) -> str:

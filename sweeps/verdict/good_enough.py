@@ -8,7 +8,7 @@ from sweeps.config.require import Requirement
 from sweeps.folder.results import Interval, Results, Shortfall
 from sweeps.verdict.cheapest import Cheapest, cheapest, counted_order
 from sweeps.verdict.doubts import spoiled
-from sweeps.verdict.intervals import Sample, mean_interval, spread_of
+from sweeps.verdict.intervals import FEWEST_SEEDS, Sample, mean_interval, spread_of
 from sweeps.verdict.rule import error_at
 from sweeps.verdict.samples import Confirmed, Evidence
 from trainables.scoring.metrics import COSTS
@@ -37,15 +37,16 @@ class Requirements:
         return cheapest(self._results, arms, counted_order(self._results, self._arms))
 
     def closest(self) -> str | None:
-        """By how many requirements its means miss, and then by how far its intervals do."""
+        """By how many requirements its means miss, then by how far, and then by how far its intervals do."""
 
-        def distance(arm: str) -> tuple[int, float]:
-            missed, far = 0, 0.0
+        def distance(arm: str) -> tuple[int, float, float]:
+            missed, of_means, of_ends = 0, 0.0, 0.0
             for metric in self._unmet(arm):
-                own, bar = mean_interval(self._found[metric].samples[arm]), self._required[metric].bar
-                missed += not self._required[metric].holds(own.mean)
-                far += max(abs(end - bar) for end in _worst(self._required[metric], own)) / (abs(bar) or 1)
-            return missed, far
+                own, requirement = mean_interval(self._found[metric].samples[arm]), self._required[metric]
+                missed += not requirement.holds(own.mean)
+                of_means += _miss(requirement, own.mean)
+                of_ends += max(_miss(requirement, end) for end in (own.low, own.high))
+            return missed, of_means, of_ends
 
         return min(self._arms, key=distance, default=None)
 
@@ -64,7 +65,11 @@ class Requirements:
         for metric, requirement in self._required.items():
             sample = self._found[metric].samples[arm]
             spread = None if sample.has_tried(max_seeds) else spread_of(sample)
-            if spread and not _is_met(requirement, spread.interval(error_at(sample.tried, max_seeds))):
+            if spread is None:
+                continue
+            # Two seeds often get the same count of rows right, which is no sign that all would.
+            by_chance = spread.rows and spread.seeds == FEWEST_SEEDS and not spread.seed_variance
+            if by_chance or not _is_met(requirement, spread.interval(error_at(sample.tried, max_seeds))):
                 return [arm]
         return []
 
@@ -91,9 +96,11 @@ def _is_met(requirement: Requirement, interval: Interval) -> bool:
     return requirement.holds(interval.low) and requirement.holds(interval.high)
 
 
-def _worst(requirement: Requirement, interval: Interval) -> list[float]:
-    ends = (interval.low, interval.mean, interval.high)
-    return [end for end in ends if end is not None and not requirement.holds(end)] or [math.inf]
+def _miss(requirement: Requirement, value: float | None) -> float:
+    """As a share of the bar, so that requirements in other units can be added."""
+    if value is None:
+        return math.inf
+    return 0.0 if requirement.holds(value) else abs(value - requirement.bar) / (abs(requirement.bar) or 1)
 
 
 def _shortfall(requirement: Requirement, sample: Sample) -> Shortfall:

@@ -38,7 +38,8 @@ def reasons(results: Results) -> list[str]:
         return []
     compared = list(advice.tuning_or_prompting(results, verdict))
     if not verdict.require:
-        return compared
+        names_others = compared or _disagreement(results, verdict)
+        return [*compared, *advice.handed_over(results, verdict)] if names_others else []
     by_score = [f"By score alone: {_judged(results, verdict, verdict.leader)}"] * (len(verdict.arms) > 1)
     return [*advice.why_ship(results, verdict), *compared, *by_score, *advice.handed_over(results, verdict)]
 

@@ -5,7 +5,7 @@ import random
 import pytest
 from scipy import stats
 
-from benchmarks.seeds import lucky_rows, normal, right_or_wrong, simulate
+from benchmarks.seeds import SHARE, lucky_rows, normal, right_or_wrong, simulate
 from sweeps.config.sweep_file import read_sweep
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.verdict.comparison import comparison
@@ -108,9 +108,12 @@ def test_the_distance_shown_is_the_t_interval_at_that_looks_level(tmp_path, seed
     assert (gap.low, gap.high) == pytest.approx(tuple(stats.ttest_rel(*scores).confidence_interval(level)))
 
 
-@pytest.mark.parametrize("draw", [normal(0, 0), lucky_rows, right_or_wrong])
-def test_repeated_looks_name_a_false_winner_at_most_one_time_in_twenty(draw):
-    winners, _ = simulate(draw, 400)
+@pytest.mark.parametrize(
+    ("draw", "kind"),
+    [(normal(0, 0), {}), (lucky_rows, {}), (right_or_wrong, SHARE), (right_or_wrong, SHARE | {"once": 1})],
+)
+def test_repeated_looks_name_a_false_winner_at_most_one_time_in_twenty(draw, kind):
+    winners, _ = simulate(draw, 400, **kind)
     assert sum(winner is not None for winner in winners) <= stats.binom.ppf(0.995, 400, 0.05)
 
 

@@ -58,6 +58,18 @@ def test_zero_steps_scores_the_untrained_model(job_with):
     assert finish(job)[0].metrics["eval_loss"] == pytest.approx(stock_eval_loss(stock, job), rel=1e-5)
 
 
+def test_a_finalist_records_what_it_takes_to_serve(job_with):
+    job = job_with(steps=1).model_copy(update={"metrics": (MetricSpec(name="token_f1"),)})
+    searched, timed = (
+        finish(job.model_copy(update={"times_answers": on}))[0].metrics for on in (False, True)
+    )
+    stock = transformers.AutoModelForCausalLM.from_pretrained(job.source.path, dtype=torch.bfloat16)
+    assert timed["serving_mb"] == sum(weight.nbytes for weight in stock.parameters()) / 2**20
+    prompts = [len(question.prompt_ids) for question in job.open_data().questions("eval")]
+    assert 1 < timed["eval_tokens_per_row"] - sum(prompts) / len(prompts) < 10  # an answer and its end
+    assert (timed["answers_per_second"] > 0, "answers_per_second" in searched) == (True, False)
+
+
 def test_evaluating_for_pruning_changes_no_loss(job_with):
     job = job_with(steps=12, dropout=0.1, quantization="nf4")
     by_answers = {

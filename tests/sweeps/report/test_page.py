@@ -65,7 +65,7 @@ def test_the_page_opens_with_the_verdict_and_shows_every_part(open_report, tmp_p
     results = write_sweep(tmp_path)
     page, text = open_report(tmp_path), comparison(results)
     assert page.inner_text("h1") == text.headline
-    assert page.locator(".arms .winner td").all_inner_texts() == text.rows[0][1:]
+    assert page.locator(".arms .winner td").all_text_contents() == text.rows[0][1:]
     assert "exact_match" in page.locator(".arms thead th").all_inner_texts()
     assert page.locator("#verdict li").all_inner_texts() == text.notes
     charts = {

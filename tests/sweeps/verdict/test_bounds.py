@@ -8,7 +8,6 @@ from benchmarks.coverage import CELLS, LOSS, SHARE, coverage, sample_of
 from sweeps.folder.results import Interval
 from sweeps.verdict.intervals import Sample, mean_interval, paired_interval
 from sweeps.verdict.wording import with_margin
-from trainables.scoring.metrics.macro_f1 import MACRO_F1
 
 
 @pytest.mark.parametrize(("right", "rows"), [(0, 30), (1, 30), (27, 30), (30, 30), (150, 300), (2, 3)])
@@ -58,15 +57,6 @@ def test_an_arm_that_is_scored_once_is_paired_with_every_seed():
 def test_two_arms_that_are_scored_once_differ_when_the_sign_test_says_so(ahead):
     first, second = (sample_of((np.arange(30) < right)[None] * 1.0, SHARE) for right in (10 + ahead, 10))
     assert (paired_interval(first, second).low > 0) == (2 * 0.5**ahead < 0.05)
-
-
-def test_macro_f1_without_a_row_is_what_the_other_rows_score():
-    rng = np.random.default_rng(0)
-    references = [f"label {number}" for number in rng.integers(0, 12, 40)]
-    answers = [rng.choice([wanted, wanted, *references[:2], "no label"]) for wanted in references]
-    without = [[texts[:row] + texts[row + 1 :] for texts in (references, answers)] for row in range(40)]
-    expected = [np.mean(MACRO_F1.linearised(*rest)) for rest in without]
-    assert MACRO_F1.left_out(references, answers) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

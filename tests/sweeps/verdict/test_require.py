@@ -10,6 +10,7 @@ from sweeps.config.require import Requirement
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import load_results
+from sweeps.verdict.advice import warning_on
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.played import OWN, counts, opened, play
@@ -52,6 +53,7 @@ def test_the_headline_says_when_the_loss_and_a_task_metric_name_different_winner
     accuracy = verdict.metrics["accuracy"]
     assert (verdict.winner, accuracy.winner, list(accuracy.arms)) == ("calm", "bold", ["bold", "calm"])
     assert text.headline.endswith("The metrics disagree: calm wins on test_loss; bold wins on test_accuracy.")
+    assert text.reasons == ["export and predict take calm-01, the best trial of calm."]
     assert " to " in text.rows[1][text.columns.index("accuracy")]
 
 
@@ -82,6 +84,10 @@ def test_the_cheapest_is_the_smallest_then_the_shortest_then_the_least_trained(r
             f"Ship {arm}: " if arm else "No arm is shown to meet accuracy ≥ 0.99."
         )
     verdict, text = judged(results, tmp_path, accuracy=">= 0.7")
+    assert [warning_on(results, results.trial(name)) for name in ("large-01", "tiny-01")] == [
+        None,
+        "tiny-01 is of tiny, which is not shown to meet accuracy ≥ 0.7. lora is.",
+    ]
     assert verdict.dearer == {"large": "serving_mb", "prompted": "eval_tokens_per_row", "full": "train_flops"}
     assert "fewer tokens an answer than prompted (30 against 600)" in text.reasons[1]
     assert text.reasons[2].startswith("Tuning beats prompting on test_accuracy: 0.99 for large against 0.85")
@@ -97,7 +103,7 @@ def test_a_prompt_that_is_good_enough_is_shipped_though_training_did_not_help(re
     own = verdict.metrics["accuracy"].arms["prompted"]
     assert (own.low, own.high) == pytest.approx(tuple(stats.binomtest(360, ROWS).proportion_ci()))
     assert (verdict.helped, recommended_trial(results).arm) == (False, "prompted")
-    assert "Tuning and prompting cannot be told apart" in text.reasons[2]
+    assert "Neither tuning nor prompting clearly wins" in text.reasons[2]
 
 
 def test_an_arm_that_diverged_is_not_shown_to_be_good_enough(results, tmp_path):
@@ -127,6 +133,12 @@ def test_when_none_is_good_enough_it_says_what_could_settle_it(results, tmp_path
     if "2,000" in said:  # the first count on offer at which 87% right clears the bar
         lows = [stats.binomtest(int(0.87 * rows), rows).proportion_ci().low for rows in (1200, 2000)]
         assert lows[0] < 0.85 < lows[1]
+
+
+def test_the_closest_arm_is_the_one_whose_mean_is_however_wide_its_interval(results, tmp_path):
+    add(results, tmp_path, "steady", [280] * 3, loss=0.5)
+    add(results, tmp_path, "noisy", [300, 360])
+    assert judged(results, tmp_path, accuracy=">= 0.85")[0].closest == "noisy"
 
 
 def scored(trial):

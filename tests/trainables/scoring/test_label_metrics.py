@@ -42,11 +42,11 @@ def test_accuracy_and_macro_f1_are_those_of_scikit_learn(seed):
         assert found == pytest.approx(expected(references, answers), abs=1e-12)
 
 
-def test_macro_f1_of_resampled_rows_is_that_of_scikit_learn():
-    references, answers = map(np.array, made_up(2))
-    counts = np.random.default_rng(0).multinomial(40, [1 / 40] * 40, size=10)
-    expected = [sklearn_f1(references.repeat(row), answers.repeat(row)) for row in counts]
-    assert MACRO_F1.resampled(references, answers, counts.astype(float)) == pytest.approx(expected)
+def test_macro_f1_without_a_row_is_that_of_scikit_learn():
+    references, answers = made_up(2, rows=20)
+    references[0] = "only"  # so that a label goes with its row
+    expected = [sklearn_f1(np.delete(references, row), np.delete(answers, row)) for row in range(20)]
+    assert MACRO_F1.left_out(references, answers) == pytest.approx(expected)
 
 
 def test_a_stored_row_of_macro_f1_holds_the_slope_against_its_weight():

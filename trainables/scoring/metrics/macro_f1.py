@@ -13,18 +13,6 @@ if TYPE_CHECKING:
 
 
 class MacroF1(ExactMatch, SplitMetric):
-    def resampled(
-        self, references: Sequence[str], answers: Sequence[str], counts: "NDArray[np.float64]"
-    ) -> "NDArray[np.float64]":
-        import numpy as np
-
-        wanted, given = _label_numbers(references, answers)
-        labels = np.arange(wanted.max() + 1)
-        is_wanted, is_given = wanted[:, None] == labels, given[:, None] == labels
-        asked, said, right = counts @ is_wanted, counts @ is_given, counts @ (is_wanted & is_given)
-        f1 = 2 * right / np.where(asked, asked + said, 1)
-        return np.asarray(f1.sum(-1) / np.count_nonzero(asked, axis=-1))
-
     def left_out(self, references: Sequence[str], answers: Sequence[str]) -> "NDArray[np.float64]":
         import numpy as np
 

@@ -89,12 +89,6 @@ class SplitMetric(TaskMetric):
     """
 
     @abstractmethod
-    def resampled(
-        self, references: Sequence[str], answers: Sequence[str], counts: "NDArray[np.float64]"
-    ) -> "NDArray[np.float64]":
-        """Its value on each sample of the rows. `counts[..., row]` is how often that sample has the row."""
-
-    @abstractmethod
     def left_out(self, references: Sequence[str], answers: Sequence[str]) -> "NDArray[np.float64]":
         """By row, its value without that row. The verdict's intervals come from these."""
 
