@@ -42,7 +42,7 @@ class Settings(Checked):
     lora_plus_ratio: Positive = 16.0
 
     shots: Whole = 0
-    system: str | None = None
+    system: Annotated[str | None, NoneByName] = None
 
     quantization: Literal["none", "nf4", "fp4", "int8", "figquant"] = "none"
     double_quantization: bool = True

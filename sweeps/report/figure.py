@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any
 
 from sweeps.folder.results import Results, Trial
-from sweeps.verdict.wording import number, printable, setting
+from sweeps.verdict.wording import named_setting, number, printable
 
 Figure = dict[str, Any]
 MUTED = "#858c98"  # like the arms' colours, it shows on both themes; report.css colours text and grids
@@ -27,7 +27,7 @@ def label(text: str, limit: int = 40) -> str:
 
 def searched_settings(results: Results, trial: Trial) -> list[str]:
     names = [name for name in results.arms[trial.arm].searched if name in trial.ran_with]
-    return [f"{name}={setting(trial.ran_with[name])}" for name in names]
+    return [named_setting(name, trial.ran_with[name]) for name in names]
 
 
 def hover(results: Results, trial: Trial, *metrics: str) -> str:

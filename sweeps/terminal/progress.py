@@ -15,7 +15,7 @@ from sweeps.folder.selection import trials_of
 from sweeps.folder.storage import load_results
 from sweeps.terminal.console import Terminal, clock, table
 from sweeps.verdict.course import time_chosen
-from sweeps.verdict.wording import duration, memory, number, printable, setting
+from sweeps.verdict.wording import duration, memory, named_setting, number, printable, setting
 
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
 _BAR = 12
@@ -59,7 +59,7 @@ def _share(trial: Trial) -> float:
 
 def _settings(results: Results, trial: Trial) -> str:
     names = ["seed"] if trial.stage == "confirm" else list(results.arms[trial.arm].searched)
-    chosen = [f"{name}={setting(trial.ran_with[name])}" for name in names if name in trial.ran_with]
+    chosen = [named_setting(name, trial.ran_with[name]) for name in names if name in trial.ran_with]
     return " ".join(chosen + ["(baseline)"] * trial.baseline + ["(proxy)"] * bool(trial.stands_for))
 
 

@@ -20,9 +20,9 @@ from sweeps.verdict.wording import (
     MISSING,
     counted,
     judged_metric,
+    named_setting,
     number,
     printable,
-    setting,
     with_margin,
 )
 from trainables.scoring.metrics import COSTS, on_split
@@ -109,7 +109,7 @@ def _settings(results: Results, arm: str) -> str:
         and any(other.get(name, defaults.get(name)) != value for other in others)
     ]
     names = [name for name in dict.fromkeys([*searched, *differing]) if name in point]
-    return " ".join(f"{name}={setting(point[name])}" for name in names) or "fixed"
+    return " ".join(named_setting(name, point[name]) for name in names) or "fixed"
 
 
 def _objective_columns(results: Results, arms: list[str]) -> list[tuple[str, list[str]]]:

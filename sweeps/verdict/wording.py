@@ -29,6 +29,15 @@ def setting(value: object) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
+def named_setting(name: str, value: object) -> str:
+    """For a line or a cell, which has no room for the whole of a system prompt."""
+    if name == "system" and isinstance(value, str):
+        text = " ".join(value.split())
+        shown = text if len(text) <= 41 else f"{text[:24]}…{text[-16:]}"
+        return f'{name}="{shown}"'
+    return f"{name}={setting(value)}"
+
+
 def with_margin(interval: Interval, sign: str = "") -> str:
     """`0.412 ± 0.013`, or `0.95 (0.78 to 1)` if lopsided: the margin to two digits, and all to match."""
     mean, low, high = interval.mean, interval.low, interval.high
