@@ -89,3 +89,16 @@ def test_it_exports_as_a_prompt_that_answers_as_the_trial_did(tiny_model, tmp_pa
     saved.write_text(json.dumps(json.loads(saved.read_text()) | {"examples": [], "system": ""}))
     with pytest.raises(sweeps.SweepError, match="was not kept"):
         sweeps.export(tmp_path / "other", tmp_path / "wrong")
+
+
+def test_a_finished_sweep_grows_by_an_arm_that_prompts(tiny_model, tmp_path):
+    sweep = with_arms(tiny_model(), {"trials": 1, "seeds": 0}, lora={"max_length": 96, "steps": 1})
+    del sweep["train"]["max_length"]
+    (trained,) = play(opened(tmp_path, sweep)[0]).trials
+    sweep["arms"]["asked"] = {"method": "prompt", "shots": 1}
+    kept, prompted = play(opened(tmp_path, sweep)[0]).trials
+    assert (kept.started_at, prompted.status) == (trained.started_at, "finished")
+    tokens = [
+        read_scores(tmp_path / one.folder, "eval").rows["eval_loss"].weights for one in (kept, prompted)
+    ]
+    assert tokens[0] == tokens[1]
