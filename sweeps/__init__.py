@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sweeps.commands.data import data
     from sweeps.commands.export import export
+    from sweeps.commands.finish import finish
     from sweeps.commands.init import init, list_recipes
     from sweeps.commands.plan import plan
     from sweeps.commands.predict import predict
@@ -28,6 +29,7 @@ __all__ = [
     "SweepError",
     "data",
     "export",
+    "finish",
     "init",
     "list_recipes",
     "load_results",
@@ -46,6 +48,7 @@ _HOMES = {
     "SweepError": "trainables.errors",
     "data": "sweeps.commands.data",
     "export": "sweeps.commands.export",
+    "finish": "sweeps.commands.finish",
     "init": "sweeps.commands.init",
     "list_recipes": "sweeps.commands.init",
     "load_results": "sweeps.folder.storage",

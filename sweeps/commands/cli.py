@@ -90,6 +90,26 @@ def train(
     _conclude(train_in(Terminal(stderr=as_json), sweep, overrides or (), arm, trial, out, start), as_json)
 
 
+@app.command()
+def finish(
+    folder: Folder,
+    overrides: Overrides = None,
+    trial: Annotated[
+        str | None, typer.Option(metavar="ID", help="Or an arm's name. [default: the best]")
+    ] = None,
+    with_eval: Annotated[bool, typer.Option("--with-eval", help="Train on the eval rows too.")] = False,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where the results go. [default: DIR-final]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a sweep's winner on all the data, at full length. The same command again resumes it."""
+    from sweeps.commands.finish import finish_in
+    from sweeps.terminal.console import Terminal
+
+    _conclude(finish_in(Terminal(stderr=as_json), folder, overrides or (), trial, with_eval, out), as_json)
+
+
 def _conclude(results: "Results", as_json: bool) -> None:
     if as_json:
         print(results.model_dump_json(indent=1))

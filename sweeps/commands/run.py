@@ -47,15 +47,18 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
     started_at = time.time()
     with explaining_missing_files():
         file = read_or_draft(sweep, overrides, lambda name: begun_sweep(_storage(out, name)))
+    return run_file(terminal, file, _storage(out, file.sweep.name), started_at)
+
+
+def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: float) -> Results:
     deadline = deadline_of(file.sweep.search, started_at)
-    storage = _storage(out, file.sweep.name)
     address = cluster_address(file.sweep.resources)
     refuse_unimportable(file, on_cluster=bool(address))
     earlier = begun_sweep(storage)
     if (finish_in := file.sweep.search.finish_in) and deadline and deadline < time.time():
         raise InputError(too_short(finish_in, "starting and closing alone take longer"))
     file = with_its_seeds(file, earlier)
-    uri, notes = _tracking_uri(file, storage), []
+    uri, notes = tracking_uri(file, storage), []
     with ExitStack() as stack:
         driver = stack.enter_context(waiting_driver("sweeps.commands.drive:drive", file.sweep))
         with surveyed(address) if address else nullcontext() as cluster:
@@ -141,7 +144,7 @@ def _has_finished(earlier: SweepManifest | None, manifest: SweepManifest, storag
     )
 
 
-def _tracking_uri(file: SweepFile, storage: Storage) -> str | None:
+def tracking_uri(file: SweepFile, storage: Storage) -> str | None:
     given = file.sweep.tracking.uri
     if not given and storage.uri:
         return None

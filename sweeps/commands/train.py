@@ -78,15 +78,19 @@ def train_in(
     folder = _folder(name, out, resume)
     checkpoint = _checkpoint_in(folder, resume, manifest, wanted)
     if checkpoint and (source := _resumed_in(checkpoint, name, out)):
-        for part in edited(source.manifest(), manifest.code or {}):
-            if trained_with(wanted, part, manifest.sweep):
-                raise InputError(
-                    f"--resume: the code of {part} has changed since {checkpoint} was saved. Undo the edit."
-                )
+        refuse_edited(source.manifest(), manifest, wanted, checkpoint)
     for note in notes:
         terminal.note(note)
     with Storage(folder).claimed():
-        return _train(terminal, manifest, wanted, folder, checkpoint)
+        return train_once(terminal, manifest, wanted, folder, checkpoint)
+
+
+def refuse_edited(earlier: SweepManifest, now: SweepManifest, trial: Trial, checkpoint: Path) -> None:
+    for part in edited(earlier, now.code or {}):
+        if trained_with(trial, part, now.sweep):
+            raise InputError(
+                f"Cannot resume: the code of {part} has changed since {checkpoint} was saved. Undo the edit."
+            )
 
 
 def _folder(name: str, out: str | Path | None, resume: Resume) -> Path:
@@ -151,7 +155,7 @@ def _same_settings(earlier: SweepManifest, now: SweepManifest, arm: str) -> bool
     return arm in earlier.sweep.arms and earlier.sweep.space(arm) == now.sweep.space(arm)
 
 
-def _train(
+def train_once(
     terminal: Terminal, manifest: SweepManifest, trial: Trial, folder: Path, checkpoint: Path | None
 ) -> Results:
     from trainables.runners.staging import run_job

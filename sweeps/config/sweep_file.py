@@ -28,10 +28,19 @@ _MOST_TIMED_TRIALS = 32  # an arm, when search.finish_in chooses them
 
 
 @dataclass(frozen=True)
+class FinalRun:
+    """What `sweepwright finish` adds to the sweep file that it makes."""
+
+    trial: str  # whose settings these are
+    tokens: dict[str, Path]  # by model: prepared already, with the held-out rows of that trial's sweep
+
+
+@dataclass(frozen=True)
 class SweepFile:
     sweep: Sweep
     base: Path  # what relative paths start from
     document: Document
+    final: FinalRun | None = None
 
 
 def read_sweep(source: SweepSource, overrides: Overrides = ()) -> SweepFile:

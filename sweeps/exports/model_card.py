@@ -73,6 +73,8 @@ def _bias(saved: SavedTrial) -> str:
     sentences = []
     if len(saved.results.trials) > 1:
         sentences.append("The eval split chose among the trials, so its scores flatter this one.")
+    if "eval" in saved.data.trained_on:
+        sentences.append("It was trained on the eval rows, so its scores on them measure memory.")
     if "test_loss" in saved.trial.metrics:
         shared = saved.data.overlaps("test")
         sentences.append(

@@ -46,6 +46,7 @@ class SweepManifest(Checked):
     format: int = FORMAT
     id: str
     command: Literal["run", "train"] = "run"
+    finishes: str | None = None  # the trial, of another sweep, that this one trains on all the data
     sweep: Sweep
     base: Path
     models: dict[str, ModelSource]

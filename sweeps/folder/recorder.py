@@ -79,6 +79,7 @@ class Recorder:
             self.results = Results(
                 name=manifest.sweep.name,
                 trainer=manifest.sweep.trainer,
+                finishes=manifest.finishes,
                 objectives=manifest.sweep.objectives(),
                 metrics=[metric.name for metric in manifest.sweep.metrics],
                 arms={},
@@ -123,7 +124,10 @@ class Recorder:
         """Warnings belong to one start."""
         self.results.warnings = [*self.manifest.warnings, *self.manifest.left_out.values()]
         self.results.causes = {}
-        self.results.tracking_uri = tracking_uri
+        self.track_to(tracking_uri)
+
+    def track_to(self, uri: str | None) -> None:
+        self.results.tracking_uri = uri
 
     def reopen(self, *, keep_trials: bool = True) -> None:
         results = self.results

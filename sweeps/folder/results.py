@@ -175,6 +175,7 @@ class Results(Stored):
     format: int = FORMAT
     name: str
     trainer: str | None = None
+    finishes: str | None = None  # for `sweepwright finish`: the trial whose settings it trains
     status: SweepStatus = "running"
     best: str | None = None
     untrained: dict[str, dict[str, float]] = {}

@@ -91,7 +91,8 @@ def prepare(
         base=file.base,
         models=models,
         model_fingerprints={},
-        data_dirs={},
+        data_dirs=file.final.tokens if file.final else {},
+        finishes=file.final.trial if file.final else None,
         data_fingerprint=trainers_data_fingerprint(file) if sweep.trainer else "",
         has_test=bool(sweep.data and sweep.data.test is not None),
         native_precision=earlier.native_precision
@@ -121,7 +122,7 @@ def prepare(
     manifest = manifest.model_copy(update={"priors": priors_of(manifest, corners, earlier, prompts)})
     if sweep.prompts and not sweep.trainer:
         prompts.check_arms(_coverages(manifest, file), file)
-    warnings = [*manifest.warnings, *overlap_warnings(manifest.trained_on)]
+    warnings = [*manifest.warnings, *(() if file.final else overlap_warnings(manifest.trained_on))]
     if hardware_on and not earlier:
         precision, gpu = hardware_on(first)
         manifest, placed = (

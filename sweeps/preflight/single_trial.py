@@ -135,7 +135,7 @@ def repeat_of(
     content = one.sweep.model_dump(mode="json", exclude_defaults=True)
     content["metrics"] = [metric.model_dump(mode="json") for metric in stored.sweep.metrics]
     content["resources"] = {"device": original.hardware.get("device", "auto"), "cpus": threads}
-    file = read_sweep(content, [_within_arm(override, original.arm) for override in overrides])
+    file = read_sweep(content, [within_arm(override, original.arm) for override in overrides])
     changed = file.sweep
     if changed.resources.workers > 1:
         raise InputError("resources.workers cannot be set here: sweepwright train is one process.")
@@ -183,9 +183,10 @@ def repeat_of(
     return manifest, Trial(id=original.id, arm=original.arm, settings=nested(point)), notes
 
 
-def _within_arm(override: str, arm: str) -> str:
+def within_arm(override: str, arm: str, others: tuple[str, ...] = ("resources.",)) -> str:
+    """A setting's override, made the arm's. Of other keys, only those that begin as `others` may change."""
     key = override.partition("=")[0]
-    if key.startswith("resources."):
+    if key.startswith(others):
         return override
     if "." in key.removeprefix("train.").removeprefix(OPTION):
         raise InputError(

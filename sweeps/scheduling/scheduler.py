@@ -118,7 +118,7 @@ class Scheduler:
 
     @property
     def _tests(self) -> bool:
-        return self._manifest.has_test and self._search.most_seeds > 0
+        return self._manifest.has_test and (self._search.most_seeds > 0 or bool(self._manifest.finishes))
 
     @property
     def is_done(self) -> bool:
@@ -233,7 +233,7 @@ class Scheduler:
             "rungs": rungs_for(trial, self._manifest),
             "passed": trial.rungs,
             "bars": self.bars(trial.id),
-            "scores_test": trial.stage == "confirm" and self._tests,
+            "scores_test": (trial.stage == "confirm" or bool(self._manifest.finishes)) and self._tests,
             "times_answers": trial.stage == "confirm",
             "saves_model": not trial.stands_for or self._search.keep_models == "all",
             "to_beat": leader.metrics[objective] if leader and selective else None,

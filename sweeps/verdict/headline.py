@@ -70,6 +70,13 @@ def _search_only(results: Results) -> str:
         )
     if training_helped(results) is False:
         return "So far: " * running + _no_help(results, f"the best trial, {best.id},", best.metrics[metric])
+    if results.finishes:
+        scores = [
+            f"{name} {number(value)}" for name, value in best.metrics.items() if name.startswith("test_")
+        ]
+        return (
+            f"{results.finishes} is trained on all the data" + f": {', '.join(scores)}" * bool(scores) + "."
+        )
     found = f"{best.id} is the best trial{' so far' * running}, with {metric} {number(best.metrics[metric])}."
     advice = "; set search.seeds to train the finalists again" * (results.status == "finished")
     return f"{found} One seed proves no winner{advice}."

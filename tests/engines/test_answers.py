@@ -49,12 +49,7 @@ def trained(folder, family, **shape):
 
 
 def predicted(run, questions):
-    import json
-
-    return [
-        row["prediction"].strip()
-        for row in json.loads((run / "trials/one-01/scores-eval.json").read_text())["predictions"]
-    ]
+    return [row["answer"].strip() for row in sweeps.predict(run, [asked.row["text"] for asked in questions])]
 
 
 @torch.no_grad()

@@ -107,10 +107,10 @@ def _checking_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 
 
-def checked_as(precision: Precision) -> dict[str, Any]:
+def checked_as(precision: Precision, on_cpu: object = "auto") -> dict[str, Any]:
     """On the CPU as it is stored. On CUDA in `precision`, with what the GPUs cannot hold on the host."""
     if _checking_device() == CPU:
-        return {"dtype": "auto"}
+        return {"dtype": on_cpu}
     return {"dtype": DTYPES[precision], "device_map": "auto"}
 
 

@@ -33,6 +33,20 @@ class Finetune(Task):
         folders = prepare_data(spec, base, list(models.values()), max_length, prompts=prompts)
         return dict(zip(models, folders, strict=True))
 
+    def prepare_all(
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        *,
+        with_eval: bool,
+    ) -> dict[str, Path]:
+        from trainables.data.finetune.prepare import prepare_data
+
+        folders = prepare_data(spec, base, [*models.values()], max_length, all_rows=True, with_eval=with_eval)
+        return dict(zip(models, folders, strict=True))
+
     def folder_names(
         self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
     ) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
+from trainables.errors import InputError
 from trainables.forward.passes import pass_tokens
 from trainables.methods import METHODS
 from trainables.methods.method import Method
@@ -48,6 +49,21 @@ class Task(ABC):
         prompts: bool = False,
     ) -> dict[str, Path]:
         """Tokenize into the cache: a folder for each model's name. `prompts` says that some arm does."""
+
+    def prepare_all(
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        *,
+        with_eval: bool,
+    ) -> dict[str, Path]:
+        """For `finish`: as `prepare`, with no limit on the train split and the same held-out splits."""
+        if with_eval:
+            raise InputError(f"task: {self.name} cannot train on its eval split. Leave --with-eval out.")
+        unlimited = spec.model_copy(update={"limit": spec.limit.model_copy(update={"train": None})})
+        return self.prepare(unlimited, base, models, max_length)
 
     @abstractmethod
     def open(self, folder: Path) -> "TrialData":

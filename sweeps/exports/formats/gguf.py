@@ -45,9 +45,12 @@ class Gguf(ModelFormat):
     def write(self, saved: SavedTrial, folder: Path) -> None:
         from sweeps.exports.gguf_file.weights import add_weights
 
-        source, dtype = saved.architecture, self._saved_as(saved)
+        source = saved.architecture
         self._config = source.config().get_text_config()
         self._architecture = _architecture_of(self._config, saved.settings.model or saved.trial.id)
+        self._saved_as = self._dtype or (
+            "fp32" if saved.own_dtype == "fp32" else self._architecture.in_16_bits
+        )
         vocabulary, encoder = Vocabulary.read(saved.data.tokenizer_dir), encoder_of(saved)
         self._tokenizer, self._prompting = encoder.tokenizer, prompting_of(saved, encoder)
         with new_gguf(folder / FILE, self._architecture.name) as writer:
@@ -55,12 +58,9 @@ class Gguf(ModelFormat):
             self._describe_prompts(writer, saved, vocabulary)
             with tempfile.TemporaryDirectory(dir=folder) as merged:
                 if saved.method.is_adapter:
-                    saved.method.save_merged(saved.weights, saved.base, Path(merged), dtype)
+                    saved.method.save_merged(saved.weights, saved.base, Path(merged), self._saved_as)
                     source = source.model_copy(update={"path": Path(merged)})
-                add_weights(writer, source, self._architecture, dtype)
-
-    def _saved_as(self, saved: SavedTrial) -> Precision:
-        return self._dtype or saved.own_dtype
+                add_weights(writer, source, self._architecture, self._saved_as)
 
     def _describe_model(self, writer: Any, saved: SavedTrial) -> None:
         from gguf import LlamaFileType as Type
@@ -70,7 +70,7 @@ class Gguf(ModelFormat):
             {"fp32": Type.ALL_F32, "fp16": Type.MOSTLY_F16, "bf16": Type.MOSTLY_BF16},
         )
         writer.add_name(f"{saved.manifest.sweep.name} {saved.trial.id}")
-        writer.add_file_type(types[self._saved_as(saved)])
+        writer.add_file_type(types[self._saved_as])
         writer.add_context_length(self._architecture.context(config))
         writer.add_embedding_length(config.hidden_size)
         writer.add_block_count(config.num_hidden_layers)
@@ -94,17 +94,17 @@ class Gguf(ModelFormat):
         writer.add_sampling_penalty_repeat(1.0)
 
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
-        return saved.check_loss(self._read(folder, self._saved_as(saved)), self._saved_as(saved))
+        return saved.check_loss(self._read(saved, folder, self._saved_as), self._saved_as)
 
     def quantize(self, saved: SavedTrial, folder: Path, check: LossCheck) -> QuantizationCost | None:
         if not self._quantization:
             return None
-        file, dtype = folder / FILE, self._saved_as(saved)
+        file, dtype = folder / FILE, self._saved_as
         if (before := trials_answers(saved, check.rows)) is None:
-            before = answers_of(self._read(folder, dtype), self._tokenizer, saved, check.rows)
+            before = answers_of(self._read(saved, folder, dtype), self._tokenizer, saved, check.rows)
         size = file.stat().st_size
         quantize_file(file, self._quantization)
-        model = self._read(folder, "fp16" if dtype == "fp32" else dtype)
+        model = self._read(saved, folder, "fp16" if dtype == "fp32" else dtype)
         if not math.isfinite(loss := saved.check_loss(model).loss):
             raise SweepError(f"In {self._quantization} the loss is {loss}, so the export was not kept.")
         after = answers_of(model, self._tokenizer, saved, check.rows)
@@ -117,11 +117,12 @@ class Gguf(ModelFormat):
             changed_answers=sum(a != b for a, b in zip(before, after, strict=True)) if after else None,
         )
 
-    def _read(self, folder: Path, precision: Precision) -> Any:
+    def _read(self, saved: SavedTrial, folder: Path, held_as: Precision) -> Any:
         from sweeps.exports.gguf_file.weights import read_model
 
         gc.collect()  # the model that was read before
-        return read_model(folder / FILE, self._config, self._architecture, precision)
+        on_gpu: Precision = "bf16" if saved.precision == "bf16" else held_as  # fp16 might overflow
+        return read_model(folder / FILE, self._config, self._architecture, held_as, on_gpu)
 
     def loading_code(self, saved: SavedTrial) -> str:
         return f"llama-server -m {FILE} --jinja --temp 0 --repeat-penalty 1 -n {saved.max_new_tokens}"
@@ -139,6 +140,8 @@ class Gguf(ModelFormat):
             notes.append(
                 f"llama.cpp lacks this model's sliding window, so its context is {context:,} tokens."
             )
+        if self._quantization and "eval" in saved.data.trained_on:
+            notes.append("The eval rows were trained on, so quantizing may cost more on new ones.")
         if trials_answers(saved, 1) is None:
             notes.append("The trial chose among its labels. A server writes freely, and may give other text.")
         return notes

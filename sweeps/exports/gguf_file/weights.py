@@ -43,8 +43,10 @@ def is_matrix(name: str, weight: Any) -> bool:
     return bool(weight.ndim == 2) and name != "position_embd.weight"
 
 
-def read_model(file: Path, config: Any, architecture: Architecture, precision: Precision) -> Any:
-    """transformers' model with the file's weights. Those that are quantized are held in `precision`."""
+def read_model(
+    file: Path, config: Any, architecture: Architecture, held_as: Precision, on_gpu: Precision
+) -> Any:
+    """transformers' model with the file's weights. On the CPU they are `held_as` that type."""
     stored, state = {tensor.name: tensor for tensor in gguf.GGUFReader(file, "c").tensors}, {}
     for name, known in _names(architecture, config).items():
         data, kind = stored[known].data, stored[known].tensor_type
@@ -53,8 +55,8 @@ def read_model(file: Path, config: Any, architecture: Architecture, precision: P
             state[name] = torch.from_numpy(weight).view(torch.bfloat16)
         else:
             dense = data if kind in TYPES.values() else gguf.dequantize(data, kind)
-            state[name] = torch.from_numpy(architecture.from_gguf(known, dense, config)).to(DTYPES[precision])
-    options = checked_as(precision) | {"dtype": DTYPES[precision]}
+            state[name] = torch.from_numpy(architecture.from_gguf(known, dense, config)).to(DTYPES[held_as])
+    options = checked_as(on_gpu, on_cpu=DTYPES[held_as])
     kind_of_model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     return ready_to_check(kind_of_model.from_pretrained(None, config=config, state_dict=state, **options))
 

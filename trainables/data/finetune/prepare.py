@@ -13,6 +13,7 @@ import numpy as np
 
 from trainables.data.answer_frame import AnswerFrame
 from trainables.data.examples import TokenizerSource
+from trainables.data.finetune.all_rows import with_all_rows
 from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.scored_spans import same_text
@@ -43,15 +44,24 @@ _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
 
 
 def prepare_data(
-    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int, *, prompts: bool = False
+    spec: DataSpec,
+    base: Path,
+    models: Sequence[TokenizerSource],
+    max_length: int,
+    *,
+    prompts: bool = False,
+    all_rows: bool = False,
+    with_eval: bool = False,
 ) -> list[Path]:
     """A prepared folder for each model. When they are all cached, no tokenizer is loaded.
 
-    With `prompts` it keeps the rows' text too, of which few-shot prompts are made.
+    With `prompts` it keeps the rows' text too, of which few-shot prompts are made. `all_rows` lifts the
+    train split's limit, and `with_eval` then adds the eval rows to it.
     """
     contents = _contents(spec, base)
     keys = _keys(spec, contents, models, max_length, Recipe())
     keys = [content_key(key, "samples") for key in keys] if prompts else keys
+    keys = [content_key(key, "all rows", with_eval) for key in keys] if all_rows else keys
     by_key = dict(zip(keys, models, strict=True))
 
     def fill(folders: dict[str, Path]) -> None:
@@ -59,6 +69,7 @@ def prepare_data(
             splits = make_splits(spec, base, cache_root() / "data", stack)
             if _contents(spec, base) != contents:
                 raise InputError("The data changed while it was being read. Run the command again.")
+            splits = with_all_rows(splits, with_eval=with_eval) if all_rows else splits
             writers = [
                 Writer(path, by_key[name], max_length, spec, keeps_samples=prompts)
                 for name, path in folders.items()
@@ -147,7 +158,7 @@ def write_splits(splits: dict[str, Split], writers: list[Writer], max_length: in
         content.update(name.encode())
         kept = _write_split(name, split, writers, max_length, content)
         facts[name] = SplitFacts(
-            available=split.available,
+            available=len(split.pool),
             dropped=split.dropped,
             same_rows={other: _shared(kept.rows, theirs.rows) for other, theirs in written.items()},
             same_prompts={other: _shared(kept.prompts, theirs.prompts) for other, theirs in written.items()},

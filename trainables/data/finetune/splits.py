@@ -49,7 +49,7 @@ class Split:
     spool: Spool
     chosen: NDArray[np.bool_]
     # The rows that the split has before its limit, and those of its own source that were unusable.
-    available: int
+    pool: NDArray[np.int64]
     dropped: Counter[str]
 
     def __iter__(self) -> Iterator[tuple[str, Row, Sample]]:
@@ -105,7 +105,7 @@ def make_splits(spec: DataSpec, base: Path, scratch: Path, stack: ExitStack) -> 
                 pool, dropped[TRAINED_ON] = pool[~seen], int(seen.sum())
         chosen = np.zeros(spool.rows, dtype=np.bool_)
         chosen[pool[: getattr(spec.limit, split)]] = True
-        splits[split] = Split(spool, chosen, len(pool), dropped)
+        splits[split] = Split(spool, chosen, pool, dropped)
     return splits
 
 

@@ -49,7 +49,9 @@ def prepare_retain(
                     "data.limit.retain sets how many."
                 )
             writers = [Writer(path, by_key[key], max_length, spec) for key, path in folders.items()]
-            write_splits({SPLIT: Split(spool, chosen, spool.rows, spool.dropped)}, writers, max_length)
+            write_splits(
+                {SPLIT: Split(spool, chosen, np.arange(spool.rows), spool.dropped)}, writers, max_length
+            )
 
     return cached_folders("retain", keys, fill)
 

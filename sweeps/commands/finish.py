@@ -1,0 +1,115 @@
+"""`sweepwright finish` and `sweeps.finish`: a sweep's winner, trained on all the data at full length."""
+
+import shlex
+import time
+from pathlib import Path
+
+from sweeps.commands.run import run_file, tracking_uri
+from sweeps.commands.train import refuse_edited, train_once
+from sweeps.config.overrides import Overrides, as_strings
+from sweeps.config.sweep_file import SweepFile
+from sweeps.folder.opening import begun_sweep, refuse_changes
+from sweeps.folder.recorder import Recorder
+from sweeps.folder.results import Behind, Results
+from sweeps.folder.storage import Storage, load_results, open_storage
+from sweeps.preflight.final_run import final_run_of
+from sweeps.preflight.single_trial import first_of_arm
+from sweeps.report.write import write_files
+from sweeps.resources.ray_job import cluster_address, explaining_missing_files
+from sweeps.terminal.console import Terminal
+from sweeps.tracking.store import check_store, follow_move
+from sweeps.tracking.team import mirroring
+from sweeps.tracking.writer import Writer
+from sweeps.verdict.headline import headline
+
+
+def finish(
+    folder: str | Path,
+    overrides: Overrides = (),
+    *,
+    trial: str | None = None,
+    with_eval: bool = False,
+    out: str | Path | None = None,
+    quiet: bool = False,
+) -> Results:
+    """Train the settings of the sweep's best trial, or of `trial`, on all its rows but the held-out ones.
+
+    `with_eval` trains on the eval rows too. The results hold that one trial, scored on the sweep's test rows.
+    `out`, by default `FOLDER-final`, is a folder like a sweep's. The same call again resumes.
+    """
+    return finish_in(Terminal(quiet=quiet), folder, overrides, trial, with_eval, out)
+
+
+def finish_in(
+    terminal: Terminal,
+    folder: str | Path,
+    overrides: Overrides,
+    trial: str | None,
+    with_eval: bool,
+    out: str | Path | None,
+) -> Results:
+    started_at, source = time.time(), open_storage(folder)
+    with terminal.working("Reading the sweep and tokenizing all its data"), explaining_missing_files():
+        file, notes = final_run_of(source.to_read(), trial, as_strings(overrides), with_eval=with_eval)
+    for note in notes:
+        terminal.note(note)
+    storage = open_storage(out or _beside(source))
+    resources = file.sweep.resources
+    if resources.workers > 1 or cluster_address(resources) or storage.uri or file.sweep.search.time_limit:
+        return run_file(terminal, file, storage, started_at)
+    return _train_here(terminal, file, storage)
+
+
+def _beside(source: Storage) -> str:
+    named = source.folder if source.folder.name not in ("", "..") else source.folder.resolve()
+    return f"{(source.uri or str(named)).rstrip('/')}-final"
+
+
+def _train_here(terminal: Terminal, file: SweepFile, storage: Storage) -> Results:
+    """As `sweepwright train` does, with no Ray. Like a sweep, it also leaves a report and a run in MLflow."""
+    earlier, uri = begun_sweep(storage), tracking_uri(file, storage)
+    if uri and file.sweep.tracking.uri:
+        check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
+    with terminal.working("Checking the settings"):
+        manifest, trial, notes = first_of_arm(file, None, storage if earlier else None)
+    is_done = bool(earlier and storage.has("results.json") and load_results(storage.folder).best)
+    # An unfinished run may go on with what its checkpoint allows, such as a smaller micro_batch_size.
+    if earlier and (earlier.command != manifest.command or not earlier.finishes or is_done):
+        refuse_changes(earlier, manifest, storage)
+    team = mirroring(manifest, earlier, storage)
+    manifest = manifest.model_copy(update={"team_store": team.store})
+    with storage.claimed():
+        if is_done:
+            terminal.line(headline(results := load_results(storage.folder)), "bold")
+        else:
+            latest = storage.latest_checkpoint(trial.folder)
+            checkpoint = latest and (storage.folder / latest).absolute()
+            if earlier and checkpoint:
+                refuse_edited(earlier, manifest, trial, checkpoint)
+            for note in filter(None, [*notes, team.note]):
+                terminal.note(note)
+            results = train_once(terminal, manifest, trial, storage.folder, checkpoint)
+        if results.best:
+            with terminal.working("Writing the report and logging to MLflow"):
+                write_files(storage.folder, None)
+                _log(terminal, storage, uri, team.uri)
+            terminal.line(f"Next: sweepwright export {shlex.quote(str(storage))} --to model", "cyan")
+        elif results.status == "stopped":
+            terminal.line("Stopped. The same command resumes it.", "bold")
+    return load_results(storage.folder)
+
+
+def _log(terminal: Terminal, storage: Storage, uri: str | None, team_uri: str | None) -> None:
+    follow_move(storage.folder)
+    manifest = storage.manifest()
+    recorder, writers = Recorder(manifest, storage), [Writer(manifest, storage, uri)]
+    if team_uri:
+        writers.append(Writer(manifest, storage, team_uri, is_team_store=True))
+    recorder.track_to(writers[0].stored_uri)
+    for writer in writers:
+        writer.finish()
+        for state in writer.news():
+            recorder.note_tracking(state)
+            if isinstance(state, Behind):
+                terminal.line(f"Warning: {state.warning}", "yellow")
+    recorder.save()

@@ -1,0 +1,43 @@
+"""The train split of a final run: every row that a sweep left unused, beside the very same held-out rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainables.data.finetune.shapes import Sample
+from trainables.data.finetune.splits import Split
+from trainables.data.readers.reading import Row
+
+
+@dataclass
+class _Joined(Split):
+    more: Split
+
+    def __iter__(self) -> Iterator[tuple[str, Row, Sample]]:
+        yield from super().__iter__()
+        yield from self.more
+
+
+def with_all_rows(splits: dict[str, Split], *, with_eval: bool) -> dict[str, Split]:
+    """No row is added that a split which stays held out has too."""
+    train, held_out = splits["train"], ("test",) if with_eval else ("eval", "test")
+    barred = [_digests(splits[name])[splits[name].pool] for name in held_out if name in splits]
+
+    def free(split: Split) -> NDArray[np.bool_]:
+        chosen = np.zeros_like(split.chosen)
+        chosen[split.pool] = True
+        for digests in barred:
+            chosen &= ~np.isin(_digests(split), digests)
+        return chosen
+
+    whole = replace(train, chosen=train.chosen | free(train))
+    if with_eval:
+        more = replace(splits["eval"], chosen=free(splits["eval"]))
+        whole = _Joined(whole.spool, whole.chosen, whole.pool, whole.dropped, more)
+    return splits | {"train": whole}
+
+
+def _digests(split: Split) -> NDArray[np.uint64]:
+    return np.frombuffer(split.spool.digests, np.uint64)
