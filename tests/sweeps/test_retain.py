@@ -101,7 +101,9 @@ def test_auto_is_the_models_own_greedy_answers_and_a_resume_keeps_them(tiny_mode
     assert results.untrained[source.name]["retain_loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
 
     shutil.rmtree(tmp_path / "cache")
-    monkeypatch.setattr(retain, "general_prompts", lambda: pytest.fail("the answers were asked for again"))
+    monkeypatch.setattr(
+        retain, "write_own_answers", lambda *_: pytest.fail("the answers were asked for again")
+    )
     resumed = prepare(read_sweep(sweep), stored, resumed_in=Storage(out)).manifest
     assert resumed.retain_fingerprints == stored.retain_fingerprints
 
