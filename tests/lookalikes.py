@@ -28,6 +28,11 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _SLOWED = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 _GEMMA = DECODER | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
 _SHAPES = SHAPES | {
@@ -76,7 +81,7 @@ def _tokenizer(kind):
         )
     whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     spaces = pre_tokenizers.Sequence([pre_tokenizers.Split(" ", "merged_with_next"), whole])
-    tokenizer = _trained(spaces, whole.alphabet(), ignore_merges=kind == "llama-bpe")
+    tokenizer = _trained(spaces, whole.alphabet(), ignore_merges=kind in ("llama-bpe", "tekken"))
     if kind == "Qwen2":
         model = json.loads(tokenizer.to_str())["model"]
         merges = list(map(tuple, model["merges"]))
@@ -84,7 +89,9 @@ def _tokenizer(kind):
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
     cuts = {"gpt-2": [words], "smollm": [pre_tokenizers.Digits(individual_digits=True), words]}
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        cuts.get(kind, [pre_tokenizers.Split(Regex(_LLAMA3), "isolated"), whole])
+        cuts.get(
+            kind, [pre_tokenizers.Split(Regex(_TEKKEN if kind == "tekken" else _LLAMA3), "isolated"), whole]
+        )
     )
     tokenizer.decoder = decoders.ByteLevel()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS)
@@ -95,7 +102,7 @@ def save_lookalike(folder, family, kind, template=None, **changes):
     tokenizer = _tokenizer(kind)
     tokenizer.add_special_tokens({"extra_special_tokens": [START, END]})
     tokenizer.chat_template = TEMPLATES.get(template, template)
-    if kind in ("Llama", "Gemma", "llama-bpe"):
+    if kind in ("Llama", "Gemma", "llama-bpe", "tekken"):
         tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
             single=f"{BOS} $A", special_tokens=[(BOS, tokenizer.bos_token_id)]
         )

@@ -234,6 +234,8 @@ def export(
             terminal.line(done.quantization.describe())
         for note in done.notes:
             terminal.note(note)
+        if done.next_command:
+            terminal.line(f"Next: {done.next_command}", "cyan")
 
 
 @app.command()

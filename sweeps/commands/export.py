@@ -29,6 +29,7 @@ class Exported(Stored):
     check: LossCheck | None  # a config has none
     quantization: QuantizationCost | None
     notes: list[str]
+    next_command: str | None
 
 
 def export(
@@ -89,6 +90,7 @@ def export(
         check=check,
         quantization=cost,
         notes=[*chosen.notes(saved), *filter(None, [warning_on(results, saved.trial)])],
+        next_command=chosen.next_command(saved, to),
     )
 
 

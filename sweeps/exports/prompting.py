@@ -80,6 +80,8 @@ def prompting_of(saved: SavedTrial, encoder: Encoder) -> Prompting:
         tool_template = _with_options(encoder.tokenizer, spec.template_options)
     else:
         layout = Layout(f"{system}\n\n" * bool(system) + before, "", "\n\n" + before, after)
+    if spec.prompt and len(fields_of(spec.prompt)) > 1:
+        notes.append("data.prompt has several fields, so fill it in yourself and send that as the message.")
     if not system and any(row.system for row in rows):
         notes.append("The rows' system prompts differ, so there is no default. Send one with each request.")
     if any(row.has_tools for row in rows):

@@ -29,7 +29,7 @@ class QuantizationCost(BaseModel):
         )
         answers = "" if self.changed_answers is None else f" Answers that changed: {self.changed_answers:,}."
         return (
-            f"{self.type} takes the file from {self.size_mb.before:,.1f} to {self.size_mb.after:,.1f} MB, "
+            f"{self.type} takes the file from {self.size_mb.before:,.1f} to {self.size_mb.after:,.1f} MiB, "
             f"and on {self.rows:,} eval rows {changes}.{answers}"
         )
 

@@ -26,7 +26,7 @@ CASES = {
     "olmo2": ("dbrx", "default system", CHAT | {"system": AWKWARD}),
     "qwen2": ("Qwen2", "default system", CHAT),
     "qwen3": ("Qwen2", "thinks", CHAT | {"template_options": {"enable_thinking": False}}),
-    "smollm3": ("llama-bpe", None, PLAIN),
+    "smollm3": ("tekken", None, PLAIN),
 }
 ROOM = 12
 

@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import sweeps
+from tests.compatibility.families import save_model
 from tests.lookalikes import easy_requests, save_lookalike
 from tests.sweeps.test_exporting import loss_by_labels
-from tests.tiny import save_tiny_model
+from tests.tiny import SHAPES, save_tiny_model
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.finetune.store import Dataset
 
@@ -67,6 +68,16 @@ def test_rows_of_a_known_shape_get_the_text_that_training_put_around_them(row, m
     assert not done.notes
     assert sent(run, done.path / "model.gguf", questions[0].row[message]) == questions[0].prompt_ids
     assert "PARAMETER repeat_penalty 1\n" in (done.path / "Modelfile").read_text()
+
+
+def test_a_model_that_sees_images_is_exported_without_its_tower(tmp_path):
+    as_published = {"query_pre_attn_scalar": 16, "layer_types": None, "final_logit_softcapping": None}
+    base = save_model(tmp_path / "base", "gemma3", text_config=SHAPES["gemma3_text"] | as_published)
+    run, _ = trained(base, tmp_path)
+    done = sweeps.export(run, tmp_path / "model.gguf", format="gguf")
+    assert done.check.loss == pytest.approx(done.check.trial_loss, abs=1e-4)
+    parts = {tensor.name.split(".")[0] for tensor in gguf.GGUFReader(done.path).tensors}
+    assert parts == {"token_embd", "blk", "output_norm"}
 
 
 def test_the_cost_of_a_quantization_is_that_of_the_rounded_weights(tmp_path):

@@ -30,6 +30,10 @@ class ExportFormat(ABC):
     def write(self, saved: SavedTrial, folder: Path) -> None:
         """Fill the empty `folder`."""
 
+    def next_command(self, saved: SavedTrial, path: Path) -> str | None:
+        """For a shell: what puts the export at `path` to use."""
+        return None
+
     def notes(self, saved: SavedTrial) -> list[str]:
         """What the user should know of this export."""
         return []

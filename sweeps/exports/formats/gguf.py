@@ -2,6 +2,7 @@
 
 import gc
 import math
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -125,14 +126,18 @@ class Gguf(ModelFormat):
         return read_model(folder / FILE, self._config, self._architecture, held_as, on_gpu)
 
     def loading_code(self, saved: SavedTrial) -> str:
-        return f"llama-server -m {FILE} --jinja --temp 0 --repeat-penalty 1 -n {saved.max_new_tokens}"
+        return self.next_command(saved, Path())
+
+    def next_command(self, saved: SavedTrial, path: Path) -> str:
+        file = shlex.quote(str(path / FILE if path.is_dir() else path))
+        return f"llama-server -m {file} --jinja --temp 0 --repeat-penalty 1 -n {saved.max_new_tokens}"
 
     def describe(self, saved: SavedTrial) -> str:
         return MERGED.describe(saved)
 
     def prompting(self, saved: SavedTrial) -> str:
         system = " The system prompt of training is its default." * bool(self._prompting.system)
-        return f"Send {self._prompting.message} as the message; the template adds the rest.{system}"
+        return f"A message is {self._prompting.message}. The template adds the rest.{system}"
 
     def notes(self, saved: SavedTrial) -> list[str]:
         notes, config = list(self._prompting.notes), self._config

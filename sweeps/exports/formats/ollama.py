@@ -1,6 +1,7 @@
 """A folder that `ollama create` takes: the GGUF file and a Modelfile."""
 
 import re
+import shlex
 from pathlib import Path
 
 from sweeps.exports.formats.gguf import FILE, Gguf
@@ -37,9 +38,9 @@ class Ollama(Gguf):
         ]
         (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
 
-    def loading_code(self, saved: SavedTrial) -> str:
+    def next_command(self, saved: SavedTrial, path: Path) -> str:
         name = re.sub(r"[^a-z0-9]+", "-", saved.manifest.sweep.name.lower())[:60].strip("-") or "model"
-        return f"ollama create {name}\nollama run {name}"
+        return f"ollama create {name} -f {shlex.quote(str(path / 'Modelfile'))} && ollama run {name}"
 
 
 OLLAMA = Ollama()
