@@ -42,12 +42,15 @@ def trials_answers(saved: SavedTrial, rows: int) -> list[str] | None:
 
 def answers_of(model: Any, tokenizer: Any, saved: SavedTrial, rows: int) -> list[str]:
     """Greedy, as the metrics took them. None at all if the sweep has no metric."""
-    from trainables.forward.passes import generation_rows
+    from trainables.forward.passes import answer_room, generation_rows
     from trainables.scoring.generation import generate
 
     questions = saved.data.questions("eval")[:rows] if saved.manifest.sweep.metrics else []
     prompts, batch = [asked.prompt_ids for asked in questions], generation_rows(saved.settings)
-    texts = generate(model, tokenizer, prompts, saved.data.stop_ids, saved.max_new_tokens, batch)
+    room = saved.manifest.sweep.max_new_tokens or answer_room(
+        max(saved.eval_scores.rows["eval_loss"].weights)
+    )
+    texts = generate(model, tokenizer, prompts, saved.data.stop_ids, room, batch)
     return [saved.data.frame.answer(asked.prompt, text) for asked, text in zip(questions, texts, strict=True)]
 
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
+from sweeps.folder.serving import serving_of
 from trainables.data.examples import TrialData
 from trainables.errors import InputError
-from trainables.forward.passes import answer_room
 from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.models.files import find_again
@@ -85,11 +85,10 @@ class SavedTrial:
             raise InputError(f"{folder} has lost scores-eval.json, which the check needs.")
         return scores
 
-    @property
+    @cached_property
     def max_new_tokens(self) -> int:
-        """As for the metrics."""
-        longest = max(self.eval_scores.rows["eval_loss"].weights)
-        return self.manifest.sweep.max_new_tokens or answer_room(longest)
+        """As for `predict`."""
+        return serving_of(self.manifest, self.trial, self.folder).max_new_tokens
 
     @cached_property
     def own_dtype(self) -> Precision:

@@ -117,6 +117,16 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(family, chang
     assert not list(tmp_path.glob("*out*"))
 
 
+def test_a_token_that_swallows_the_templates_white_space_is_refused(tmp_path):
+    base = save_lookalike(tmp_path / "base", "llama", "llama-bpe", "default system")
+    content = json.loads((file := base.path / "tokenizer.json").read_text())
+    content["added_tokens"][-1]["rstrip"] = True
+    file.write_text(json.dumps(content))
+    run, _ = trained(base, tmp_path, {"prompt": "{text}", "completion": "{category}", "chat": True})
+    with pytest.raises(sweeps.InputError, match="swallows the white space"):
+        sweeps.export(run, tmp_path / "out", format="gguf")
+
+
 def test_an_unknown_tokenizer_and_a_quantization_that_cannot_be_made_are_refused(tmp_path, monkeypatch):
     base = save_tiny_model(tmp_path / "base")
     content = json.loads((file := base.path / "tokenizer.json").read_text())

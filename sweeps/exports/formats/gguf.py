@@ -49,9 +49,8 @@ class Gguf(ModelFormat):
         source = saved.architecture
         self._config = source.config().get_text_config()
         self._architecture = _architecture_of(self._config, saved.settings.model or saved.trial.id)
-        self._saved_as = self._dtype or (
-            "fp32" if saved.own_dtype == "fp32" else self._architecture.in_16_bits
-        )
+        usual = saved.own_dtype if saved.own_dtype == "fp32" else self._architecture.in_16_bits
+        self._saved_as = self._dtype or usual
         vocabulary, encoder = Vocabulary.read(saved.data.tokenizer_dir), encoder_of(saved)
         self._tokenizer, self._prompting = encoder.tokenizer, prompting_of(saved, encoder)
         with new_gguf(folder / FILE, self._architecture.name) as writer:
@@ -66,10 +65,8 @@ class Gguf(ModelFormat):
     def _describe_model(self, writer: Any, saved: SavedTrial) -> None:
         from gguf import LlamaFileType as Type
 
-        config, types = (
-            self._config,
-            {"fp32": Type.ALL_F32, "fp16": Type.MOSTLY_F16, "bf16": Type.MOSTLY_BF16},
-        )
+        config = self._config
+        types = {"fp32": Type.ALL_F32, "fp16": Type.MOSTLY_F16, "bf16": Type.MOSTLY_BF16}
         writer.add_name(f"{saved.manifest.sweep.name} {saved.trial.id}")
         writer.add_file_type(types[self._saved_as])
         writer.add_context_length(self._architecture.context(config))
@@ -85,9 +82,8 @@ class Gguf(ModelFormat):
         writer.add_bos_token_id(stops[0] if bos is None else bos)
         writer.add_add_bos_token(prompting.adds_bos)
         writer.add_add_eos_token(False)
-        for add, token in zip(
-            (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-        ):
+        places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+        for add, token in zip(places, stops, strict=False):
             add(token)
         templates = {"default": jinja_template(prompting.layout), "tool_use": prompting.tool_template}
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
@@ -109,12 +105,12 @@ class Gguf(ModelFormat):
         if not math.isfinite(loss := saved.check_loss(model).loss):
             raise SweepError(f"In {self._quantization} the loss is {loss}, so the export was not kept.")
         after = answers_of(model, self._tokenizer, saved, check.rows)
+        metrics = metric_changes(saved, before, after) | {"eval_loss": Change(before=check.loss, after=loss)}
         return QuantizationCost(
             type=self._quantization,
             rows=check.rows,
             size_mb=Change(before=size / 2**20, after=file.stat().st_size / 2**20),
-            metrics=metric_changes(saved, before, after)
-            | {"eval_loss": Change(before=check.loss, after=loss)},
+            metrics=metrics,
             changed_answers=sum(a != b for a, b in zip(before, after, strict=True)) if after else None,
         )
 

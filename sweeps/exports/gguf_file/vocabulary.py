@@ -58,6 +58,10 @@ class Vocabulary:
         """`size` is the embedding's. A prompt, as training cut it, shows whether text gains a space."""
         from gguf import TokenType
 
+        prompt, prompt_ids = "a", tokenizer.encode("a")
+        if questions:
+            prompt, prompt_ids = questions[0].prompt, questions[0].prompt_ids
+        self._refuse_swallowed_spaces(prompt)
         tokens, kinds = [f"[PAD{number}]" for number in range(size)], [TokenType.UNUSED] * size
         for number, (text, kind) in self._tokens().items():
             if number < size:
@@ -75,11 +79,19 @@ class Vocabulary:
         # SentencePiece merges the pair whose result scores highest, so an earlier merge gets a higher score.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        prompt, prompt_ids = "a", tokenizer.encode("a")
-        if questions:
-            prompt, prompt_ids = questions[0].prompt, questions[0].prompt_ids
         spaces = sum(tokens[number].count(_SPACE) for number in prompt_ids)
         writer.add_add_space_prefix(spaces > prompt.count(" ") + prompt.count(_SPACE))
+
+    def _refuse_swallowed_spaces(self, prompt: str) -> None:
+        """As Phi-3's tokens do. A GGUF file cannot say so."""
+        for added in self.content["added_tokens"]:
+            token = re.escape(added["content"])
+            sides = [rf"\s{token}"] * added["lstrip"] + [rf"{token}\s"] * added["rstrip"]
+            if any(re.search(side, prompt) for side in sides):
+                raise InputError(
+                    f"GGUF does not cover this model's tokenizer: {added['content']} swallows the white "
+                    "space beside it, and llama.cpp would keep that. Use --format merged."
+                )
 
     def _tokens(self) -> dict[int, tuple[str, str]]:
         found = {}
