@@ -32,12 +32,19 @@ class Exported(Stored):
     next_command: str | None
 
 
+class _Unsaid(str):
+    """Equal to the released default, yet told from a format that was asked for."""
+
+
+_UNSAID = _Unsaid("merged")
+
+
 def export(
     folder: str | Path,
     to: str | Path,
     *,
     trial: str | None = None,
-    format: str | None = None,
+    format: str | None = _UNSAID,
     dtype: str | None = None,
     quantize: str | None = None,
 ) -> Exported:
@@ -58,7 +65,8 @@ def export(
     is_config = format in EXPORT_FORMATS and not isinstance(EXPORT_FORMATS[str(format)], ModelFormat)
     found = (_built_in_trial if is_config else trial_with_model)(results, trial, str(storage))
     saved = SavedTrial(load_manifest(folder), results, found, folder)
-    format = format or ("merged" if saved.method.trains else "prompt")
+    if not format or format is _UNSAID:
+        format = "merged" if saved.method.trains else "prompt"
     if format not in EXPORT_FORMATS:
         raise InputError(f"--format {format} is not a format. {suggestion(format, EXPORT_FORMATS)}")
     chosen = EXPORT_FORMATS[format].with_options(_precision(dtype), quantize)

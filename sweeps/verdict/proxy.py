@@ -7,7 +7,10 @@ from sweeps.folder.selection import finalist_of, trials_of
 from sweeps.verdict.wording import counted, listed, setting
 
 # From `python -m benchmarks.proxy`. docs/proxy.md has the method.
-_LOSES = "On published grids, a proxy's choice lost up to 0.8% of the loss on average, and 3% at worst."
+_LOSES = (
+    "On published grids, a proxy's choice lost up to 0.8% of the loss on average, and 3% at worst. "
+    "In a run of 30 steps, from SmolLM2-135M to 360M, it lost 16%."
+)
 
 
 def proxy_cautions(results: Results) -> Iterator[str]:
