@@ -104,11 +104,16 @@ def test_every_format_answers_as_the_trial_did_and_notices_other_weights(lora, t
 
 @pytest.mark.parametrize(
     ("architecture", "method", "dtype", "stored"),
-    [("llama", "dora", "bf16", torch.bfloat16), ("gpt2", "full", "fp16", torch.float16)],
+    [
+        ("llama", "dora", "bf16", torch.bfloat16),
+        ("qwen3_moe", "lora", "bf16", torch.bfloat16),
+        ("gpt2", "full", "fp16", torch.float16),
+    ],
 )
 def test_a_16_bit_export_is_the_fp32_one_rounded(tmp_path, monkeypatch, architecture, method, dtype, stored):
     base = save_tiny_model(tmp_path / "base", architecture, dtype=stored)
-    trained(tiny_sweep(base, method=method), run := tmp_path / "run")
+    targets = "experts" if "moe" in architecture else "all-linear"
+    trained(tiny_sweep(base, method=method, targets=targets), run := tmp_path / "run")
     wide, narrow = sweeps.export(run, tmp_path / "wide"), sweeps.export(run, tmp_path / "narrow", dtype=dtype)
     assert f"--dtype {dtype}" in wide.notes[0]
     assert not narrow.notes
@@ -120,7 +125,8 @@ def test_a_16_bit_export_is_the_fp32_one_rounded(tmp_path, monkeypatch, architec
     assert model.dtype == stored
     assert loss_by_labels(model.float(), run) == pytest.approx(narrow.check.loss, abs=1e-5)
     checked = stock_model(narrow.path, False, dtype)
-    assert {weight.dtype for weight in checked.parameters()} == {stored}
+    assert checked(torch.tensor([[1, 2]])).logits.dtype == torch.float32
+    assert {weight.dtype for name, weight in checked.named_parameters() if ".1." in name} == {stored}
     if method != "full":
         assert sweeps.export(run, tmp_path / "adapter", format="adapter").check.loss == pytest.approx(
             wide.check.loss, abs=1e-5

@@ -1,6 +1,7 @@
 """A trial's saved model, loaded again: as it was trained, or by stock libraries alone."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,7 +9,6 @@ import torch
 import transformers
 from pydantic import ValidationError
 from torch.nn import functional
-from torch.nn.utils import parametrize
 
 from trainables.data.examples import Example
 from trainables.errors import InputError
@@ -114,19 +114,24 @@ def checked_as(precision: Precision, on_cpu: object = "auto") -> dict[str, Any]:
     return {"dtype": DTYPES[precision], "device_map": "auto"}
 
 
-class _InFp32(torch.nn.Module):
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
-
-
 def ready_to_check(model: Any) -> Any:
-    """On the CPU it computes in fp32. A 16-bit weight is widened only while it is used, to save memory."""
-    if _checking_device() == CPU:
-        for module in list(model.modules()):
-            for name, weight in list(module.named_parameters(recurse=False)):
-                if weight.dtype in (torch.float16, torch.bfloat16):
-                    parametrize.register_parametrization(module, name, _InFp32(), unsafe=True)
+    """On the CPU it computes in fp32. To save memory, a 16-bit block is widened only while it computes."""
+    if _checking_device() != CPU:
+        return model
+    narrow = {weight for weight in model.parameters() if weight.dtype in (torch.float16, torch.bfloat16)}
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2].isdigit():
+            stored = {weight: weight.data for weight in module.parameters() if weight in narrow}
+            module.register_forward_pre_hook(partial(_set_weights, stored, torch.float32))
+            module.register_forward_hook(partial(_set_weights, stored, None))
+            narrow -= stored.keys()
+    _set_weights({weight: weight.data for weight in narrow}, torch.float32)
     return model
+
+
+def _set_weights(stored: dict[Any, torch.Tensor], dtype: torch.dtype | None, *_: Any) -> None:
+    for weight, values in stored.items():
+        weight.data = values.to(dtype)
 
 
 @torch.no_grad()

@@ -117,7 +117,7 @@ class Gguf(ModelFormat):
     def _read(self, saved: SavedTrial, folder: Path, held_as: Precision) -> Any:
         from sweeps.exports.gguf_file.weights import read_model
 
-        gc.collect()  # the model that was read before
+        gc.collect()  # any model that was read before
         on_gpu: Precision = "bf16" if saved.precision == "bf16" else held_as  # fp16 might overflow
         return read_model(folder / FILE, self._config, self._architecture, held_as, on_gpu)
 
