@@ -15,7 +15,8 @@ class Merged(ModelFormat):
     def __init__(self, dtype: Precision | None = None) -> None:
         self._is_chosen, self._dtype = dtype is not None, dtype or "fp32"
         if self._dtype != "fp32":
-            self.remedy = f"Rounding to {dtype} may be the cause. Try --dtype fp32."
+            finer = "fp16, which keeps three more bits, or " * (dtype == "bf16")
+            self.remedy = f"Rounding to {dtype} may be the cause. Try --dtype {finer}fp32."
 
     def with_options(self, dtype: Precision | None, quantize: str | None) -> ModelFormat:
         super().with_options(None, quantize)
