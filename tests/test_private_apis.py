@@ -83,7 +83,7 @@ PRIVATE = [
     ("ijson", "ijson.backends.python", "parse_value", "NaN is turned into null between the two"),
 ]
 # Underscores that are public, or ours.
-PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files"}
+PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files", "_cache"}
 
 
 @pytest.mark.parametrize(("module", "name"), [entry[1:3] for entry in PRIVATE])
