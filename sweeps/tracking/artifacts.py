@@ -52,7 +52,9 @@ def log_artifacts(
             storage.fetch(str(needed))
         fill_model(client, model, manifest, best, folder)
         named = manifest.sweep.tracking.register
-        client.set_tag(parent, "best_model", register(client, named, model) if named else model.model_uri)
+        last = client.get_run(parent).data.tags.get("best_model", "")
+        uri = register(client, named, model, last) if named else model.model_uri
+        client.set_tag(parent, "best_model", uri)
 
 
 def _log_weights(client: Any, run_id: str, trial: Trial, storage: Storage) -> None:

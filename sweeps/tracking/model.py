@@ -100,13 +100,15 @@ def _describe(scratch: Path, model: Any, settings: serving.Serving) -> Path:
     return described
 
 
-def register(client: Any, name: str, model: Any) -> str:
-    """The URI of the model's version under `name`."""
+def register(client: Any, name: str, model: Any, last: str = "") -> str:
+    """The URI of the model's version under `name`. `last` is what its sweep registered before."""
     from mlflow.exceptions import MlflowException
 
     versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
-    version = next((version for version in versions if version.name == name), None)
-    if version is None:
+    version = max((one for one in versions if one.name == name), key=lambda v: int(v.version), default=None)
+    newer = last.removeprefix(f"models:/{name}/")
+    # A choice that comes back gets a new version, or the latest would be the one that it replaces.
+    if version is None or (newer.isdigit() and int(newer) > int(version.version)):
         try:
             client.create_registered_model(name)
         except MlflowException as error:

@@ -9,7 +9,8 @@ import sweeps
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.storage import Storage
 from sweeps.tracking.mirror import Mirror
-from sweeps.tracking.store import client_for, follow_move, own_store
+from sweeps.tracking.model import register
+from sweeps.tracking.store import client_for, create_own_store, follow_move, own_store
 from tests.mlflow_server import model_server
 from tests.served import answers_without_sweepwright
 from tests.tiny_sweep import tiny_sweep
@@ -97,3 +98,16 @@ def test_mlflow_serves_rows_messages_and_prompts_over_http(tiny_model, tmp_path)
 def test_a_name_that_the_registry_would_refuse_is_refused_before_training(tiny_model, tmp_path):
     with pytest.raises(sweeps.InputError, match=r"tracking\.register.*no / or :"):
         sweeps.train(tiny_sweep(tiny_model()), ["tracking.register=team/intents"], out=tmp_path)
+
+
+def test_a_choice_that_comes_back_becomes_the_latest_version(tmp_path):
+    create_own_store(tmp_path)
+    client, last, uris = client_for(own_store(tmp_path)), "", []
+    experiment = client.create_experiment("e", (tmp_path / "mlartifacts").as_uri())
+    small, large = (
+        client.create_logged_model(experiment, "model", client.create_run(experiment).info.run_id)
+        for _ in range(2)
+    )
+    for model in (small, small, large, small, small):
+        uris.append(last := register(client, "intents", model, last))
+    assert uris == [f"models:/intents/{version}" for version in (1, 1, 2, 3, 3)]
