@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from sweeps.folder.results import Results
-from sweeps.folder.selection import recommended_trial
+from sweeps.folder.selection import recommended_trial, trains
 from sweeps.folder.storage import LOG, Storage
 from sweeps.preflight.preparation import Preparation
 from sweeps.scheduling.halting import kind_of_error
@@ -94,6 +94,8 @@ def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:
     recommended = recommended_trial(results)
     if recommended and not results.trainer:
         commands[f"sweepwright predict {where}"] = "type a text, and get the model's answer"
+        if trains(recommended) and len(results.trials) > 1:
+            commands[f"sweepwright finish {where}"] = "train its settings on all the data"
         commands[f"sweepwright export {where} --to {shlex.quote(exported)}"] = (
             "write a model that transformers loads"
         )
