@@ -41,7 +41,8 @@ def show(description: dict[str, Any], console: Console) -> None:
     for name, split in description["splits"].items():
         for place, example in enumerate(split["examples"]):
             number = example.get("row", place) + 1  # the pieces of a conversation share theirs
-            console.print(Text(f"\n{name} {number} ({example['tokens']:,} tokens)", "bold"))
+            side = f", {example['side']}" if "side" in example else ""
+            console.print(Text(f"\n{name} {number}{side} ({example['tokens']:,} tokens)", "bold"))
             text = Text()
             for part in example["parts"]:
                 shown = part["text"].encode(console.encoding, "backslashreplace").decode(console.encoding)

@@ -96,6 +96,7 @@ class DataSpec(Checked):
     )
     prompt: Template | None = None
     completion: Template | None = None
+    rejected: Template | None = Field(default=None, exclude_if=_is_unset)  # preferences only
     system: Template | None = None
     chat: bool | None = None
     template_options: Annotated[dict[str, Any], AfterValidator(_template_options)] = Field(default={})
@@ -112,6 +113,8 @@ class DataSpec(Checked):
     def _settings_agree(self) -> Self:
         if self.prompt is not None and self.completion is None:
             raise ValueError('data.prompt needs data.completion, such as completion: " {answer}"')
+        if self.rejected is not None and self.completion is None:
+            raise ValueError("data.rejected needs the chosen answer as data.completion")
         if sum(share for share in (self.eval, self.test) if isinstance(share, float)) >= 1:
             raise ValueError("the shares data.eval and data.test leave no rows to train on")
         if self.limit.retain and self.retain in (None, "auto"):

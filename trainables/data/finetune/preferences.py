@@ -21,7 +21,7 @@ def refuse_pairs(location: str, row: Row, spec: DataSpec) -> None:
     if not (is_answer(cells.turns(turns)[-1]) if turns else recognise(row, spec)):
         raise InputError(
             f"{location}: this is preference data, with a chosen and a rejected answer, as for DPO. "
-            "Sweepwright does supervised fine-tuning. To learn the chosen answers, put each at the end of "
+            "Set task: preference. To fine-tune on the chosen answers alone, put each at the end of "
             'its conversation or, if they are text, set data.prompt and data.completion: "{chosen}".'
         )
 

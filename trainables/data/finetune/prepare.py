@@ -3,7 +3,7 @@
 import hashlib
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -17,7 +17,15 @@ from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.scored_spans import same_text
 from trainables.data.finetune.shapes import Plain, Sample
-from trainables.data.finetune.splits import Split, digest, make_splits, sources_of
+from trainables.data.finetune.splits import (
+    Content,
+    RowReader,
+    SampleReader,
+    Split,
+    digest,
+    make_splits,
+    sources_of,
+)
 from trainables.data.finetune.store import NO_ROOM, Manifest, SplitFacts, no_room
 from trainables.data.finetune.writer import Writer, split_notes
 from trainables.data.readers.reading import READING, Recipe, Row
@@ -40,6 +48,7 @@ _TOKENIZER_FILES = (
     *("chat_template*", "additional_chat_templates/*"),
 )
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
+_SAMPLES = "samples"
 
 
 def prepare_data(
@@ -49,21 +58,35 @@ def prepare_data(
 
     With `prompts` it keeps the rows' text too, of which few-shot prompts are made.
     """
+    return prepare_with(SampleReader(spec), write_splits, base, models, max_length, kind=_SAMPLES * prompts)
+
+
+def prepare_with(
+    reader: RowReader[Content],
+    write: Callable[[dict[str, Split[Content]], list[Writer], int], None],
+    base: Path,
+    models: Sequence[TokenizerSource],
+    max_length: int,
+    *,
+    kind: str,
+) -> list[Path]:
+    """`kind` sets apart in the cache what is made of the same input."""
+    spec = reader.spec
     contents = _contents(spec, base)
     keys = _keys(spec, contents, models, max_length, Recipe())
-    keys = [content_key(key, "samples") for key in keys] if prompts else keys
+    keys = [content_key(key, kind) for key in keys] if kind else keys
     by_key = dict(zip(keys, models, strict=True))
 
     def fill(folders: dict[str, Path]) -> None:
         with ExitStack() as stack:
-            splits = make_splits(spec, base, cache_root() / "data", stack)
+            splits = make_splits(reader, base, cache_root() / "data", stack)
             if _contents(spec, base) != contents:
                 raise InputError("The data changed while it was being read. Run the command again.")
             writers = [
-                Writer(path, by_key[name], max_length, spec, keeps_samples=prompts)
+                Writer(path, by_key[name], max_length, spec, keeps_samples=kind == _SAMPLES)
                 for name, path in folders.items()
             ]
-            write_splits(splits, writers, max_length)
+            write(splits, writers, max_length)
             if spec.template_options and not all(writer.encoder.has_chatted for writer in writers):
                 raise InputError(
                     "data.template_options is for the chat template, and these rows are plain text. "
@@ -119,7 +142,7 @@ def _tokenizer_key(model: TokenizerSource, transformers: str) -> str:
 
 
 @dataclass
-class _Written:
+class Kept:
     """Eight bytes of hash for each row that was kept, and for its prompt."""
 
     rows: bytearray = field(default_factory=bytearray)
@@ -141,11 +164,26 @@ def _shared(held_out: bytearray, other: bytearray) -> int:
     return int(np.sum(known[np.searchsorted(known, wanted) % len(known)] == wanted))
 
 
-def write_splits(splits: dict[str, Split], writers: list[Writer], max_length: int) -> None:
-    content, written, facts = hashlib.sha256(), dict[str, _Written](), {}
+def write_splits(splits: dict[str, Split[Sample]], writers: list[Writer], max_length: int) -> None:
+    content, kept = hashlib.sha256(), {}
     for name, split in splits.items():
         content.update(name.encode())
-        kept = _write_split(name, split, writers, max_length, content)
+        kept[name] = _write_split(name, split, writers, max_length, content)
+    write_manifests(splits, kept, writers, max_length, content.hexdigest())
+
+
+def write_manifests(
+    splits: dict[str, Split[Content]],
+    rows: dict[str, Kept],
+    writers: list[Writer],
+    max_length: int,
+    fingerprint: str,
+    unit: str = "row",
+) -> None:
+    """`unit` is what the writers have counted."""
+    written, facts = dict[str, Kept](), {}
+    for name, split in splits.items():
+        kept = rows[name]
         facts[name] = SplitFacts(
             available=split.available,
             dropped=split.dropped,
@@ -155,11 +193,13 @@ def write_splits(splits: dict[str, Split], writers: list[Writer], max_length: in
         written[name] = kept
     for writer in writers:
         notes = [note for split in splits.values() for note in split.spool.notes] + writer.reading.notes
-        by_split = {name: split_notes(name, facts[name], writer.tallies[name], max_length) for name in splits}
+        by_split = {
+            name: split_notes(name, facts[name], writer.tallies[name], max_length, unit) for name in splits
+        }
         notes += [note for found in by_split.values() for note in found]
         chat = writer.encoder.chat if writer.encoder.has_chatted else None
         manifest = Manifest(
-            fingerprint=content.hexdigest()[:24],
+            fingerprint=fingerprint[:24],
             tokenizer_fingerprint=writer.scored.hexdigest()[:24],
             shape=", ".join(
                 dict.fromkeys(shape for split in splits.values() for shape in split.spool.shapes)
@@ -179,13 +219,13 @@ def write_splits(splits: dict[str, Split], writers: list[Writer], max_length: in
 
 
 def _write_split(
-    name: str, split: Split, writers: list[Writer], max_length: int, content: "hashlib._Hash"
-) -> _Written:
-    kept, shortest = _Written(), sys.maxsize
+    name: str, split: Split[Sample], writers: list[Writer], max_length: int, content: "hashlib._Hash"
+) -> Kept:
+    kept, shortest = Kept(), sys.maxsize
     with ExitStack() as stack:
         for writer in writers:
             stack.enter_context(writer.writing(name))
-        for batch in _batches(split):
+        for batch in batches(split):
             for (_, row, sample), *results in zip(batch, *(w.encode(batch) for w in writers), strict=True):
                 # Metrics may read any field of a held-out row.
                 content.update(ascii(sample if name == "train" else (sample, row)).encode())
@@ -214,7 +254,7 @@ def _write_split(
     return kept
 
 
-def _batches(split: Split) -> Iterator[list[tuple[str, Row, Sample]]]:
+def batches(split: Split[Content]) -> Iterator[list[tuple[str, Row, Content]]]:
     batch, size = [], 0
     for record in split:
         batch.append(record)

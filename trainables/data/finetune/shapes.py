@@ -80,12 +80,12 @@ def _pair(prompt: str, answer: str) -> list[Turn]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
 
 
-def _as_context(turns: list[Turn]) -> list[Turn]:
+def as_context(turns: list[Turn]) -> list[Turn]:
     return [turn | {"weight": 0} if is_answer(turn) else turn for turn in turns]
 
 
 def _exchange(system: str, prompt: str, answer: str, history: Iterable[tuple[str, str]] = ()) -> Chat:
-    turns = _as_context([turn for earlier in history for turn in _pair(*earlier)]) + _pair(prompt, answer)
+    turns = as_context([turn for earlier in history for turn in _pair(*earlier)]) + _pair(prompt, answer)
     return Chat([{"role": "system", "content": system}, *turns] if system else turns, [])
 
 
@@ -140,11 +140,11 @@ def _two_fields(prompt: str, answer: str) -> "Shape":
         asked, said = as_turns(cells.required(prompt)), as_turns(cells.required(answer))
         if not asked and not said:
             return _as_given(_system(cells, spec), cells.text(prompt), cells.text(answer), spec)
-        context = _as_context(cells.turns(asked or [{"role": "user", "content": cells.text(prompt)}]))
+        context = as_context(cells.turns(asked or [{"role": "user", "content": cells.text(prompt)}]))
         turns = cells.turns(said or [{"role": "assistant", "content": cells.text(answer)}])
         return _with_system(context + turns, cells, spec)
 
-    return Shape(f"{prompt} and {answer}", [(prompt,), (answer,)], sample)
+    return Shape(f"{prompt} and {answer}", [(prompt,), (answer,)], sample, takes_turns=True)
 
 
 def _question(cells: Cells, spec: DataSpec) -> Sample:
@@ -183,6 +183,7 @@ class Shape(NamedTuple):
     # The row needs one field of each group.
     needs: list[tuple[str, ...]]
     sample: Callable[[Cells, DataSpec], Sample]
+    takes_turns: bool = False  # as its answer
 
 
 _CONVERSATION = ("messages", "conversations", "conversation", "chat")

@@ -3,12 +3,13 @@
 import hashlib
 import pickle
 import tempfile
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,50 @@ from trainables.data.templates import folded
 from trainables.errors import InputError
 
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target")
+Content = TypeVar("Content")
+
+
+class RowReader(ABC, Generic[Content]):
+    """What a task makes of a row."""
+
+    seen = TRAINED_ON  # why a held-out row is dropped, if the train split has its `key`
+    keeps_splits_apart = False  # even where that leaves a split with no rows, which is then refused
+
+    def __init__(self, spec: DataSpec) -> None:
+        self.spec = spec
+
+    def expects(self, fields: Collection[str]) -> bool:
+        return recognise(fields, self.spec) is not None
+
+    @abstractmethod
+    def begin(self, location: str, row: Row) -> str:
+        """Takes the first row of each file, and returns the name of its shape."""
+
+    @abstractmethod
+    def read(self, cells: Cells) -> Content:
+        """Raises `Unusable` or `BrokenRow`."""
+
+    def key(self, sample: Content) -> object:
+        """Rows with the same key go to the same split."""
+        return sample
+
+
+class SampleReader(RowReader[Sample]):
+    """For fine-tuning."""
+
+    def begin(self, location: str, row: Row) -> str:
+        if self.spec.rejected is not None:
+            raise InputError("data.rejected is for task: preference. Set that, or remove it.")
+        with suppress(BrokenRow):  # it is reported when the row is read
+            refuse_pairs(location, row, self.spec)
+        self._shape = shape_of(location, row, self.spec)
+        return self._shape.name
+
+    def read(self, cells: Cells) -> Sample:
+        sample = self._shape.sample(cells, self.spec)
+        check_answered(sample)
+        drop_if_labelled_bad(cells, sample, self._shape.name)
+        return sample
 
 
 @dataclass
@@ -45,14 +90,14 @@ class Spool:
 
 
 @dataclass
-class Split:
+class Split(Generic[Content]):
     spool: Spool
     chosen: NDArray[np.bool_]
     # The rows that the split has before its limit, and those of its own source that were unusable.
     available: int
     dropped: Counter[str]
 
-    def __iter__(self) -> Iterator[tuple[str, Row, Sample]]:
+    def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
         self.spool.file.seek(0)
         for chosen in self.chosen:
             size = int.from_bytes(self.spool.file.read(4))
@@ -72,12 +117,14 @@ def sources_of(spec: DataSpec) -> dict[str, str | HubSource]:
     return {split: source for split, source in given.items() if isinstance(source, str | HubSource)}
 
 
-def make_splits(spec: DataSpec, base: Path, scratch: Path, stack: ExitStack) -> dict[str, Split]:
+def make_splits(
+    reader: RowReader[Content], base: Path, scratch: Path, stack: ExitStack
+) -> dict[str, Split[Content]]:
     """The splits can be iterated, one at a time, until `stack` is closed."""
-    spools, pools = {}, {}
+    spec, spools, pools = reader.spec, {}, {}
     for split, source in sources_of(spec).items():
         spools[split] = Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))  # noqa: SIM115
-        fill_spool(spools[split], split, source, base, spec)
+        fill_spool(spools[split], split, source, base, reader)
         # NumPy keeps RandomState's stream the same in every version.
         pools[split] = np.random.RandomState(spec.seed).permutation(spools[split].rows)
     digests = {split: np.frombuffer(spool.digests, np.uint64) for split, spool in spools.items()}
@@ -94,15 +141,22 @@ def make_splits(spec: DataSpec, base: Path, scratch: Path, stack: ExitStack) -> 
             way = 1 if split == "eval" else -1
             pools[split] = _share(order[::way], count, digests["train"])
             pools["train"] = order[~np.isin(order, pools[split])]
-    trained = digests["train"][pools["train"][: spec.limit.train]]
-    splits: dict[str, Split] = {}
+    earlier = digests["train"][pools["train"][: spec.limit.train]]
+    splits: dict[str, Split[Content]] = {}
     for split in (name for name in ("train", "eval", "test") if name in pools):
         spool, pool = spools.get(split, spools["train"]), pools[split]
         dropped = Counter(spool.dropped if split in spools else {})
         if split != "train":
-            seen = np.isin(digests.get(split, digests["train"])[pool], trained)
+            seen = np.isin(digests.get(split, digests["train"])[pool], earlier)
+            if seen.all() and reader.keeps_splits_apart:
+                raise InputError(
+                    f"No row of the {split} split is left: {reader.seen}, for each of its {len(pool):,}. "
+                    f"Give data.{split} rows with prompts of their own."
+                )
             if seen.any() and not seen.all():  # with none left they stay, and the verdict names no winner
-                pool, dropped[TRAINED_ON] = pool[~seen], int(seen.sum())
+                pool, dropped[reader.seen] = pool[~seen], int(seen.sum())
+            if reader.keeps_splits_apart:
+                earlier = np.append(earlier, digests.get(split, digests["train"])[pool[: spec.limit.eval]])
         chosen = np.zeros(spool.rows, dtype=np.bool_)
         chosen[pool[: getattr(spec.limit, split)]] = True
         splits[split] = Split(spool, chosen, len(pool), dropped)
@@ -127,28 +181,25 @@ def _share(order: NDArray[np.int64], count: int, digests: NDArray[np.uint64]) ->
     return order[np.isin(groups[order], taken or [queue[sizes[queue].argmin()]])]
 
 
-def fill_spool(spool: Spool, split: str, source: str | HubSource, base: Path, spec: DataSpec) -> None:
-    reading = Reading(
-        spec.encoding, spec.skip_broken, lambda names: recognise(names, spec) is not None, spool.notes
-    )
+def fill_spool(
+    spool: Spool, split: str, source: str | HubSource, base: Path, reader: RowReader[Content]
+) -> None:
+    spec = reader.spec
+    reading = Reading(spec.encoding, spec.skip_broken, reader.expects, spool.notes)
     unused, unused_in_turns, empty = dict[str, None](), set[str](), Counter[str]()
     file = None
     for location, row in read_rows(source, base, reading, split):
         first = file != location.rpartition(":")[0]
         if first:
-            with suppress(BrokenRow):  # it is reported below
-                refuse_pairs(location, row, spec)
-            file, shape = location.rpartition(":")[0], shape_of(location, row, spec)
-            spool.shapes += [shape.name] if shape.name not in spool.shapes else []
+            file, shape = location.rpartition(":")[0], reader.begin(location, row)
+            spool.shapes += [shape] if shape not in spool.shapes else []
         try:
-            sample = shape.sample(cells := Cells(row), spec)
-            check_answered(sample)
-            drop_if_labelled_bad(cells, sample, shape.name)
+            sample = reader.read(cells := Cells(row))
         except Unusable as reason:
             spool.dropped[str(reason)] += 1
             continue
         except BrokenRow as problem:
-            if first and shape.name == "templates" and not spec.skip_broken:
+            if first and shape == "templates" and not spec.skip_broken:
                 raise InputError(f"{location}: {problem} Name these in the templates.") from None
             reading.broken(location, problem)
             continue
@@ -157,10 +208,10 @@ def fill_spool(spool: Spool, split: str, source: str | HubSource, base: Path, sp
         unused_in_turns |= cells.unused_in_turns
         for note in cells.notes:
             reading.note(note)
-        record = pickle.dumps((location, row, sample))
+        record = pickle.dumps((location, cells.row, sample))
         spool.file.write(len(record).to_bytes(4) + record)
         spool.rows += 1
-        spool.digests += digest(sample)
+        spool.digests += digest(reader.key(sample))
     if reading.skipped:
         spool.dropped["broken"] = reading.skipped
     if not spool.rows:

@@ -7,9 +7,10 @@ For a sweep that prompts, `.samples` has each row as a line of JSON, before any 
 """
 
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, NamedTuple, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -61,7 +62,7 @@ class Manifest(BaseModel):
     held_out_notes: list[str] | None = None  # those of `notes` that are about the rows that are scored
 
 
-class _Lazy(Sequence[Item]):
+class Lazy(Sequence[Item]):
     def __init__(self, rows: NDArray[np.intp], make: Callable[[int], Item]) -> None:
         self._rows, self._make = rows, make
 
@@ -74,8 +75,18 @@ class _Lazy(Sequence[Item]):
     def __getitem__(self, index: slice) -> Sequence[Item]: ...
     def __getitem__(self, index: int | slice) -> Item | Sequence[Item]:
         if isinstance(index, slice):
-            return _Lazy(self._rows[index], self._make)
+            return Lazy(self._rows[index], self._make)
         return self._make(int(self._rows[index]))
+
+
+class Shown(NamedTuple):
+    """A split as a trial sees it, with an entry for each example."""
+
+    examples: Sequence[Example]
+    records: NDArray[Any]  # of `INDEX`
+    numbers: NDArray[Any]  # of their rows
+    dropped: dict[str, int]  # the stored rows that the trial leaves out
+    sides: Sequence[str] = ()  # of a preference
 
 
 class Dataset:
@@ -137,20 +148,9 @@ class Dataset:
         rows = self.training_rows(max_length, loss_on)
         if not len(rows):
             raise no_room("train", max_length, int(self.index("train")["first_answer"].min()))
-        rows = self._sampled(rows, train_rows) if train_rows else rows
+        if train_rows:
+            rows = nested_sample(self.row_numbers("train", self.manifest.max_length), rows, train_rows)
         return self._examples("train", rows, max_length, loss_on)
-
-    def _sampled(self, usable: NDArray[np.intp], count: int) -> NDArray[np.intp]:
-        """The examples of the first `count` rows in one fixed random order, so that samples are nested."""
-        numbers = self.row_numbers("train", self.manifest.max_length)
-        # NumPy keeps RandomState's stream the same in every version.
-        places = np.random.RandomState(0).permutation(numbers[-1] + 1)[numbers[usable]]
-        if count > len(in_order := np.unique(places)):
-            raise InputError(
-                f"train_rows is {count:,}, and the train split has {len(in_order):,} rows to learn from. "
-                "Lower it, or write null for all of them."
-            )
-        return usable[places <= int(in_order[count - 1])]
 
     def scoring(self, split: HeldOut, max_length: int) -> Sequence[Example]:
         return self._examples(
@@ -172,7 +172,7 @@ class Dataset:
             stored = json.loads(lines[row["question_start"] : row["question_end"]].tobytes())
             return Question(prompt_ids, **stored, example=number)
 
-        return _Lazy(np.flatnonzero(index["question_end"]), question)
+        return Lazy(np.flatnonzero(index["question_end"]), question)
 
     def samples(self, split: str) -> Sequence[Sample]:
         """One for each row."""
@@ -188,44 +188,25 @@ class Dataset:
             fields = json.loads(lines[starts[row] : starts[row + 1]].tobytes())
             return Plain(*fields) if isinstance(fields[0], str) else Chat(*fields)
 
-        return _Lazy(np.arange(len(starts) - 1), sample)
+        return Lazy(np.arange(len(starts) - 1), sample)
 
     def largest_id(self) -> int:
         return max(int(self._map(split, "tokens", self.manifest.token_type).max()) for split in self.splits)
 
     def sizes(self, max_length: int) -> RowSizes:
         lengths = {split: self.index(split)["length"] for split in self.splits}
-        train = lengths["train"]
         usable = self.training_rows(max_length, "completion")
         rows = self._examples("train", usable, max_length, "completion")
-        sample = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
-        tokens, shares = sum(len(row.ids) for row in sample), (np.arange(_QUANTILES) + 0.5) / _QUANTILES
-        return RowSizes(
-            train_tokens=int(train.sum()),
-            held_out_tokens={split: int(found.sum()) for split, found in lengths.items() if split != "train"},
-            rows=len(train),
-            whole_rows=len(np.unique(self.row_numbers("train", max_length)[usable])),
-            lengths=tuple(np.quantile(train, shares).round().astype(int).tolist()),
-            longest=max(int(found.max()) for found in lengths.values()),
-            answer_share=sum(int(row.supervised.sum()) for row in sample) / tokens if tokens else 1.0,
-        )
+        whole_rows = len(np.unique(self.row_numbers("train", max_length)[usable]))
+        return row_sizes(lengths, rows[:: max(1, len(rows) // _SAMPLED_ROWS)], whole_rows)
 
     def describe(self, rows: int, max_length: int, loss_on: LossOn) -> dict[str, Any]:
         decoder = Decoder(self.tokenizer_dir)
         splits = {}
         for split, facts in self.manifest.splits.items():
-            index, dropped = self.index(split), dict(facts.dropped)
-            numbers = self.row_numbers(split, max_length)
-            cut = index["answers_end"] > (max_length if split == "train" else self.manifest.max_length)
-            cut_rows = numbers[cut]
-            if split == "train":
-                examples, limit = self.training(max_length, loss_on), max_length
-                kept = self.training_rows(max_length, loss_on)
-                if left_out := len(np.setdiff1d(numbers, numbers[kept])):
-                    dropped[NO_ROOM] = left_out
-                index, numbers = index[kept], numbers[kept]
-            else:
-                examples, limit = self.scoring(cast(HeldOut, split), max_length), self.manifest.max_length
+            examples, index, numbers, left_out, sides = self._shown(split, max_length, loss_on)
+            dropped = dict(Counter(facts.dropped) + Counter(left_out))
+            limit = max_length if split == "train" else self.manifest.max_length
             lengths = index["uncut_length"]
             distinct, places = np.unique(numbers, return_inverse=True)
             shown = int(np.searchsorted(places, rows))
@@ -235,7 +216,7 @@ class Dataset:
                 "pieces": len(examples),
                 "available": facts.available,
                 "dropped": dropped,
-                "cut": len(np.intersect1d(cut_rows, distinct)),
+                "cut": len(np.unique(numbers[index["answers_end"] > limit])),
                 "tokens": int(np.minimum(lengths, limit).sum()),
                 "lengths": {
                     name: int(np.percentile(lengths, share, method="nearest"))
@@ -249,8 +230,8 @@ class Dataset:
                     for other, count in facts.same_rows.items()
                 },
                 "examples": [
-                    decoder.example(example) | {"row": int(place)}
-                    for example, place in zip(examples[:shown], places, strict=False)
+                    decoder.example(example) | {"row": int(places[n])} | ({"side": sides[n]} if sides else {})
+                    for n, example in enumerate(examples[:shown])
                 ],
             }
         return {
@@ -264,6 +245,18 @@ class Dataset:
             "notes": self.notes,
             "splits": splits,
         }
+
+    def _shown(self, split: str, max_length: int, loss_on: LossOn) -> Shown:
+        index, numbers = self.index(split), self.row_numbers(split, max_length)
+        if split != "train":
+            return Shown(self.scoring(cast(HeldOut, split), max_length), index, numbers, {})
+        kept = self.training_rows(max_length, loss_on)
+        records = index[kept]
+        # A piece that is left out makes its row a cut one.
+        is_cut = np.isin(numbers[kept], numbers[index["answers_end"] > max_length])
+        records["answers_end"][is_cut] = max_length + 1
+        left_out = len(np.setdiff1d(numbers, numbers[kept]))
+        return Shown(self.training(max_length, loss_on), records, numbers[kept], {NO_ROOM: left_out})
 
     def _examples(
         self, split: str, rows: NDArray[np.intp], max_length: int, loss_on: LossOn
@@ -279,10 +272,10 @@ class Dataset:
             ids = tokens[span].astype(np.int64)
             return Example(ids, np.arange(len(ids)) > 0 if loss_on == "all" else mask[span].copy())
 
-        return _Lazy(rows, example)
+        return Lazy(rows, example)
 
     def _map(self, split: str, part: str, dtype: DTypeLike) -> NDArray[Any]:
-        if split not in self.splits:
+        if split.partition(".")[0] not in self.splits:
             raise InputError(f"There is no {split} split. Set data.{split} to a source or a share.")
         try:
             # Slicing a plain array is several times faster than slicing a memmap.
@@ -292,6 +285,33 @@ class Dataset:
 
     def _damaged(self, name: str) -> InputError:
         return InputError(f"{self.folder / name} is damaged. Remove its folder and run the sweep again.")
+
+
+def nested_sample(numbers: NDArray[Any], usable: NDArray[np.intp], count: int) -> NDArray[np.intp]:
+    """The `usable` examples of the first `count` rows in one fixed random order. `numbers` are their rows."""
+    # NumPy keeps RandomState's stream the same in every version.
+    places = np.random.RandomState(0).permutation(numbers[-1] + 1)[numbers[usable]]
+    if count > len(in_order := np.unique(places)):
+        raise InputError(
+            f"train_rows is {count:,}, and the train split has {len(in_order):,} rows to learn from. "
+            "Lower it, or write null for all of them."
+        )
+    return np.asarray(usable[places <= int(in_order[count - 1])])
+
+
+def row_sizes(lengths: dict[str, NDArray[Any]], sample: Sequence[Example], whole_rows: int) -> RowSizes:
+    """From the lengths of each split's examples, and some of the train split's."""
+    train = lengths["train"]
+    tokens, shares = sum(len(row.ids) for row in sample), (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    return RowSizes(
+        train_tokens=int(train.sum()),
+        held_out_tokens={split: int(found.sum()) for split, found in lengths.items() if split != "train"},
+        rows=len(train),
+        whole_rows=whole_rows,
+        lengths=tuple(np.quantile(train, shares).round().astype(int).tolist()),
+        longest=max(int(found.max()) for found in lengths.values()),
+        answer_share=sum(int(row.supervised.sum()) for row in sample) / tokens if tokens else 1.0,
+    )
 
 
 def stored_questions(folder: Path, split: HeldOut) -> list[dict[str, Any]]:

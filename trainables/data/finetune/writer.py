@@ -1,5 +1,6 @@
 """Write one model's prepared folder, a row at a time."""
 
+import copy
 import hashlib
 import json
 import re
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -35,6 +36,11 @@ class Tally:
     split: int = 0
     pieces: int = 0  # of the rows that were split
 
+    def include(self, other: "Tally") -> None:
+        longest = max(self.longest, other.longest)
+        vars(self).update({name: count + vars(other)[name] for name, count in vars(self).items()})
+        self.longest = longest
+
 
 class Writer:
     def __init__(
@@ -55,6 +61,10 @@ class Writer:
         self.scored = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode())
         self.tallies: dict[str, Tally] = {}
         self.special = re.compile("|".join(map(re.escape, self.encoder.tokenizer.all_special_tokens)))
+
+    def beside(self) -> Self:
+        """For writing a second split at the same time, with the same encoder, notes and tallies."""
+        return copy.copy(self)
 
     @contextmanager
     def writing(self, split: str) -> Iterator[None]:
@@ -166,16 +176,17 @@ class Writer:
         return ids[mask].tobytes()
 
 
-def split_notes(split: str, facts: SplitFacts, tally: Tally, max_length: int) -> list[str]:
-    def rows(count: int) -> str:
-        return f"{count:,} {split} row" + "s" * (count != 1)
+def split_notes(split: str, facts: SplitFacts, tally: Tally, max_length: int, unit: str) -> list[str]:
+    def rows(count: int, unit: str = "row") -> str:
+        return f"{count:,} {split} {unit}" + "s" * (count != 1)
 
     notes = [f"Dropped {rows(count)}: {reason}." for reason, count in facts.dropped.items()]
     if tally.no_room:
         notes.append(f"Dropped {rows(tally.no_room)}, unless loss_on is all: {NO_ROOM} ({max_length}).")
     if tally.cut:
         notes.append(
-            f"Cut {rows(tally.cut)} at max_length ({max_length}); the longest has {tally.longest:,} tokens."
+            f"Cut {rows(tally.cut, unit)} at max_length ({max_length}); "
+            f"the longest has {tally.longest:,} tokens."
         )
     if tally.split:
         notes.append(
@@ -183,7 +194,9 @@ def split_notes(split: str, facts: SplitFacts, tally: Tally, max_length: int) ->
             "answer otherwise once more turns follow. Each answer carries loss once."
         )
     if tally.without_tools:
-        notes.append(f"Left the tool list out of {rows(tally.without_tools)}, to make room for the answer.")
+        notes.append(
+            f"Left the tool list out of {rows(tally.without_tools, unit)}, to make room for the answer."
+        )
     for other, prompts in facts.same_prompts.items():
         if prompts:
             notes.append(

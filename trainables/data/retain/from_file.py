@@ -9,7 +9,7 @@ import numpy as np
 from trainables.data.examples import TokenizerSource
 from trainables.data.finetune.prepare import tokenizer_keys, write_splits
 from trainables.data.finetune.shapes import recognise, wants_chat
-from trainables.data.finetune.splits import Split, Spool, fill_spool
+from trainables.data.finetune.splits import SampleReader, Split, Spool, fill_spool
 from trainables.data.finetune.writer import Writer
 from trainables.data.readers.reading import READING, Reading, Recipe, listed
 from trainables.data.readers.sources import content_digest, read_rows
@@ -38,7 +38,7 @@ def prepare_retain(
     def fill(folders: dict[str, Path]) -> None:
         with tempfile.TemporaryFile(dir=next(iter(folders.values())).parent) as file:
             spool = Spool(file)
-            fill_spool(spool, SPLIT, source, base, spec)
+            fill_spool(spool, SPLIT, source, base, SampleReader(spec))
             # The rest speak of what is trained on, and of settings that are the train split's.
             spool.notes[:] = [note for note in spool.notes if "trained on" not in note]
             chosen = np.zeros(spool.rows, dtype=np.bool_)
@@ -56,6 +56,8 @@ def prepare_retain(
 
 def _suited_to(source: str | HubSource, spec: DataSpec, base: Path) -> DataSpec:
     """The sweep's templates are for rows that have their fields. Other rows are read by their own shape."""
+
+    spec = spec.model_copy(update={"rejected": None})
 
     def suited(fields: list[str]) -> DataSpec | None:
         bare = spec.model_copy(update={"prompt": None, "completion": None, "system": None})
