@@ -21,6 +21,7 @@ from tests.tiny_sweep import tiny_sweep
 from trainables.estimates.model_shape import ModelShape
 from trainables.extensions.table import Table
 from trainables.forward.fused_lora import is_fused
+from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
 from trainables.models.families import FAMILIES, family_of
 from trainables.models.families.family import Family
@@ -33,6 +34,7 @@ from trainables.tasks import TASKS
 
 SEAMS = {
     "trainables/tasks": TASKS,
+    "trainables/losses": PREFERENCE_LOSSES,
     "trainables/methods": METHODS,
     "trainables/optimizers": OPTIMIZERS,
     "trainables/models/families": FAMILIES,
@@ -116,6 +118,8 @@ def test_a_family_names_its_layers_and_has_a_tiny_model_to_be_tested_on(tiny_mod
 @pytest.mark.parametrize("task", TASKS.values(), ids=list(TASKS))
 def test_a_task_goes_from_a_file_to_its_losses_however_a_batch_is_split(tiny_model, tmp_path, task):
     sweep = tiny_sweep(tiny_model(), dropout=0, max_length=64) | {"task": task.name}
+    if "loss" in task.uses:
+        sweep["data"]["rejected"] = " {text}"
     if not task.starts_from_model:
         sweep |= {"model": None, "data": {"train": str(ROOT / "LICENSE"), "tokenizer": "char"}}
         sweep["train"] |= {"layers": 1, "width": 16}

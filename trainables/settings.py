@@ -26,7 +26,7 @@ OF_TRAINING = frozenset(
 class Settings(Checked):
     """Everything that decides what a trial computes. `docs/sweep-file.md` describes each.
 
-    A method, an optimizer and an architecture are checked against their tables as the sweep file is read.
+    A method, a loss, an optimizer and an architecture are checked against their tables as the file is read.
     """
 
     model: str | None = None
@@ -40,6 +40,12 @@ class Settings(Checked):
     adapter_dropout: Share = 0.0
     targets: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
     lora_plus_ratio: Positive = 16.0
+
+    loss: str | None = None  # the next-token loss, unless the task has a choice
+    beta: Positive | None = None  # the loss's own
+    simpo_gamma: Annotated[float, Field(ge=0)] = 0.5
+    desirable_weight: Positive = 1.0
+    undesirable_weight: Positive = 1.0
 
     shots: Whole = 0
     system: str | None = None

@@ -69,6 +69,7 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
                 search = _mean_seconds(proxies, speed, placement.device)
             arm["seconds_per_trial"] = each
             arm["seconds"] = search * arm["trials"] + each * arm["confirm_trials"]
+            arm["seconds"] += _reference_seconds(works, 1 + arm["confirm_trials"], speed)
             arm["gpu_hours"] = arm["seconds"] * placement.workers / 3600 if placement.gpus else None
         needed = arm["predicted_memory_mb"]
         if fits and placement.device == "cpu" and needed > machine.free_memory_mb:
@@ -150,8 +151,17 @@ def _seconds(work: Workload, speed: Speed | CardSpeed, device: Device) -> float:
 
 
 def _flops(work: Workload) -> float:
-    """Training, the forward passes that checkpointing repeats, and the losses on the eval split."""
+    """Training, the forward passes that checkpointing and KTO add, and the losses on the eval split."""
     settings = work.settings
     evaluations = 1 + (work.steps // settings.eval_every if settings.eval_every else 0)
-    forward = evaluations * work.scored_tokens + work.tokens * settings.gradient_checkpointing
-    return work.tokens * work.flops_per_token() + forward * work.flops_per_token(backward=False)
+    again = settings.gradient_checkpointing + work.loss.needs_kl
+    forward = evaluations * work.scored_tokens + work.tokens * again
+    flops = work.tokens * work.flops_per_token() + forward * work.flops_per_token(backward=False)
+    return flops * work.computed_share
+
+
+def _reference_seconds(works: list[Workload], seeds: int, speed: Speed | CardSpeed) -> float:
+    """Trials with one seed meet the same rows, and the reference scores a row only once."""
+    work = max(works, key=lambda work: work.reference_tokens(seeds))
+    flops = work.reference_tokens(seeds) * work.computed_share * work.flops_per_token(backward=False)
+    return speed.seconds(flops / work.workers, 0, work.settings.precision)

@@ -27,8 +27,8 @@ class SettingRules:
 
     task: str
     priors: Mapping[str, Prior] = field(default_factory=dict)  # by method, once fitted to the arm
-    _presets: dict[str, Preset] = field(default_factory=dict, init=False, compare=False, repr=False)
-    deciding = ("method", "quantization", "schedule", "steps", "alpha_ratio")
+    _presets: dict[object, Preset] = field(default_factory=dict, init=False, compare=False, repr=False)
+    deciding = ("method", "loss", "quantization", "schedule", "steps", "alpha_ratio")
 
     def allows(self, name: str) -> bool:
         return name not in _OF_SOME_TASKS or name in TASKS[self.task].uses
@@ -43,16 +43,17 @@ class SettingRules:
         if name in _NEEDS:
             deciding, values = _NEEDS[name]
             return chosen[deciding] in values
-        return True
+        return TASKS[self.task].applies(name, chosen)
 
     def preset(self, chosen: Point) -> Preset:
         if "method" not in chosen:
             return Preset({}, {})
-        if (method := chosen["method"]) not in self._presets:
-            prior = self.priors.get(method) or TASKS[self.task].prior_of(METHODS[method])
+        task, method = TASKS[self.task], chosen["method"]
+        if (key := (method, chosen.get("loss"))) not in self._presets:
+            prior = task.prior_for(self.priors.get(method) or task.prior_of(METHODS[method]), chosen)
             searched = {name: from_json(dict(written)) for name, written in prior.searched.items()}
-            self._presets[method] = Preset(searched, prior.first, _RATE_FOLLOWS)
-        preset = self._presets[method]
+            self._presets[key] = Preset(searched, prior.first, _RATE_FOLLOWS)
+        preset = self._presets[key]
         return Preset({}, preset.known_good) if chosen.get("steps") == 0 else preset
 
 

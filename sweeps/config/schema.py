@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from search_spaces.distributions import KINDS
 from sweeps.config.sweep import Sweep
 from trainables.fields import NoneByName
+from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
 from trainables.models.families import ARCHITECTURES
 from trainables.optimizers import OPTIMIZERS
@@ -88,6 +89,7 @@ def sweep_schema() -> Schema:
     options = {"options": settings.pop("options")}
     settings["method"] = _any_of({"enum": list(METHODS)}, _OWN)
     settings["optimizer"] = _any_of({"enum": list(OPTIMIZERS)}, _OWN)
+    settings["loss"] = {"enum": list(PREFERENCE_LOSSES)}
     settings["architecture"] = {"enum": list(ARCHITECTURES)}
     kinds = _object({kind: {"type": "array"} for kind in KINDS})
     definitions["distribution"] = kinds | {"type": "object", "minProperties": 1, "maxProperties": 1}

@@ -17,12 +17,18 @@ from sweeps.config.rules import SettingRules
 from sweeps.config.sweep import Sweep
 from sweeps.config.validation import problem_of
 from trainables.extensions.table import Table
+from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
 from trainables.models.families import ARCHITECTURES
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Settings
 
-_TABLES: dict[str, Table[Any]] = {"method": METHODS, "optimizer": OPTIMIZERS, "architecture": ARCHITECTURES}
+_TABLES: dict[str, Table[Any]] = {
+    "method": METHODS,
+    "optimizer": OPTIMIZERS,
+    "architecture": ARCHITECTURES,
+    "loss": PREFERENCE_LOSSES,
+}
 _WHOLE = re.compile(r"[-+]?(0|[1-9]\d{0,99})", re.ASCII)
 _FRACTION = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 

@@ -4,7 +4,7 @@ import re
 import warnings
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from search_spaces.distributions import Distribution
 from search_spaces.space import Space
@@ -171,6 +171,14 @@ class Sweep(Checked):
     resources: Resources = Resources()
     tracking: Tracking = Tracking()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_tasks_objective(cls, given: Any) -> Any:
+        task = TASKS.get(str(given.get("task")).lower()) if isinstance(given, dict) else None
+        if task and isinstance(search := given.get("search", {}), dict):
+            return given | {"search": {"objective": task.objective} | search}
+        return given
+
     @property
     def data_spec(self) -> DataSpec:
         assert self.data is not None, "a sweep without a trainer has data"
@@ -189,7 +197,7 @@ class Sweep(Checked):
         """Everything that can be an objective."""
         costs = [cost for cost in COSTS.values() if cost.is_objective]
         losses = [*TASKS[self.task].losses.values(), *[RETAIN_LOSS] * bool(self.data and self.data.retain)]
-        metrics: list[Metric | MetricSpec] = [*losses, *self.metrics, *costs]
+        metrics: list[Metric | MetricSpec] = [*losses, *TASKS[self.task].metrics, *self.metrics, *costs]
         return {metric.name: metric.direction for metric in metrics}
 
     def objectives(self) -> list[Objective]:

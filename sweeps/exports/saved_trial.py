@@ -88,7 +88,7 @@ class SavedTrial:
     @property
     def max_new_tokens(self) -> int:
         """As for the metrics."""
-        longest = max(self.eval_scores.rows["eval_loss"].weights)
+        longest = max(self.eval_scores.answer_losses.weights)
         return self.manifest.sweep.max_new_tokens or answer_room(longest)
 
     @cached_property
@@ -144,7 +144,7 @@ class SavedTrial:
                 break
             examples.append(example)
             tokens, rows = tokens + len(example.ids), number + 1
-        by_row = self.eval_scores.rows["eval_loss"]
+        by_row = self.eval_scores.answer_losses
         expected = sum(by_row.totals[:rows]) / sum(by_row.weights[:rows])
         int8 = self.settings.quantization == "int8"
         share = INT8_TOLERANCE if int8 else max(TOLERANCES[self.precision], TOLERANCES[saved_as])

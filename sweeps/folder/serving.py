@@ -17,7 +17,7 @@ def serving_of(manifest: SweepManifest, trial: Trial, folder: Path) -> Serving:
     data = manifest.open_data(name, folder)
     max_length = trial.settings.get("max_length") or max(manifest.sweep.values_of("max_length"))
     scored = filter(None, (read_scores(folder / trial.folder, split) for split in SPLITS))
-    longest = max((max(scores.rows["eval_loss"].weights) for scores in scored), default=max_length)
+    longest = max((max(scores.answer_losses.weights) for scores in scored), default=max_length)
     return Serving(
         base=manifest.source(name, folder) if name in manifest.models else None,
         base_fingerprint=manifest.model_fingerprints.get(name),

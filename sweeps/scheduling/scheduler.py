@@ -235,6 +235,7 @@ class Scheduler:
             "bars": self.bars(trial.id),
             "scores_test": trial.stage == "confirm" and self._tests,
             "times_answers": trial.stage == "confirm",
+            "measures_lengths": trial.stage != "search",
             "saves_model": not trial.stands_for or self._search.keep_models == "all",
             "to_beat": leader.metrics[objective] if leader and selective else None,
         }

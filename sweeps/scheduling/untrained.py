@@ -8,6 +8,7 @@ from trainables.methods.lora import LORA
 _FOR_UNTRAINED = (
     *("model", "precision", "max_length", "batch_size", "micro_batch_size", "loss_on"),
     *("quantization", "double_quantization", "group_size", "figquant_mode"),
+    *("loss", "beta", "simpo_gamma", "desirable_weight", "undesirable_weight", "dropout"),
 )
 
 

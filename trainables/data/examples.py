@@ -46,6 +46,7 @@ class RowSizes(Checked):
     lengths: tuple[int, ...] = ()  # of the train rows: evenly spaced quantiles
     longest: int = 0  # of any split
     answer_share: float = 1.0
+    chosen_share: float = 1.0  # of preference rows, those that have a chosen answer
     examples_per_row: float = 1.0  # 2 for pairs, whose `lengths` are of each answer with its prompt
 
 

@@ -68,7 +68,8 @@ def footprint(work: Workload, device: Device, *, generates: bool) -> Footprint:
             gradients, optimizer = gradients / work.workers, optimizer / work.workers
             # What is gathered gets a whole gradient, and an fp32 copy of that is summed across the workers.
             scratch += (settings.value_bytes + 4) * _gathered(work) - 4 * model.vocabulary * model.width
-    if (generates or not work.trains) and (cache := _generating(work)) > gradients + activations + scratch:
+    generates = generates or not work.trains or settings.loss is not None  # for the change in length
+    if generates and (cache := _generating(work)) > gradients + activations + scratch:
         gradients, activations, scratch = 0, 0, cache
     sizes = (weights, gradients, optimizer, activations, scratch)
     return Footprint(_RUNTIME_MB[device], *(size / _MIB for size in sizes))
@@ -129,14 +130,12 @@ def _saved_per_token(work: Workload, device: Device) -> float:
     attention: float = 2 * (model.heads + key_value_heads) * (model.head_size + 8 * family.has_sinks) * size
     if family.norms_heads:
         attention += (model.heads + 2 * model.key_value_heads) * model.head_size * (4 + 4 * full)
-    keys = work.mean_square_length / work.mean_length  # in the row of the average token
+    keys, is_short = work.keys, work.mean_length / work.answers <= SHORT_ROW
     if drops:
         attention += 2 * model.width * size
     if family.caps_scores:  # no kernel has the cap: its tanh, and the weights in fp32 and as they are used
         attention += (size + 4 + size * (size < 4) + 2 * size * drops) * model.heads * keys
-    elif (
-        device == "cpu" and model.packed and not family.has_sinks and (drops or work.mean_length <= SHORT_ROW)
-    ):
+    elif device == "cpu" and model.packed and not family.has_sinks and (drops or is_short):
         # Each tile's weights, and their noise.
         attention += 4 * (1 + drops) * model.heads * min(keys, (keys + QUERY_TILE) / 2)
     elif drops and device != "cuda":  # no fused kernel has dropout there: weights, mask and product
@@ -148,8 +147,10 @@ def _saved_per_token(work: Workload, device: Device) -> float:
     block = norms + attention + (1 + gated + stock) * widest * size + trained / model.layers
     if settings.quantization == "none":  # quantized experts keep nothing, and are computed again
         block += _routed_per_token(work)
+    # A prompt that is computed once still has its keys and values in each of its rows.
+    block = attention + (block - attention) * work.computed_share
     if settings.gradient_checkpointing:
-        return model.layers * model.width * stream + 2 * block
+        return model.layers * model.width * stream * work.computed_share + 2 * block
     return (model.layers + 1) * block
 
 

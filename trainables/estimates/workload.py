@@ -7,6 +7,8 @@ from functools import cached_property
 from trainables.data.examples import RowSizes
 from trainables.estimates.model_shape import ModelShape
 from trainables.forward.passes import pass_tokens
+from trainables.losses import loss_of
+from trainables.losses.loss import PreferenceLoss
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Device, Settings
@@ -52,11 +54,36 @@ class Workload:
     def base_learns(self) -> bool:
         return not METHODS[self.settings.method].is_adapter
 
+    @property
+    def loss(self) -> PreferenceLoss:
+        return loss_of(self.settings)
+
+    @property
+    def answers(self) -> float:
+        """Of a row that is trained on. Lengths here are of whole rows, so a pair's has its prompt twice."""
+        return self.sizes.examples_per_row if self.loss.reads_rejected else 1
+
+    @property
+    def computed_share(self) -> float:
+        """Of a row's tokens. The packed path computes a pair's prompt once, unless dropout is on."""
+        shares = self.model.packed and not (self.settings.dropout or self.settings.adapter_dropout)
+        return 1 - shares * (1 - self.sizes.answer_share) * (1 - 1 / self.answers)
+
+    @property
+    def keys(self) -> float:
+        """The length of the example that the average token is in."""
+        return self.mean_square_length / self.mean_length / self.answers
+
+    def reference_tokens(self, seeds: int) -> float:
+        """At most, of the train rows that such trials meet and their mismatched answers."""
+        met = min(seeds * self.tokens, self.rows * self.mean_length)
+        return met * (self.loss.needs_reference + self.loss.needs_kl)
+
     @cached_property
-    def _lengths(self) -> list[int]:
+    def _lengths(self) -> list[float]:
         """A row's last token is only ever a target."""
         most = self.settings.max_length
-        return [min(length, most) - 1 for length in self.sizes.lengths] or [most]
+        return [(min(length, most) - 1) * self.answers for length in self.sizes.lengths] or [most]
 
     @cached_property
     def mean_length(self) -> float:
@@ -67,14 +94,15 @@ class Workload:
         return sum(length**2 for length in self._lengths) / len(self._lengths)
 
     @property
-    def longest(self) -> int:
-        return min(self.sizes.longest or self.settings.max_length, self.settings.max_length)
+    def longest(self) -> float:
+        return self.answers * min(self.sizes.longest or self.settings.max_length, self.settings.max_length)
 
     @property
     def rows(self) -> int:
+        rows: float = self.sizes.rows or (self.sizes.train_tokens - 1) // self.settings.max_length
         if sample := self.settings.train_rows:  # a conversation may be several examples
-            return round(sample * self.sizes.rows / (self.sizes.whole_rows or self.sizes.rows))
-        return self.sizes.rows or max(1, (self.sizes.train_tokens - 1) // self.settings.max_length)
+            rows = sample * self.sizes.rows / (self.sizes.whole_rows or self.sizes.rows)
+        return max(1, round(rows * (1 if self.loss.reads_rejected else self.sizes.chosen_share)))
 
     @property
     def batch_rows(self) -> int:
@@ -87,7 +115,10 @@ class Workload:
 
     @property
     def target_share(self) -> float:
-        return 1.0 if self.settings.loss_on == "all" else self.sizes.answer_share
+        share = self.sizes.answer_share
+        if self.loss.imitates == "all":  # the chosen answer's prompt
+            return share + (1 - share) / self.answers
+        return 1.0 if self.settings.loss_on == "all" else share
 
     @property
     def steps(self) -> int:
@@ -111,7 +142,7 @@ class Workload:
         model, learns = self.model, self.base_learns
         weights = model.active_weights + self.target_share * model.vocabulary * model.width
         adapters = 0 if learns else model.active_adapter_parameters(self.settings)
-        pairs = (self.mean_square_length / self.mean_length + 1) / 2
+        pairs = (self.keys + 1) / 2
         attention = 2 * model.layers * model.heads * model.head_size * pairs
         if not backward:
             return 2 * (weights + adapters + attention)

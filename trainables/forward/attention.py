@@ -125,8 +125,8 @@ def packed_attention(
     key, value = rows.by_token(key), rows.by_token(value)
     if rows.remembered is not None and not getattr(module, "is_kv_shared_layer", False):
         rows.remembered[module.layer_idx] = key, value
-    if not dropout and is_plain and rows.sharing is None and has_varlen_kernel(value):
-        output = _varlen(query, key, value, rows, options)
+    if not dropout and is_plain and not rows.known and has_varlen_kernel(value):
+        output = rows.by_node(_varlen(rows.by_token(query), key, value, rows, options))
     elif not rows.one_call and is_plain and (dropout or _tiles_pay(lengths)):
         # With dropout, torch's CPU attention would keep the weights of a long row too.
         plan = rows.tiles(query.shape[1] // key.shape[1], sliding_window)

@@ -57,6 +57,53 @@ def summed_loss(
     return loss
 
 
+def token_losses(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    cap: float | None,
+    dtype: torch.dtype,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Each token's loss, to call `backward` on once."""
+    losses: Tensor = _TokenLosses.apply(hidden, weight, bias, targets, cap, dtype)  # type: ignore[no-untyped-call]
+    return losses
+
+
+class _TokenLosses(torch.autograd.Function):
+    """A state's gradient can wait for its token's weight. For a head that learns, logits are made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        cap: float | None,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        ctx.cap, ctx.dtype, ctx.learns = cap, dtype, ctx.needs_input_grad[:3]
+        if any(ctx.learns[1:]):
+            ctx.save_for_backward(hidden, weight, bias, targets)
+            return token_scores(hidden, weight, targets, cap, dtype, bias).losses
+        losses, (ctx.of_hidden, _, _) = _with_gradients(
+            hidden, weight, bias, targets, torch.ones_like(targets), cap, dtype, ctx.learns
+        )
+        return losses[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        if not any(ctx.learns[1:]):
+            return vars(ctx).pop("of_hidden").mul_(upstream[:, None]), *[None] * 5
+        hidden, weight, bias, targets = ctx.saved_tensors
+        scale = upstream.abs().max().clamp(min=1e-30)  # a loss scaler's factor would overflow 16 bits
+        _, gradients = _with_gradients(
+            hidden, weight, bias, targets, upstream / scale, ctx.cap, ctx.dtype, ctx.learns
+        )
+        return (*(None if found is None else found.mul_(scale) for found in gradients), *[None] * 3)
+
+
 class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -69,34 +116,50 @@ class _SummedLoss(torch.autograd.Function):
         cap: float | None,
         dtype: torch.dtype,
     ) -> Tensor:
-        hidden_learns, weight_learns, bias_learns = ctx.needs_input_grad[:3]
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        # The head's gradient sums over tokens, and is made before the loss scaler can shrink it.
-        headroom = 64 if dtype == torch.float16 else 1
-        losses, of_hidden, of_weight, of_bias = [], [], None, None
-        with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(hidden, weight, weight_learns):
-                states, wanted, times = hidden[chunk], targets[chunk, None], counts[chunk, None]
-                logits, slope = _logits(states, weight, bias, wanted, cap)
-                losses.append(_losses_and_gradient(logits, wanted) * times)
-                gradient = (logits if slope is None else logits.mul_(slope)).to(dtype)
-                if hidden_learns:
-                    of_hidden.append(torch.mm(gradient, weight).float() * times)
-                if weight_learns:
-                    of_weight = _add_product(of_weight, gradient.T, states / headroom * times)
-                if bias_learns:
-                    of_bias = (gradient.float() * times).sum(0) + (0 if of_bias is None else of_bias)
-                del logits, gradient  # before the next chunk's are made
-        if of_weight is not None and headroom > 1:
-            of_weight *= headroom
-        ctx.gradients = torch.cat(of_hidden) if hidden_learns else None, of_weight, of_bias
-        return torch.cat(losses).sum()
+        losses, ctx.gradients = _with_gradients(
+            hidden, weight, bias, targets, counts, cap, dtype, ctx.needs_input_grad[:3]
+        )
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # lets autograd take the head's gradient over instead of copying it
         return (*(None if found is None else found.mul_(upstream) for found in gradients), *[None] * 4)
+
+
+def _with_gradients(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    counts: Tensor,
+    cap: float | None,
+    dtype: torch.dtype,
+    learns: tuple[bool, bool, bool],
+) -> tuple[Tensor, tuple[Tensor | None, Tensor | None, Tensor | None]]:
+    """The tokens' losses times `counts`, and their sum's gradient for each operand that `learns`."""
+    hidden_learns, weight_learns, bias_learns = learns
+    hidden, weight = hidden.to(dtype), weight.to(dtype)
+    # The head's gradient sums over tokens, and is made before the loss scaler can shrink it.
+    headroom = 64 if dtype == torch.float16 else 1
+    losses, of_hidden, of_weight, of_bias = [], [], None, None
+    with torch.autocast(hidden.device.type, enabled=False):
+        for chunk in _chunks(hidden, weight, weight_learns):
+            states, wanted, times = hidden[chunk], targets[chunk, None], counts[chunk, None]
+            logits, slope = _logits(states, weight, bias, wanted, cap)
+            losses.append(_losses_and_gradient(logits, wanted) * times)
+            gradient = (logits if slope is None else logits.mul_(slope)).to(dtype)
+            if hidden_learns:
+                of_hidden.append(torch.mm(gradient, weight).float() * times)
+            if weight_learns:
+                of_weight = _add_product(of_weight, gradient.T, (states / headroom * times).to(dtype))
+            if bias_learns:
+                of_bias = (gradient.float() * times).sum(0) + (0 if of_bias is None else of_bias)
+            del logits, gradient  # before the next chunk's are made
+    if of_weight is not None and headroom > 1:
+        of_weight *= headroom
+    return torch.cat(losses), (torch.cat(of_hidden) if hidden_learns else None, of_weight, of_bias)
 
 
 def _chunks(hidden: Tensor, weight: Tensor, head_learns: bool) -> list[slice]:

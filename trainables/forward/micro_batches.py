@@ -1,8 +1,9 @@
 """How the rows of a batch are laid out for the model."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ class MicroBatch:
     predicting: torch.Tensor  # the places whose next token carries loss
     targets: torch.Tensor
     targets_by_row: list[int]
+    rows: Sequence[Any]  # of the task. A preference pair is one of these, and two of `lengths`
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> "MicroBatch":
@@ -41,6 +43,7 @@ class MicroBatch:
             predicting=joined([row + start for row, start in zip(places, starts, strict=True)]),
             targets=joined([example.ids[row + 1] for example, row in zip(examples, places, strict=True)]),
             targets_by_row=[len(row) for row in places],
+            rows=examples,
         )
 
 
@@ -50,15 +53,26 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def split_batch(
-    examples: Sequence[Example], rows: int | None, tokens: int, device: torch.device
+def split_rows(
+    rows: Sequence[Any],
+    examples_of: Callable[[Any], Sequence[Example]],
+    most: int | None,
+    tokens: int,
+    device: torch.device,
 ) -> list[MicroBatch]:
-    """Of so many `rows` or, without that, of similar sizes up to about so many `tokens`."""
-    if rows is None:
-        sizes = np.array([len(example.ids) - 1 for example in examples])
+    """Of `most` rows or, without that, of similar sizes up to about so many `tokens`."""
+    examples = list(map(examples_of, rows))
+    if most is None:
+        sizes = np.array([sum(len(example.ids) - 1 for example in own) for own in examples])
         size = sizes.sum() / math.ceil(sizes.sum() / tokens)
         batch_of_row = (np.cumsum(sizes) - sizes / 2) // size
     else:
-        batch_of_row = np.arange(len(examples)) // rows
+        batch_of_row = np.arange(len(rows)) // most
     groups = [np.flatnonzero(batch_of_row == micro_batch).tolist() for micro_batch in np.unique(batch_of_row)]
-    return [MicroBatch.of([examples[row] for row in group], device) for group in groups]
+    return [
+        replace(
+            MicroBatch.of([example for row in group for example in examples[row]], device),
+            rows=[rows[row] for row in group],
+        )
+        for group in groups
+    ]

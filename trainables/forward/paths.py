@@ -49,18 +49,29 @@ class PaddedForward:
         return TokenScores(*map(asked.by_target, scores))
 
     def token_losses(self, micro_batch: MicroBatch) -> Tensor:
-        return self.token_scores(micro_batch).losses
+        """With their gradient, for a loss that weighs tokens only once it has seen them all."""
+        if self.head is None:
+            return functional.cross_entropy(self._logits(micro_batch), micro_batch.targets, reduction="none")
+        hidden, asked = self._predicting(micro_batch)
+        hidden, weight, bias = self._learning_operands(hidden, self.head.scale)
+        return asked.by_target(
+            head_loss.token_losses(hidden, weight, asked.targets, self.head.cap, self.dtype, bias)
+        )
 
     def summed_loss(self, micro_batch: MicroBatch) -> Tensor:
         if self.head is None:
             return functional.cross_entropy(self._logits(micro_batch), micro_batch.targets, reduction="sum")
         hidden, asked = self._predicting(micro_batch)
-        hidden, weight, bias = self._operands(hidden, self.head.scale)
-        if getattr(self.model.get_input_embeddings(), "sparse", False) and weight.requires_grad:
-            weight = _accumulating_apart(weight)
+        hidden, weight, bias = self._learning_operands(hidden, self.head.scale)
         return head_loss.summed_loss(
             hidden, weight, asked.targets, self.head.cap, self.dtype, asked.counts, bias
         )
+
+    def _learning_operands(self, hidden: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor | None]:
+        hidden, weight, bias = self._operands(hidden, scale)
+        if getattr(self.model.get_input_embeddings(), "sparse", False) and weight.requires_grad:
+            weight = _accumulating_apart(weight)
+        return hidden, weight, bias
 
     def _operands(self, hidden: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor | None]:
         head = self.model.get_output_embeddings()
@@ -126,18 +137,19 @@ class PackedForward(PaddedForward):
             cache.update(key, value, block)
         return cache
 
-    def _rows(self, ids: Tensor, lengths: list[int], kept: int) -> PackedRows:
+    def _rows(self, ids: Tensor, lengths: list[int], kept: int, *, has_pairs: bool = False) -> PackedRows:
         """Up to `kept` tokens of each row may come from the kept prompt."""
         if self.prompt:  # worth a stall of a GPU's queue
             sharing = Sharing.of(ids, lengths, self.prompt.known(ids, lengths, kept))
             return PackedRows(lengths, ids.device, sharing, prompt=self.prompt)
         noisy = self.model.training and not self.shares_beginnings
-        shares = not noisy and ids.device.type == "cpu"
+        shares = not noisy and (ids.device.type == "cpu" or has_pairs)  # so is a pair's prompt
         return PackedRows(lengths, ids.device, Sharing.of(ids, lengths) if shares else None)
 
     def _predicting(self, micro_batch: MicroBatch) -> tuple[Tensor, Predictions]:
         unread = int(micro_batch.positions[micro_batch.predicting].min()) if self.prompt else 0
-        rows = self._rows(micro_batch.ids, micro_batch.lengths, unread)
+        has_pairs = len(micro_batch.rows) < len(micro_batch.lengths)
+        rows = self._rows(micro_batch.ids, micro_batch.lengths, unread, has_pairs=has_pairs)
         asked = Predictions.of(micro_batch, rows.sharing)
         read = asked.places.unique() if rows.sharing else asked.places
         return self._hidden(micro_batch.ids, micro_batch.positions, rows, read).index_select(

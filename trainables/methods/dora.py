@@ -15,6 +15,7 @@ class Dora(Lora):
     can_shard_base = False
     casts_inputs = True
     adapts_stacks = False
+    starts_by = ("method", "targets")
     variant: ClassVar[dict[str, Any]] = {"use_dora": True}
 
     def parameters(self, name: str, matrix: Matrix, settings: Settings, family: Family) -> int:

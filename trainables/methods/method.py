@@ -29,6 +29,8 @@ class Method(ABC):
     can_shard_base = True  # its adapter starts without reading the weights, which no FSDP worker has whole
     can_fuse = False  # with the frozen matrix, on the packed path
     casts_inputs = True  # peft's cast of an adapter's input matters, and is not undone by autocast
+    # The settings that decide how the model rounds before its first step, if not exactly as its base does.
+    starts_by: tuple[str, ...] | None = ()  # None if unknown
     quantizations: tuple[str, ...] | None = None  # None for all
     why_not_quantized = ""
 

@@ -23,6 +23,7 @@ class OwnMethod(Lora):
     reuses_base = False  # it may train biases, or replace layers
     can_shard_base = False
     can_fuse = False
+    starts_by = None
     casts_inputs = True
     adapts_stacks = False  # unless its configuration has target_parameters
 

@@ -13,6 +13,7 @@ class Pissa(Lora):
     reuses_base = False
     can_shard_base = False
     adapts_stacks = False
+    starts_by = ("method", "targets", "rank", "alpha", "alpha_ratio", "seed")
     quantizations = ("none",)
     why_not_quantized = "it subtracts its adapter from the base weights"
     variant: ClassVar[dict[str, Any]] = {"init_lora_weights": "pissa_niter_4"}

@@ -77,11 +77,19 @@ class Prior:
     def with_ranks(self, ranks: tuple[int, ...] = _RANKS) -> "Prior":
         return Prior({**self.searched, "rank": {"choice": ranks}}, {**self.first, "rank": ranks[-2]})
 
+    def with_rates_times(self, ratio: float) -> "Prior":
+        if "lr" not in self.searched:
+            return self
+        low, high = self.searched["lr"]["loguniform"]
+        return self._with_rates(low * ratio, self.first["lr"] * ratio, high * ratio)
+
+    def _with_rates(self, *bounds: float) -> "Prior":
+        rated = Prior.of_rates(*(float(f"{rate:.2g}") for rate in bounds))
+        return Prior({**self.searched, **rated.searched}, {**self.first, **rated.first})
+
     def fitted(self, rates: Sequence[float], rows: int) -> "Prior":
         """Around the best `rates` of an arm's trials, the first trial's first. They train on up to `rows`."""
-        bounds = (min(rates) / _BELOW, rates[0], max(rates) * _ABOVE)
-        rated = Prior.of_rates(*(float(f"{rate:.2g}") for rate in bounds))
-        prior = Prior({**self.searched, **rated.searched}, {**self.first, **rated.first})
+        prior = self._with_rates(min(rates) / _BELOW, rates[0], max(rates) * _ABOVE)
         return (
             prior.with_ranks(_RANKS_FOR_MANY_ROWS)
             if "rank" in self.searched and rows >= _MANY_ROWS

@@ -7,21 +7,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
-from trainables.forward.passes import pass_tokens
-from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.methods.priors import Prior, Scale
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES
-from trainables.scoring.metrics.metric import Loss
+from trainables.scoring.metrics.metric import Loss, Metric
 from trainables.settings import Settings
+from trainables.tasks.criterion import Criterion
 
 if TYPE_CHECKING:
-    import torch
-
-    from trainables.data.examples import Example, TrialData
-    from trainables.forward.micro_batches import MicroBatch
-    from trainables.forward.paths import PaddedForward
+    from trainables.data.examples import TrialData
 
 FROM_SCRATCH = ""  # stands for the model's name in a task that starts from none
 
@@ -35,6 +30,8 @@ class Task(ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # where they are not those of `Settings`
     prior: Prior | None = None  # in place of the method's
     losses: Mapping[str, Loss] = LOSSES  # what each evaluation gives, besides the sweep's `metrics`
+    metrics: tuple[Metric, ...] = ()  # what its criterion adds to those. Any may be an objective
+    objective = "eval_loss"  # unless the sweep names one
     writes_sample = False
 
     @abstractmethod
@@ -59,8 +56,8 @@ class Task(ABC):
         """What an earlier release named those folders for this very input. A new task has none."""
         return {}
 
-    def training(self, data: "TrialData", settings: Settings) -> Sequence["Example"]:
-        """The examples that a trial learns from."""
+    def training(self, data: "TrialData", settings: Settings) -> Sequence[Any]:
+        """The rows that a trial learns from: `Example`s, or what else its criterion takes."""
         return data.training(settings.max_length, settings.loss_on)
 
     def prior_of(self, method: Method, scales: Sequence[Scale] = ()) -> Prior:
@@ -70,25 +67,19 @@ class Task(ABC):
             return prior
         return prior.fitted([self.best_rate(method, scale) for scale in scales], max(s.rows for s in scales))
 
+    def prior_for(self, prior: Prior, chosen: Mapping[str, Any]) -> Prior:
+        """`prior_of`, once a trial's deciding settings are `chosen`."""
+        return prior
+
+    def applies(self, name: str, chosen: Mapping[str, Any]) -> bool:
+        """Whether a setting that it `uses` means anything beside those `chosen`."""
+        return True
+
     def best_rate(self, method: Method, scale: Scale) -> float:
         return method.best_rate(scale)
 
     def refusal(self, settings: Settings) -> str | None:
         return None
 
-    def micro_batches(
-        self, rows: Sequence["Example"], settings: Settings, device: "torch.device"
-    ) -> list["MicroBatch"]:
-        from trainables.forward.micro_batches import split_batch
-
-        tokens = pass_tokens(device.type, not METHODS[settings.method].is_adapter)
-        return split_batch(rows, settings.micro_batch_size, tokens, device)
-
-    def summed_loss(
-        self, forward: "PaddedForward", micro_batch: "MicroBatch", settings: Settings
-    ) -> "torch.Tensor":
-        """A step's loss is the sum of these, over the sum of `loss_terms`, however the batch is split."""
-        return forward.summed_loss(micro_batch)
-
-    def loss_terms(self, micro_batch: "MicroBatch") -> int:
-        return len(micro_batch.targets)
+    def criterion(self, settings: Settings) -> Criterion:
+        return Criterion(settings)

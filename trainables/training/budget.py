@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainables.data.examples import Example
 from trainables.forward.micro_batches import MicroBatch
 from trainables.models.experts import active_share, experts_of, stack_shapes
 from trainables.models.layers import head_size, layer_configs, layer_shape, linear_layers
 from trainables.settings import Settings
+from trainables.tasks.criterion import Criterion
 from trainables.training.schedules import steps_per_epoch
 
 
@@ -60,7 +60,7 @@ class FlopCounter:
         return by_token + self.per_token_pair * pairs
 
 
-def total_steps(settings: Settings, rows: Sequence[Example], flops: FlopCounter) -> int:
+def total_steps(settings: Settings, rows: Sequence[Any], flops: FlopCounter, criterion: Criterion) -> int:
     """One epoch unless the settings name a budget. Tokens and FLOPs are rounded down to whole steps."""
     if settings.steps is not None:
         return settings.steps
@@ -69,7 +69,8 @@ def total_steps(settings: Settings, rows: Sequence[Example], flops: FlopCounter)
     if budget is None:
         return math.ceil(round((settings.epochs or 1) * per_epoch, 6))
     sample = np.linspace(0, len(rows) - 1, min(len(rows), 1000)).astype(int)
-    micro_batch = MicroBatch.of([rows[row] for row in sample], torch.device("cpu"))
+    examples = [example for row in sample for example in criterion.examples(rows[row])]
+    micro_batch = MicroBatch.of(examples, torch.device("cpu"))
     per_row = (len(micro_batch.ids) if settings.tokens else flops.count(micro_batch)) / len(sample)
     epochs, rest = divmod(round(budget / per_row, 6), len(rows))
     return max(1, int(epochs) * per_epoch + int(rest // settings.batch_size))

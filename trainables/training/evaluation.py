@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -16,9 +16,7 @@ from trainables.errors import DivergedError
 from trainables.forward.passes import answer_room, generation_rows, generation_tokens, prompted_rows
 from trainables.forward.paths import PackedForward
 from trainables.forward.router_loss import router_loss
-from trainables.hardware.devices import autocast
 from trainables.hardware.sharing import WholeDevice
-from trainables.models.layers import text_model
 from trainables.scoring.decoding import Reader, TokenBudget
 from trainables.scoring.generation import generate, sample_text
 from trainables.scoring.label_choice import label_probabilities
@@ -27,14 +25,15 @@ from trainables.scoring.metrics.costs import ANSWERS_PER_SECOND, TOKENS_PER_ROW
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import MetricSpec
 from trainables.tasks import TASKS
+from trainables.tasks.criterion import Criterion, Measures
+from trainables.training.inference import ROWS_IN_MEMORY, Inference
 from trainables.training.job import Job
-from trainables.training.parallel import Alone, Value
 from trainables.training.process_group import ProcessGroup
+from trainables.training.step import Stepper
 from trainables.training.task_scores import score_answers
 from trainables.training.trial_files import Prediction, RowScores, SplitScores
 from trainables.training.trial_model import TrialModel
 
-_ROWS_IN_MEMORY = 512
 _SAMPLE_TOKENS = 120
 _TIMED_ANSWERS = 16  # one batch under any settings
 
@@ -50,18 +49,25 @@ class Evaluator:
         job: Job,
         data: TrialData,
         trial_model: TrialModel,
-        parallel: Alone,
+        stepper: Stepper,
         group: ProcessGroup,
         turns: WholeDevice,
     ) -> None:
+        parallel, self._criterion, self._group = stepper.parallel, stepper.criterion, group
         self._job, self._data, self._trial_model, self._forward = job, data, trial_model, parallel.forward
-        self._parallel, self._group, self._turns = parallel, group, turns
+        self._inference = Inference(parallel, job.settings, group, turns)
         self._device, self._task = torch.device(job.device), TASKS[job.task]
         self.budget = TokenBudget(generation_tokens(job.settings), can_shrink=not parallel.is_sharded)
         self._retained: dict[str, RowScores] = {}
 
-    def scores(self, split: HeldOut, metrics: Sequence[MetricSpec], *, retains: bool = True) -> SplitScores:
-        losses, likeliest = self._losses(self._data, split)
+    def scores(
+        self, split: HeldOut, metrics: Sequence[MetricSpec], *, retains: bool = True, is_final: bool = True
+    ) -> SplitScores:
+        likeliest: list[NDArray[np.bool_]] = []
+        if own := self._criterion.scores(self._data, split, self.measures(is_final=is_final)):
+            losses = {name: RowScores(**rows._asdict()) for name, rows in own.items()}
+        else:
+            losses, likeliest = self._losses(self._data, split)
         if retains and self._job.retain_dir:
             if split == "eval" or not self._retained:  # the test split follows it, with the same weights
                 rows = self._losses(Dataset(self._job.retain_dir), retain.SPLIT)[0]["eval_loss"]
@@ -69,6 +75,10 @@ class Evaluator:
             losses |= self._retained
         scores = SplitScores(rows=losses)
         return self._with_task_metrics(scores, split, metrics, likeliest) if metrics else scores
+
+    def measures(self, *, is_final: bool) -> Measures:
+        generates = is_final and self._job.measures_lengths and self._data.has_questions
+        return Measures(self._inference.token_losses, self._answer_lengths if generates else None)
 
     def summary(self, scores: SplitScores, split: HeldOut) -> dict[str, float]:
         """By their public names: `eval_loss` and `exact_match`, `test_loss` and `test_exact_match`."""
@@ -82,7 +92,7 @@ class Evaluator:
     def routing(self) -> dict[str, float]:
         """For a mixture of experts. It is no part of the eval loss, or of the loss that is trained on."""
         examples = self._data.scoring("eval", self._job.settings.max_length)
-        loss = self._inferred(partial(router_loss, self._trial_model.model, examples))
+        loss = self._inference.run(partial(router_loss, self._trial_model.model, examples))
         return {} if loss is None else {"router_loss": loss}
 
     def serving(self) -> dict[str, float]:
@@ -107,24 +117,9 @@ class Evaluator:
         job, trial_model = self._job, self._trial_model
         prompt = self._data.scoring("eval", job.settings.max_length)[0].ids[:8].tolist()
         model, tokenizer = trial_model.model, trial_model.tokenizer
-        return self._inferred(
+        return self._inference.run(
             partial(sample_text, model, tokenizer, prompt, _SAMPLE_TOKENS, job.settings.seed)
         )
-
-    def _inferred(self, work: Callable[[], Value]) -> Value:
-        model = self._trial_model.model.eval()
-        try:
-            with (
-                torch.no_grad(),
-                autocast(self._device, self._forward.dtype),
-                self._turns.taking_turns(text_model(model)),
-            ):
-                return self._parallel.computed(work)
-        finally:
-            model.train()
-
-    def _dealt(self, count: int, work: Callable[[list[int]], list[Value]]) -> list[Value]:
-        return self._group.dealt(range(count), lambda rows: self._inferred(partial(work, rows)))
 
     def _losses(
         self, data: TrialData, split: HeldOut
@@ -138,9 +133,9 @@ class Evaluator:
 
         def scored(numbers: list[int]) -> list[tuple[float, NDArray[np.bool_]]]:
             by_example: list[tuple[float, NDArray[np.bool_]]] = []
-            for start in range(0, len(numbers), _ROWS_IN_MEMORY):
-                rows = [examples[row] for row in numbers[start : start + _ROWS_IN_MEMORY]]
-                micro_batches = self._task.micro_batches(rows, settings, self._device)
+            for start in range(0, len(numbers), ROWS_IN_MEMORY):
+                rows = [examples[row] for row in numbers[start : start + ROWS_IN_MEMORY]]
+                micro_batches = Criterion(settings).micro_batches(rows, self._device)
                 with self._forward.active():
                     found = [self._forward.token_scores(micro_batch) for micro_batch in micro_batches]
                 losses, chosen = (torch.cat(column).cpu() for column in zip(*found, strict=True))
@@ -150,7 +145,7 @@ class Evaluator:
                 by_example += zip(sums, np.split(chosen.numpy(), starts[1:]), strict=True)
             return by_example
 
-        found = self._dealt(len(examples), scored)
+        found = self._inference.dealt(len(examples), scored)
         totals, likeliest = [total for total, _ in found], [chosen for _, chosen in found]
         counts = [one.counts_as or len(chosen) for one, chosen in zip(examples, likeliest, strict=True)]
         if not math.isfinite(sum(totals)):
@@ -181,8 +176,11 @@ class Evaluator:
             scores.predictions, scores.labels = self._chosen(questions), job.labels.names
         else:
             examples = self._data.scoring(split, job.settings.max_length)
-            begun = [_known_answer(one, examples[one.example], likeliest[one.example]) for one in questions]
-            scores.predictions = self._generated(questions, max(scores.rows["eval_loss"].weights), begun)
+            begun = [
+                _known_answer(one, examples[one.example], likeliest[one.example]) if likeliest else []
+                for one in questions
+            ]
+            scores.predictions = self._generated(questions, max(scores.answer_losses.weights), begun)
 
         def graded() -> SplitScores:
             for metric in metrics:
@@ -196,7 +194,7 @@ class Evaluator:
         return self._forward.cache_of if isinstance(self._forward, PackedForward) else None
 
     def _chosen(self, questions: list[Question]) -> list[Prediction]:
-        found = self._dealt(
+        found = self._inference.dealt(
             len(questions),
             lambda rows: label_probabilities(
                 self._trial_model.model,
@@ -209,19 +207,20 @@ class Evaluator:
         )
         return list(map(Prediction.of_labels, questions, found))
 
-    def _generated(
-        self, questions: list[Question], longest: float, begun: list[list[int]]
-    ) -> list[Prediction]:
-        """`longest` is the tokens of the split's longest reference."""
+    def _answer_lengths(self, questions: list[Question], most_tokens: int) -> list[int]:
+        texts = self._texts(questions, most_tokens, begun=[[] for _ in questions])
+        return list(map(len, texts))
+
+    def _texts(self, questions: list[Question], most_tokens: int, begun: list[list[int]]) -> list[str]:
         job, trial_model = self._job, self._trial_model
-        texts = self._dealt(
+        return self._inference.dealt(
             len(questions),
             lambda rows: generate(
                 trial_model.model,
                 trial_model.tokenizer,
                 [questions[row].prompt_ids for row in rows],
                 self._data.stop_ids,
-                job.max_new_tokens or answer_room(longest),
+                most_tokens,
                 batch_size=generation_rows(job.settings),
                 begun=[begun[row] for row in rows],
                 reader=self._reader,
@@ -229,6 +228,12 @@ class Evaluator:
                 stop_texts=self._data.stop_texts,
             ),
         )
+
+    def _generated(
+        self, questions: list[Question], longest: float, begun: list[list[int]]
+    ) -> list[Prediction]:
+        """`longest` is the tokens of the split's longest reference."""
+        texts = self._texts(questions, self._job.max_new_tokens or answer_room(longest), begun)
         answers = [
             self._data.frame.answer(asked.prompt, text) for asked, text in zip(questions, texts, strict=True)
         ]

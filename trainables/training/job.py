@@ -59,6 +59,7 @@ class Job(Checked):
     bars: Bars = Field(default_factory=dict)
     scores_test: bool = False
     times_answers: bool = False
+    measures_lengths: bool = True  # of generated answers, if the task compares them with its reference's
 
     saves_model: bool = True
     to_beat: float | None = None  # a model that does worse would be deleted at once, so is not saved

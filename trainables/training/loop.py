@@ -152,7 +152,9 @@ def _interim_scores(trainer: Trainer, best: "_Best | None") -> dict[str, float]:
     """Answers are generated, and the retain rows scored, only if the objective needs them."""
     needed = [metric for metric in trainer.job.metrics if metric.name == trainer.job.objective.metric]
     retains = trainer.job.objective.metric == RETAIN_LOSS.name
-    scores = trainer.evaluator.summary(trainer.evaluator.scores("eval", needed, retains=retains), "eval")
+    scores = trainer.evaluator.summary(
+        trainer.evaluator.scores("eval", needed, retains=retains, is_final=False), "eval"
+    )
     if best:
         best.consider(scores)
     return scores

@@ -2,20 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from trainables.backends.attach import attach_backend
-from trainables.data.examples import Example
 from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import PaddedForward
 from trainables.hardware.devices import autocast
+from trainables.hardware.sharing import WholeDevice
 from trainables.methods import METHODS
 from trainables.models.shards import Shards
 from trainables.settings import Settings
 from trainables.tasks.task import Task
+from trainables.training.inference import Inference
 from trainables.training.parallel import Alone, Replicated
 from trainables.training.process_group import ProcessGroup
 from trainables.training.updater import Updater
@@ -35,9 +36,9 @@ class Stepper:
         import_from: Path = Path(),
         sample_memory: Callable[[], None] = lambda: None,
     ) -> None:
-        self._task, self._settings, self._group, self._sample_memory = task, settings, group, sample_memory
+        self.criterion, self._group, self._sample_memory = task.criterion(settings), group, sample_memory
         self.device: torch.device = forward.model.device
-        loss = partial(task.summed_loss, settings=settings)
+        loss = self.criterion.summed_loss
         self.parallel: Alone
         if shards:
             from trainables.training.sharded import Sharded  # FSDP takes a while to import
@@ -46,29 +47,28 @@ class Stepper:
         else:
             shares_gradients = group.size > 1 and METHODS[settings.method].trains
             self.parallel = Replicated(forward, loss) if shares_gradients else Alone(forward, loss)
+        self._inference = Inference(self.parallel, settings, group, WholeDevice())  # a step has its turn
         model = self.parallel.forward.model
         self.backend = attach_backend(settings.backend, model, import_from)
         self.updater = Updater(
             model, settings, self.device, import_from, keeps_gradients=self.parallel.keeps_gradients
         )
 
-    def micro_batches(self, rows: list[Example]) -> list[MicroBatch]:
+    def micro_batches(self, rows: list[Any]) -> list[MicroBatch]:
         """Those of all workers."""
-        workers = self._group.size
-        if workers > 1:
-            rows = sorted(rows, key=lambda row: len(row.ids))  # dealt in this order, the shares come out even
+        workers, examples = self._group.size, self.criterion.examples
+        if workers > 1:  # dealt in this order, the shares come out even
+            rows = sorted(rows, key=lambda row: sum(len(example.ids) for example in examples(row)))
         shares = [rows[worker::workers] for worker in range(min(workers, len(rows)))]
         if self.parallel.forward.shares_beginnings and self.device.type == "cpu":
-            for share in shares:
-                share.sort(key=lambda row: row.ids.tobytes())  # rows that begin alike meet in one pass
-        return [
-            one for share in shares for one in self._task.micro_batches(share, self._settings, self.device)
-        ]
+            for share in shares:  # rows that begin alike meet in one pass
+                share.sort(key=lambda row: examples(row)[0].ids.tobytes())
+        return [one for share in shares for one in self.criterion.micro_batches(share, self.device)]
 
     def gradients(self, micro_batches: list[MicroBatch]) -> torch.Tensor:
         """Find the gradients of the step's mean loss, and return that loss."""
         # Dividing by the whole step's terms makes the split into micro-batches invisible to the gradient.
-        terms = sum(map(self._task.loss_terms, micro_batches))
+        terms = self.criterion.begin_step(micro_batches, self._inference.token_losses)
         group, losses = self._group, []
         for first in range(0, len(micro_batches), group.size):
             place, is_last = first + group.rank, first + group.size >= len(micro_batches)

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +21,7 @@ from trainables.hardware.devices import DTYPES, device_name, synchronize
 from trainables.hardware.memory import PeakMemory
 from trainables.hardware.sharing import SharedDevice, WholeDevice, is_timed
 from trainables.methods import METHODS
+from trainables.scoring.metrics.costs import REFERENCE_SECONDS
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints
@@ -29,7 +30,8 @@ from trainables.training.evaluation import Evaluator
 from trainables.training.job import Job
 from trainables.training.meter import Meter, Work
 from trainables.training.process_group import ProcessGroup
-from trainables.training.schedules import lr_factor, rows_of_step
+from trainables.training.schedules import lr_factor, rows_of_step, steps_per_epoch
+from trainables.training.shared_start import SharedStart
 from trainables.training.step import Stepper
 from trainables.training.trial_files import CurvePoint
 from trainables.training.trial_model import ModelCache, TrialModel
@@ -70,11 +72,9 @@ class Trainer:
         self.flops = FlopCounter.of(model)
         self.meter, self.memory = Meter(self.device), PeakMemory(self.device, cache.host_memory_mb)
         self.step = 0
-        self.total_steps = total_steps(self.settings, self.rows, self.flops) if trains else 0
         self.recovered_points: list[CurvePoint] = []
         self._earlier_peaks: dict[str, float] = {}
         self._earlier_backend: dict[str, float] = {}
-        state = job.resume_from and self._read_checkpoint(job.resume_from)
         self.stepper = Stepper(
             self.forward,
             TASKS[job.task],
@@ -84,9 +84,18 @@ class Trainer:
             import_from=job.import_from,
             sample_memory=self.memory.sample,
         )
+        criterion = self.stepper.criterion
+        self.total_steps = total_steps(self.settings, self.rows, self.flops, criterion) if trains else 0
+        state = job.resume_from and self._read_checkpoint(job.resume_from)
         self.trial_model.note_base()
-        self.evaluator = Evaluator(
-            job, data, self.trial_model, self.stepper.parallel, self.group, self._turns
+        self.evaluator = Evaluator(job, data, self.trial_model, self.stepper, self.group, self._turns)
+        self._shared = SharedStart(job, data, self.group)
+        criterion.start(
+            self._rows_after(state["step"] if state else 0),
+            data,
+            ("eval", "test") if job.scores_test else ("eval",),
+            self.evaluator.measures(is_final=True),
+            self._shared,
         )
         # Each worker drops out its own units. The CPU's generator reads only the low 32 bits of a seed.
         torch.manual_seed((self.settings.seed + 0x9E3779B1 * self.group.rank) % 2**32)
@@ -95,6 +104,13 @@ class Trainer:
         del state
         self.resumed_at = self.step
         self.memory.restart()
+
+    def _rows_after(self, step: int) -> Iterator[Any]:
+        """Those of the later steps, each once."""
+        count, size = len(self.rows), self.settings.batch_size
+        steps = range(step + 1, self.total_steps + 1)[: 2 * steps_per_epoch(count, size)]  # has a whole epoch
+        places = {row for later in steps for row in rows_of_step(later, count, size, self.settings.seed)}
+        yield from (self.rows[place] for place in sorted(places))
 
     def next_micro_batches(self) -> list[MicroBatch]:
         """Move on one step, and give its rows: those of all workers."""
@@ -107,7 +123,7 @@ class Trainer:
         micro_batches = self.next_micro_batches()
         lr = self.settings.lr * lr_factor(self.settings, self.step, self.total_steps)
         work = Work(
-            examples=sum(len(one.lengths) for one in micro_batches),
+            examples=sum(len(one.rows) for one in micro_batches),
             tokens=sum(len(one.ids) for one in micro_batches),
             flops=sum(map(self.flops.count, micro_batches)),
         )
@@ -134,6 +150,8 @@ class Trainer:
         """What the run has cost so far, before any checkpoint that it resumed from too."""
         backend = self._backend_metrics()
         timed = self.meter.metrics(backend.get("compile_seconds", 0))
+        if self._shared.seconds is not None:
+            timed[REFERENCE_SECONDS.name] = self._shared.seconds
         return beside_users(self.trial_model.metrics | backend | timed | self._peaks(), self.job.metrics)
 
     def _peaks(self) -> dict[str, float]:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from trainables.data.examples import HeldOut, Question
 from trainables.errors import InputError
+from trainables.scoring.metrics.preferences import CHOSEN_LOSS
 from trainables.storage.files import replace_text
 
 Content = TypeVar("Content", bound=BaseModel)
@@ -29,7 +30,7 @@ class RowScores(BaseModel):
 
     totals: list[float]
     weights: list[float]
-    is_linearised: bool = False  # the metric is a `SplitMetric`, so a total is not its row's own score
+    is_linearised: bool = False  # as for a `SplitMetric`: a total is not its row's own score
 
     @property
     def value(self) -> float:
@@ -68,6 +69,11 @@ class SplitScores(BaseModel):
     predictions: list[Prediction] = []
     details: dict[str, float] = {}  # recorded beside the metrics: `eval_no_label`, `json_match.FIELD`
     labels: list[str] = []  # for `label_of`; empty unless the sweep has `labels` or a metric that reads them
+
+    @property
+    def answer_losses(self) -> RowScores:
+        """The next-token loss of each row's answer, weighted by its tokens. Of preferences, the chosen."""
+        return self.rows.get(CHOSEN_LOSS.name) or self.rows["eval_loss"]
 
 
 def write_scores(folder: Path, split: HeldOut, scores: SplitScores) -> None:

@@ -97,7 +97,13 @@ class PreferenceData(Dataset):
         rows, count = self.preferences("train", max_length), self.count("train")
         sample = [example for row in rows[:: max(1, len(rows) // 1000)] for example in row.answers]
         sizes = row_sizes(lengths, sample, whole_rows=len(rows))
-        return sizes.model_copy(update={"rows": count, "examples_per_row": len(lengths["train"]) / count})
+        return sizes.model_copy(
+            update={
+                "rows": count,
+                "examples_per_row": len(lengths["train"]) / count,
+                "chosen_share": len(self.index("train")) / count,
+            }
+        )
 
     def _shown(self, split: str, max_length: int, loss_on: LossOn) -> Shown:
         rows, stored = self.preferences(split, max_length), self._rows(split)

@@ -1,0 +1,31 @@
+"""ORPO (Hong and others, 2024): supervised fine-tuning, plus β times a loss on the answers' odds ratio."""
+
+from typing import TYPE_CHECKING
+
+from trainables.losses.loss import Answers, PreferenceLoss
+from trainables.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NEARLY_CERTAIN = -1e-7  # in fp32 a learnt answer's log-probability rounds to 0, whose odds are infinite
+
+
+class Orpo(PreferenceLoss):
+    name = "orpo"
+    beta_range = (0.05, 1.0)
+    rate_ratio = 0.4
+    imitates = "all"  # the prompt too, as in TRL
+
+    def terms(self, chosen: Answers, rejected: Answers, kl: float, settings: Settings) -> "Tensor":
+        from torch.nn.functional import logsigmoid
+
+        return -self.beta_of(settings) * logsigmoid(_log_odds(chosen) - _log_odds(rejected))
+
+
+def _log_odds(answers: Answers) -> "Tensor":
+    logps = answers.per_token.clamp(max=_NEARLY_CERTAIN)
+    return logps - (-logps.expm1()).log()
+
+
+ORPO = Orpo()

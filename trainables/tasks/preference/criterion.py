@@ -1,0 +1,157 @@
+"""From the losses of the answers' tokens to a preference loss, in a step and on a held-out split."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainables.data.examples import Example, HeldOut, TrialData
+from trainables.data.preference.store import Preference, PreferenceData
+from trainables.forward.micro_batches import MicroBatch, to_device
+from trainables.forward.paths import PaddedForward
+from trainables.losses import loss_of
+from trainables.losses.loss import Answers
+from trainables.scoring.metrics.losses import EVAL_LOSS
+from trainables.scoring.metrics.preferences import LENGTH_CHANGE
+from trainables.settings import Settings
+from trainables.tasks.criterion import Criterion, Measures, Rows, Shared, TokenLosses
+from trainables.tasks.preference.reference import Asked, Reference
+from trainables.tasks.preference.rows import with_loss_on_all, with_mismatched
+from trainables.tasks.preference.scores import preference_scores
+
+_KL_ROWS = 64  # of a held-out split
+_ROWS_IN_MEMORY = 4096
+
+
+class PreferenceCriterion(Criterion):
+    """What a row's loss needs of the rest of its step is found first, so no split changes the gradient."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._loss, self._reference = loss_of(settings), Reference()
+        self._is_reference = settings.steps == 0  # then it gains exactly nothing, and not rounding errors
+        self._kl = self._imitation_weight = 0.0  # of the step
+
+    def examples(self, row: Preference) -> Sequence[Example]:
+        if row.chosen and self._loss.imitates == "all":
+            return [with_loss_on_all(row.chosen), *row.answers[1:]]
+        return row.answers
+
+    def start(
+        self,
+        rows: Iterable[Any],
+        data: TrialData,
+        splits: Sequence[HeldOut],
+        measures: Measures,
+        shared: Shared,
+    ) -> None:
+        if self._is_reference:
+            return
+        rows = iter(rows if self._loss.needs_reference else ())
+        while some := list(islice(rows, _ROWS_IN_MEMORY)):
+            mismatched = [row.mismatched for row in some] if self._loss.needs_kl else []
+            self._reference.add([row.answers for row in some] + mismatched, measures.token_losses, shared)
+        for split in splits:
+            held_out, mismatched = self._held_out(data, split)
+            self._reference.add([row.answers for row in held_out] + mismatched, measures.token_losses, shared)
+            if measures.answer_lengths:
+                self._reference.add_lengths(self._asked(data, split), measures, shared)
+
+    def begin_step(self, micro_batches: Sequence[MicroBatch], token_losses: TokenLosses) -> int:
+        rows = [row for micro_batch in micro_batches for row in micro_batch.rows]
+        terms = sum(map(self._count_terms, rows))
+        if self._loss.needs_kl:
+            self._kl = self._reference.kl([row.mismatched for row in rows], token_losses)
+        if self._loss.imitates:
+            self._imitation_weight = terms / sum(int(self.examples(row)[0].supervised.sum()) for row in rows)
+        return terms
+
+    def summed_loss(self, forward: PaddedForward, micro_batch: MicroBatch) -> Tensor:
+        if not self._loss.reads_rejected:
+            return forward.summed_loss(micro_batch) * self._imitation_weight
+        losses = forward.token_losses(micro_batch).split(micro_batch.targets_by_row)
+        chosen, rejected, imitated = self._sides(micro_batch.rows, losses, self._loss.needs_reference)
+        summed = self._loss.terms(chosen, rejected, self._kl, self.settings).sum()
+        return summed + imitated.sum() * self._imitation_weight if self._loss.imitates else summed
+
+    def scores(self, data: TrialData, split: HeldOut, measures: Measures) -> dict[str, Rows]:
+        rows, mismatched = self._held_out(data, split)
+        losses = list(map(torch.from_numpy, measures.token_losses(list(map(self.examples, rows)))))
+        chosen, rejected, imitated = self._sides(rows, losses, not self._is_reference)
+        kl = self._reference.kl(mismatched, measures.token_losses) if mismatched else 0.0
+        scores = {EVAL_LOSS.name: self._own_loss(rows, chosen, rejected, imitated, kl)}
+        scores |= preference_scores(rows, chosen, rejected)
+        if measures.answer_lengths and not self._is_reference:
+            asked = self._asked(data, split)
+            now = measures.answer_lengths(asked.questions, asked.most_tokens)
+            changes = np.subtract(now, self._reference.lengths(asked)).tolist()
+            scores[LENGTH_CHANGE.name] = Rows(changes, [1.0] * len(changes))
+        return scores
+
+    def _held_out(self, data: TrialData, split: HeldOut) -> tuple[list[Preference], list[list[Example]]]:
+        """Also the mismatched answers of some, if the loss needs them."""
+        stored = cast(PreferenceData, data)
+        rows = list(stored.preferences(split, self.settings.max_length))
+        if self._is_reference or not self._loss.needs_kl:
+            return rows, []
+        some = with_mismatched(rows, stored.manifest.max_length)[:: max(1, len(rows) // _KL_ROWS)]
+        return rows, [row.mismatched for row in some]
+
+    def _asked(self, data: TrialData, split: HeldOut) -> Asked:
+        return Asked(data.questions(split), data.scoring(split, self.settings.max_length))
+
+    def _count_terms(self, row: Preference) -> int:
+        if self._loss.needs_pairs:
+            return 1
+        return len(row.answers) if self._loss.reads_rejected else int(row.chosen is not None)
+
+    def _sides(
+        self, rows: Sequence[Preference], losses: Sequence[Tensor], with_reference: bool
+    ) -> tuple[Answers, Answers, Tensor]:
+        """From the token losses of the rows' `examples`. Also each chosen example's whole loss."""
+        device = losses[0].device
+        answers = [answer for row in rows for answer in row.answers]
+        is_chosen = np.array([answer is row.chosen for row in rows for answer in row.answers])
+        wholes = torch.stack([own.sum() for own in losses])
+        logps = -wholes
+        if self._loss.imitates == "all":
+            examples = (example for row in rows for example in self.examples(row))
+            masks = np.concatenate(
+                [a.supervised[e.supervised] for a, e in zip(answers, examples, strict=True)]
+            )
+            kept = torch.cat(list(losses)) * to_device(torch.from_numpy(masks), device)
+            logps = -torch.stack([own.sum() for own in kept.split(list(map(len, losses)))])
+
+        def moved(values: Sequence[float]) -> Tensor:
+            return to_device(torch.tensor(values, dtype=logps.dtype), device)
+
+        tokens = moved([int(answer.supervised.sum()) for answer in answers])
+        reference = moved(self._reference.logps(answers)) if with_reference else logps.detach()
+        chosen, rejected = (
+            to_device(torch.from_numpy(np.flatnonzero(side)), device) for side in (is_chosen, ~is_chosen)
+        )
+        return (
+            Answers(logps[chosen], tokens[chosen], reference[chosen]),
+            Answers(logps[rejected], tokens[rejected], reference[rejected]),
+            wholes[chosen],
+        )
+
+    def _own_loss(
+        self, rows: Sequence[Preference], chosen: Answers, rejected: Answers, imitated: Tensor, kl: float
+    ) -> Rows:
+        """That of one step on all the rows."""
+        terms = self._loss.terms(chosen, rejected, kl, self.settings).numpy()
+        if self._loss.imitates:
+            tokens = np.array([self.examples(row)[0].supervised.sum() for row in rows if row.chosen])
+            # A mean over tokens, as a mean over rows that varies alike from sample to sample.
+            mean = imitated.sum().item() / tokens.sum()
+            terms = terms + mean + (imitated.numpy() - mean * tokens) / tokens.mean()
+        owners = [n for n, row in enumerate(rows) if row.chosen] + [
+            n for n, row in enumerate(rows) if row.rejected
+        ]
+        totals = np.bincount(owners[: len(terms)], terms, len(rows))
+        weights = [float(self._count_terms(row)) for row in rows]
+        return Rows(totals.tolist(), weights, is_linearised=bool(self._loss.imitates))

@@ -1,0 +1,63 @@
+"""The reference model, as numbers: what the trial's own model made of each answer before its first step."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import xxhash
+
+from trainables.data.examples import Example, Question
+from trainables.forward.passes import answer_room
+from trainables.tasks.criterion import Measures, Shared, TokenLosses
+
+_GENERATED = 32
+
+
+class Reference:
+    """Keyed by an answer's tokens, so trials share whichever rows they have in common, however cut."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, float] = {}
+
+    def add(self, rows: Sequence[Sequence[Example]], token_losses: TokenLosses, shared: Shared) -> None:
+        def logps(places: list[int]) -> list[float]:
+            return [-float(losses.sum()) for losses in token_losses([rows[place] for place in places])]
+
+        self._values |= shared([list(map(_key, row)) for row in rows], logps)
+
+    def logps(self, answers: Iterable[Example]) -> list[float]:
+        return [self._values[_key(answer)] for answer in answers]
+
+    def kl(self, mismatched: Sequence[Sequence[Example]], token_losses: TokenLosses) -> float:
+        """KTO's estimate: the mean gain on the reference, over answers that belong to other prompts."""
+        now = [-losses.sum() for losses in token_losses(mismatched)]
+        then = self.logps(answer for row in mismatched for answer in row)
+        return max(float(np.mean(now) - np.mean(then)), 0.0)
+
+    def add_lengths(self, asked: "Asked", measures: Measures, shared: Shared) -> None:
+        def lengths(places: list[int]) -> list[int]:
+            assert measures.answer_lengths
+            return measures.answer_lengths([asked.questions[place] for place in places], asked.most_tokens)
+
+        self._values |= shared([[key] for key in asked.keys], lengths)
+
+    def lengths(self, asked: "Asked") -> list[float]:
+        return [self._values[key] for key in asked.keys]
+
+
+class Asked:
+    """A few of a split's prompts, each once, to be answered at a little more than the length of its own."""
+
+    def __init__(self, questions: Sequence[Question], answers: Sequence[Example]) -> None:
+        spread = questions[:: max(1, len(questions) // _GENERATED)][:_GENERATED]
+        self.questions = list({tuple(one.prompt_ids): one for one in spread}.values())
+        lengths = (int(answers[one.example].supervised.sum()) for one in self.questions)
+        self.most_tokens = answer_room(max(lengths, default=0))
+        self.keys = [_digest(f"{self.most_tokens} after {one.prompt_ids}".encode()) for one in self.questions]
+
+
+def _key(answer: Example) -> str:
+    return _digest(answer.ids.tobytes() + answer.supervised.tobytes())
+
+
+def _digest(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)

@@ -1,0 +1,68 @@
+"""Passes through a trial's model that teach it nothing: for scoring, and for a loss that looks ahead."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trainables.data.examples import Example
+from trainables.errors import DivergedError
+from trainables.forward.micro_batches import split_rows
+from trainables.forward.passes import pass_tokens
+from trainables.hardware.devices import autocast
+from trainables.hardware.sharing import WholeDevice
+from trainables.methods import METHODS
+from trainables.models.layers import text_model
+from trainables.settings import Settings
+from trainables.training.parallel import Alone, Value
+from trainables.training.process_group import ProcessGroup
+
+ROWS_IN_MEMORY = 512
+
+
+class Inference:
+    """All workers make each call together. It leaves the model ready to train on."""
+
+    def __init__(self, parallel: Alone, settings: Settings, group: ProcessGroup, turns: WholeDevice) -> None:
+        self._parallel, self._settings, self._group, self._turns = parallel, settings, group, turns
+        self._forward = parallel.forward
+
+    def run(self, work: Callable[[], Value]) -> Value:
+        model = self._forward.model.eval()
+        try:
+            with (
+                torch.no_grad(),
+                autocast(model.device, self._forward.dtype),
+                self._turns.taking_turns(text_model(model)),
+            ):
+                return self._parallel.computed(work)
+        finally:
+            model.train()
+
+    def dealt(self, count: int, work: Callable[[list[int]], list[Value]]) -> list[Value]:
+        """Each worker takes a share of so many rows, and all get a value for every row."""
+        return self._group.dealt(range(count), lambda rows: self.run(partial(work, rows)))
+
+    def token_losses(self, rows: Sequence[Sequence[Example]]) -> list[NDArray[np.float64]]:
+        """For each example of each row. A row's examples go through in one pass."""
+        settings, device = self._settings, self._forward.model.device
+        tokens = pass_tokens(device.type, not METHODS[settings.method].is_adapter)
+
+        def scored(numbers: list[int]) -> list[list[NDArray[np.float64]]]:
+            by_row = []
+            for start in range(0, len(numbers), ROWS_IN_MEMORY):
+                some = [rows[number] for number in numbers[start : start + ROWS_IN_MEMORY]]
+                passes = split_rows(some, tuple, settings.micro_batch_size, tokens, device)
+                with self._forward.active():
+                    losses = torch.cat([self._forward.token_scores(one).losses for one in passes])
+                pieces = iter(losses.cpu().double().split([n for one in passes for n in one.targets_by_row]))
+                by_row += [[next(pieces).numpy() for _ in row] for row in some]
+            return by_row
+
+        found = [losses for row in self.dealt(len(rows), scored) for losses in row]
+        if not math.isfinite(total := sum(losses.sum() for losses in found)):
+            raise DivergedError(f"The log-probability of an answer is {-total}.")
+        return found
