@@ -21,7 +21,6 @@ from tests.tiny_sweep import tiny_sweep
 from trainables.estimates.model_shape import ModelShape
 from trainables.extensions.table import Table
 from trainables.forward.fused_lora import is_fused
-from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
 from trainables.models.families import FAMILIES, family_of
 from trainables.models.families.family import Family
@@ -34,7 +33,6 @@ from trainables.tasks import TASKS
 
 SEAMS = {
     "trainables/tasks": TASKS,
-    "trainables/losses": PREFERENCE_LOSSES,
     "trainables/methods": METHODS,
     "trainables/optimizers": OPTIMIZERS,
     "trainables/models/families": FAMILIES,
@@ -137,7 +135,8 @@ def test_a_task_goes_from_a_file_to_its_losses_however_a_batch_is_split(tiny_mod
     )
     others = frozenset().union(*(other.uses for other in TASKS.values())) - task.uses
     assert not others & whole.settings.keys()
-    assert len(sweeps.data(sweep, rows=2)["splits"]["eval"]["examples"]) == 2
+    shown = sweeps.data(sweep, rows=2)["splits"]["eval"]["examples"]
+    assert len(shown) == (4 if "loss" in task.uses else 2)  # a pair has two
 
 
 # What the first release refused as the name of a user's metric.
