@@ -14,6 +14,7 @@ from sweeps.drafting.answers import AnswerKind, kind_of
 from sweeps.drafting.columns import Columns, choose_columns
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
 from sweeps.drafting.lengths import LONGEST, suited_length
+from sweeps.preflight.tuned_models import find_starting_model
 from sweeps.verdict.wording import counted, listed
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.preferences import refuse_pairs
@@ -35,7 +36,7 @@ from trainables.data.spec import DataSpec
 from trainables.data.templates import as_literal, placeholder
 from trainables.errors import InputError
 from trainables.methods import METHODS
-from trainables.models.files import empty_model, find_model
+from trainables.models.files import empty_model
 
 _ARMS: dict[str, dict[str, Any]] = {
     "prompted": {"method": "prompt"},
@@ -61,7 +62,7 @@ def from_data(path: Path, request: Request) -> Draft:
     draft.comments["data.train"] = counted(count, "row")
     if request.sets("model"):
         trusted = given.trust_remote_code
-        source = find_model(
+        source = find_starting_model(
             str(given.model), Path.cwd(), revision=given.revision, trust_remote_code=trusted, weights=False
         )
         config = empty_model(source).config.get_text_config()

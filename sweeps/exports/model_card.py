@@ -40,6 +40,7 @@ def model_card(
     origin = {
         "sweep": sweep.name,
         "revision": base and base.revision,
+        "started_from": base and base.trial and f"{base.trial} of {base.name}",
         "data": sweep.data_spec.model_dump(
             mode="json", include={"prompt", "completion", "system"}, exclude_none=True
         ),

@@ -14,7 +14,7 @@ from trainables.errors import InputError
 from trainables.forward.passes import answer_room
 from trainables.methods import METHODS
 from trainables.methods.method import Method
-from trainables.models.files import find_again
+from trainables.models.files import find_again, write_generation_config
 from trainables.models.loading import auto_class
 from trainables.models.source import ModelSource
 from trainables.settings import Precision, Settings
@@ -115,20 +115,7 @@ class SavedTrial:
         return str(auto_class(self.architecture).__name__)
 
     def write_generation_config(self, folder: Path) -> None:
-        """A chat template may end an answer with a token at which the base model would not stop."""
-        from transformers import GenerationConfig
-
-        origin = self.architecture.path
-        if (origin / "generation_config.json").exists():
-            generation = GenerationConfig.from_pretrained(origin)
-        else:
-            generation = GenerationConfig.from_model_config(self.base.config())
-        own = generation.eos_token_id
-        own = [own] if isinstance(own, int) else own or []
-        if not set(self.data.stop_ids) <= set(own):
-            generation.eos_token_id = list(dict.fromkeys([*self.data.stop_ids, *own]))
-        # Not save_pretrained, which refuses the contradictory settings that some published models have.
-        generation.to_json_file(folder / "generation_config.json")
+        write_generation_config(self.architecture, self.data.stop_ids, folder)
 
     def check_loss(
         self, model: Any, saved_as: Precision = "fp32", *, prompted: TrialData | None = None

@@ -116,6 +116,9 @@ def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
         yield "an outside backend changes what precision: auto is for every arm"
     if earlier.reading != now.reading and earlier.models.keys() != now.models.keys():
         yield "its tokens were made by an earlier release, and those of a new model would not compare"
+    for name, source in earlier.models.items():
+        if name in now.models and (best := now.models[name].trial) != source.trial and best and source.trial:
+            yield f"the best trial of {name}, from which it starts, was {source.trial} and is now {best}"
     if earlier.data_fingerprint != now.data_fingerprint:
         yield "the data's rows or their split have changed"
     if not earlier.model_fingerprints.items() <= now.model_fingerprints.items():

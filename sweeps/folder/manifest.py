@@ -117,7 +117,7 @@ class SweepManifest(Checked):
         return Job(
             task=sweep.task,
             settings=Settings.of(point),
-            source=self.models.get(model),
+            source=self.source(model, root) if model in self.models else None,
             data_dir=root / self.data_dirs[model] if self.data_dirs else None,
             retain_dir=root / self.retain_dirs[model] if self.retain_dirs else None,
             trainer=sweep.trainer,
@@ -143,7 +143,7 @@ class SweepManifest(Checked):
         return TASKS[self.sweep.task].open(folder / self.data_dirs[model])
 
     def model_copy_dir(self, model: str) -> str | None:
-        """Where a sweep on a cluster keeps a model that is no hub's, for the workers and for later."""
+        """Where a sweep keeps another sweep's winner and, on a cluster, any model that is no hub's."""
         source = self.models.get(model)
         return f"models/{self.model_fingerprints[model]}" if source and not source.revision else None
 

@@ -1,6 +1,5 @@
 """A sweep's folder: whether a sweep may go on in it, and what it starts with."""
 
-import os
 import re
 import shutil
 from pathlib import Path
@@ -11,7 +10,7 @@ from sweeps.folder.results import Results, read_results
 from sweeps.folder.storage import LOG, Storage
 from sweeps.resources.ray_job import refuse_within_upload
 from trainables.errors import InputError
-from trainables.storage.files import new_folder
+from trainables.storage.files import link_or_copy, new_folder
 from trainables.storage.remote import RemoteError
 
 _RESULTS = ("results.json", "trials", "untrained", "tokens", "report.html", "trials.csv", "predictions.csv")
@@ -94,28 +93,18 @@ def settle(manifest: SweepManifest, storage: Storage) -> SweepManifest:
     settled.save(folder)
     storage.store("sweep.json")
     copies = {f"tokens/{tokens.name}": tokens for folders in prepared.values() for tokens in folders.values()}
-    if manifest.placement.on_cluster:
-        copies |= {
-            name: s.path for model, s in manifest.models.items() if (name := manifest.model_copy_dir(model))
-        }
+    for model, source in manifest.models.items():
+        if (name := manifest.model_copy_dir(model)) and (manifest.placement.on_cluster or source.trial):
+            copies[name] = source.path
     for name, original in copies.items():
         if not (folder / name).exists():
             with new_folder(folder / name) as copy:
                 # A model's own folders hold a trainer's checkpoints, or other formats.
                 ignore = _subfolders if name.startswith("models/") else None
-                shutil.copytree(
-                    original, copy, copy_function=_link_or_copy, ignore=ignore, dirs_exist_ok=True
-                )
+                shutil.copytree(original, copy, copy_function=link_or_copy, ignore=ignore, dirs_exist_ok=True)
         storage.store(name)
     return settled
 
 
 def _subfolders(parent: str, names: list[str]) -> list[str]:
     return [name for name in names if Path(parent, name).is_dir()]
-
-
-def _link_or_copy(source: str, copy: str) -> None:
-    try:
-        os.link(Path(source).resolve(), copy)
-    except OSError:  # another file system
-        shutil.copy2(source, copy)

@@ -8,13 +8,13 @@ from search_spaces.space import Point
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import SweepManifest
+from sweeps.preflight.tuned_models import find_starting_model
 from trainables.data.examples import HeldOut, TrialData
 from trainables.data.finetune.splits import sources_of
 from trainables.data.readers.folders import file_format
 from trainables.data.readers.sources import READERS, digest_of_files
 from trainables.errors import InputError, MissingFileError
 from trainables.methods.targets import target_names
-from trainables.models.files import find_model
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES, METRICS, TASK_METRICS
 from trainables.scoring.scores import check_metric
@@ -30,7 +30,7 @@ def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool
     if earlier:
         pinned |= {name: source.revision for name, source in earlier.models.items()}
     return {
-        name: find_model(
+        name: find_starting_model(
             name,
             file.base,
             revision=pinned.get(name),

@@ -17,6 +17,8 @@ from trainables.settings import Settings
 def model_notes(source: ModelSource, model: Any, points: Iterable[Point]) -> list[str]:
     """`model` needs no weights."""
     name, notes = source.name, []
+    if source.trial:
+        notes.append(f"{name} is a sweep's folder, so the model is its best trial, {source.trial}.")
     if is_mxfp4(source):
         notes.append(f"{name} is stored as MXFP4, and is dequantized as it loads. Exports are not MXFP4.")
     if towers := tower_parameters(model):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainables.models.source import ModelSource
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 # Tried in turn: a repository often holds the same weights in several formats.
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+FINGERPRINT = "sweepwright-fingerprint"  # a file beside weights that we merged
 
 
 def find_model(
@@ -69,7 +71,7 @@ def find_again(source: ModelSource, fingerprint: str) -> ModelSource:
     )
     if model_fingerprint(found) != fingerprint:
         raise InputError(f"The model in {found.path} is not the one that the sweep trained on.")
-    return found.model_copy(update={"name": source.name, "layout": source.layout})
+    return found.model_copy(update={"name": source.name, "layout": source.layout, "trial": source.trial})
 
 
 def empty_model(source: ModelSource) -> Any:
@@ -96,15 +98,37 @@ def empty_model(source: ModelSource) -> Any:
     return model
 
 
+def write_generation_config(origin: ModelSource, stop_ids: list[int], folder: Path) -> None:
+    """A chat template may end an answer with a token at which the base model would not stop."""
+    from transformers import GenerationConfig
+
+    if (origin.path / "generation_config.json").exists():
+        generation = GenerationConfig.from_pretrained(origin.path)
+    else:
+        generation = GenerationConfig.from_model_config(origin.config())
+    own = generation.eos_token_id
+    own = [own] if isinstance(own, int) else own or []
+    if not set(stop_ids) <= set(own):
+        generation.eos_token_id = list(dict.fromkeys([*stop_ids, *own]))
+    # Not save_pretrained, which refuses the contradictory settings that some published models have.
+    generation.to_json_file(folder / "generation_config.json")
+
+
 def model_fingerprint(source: ModelSource) -> str:
     """The revision or, for a folder, a digest of its configuration, tokenizer and samples of weights."""
     if source.revision:
         return source.revision
+    stated = source.path / FINGERPRINT
+    return stated.read_text() if stated.exists() else folder_digest(source.path, _WEIGHTS)
+
+
+def folder_digest(folder: Path, weights: Sequence[str]) -> str:
+    """`weights` are the patterns of the files that are only sampled."""
     digest = hashlib.sha256()
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        if (source.path / name).exists():
-            digest.update((source.path / name).read_bytes())
-    for file in sorted(file for pattern in _WEIGHTS for file in source.path.glob(pattern)):
+        if (folder / name).exists():
+            digest.update((folder / name).read_bytes())
+    for file in sorted(file for pattern in weights for file in folder.glob(pattern)):
         size = file.stat().st_size
         digest.update(str(size).encode())
         with file.open("rb") as stream:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from trainables.fields import Checked
 
 
@@ -15,6 +17,8 @@ class ModelSource(Checked):
     trust_remote_code: bool = False
     # Layout 1 knew no towers, routers or experts. Stored sweeps keep it: their weights are named by it.
     layout: Literal[1, 2] = 2
+    # If `name` is a sweep's folder: its best trial, whose weights these are.
+    trial: str | None = Field(default=None, exclude_if=lambda trial: trial is None)
 
     @property
     def base_name(self) -> str:

@@ -43,3 +43,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         filling.rename(path)
     finally:
         shutil.rmtree(holder, ignore_errors=True)
+
+
+def link_or_copy(source: str | Path, copy: str | Path) -> None:
+    try:
+        os.link(Path(source).resolve(), copy)
+    except OSError:  # another file system
+        shutil.copy2(source, copy)

@@ -21,6 +21,7 @@ from trainables.hardware.devices import DTYPES, device_name, synchronize
 from trainables.hardware.memory import PeakMemory
 from trainables.hardware.sharing import SharedDevice, WholeDevice, is_timed
 from trainables.methods import METHODS
+from trainables.models.files import model_fingerprint
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints
@@ -207,8 +208,9 @@ class Trainer:
     def _identity(self) -> dict[str, Any]:
         trained = self.settings.model_dump(mode="json", exclude=_MAY_CHANGE | {"model"})
         source = self.job.source
+        winner = f" ({source.trial}, {model_fingerprint(source)})" if source and source.trial else ""
         return trained | {
-            "model": source and (source.revision or source.name),
+            "model": source and (source.revision or source.name) + winner,
             "data": self._data_fingerprint,
         }
 

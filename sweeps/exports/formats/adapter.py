@@ -43,7 +43,7 @@ class Adapter(ModelFormat):
         return saved.check_loss(reloading.stock_adapter(folder, saved.base))
 
     def loading_code(self, saved: SavedTrial) -> str:
-        settings, base = saved.settings, saved.manifest.models[str(saved.settings.model)]
+        settings, base = saved.settings, saved.manifest.source(str(saved.settings.model), saved.folder)
         load = f"transformers.{saved.auto_class}.from_pretrained"
         revision = f", revision={base.revision!r}" if base.revision else ""
         named = f"{base.base_name!r}{revision}{trust_argument(saved)}"

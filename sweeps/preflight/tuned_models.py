@@ -1,0 +1,124 @@
+"""`model` as a finished sweep's folder: its best trial, as a plain model in the cache."""
+
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.results import Trial, read_results
+from sweeps.folder.selection import trains
+from sweeps.folder.storage import Storage, open_storage
+from trainables.errors import InputError
+from trainables.methods import METHODS
+from trainables.models.files import (
+    FINGERPRINT,
+    find_again,
+    find_model,
+    folder_digest,
+    has_weights,
+    write_generation_config,
+)
+from trainables.models.source import ModelSource
+from trainables.storage.cache import cached_folder, content_key
+from trainables.storage.files import link_or_copy
+from trainables.storage.remote import is_uri
+from trainables.tasks.task import FROM_SCRATCH
+
+_WEIGHTS = ("adapter_*", "model*.safetensors*")
+
+
+def find_starting_model(
+    name: str, base: Path, *, revision: str | None, trust_remote_code: bool, weights: bool
+) -> ModelSource:
+    """As `find_model`, which it is for anything but a sweep's folder. Only `weights` merges an adapter."""
+    folder = base / Path(name).expanduser()
+    if not is_uri(name) and ((folder / "config.json").exists() or not (folder / "sweep.json").exists()):
+        return find_model(name, base, revision=revision, trust_remote_code=trust_remote_code, weights=weights)
+    if revision:
+        raise InputError(f"revision is for a hub model, and {name} is a sweep's folder. Remove it.")
+    winner = _Winner(name, open_storage(name if is_uri(name) else folder).to_read())
+    path = cached_folder("tuned", winner.fingerprint, winner.write_all_but_weights)
+    if weights:
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not has_weights(path):
+                winner.write_weights(path)
+    return ModelSource(name=name, path=path, trust_remote_code=trust_remote_code, trial=winner.trial.id)
+
+
+class _Winner:
+    def __init__(self, name: str, storage: Storage) -> None:
+        self._folder, self._manifest = storage.folder, storage.manifest()
+        self.trial = _best_trial(name, storage, self._manifest)
+        for needed in (str(self.trial.model_dir), "tokens", "models"):
+            storage.fetch(needed)
+        self._saved = storage.folder / str(self.trial.model_dir)
+        if not self._saved.is_dir():
+            raise InputError(f"model: the best trial of {name} has lost its weights, {self._saved}.")
+        self._model = self.trial.settings.get("model") or FROM_SCRATCH
+        self._method = METHODS[self.trial.settings["method"]]
+        # Of what is merged, and not of the sum, which another processor rounds otherwise.
+        base = self._manifest.model_fingerprints.get(self._model)
+        self.fingerprint = content_key(base, folder_digest(self._saved, ("*.safetensors",)))[:16]
+
+    def write_all_but_weights(self, folder: Path) -> None:
+        origin = ModelSource(
+            name=self.trial.id, path=self._saved, trust_remote_code=self._manifest.sweep.trust_remote_code
+        )
+        shutil.copytree(self._saved, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*_WEIGHTS))
+        if self._method.is_adapter:
+            base = self._manifest.source(self._model, self._folder)
+            origin = find_model(
+                base.base_name,
+                Path(),
+                revision=base.revision,
+                trust_remote_code=base.trust_remote_code,
+                weights=False,
+            )
+            config = origin.config()
+            vars(config).pop("quantization_config", None)  # merged weights are dense
+            config.save_pretrained(folder)
+            for code in origin.path.glob("*.py") if base.trust_remote_code else ():
+                shutil.copyfile(code, folder / code.name)
+        write_generation_config(origin, self._manifest.open_data(self._model, self._folder).stop_ids, folder)
+        (folder / FINGERPRINT).write_text(self.fingerprint)
+
+    def write_weights(self, folder: Path) -> None:
+        """In the precision that the trial computed in."""
+        import transformers
+
+        transformers.utils.logging.disable_progress_bar()
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".", suffix=".partial") as name:
+            scratch = Path(name)
+            if self._method.is_adapter:
+                manifest = self._manifest
+                base = find_again(
+                    manifest.source(self._model, self._folder), manifest.model_fingerprints[self._model]
+                )
+                self._method.save_merged(self._saved, base, scratch, self.trial.settings["precision"])
+            else:
+                for file in self._saved.glob(_WEIGHTS[1]):
+                    link_or_copy(file, scratch / file.name)
+            for file in [*scratch.glob("config.json"), *scratch.glob(_WEIGHTS[1])]:
+                file.replace(folder / file.name)
+
+
+def _best_trial(name: str, storage: Storage, manifest: SweepManifest) -> Trial:
+    other = f"sweepwright export {shlex.quote(str(storage))} --trial ID --to FOLDER, and give that folder."
+    results = read_results(storage.folder) if (storage.folder / "results.json").exists() else None
+    if not results or results.status != "finished":
+        raise InputError(f"model: the sweep in {name} has not finished. Resume it, or take a trial: {other}")
+    if not results.best:
+        raise InputError(f"model: no trial of the sweep in {name} finished, so it has no model.")
+    trial = results.trial(results.best)
+    if manifest.sweep.trainer:
+        raise InputError(
+            f"model: {manifest.sweep.trainer} trained the sweep in {name}. Give the folder of the model "
+            f"that it saved, in {name}/{trial.folder}/output."
+        )
+    if not trains(trial) or not trial.model_dir:
+        why = "whose weights were not kept" if trains(trial) else "a prompt, which has no weights"
+        raise InputError(f"model: the best trial of {name} is {trial.id}, {why}. Take another: {other}")
+    return trial
