@@ -13,6 +13,7 @@ import numpy as np
 
 from trainables.data.answer_frame import AnswerFrame
 from trainables.data.examples import TokenizerSource
+from trainables.data.finetune.all_rows import with_all_rows
 from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.scored_spans import same_text
@@ -48,17 +49,33 @@ _TOKENIZER_FILES = (
     *("chat_template*", "additional_chat_templates/*"),
 )
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
-_SAMPLES = "samples"
 
 
 def prepare_data(
-    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int, *, prompts: bool = False
+    spec: DataSpec,
+    base: Path,
+    models: Sequence[TokenizerSource],
+    max_length: int,
+    *,
+    prompts: bool = False,
+    all_rows: bool = False,
+    with_eval: bool = False,
 ) -> list[Path]:
     """A prepared folder for each model. When they are all cached, no tokenizer is loaded.
 
-    With `prompts` it keeps the rows' text too, of which few-shot prompts are made.
+    With `prompts` it keeps the rows' text too, of which few-shot prompts are made. `all_rows` lifts the
+    train split's limit, and `with_eval` then adds the eval rows to it.
     """
-    return prepare_with(SampleReader(spec), write_splits, base, models, max_length, kind=_SAMPLES * prompts)
+    return prepare_with(
+        SampleReader(spec),
+        write_splits,
+        base,
+        models,
+        max_length,
+        prompts=prompts,
+        all_rows=all_rows,
+        with_eval=with_eval,
+    )
 
 
 def prepare_with(
@@ -68,13 +85,17 @@ def prepare_with(
     models: Sequence[TokenizerSource],
     max_length: int,
     *,
-    kind: str,
+    prompts: bool = False,
+    all_rows: bool = False,
+    with_eval: bool = False,
 ) -> list[Path]:
-    """`kind` sets apart in the cache what is made of the same input."""
+    """`prepare_data`, for any task that reads rows."""
     spec = reader.spec
     contents = _contents(spec, base)
     keys = _keys(spec, contents, models, max_length, Recipe())
-    keys = [content_key(key, kind) for key in keys] if kind else keys
+    keys = [content_key(key, reader.kind) for key in keys] if reader.kind else keys
+    keys = [content_key(key, "samples") for key in keys] if prompts else keys
+    keys = [content_key(key, "all rows", with_eval) for key in keys] if all_rows else keys
     by_key = dict(zip(keys, models, strict=True))
 
     def fill(folders: dict[str, Path]) -> None:
@@ -82,8 +103,9 @@ def prepare_with(
             splits = make_splits(reader, base, cache_root() / "data", stack)
             if _contents(spec, base) != contents:
                 raise InputError("The data changed while it was being read. Run the command again.")
+            splits = with_all_rows(splits, with_eval=with_eval) if all_rows else splits
             writers = [
-                Writer(path, by_key[name], max_length, spec, keeps_samples=kind == _SAMPLES)
+                Writer(path, by_key[name], max_length, spec, keeps_samples=prompts)
                 for name, path in folders.items()
             ]
             write(splits, writers, max_length)
@@ -185,7 +207,7 @@ def write_manifests(
     for name, split in splits.items():
         kept = rows[name]
         facts[name] = SplitFacts(
-            available=split.available,
+            available=len(split.pool),
             dropped=split.dropped,
             same_rows={other: _shared(kept.rows, theirs.rows) for other, theirs in written.items()},
             same_prompts={other: _shared(kept.prompts, theirs.prompts) for other, theirs in written.items()},

@@ -37,6 +37,7 @@ Content = TypeVar("Content")
 class RowReader(ABC, Generic[Content]):
     """What a task makes of a row."""
 
+    kind = ""  # sets its folders apart in the cache
     seen = TRAINED_ON  # why a held-out row is dropped, if the train split has its `key`
     keeps_splits_apart = False  # even where that leaves a split with no rows, which is then refused
 
@@ -94,7 +95,7 @@ class Split(Generic[Content]):
     spool: Spool
     chosen: NDArray[np.bool_]
     # The rows that the split has before its limit, and those of its own source that were unusable.
-    available: int
+    pool: NDArray[np.int64]
     dropped: Counter[str]
 
     def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
@@ -159,7 +160,7 @@ def make_splits(
                 earlier = np.append(earlier, digests.get(split, digests["train"])[pool[: spec.limit.eval]])
         chosen = np.zeros(spool.rows, dtype=np.bool_)
         chosen[pool[: getattr(spec.limit, split)]] = True
-        splits[split] = Split(spool, chosen, len(pool), dropped)
+        splits[split] = Split(spool, chosen, pool, dropped)
     return splits
 
 

@@ -30,10 +30,24 @@ class _Dropped(Exception):
 
 
 def prepare_preferences(
-    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int
+    spec: DataSpec,
+    base: Path,
+    models: Sequence[TokenizerSource],
+    max_length: int,
+    *,
+    all_rows: bool = False,
+    with_eval: bool = False,
 ) -> list[Path]:
     """A folder for each model, which `PreferenceData` opens. Every model gets the same rows."""
-    return prepare_with(PreferenceReader(spec), _write_splits, base, models, max_length, kind="preference")
+    return prepare_with(
+        PreferenceReader(spec),
+        _write_splits,
+        base,
+        models,
+        max_length,
+        all_rows=all_rows,
+        with_eval=with_eval,
+    )
 
 
 def _write_splits(splits: dict[str, Split[Judged]], writers: list[Writer], max_length: int) -> None:

@@ -59,6 +59,7 @@ def truth_of(value: object) -> bool | None:
 class PreferenceReader(RowReader[Judged]):
     """Makes each answer a fine-tuning row. The chosen answer's stays in `cells`, and metrics get that."""
 
+    kind = "preference"
     seen = "an earlier split has the same prompt"
     keeps_splits_apart = True
 
