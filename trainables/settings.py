@@ -48,7 +48,7 @@ class Settings(Checked):
     undesirable_weight: Positive = 1.0
 
     shots: Whole = 0
-    system: str | None = None
+    system: Annotated[str | None, NoneByName] = None
 
     quantization: Literal["none", "nf4", "fp4", "int8", "figquant"] = "none"
     double_quantization: bool = True

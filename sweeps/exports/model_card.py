@@ -40,6 +40,7 @@ def model_card(
     origin = {
         "sweep": sweep.name,
         "revision": base and base.revision,
+        "started_from": base and base.trial and f"{base.trial} of {base.name}",
         "data": sweep.data_spec.model_dump(
             mode="json", include={"prompt", "completion", "system"}, exclude_none=True
         ),
@@ -73,6 +74,8 @@ def _bias(saved: SavedTrial) -> str:
     sentences = []
     if len(saved.results.trials) > 1:
         sentences.append("The eval split chose among the trials, so its scores flatter this one.")
+    if "eval" in saved.data.trained_on:
+        sentences.append("It was trained on the eval rows, so its scores on them measure memory.")
     if "test_loss" in saved.trial.metrics:
         shared = saved.data.overlaps("test")
         sentences.append(
