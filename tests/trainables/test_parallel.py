@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.jobs import finish, make_job
+from tests.preference_jobs import preference_job
 from tests.tiny import save_tiny_model
 from trainables.scoring.spec import MetricSpec
 from trainables.training.checkpoints import checkpoint_path
@@ -73,6 +74,9 @@ CASES = {
     "lora, best": ("llama", "ddp", {"method": "lora", "eval_every": 2, "end_on": "best", "lr": 0.02}),
     "full, bf16": ("gpt2", "fsdp", {"method": "full", "precision": "bf16", "steps": 3}),
     "full, fp16": ("llama", "fsdp", {"method": "full", "precision": "fp16", "steps": 3}),
+    "kto": ("llama", "ddp", {"loss": "kto", "method": "lora", "micro_batch_size": 2}),
+    "kto, full": ("gpt2", "fsdp", {"loss": "kto", "method": "full", "batch_size": 23, "steps": 3}),
+    "frozen base, orpo": ("llama", "fsdp", {"loss": "orpo", "method": "lora"}),
 }
 
 
@@ -103,12 +107,13 @@ def trained(tiny_model, tmp_path_factory):
     """The jobs, the records of each worker, and how many answers each was asked for."""
 
     def job(architecture, **settings):
-        return make_job(tiny_model(architecture), tmp_path_factory.mktemp("job"), **{"dropout": 0} | settings)
+        make = preference_job if "loss" in settings else make_job
+        return make(tiny_model(architecture), tmp_path_factory.mktemp("job"), **{"dropout": 0} | settings)
 
     jobs = {name: job(architecture, **settings) for name, (architecture, _, settings) in CASES.items()}
     for name in jobs:
         update = {"shards_base": name.startswith("frozen"), "metrics": METRICS, "max_new_tokens": 5}
-        jobs[name] = jobs[name].model_copy(update=update)
+        jobs[name] = jobs[name].model_copy(update=update | {"saves_model": True, "measures_lengths": True})
     jobs["diverging"] = job("llama", method="full", lr=1e6, clip=None)
     for method in ("lora", "full"):
         jobs[f"{method} with dropout"] = whole = job("gpt2", method=method, dropout=0.2, checkpoint_every=4)
