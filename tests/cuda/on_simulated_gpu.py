@@ -9,6 +9,7 @@ import sweeps
 from sweeps.resources import placement
 from tests.cuda.simulated import GPU
 from tests.jobs import finish, make_job
+from tests.preference_jobs import preference_job
 from tests.tiny_sweep import tiny_sweep
 from trainables.forward import attention
 from trainables.gpu_check import bench, checks
@@ -93,6 +94,24 @@ def test_it_steps_evaluates_and_generates(tiny_model, tmp_path, gpu, method, qua
 def test_other_families_do_too(tiny_model, tmp_path, architecture, settings):
     settings = {"steps": 2, "precision": "bf16"} | settings
     agrees_with_the_cpu(make_job(tiny_model(architecture), tmp_path, **settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss": "dpo", "precision": "bf16", "quantization": "nf4"},
+        {"loss": "kto", "precision": "fp32", "method": "full"},
+        {"loss": "orpo", "precision": "fp16", "method": "full"},
+    ],
+    ids=str,
+)
+def test_preferences_do_too(tiny_model, tmp_path, gpu, settings):
+    job = preference_job(tiny_model("llama"), tmp_path, steps=2, lr=3e-4, **settings)
+    (record, losses), (wanted, wanted_losses) = (finish(on(device, job)) for device in ("cuda", "cpu"))
+    close = PRECISIONS[job.settings.precision]
+    assert losses == pytest.approx(wanted_losses, rel=close)
+    assert record.metrics["eval_loss"] == pytest.approx(wanted.metrics["eval_loss"], rel=close)
+    assert ("torch_attn._varlen_attn_backward" in gpu.seen) == (job.settings.precision != "fp32")
 
 
 def test_a_t4_takes_fp16_and_no_flash_kernel(tiny_model, tmp_path, gpu):

@@ -26,6 +26,7 @@ class Measures(NamedTuple):
     token_losses: TokenLosses
     # The characters of each greedy answer of up to so many tokens. None where it is not worth the time.
     answer_lengths: Callable[[list["Question"], int], list[int]] | None
+    max_new_tokens: int | None  # the sweep's
 
 
 class Shared(Protocol):

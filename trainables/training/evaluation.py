@@ -78,7 +78,8 @@ class Evaluator:
 
     def measures(self, *, is_final: bool) -> Measures:
         generates = is_final and self._job.measures_lengths and self._data.has_questions
-        return Measures(self._inference.token_losses, self._answer_lengths if generates else None)
+        lengths = self._answer_lengths if generates else None
+        return Measures(self._inference.token_losses, lengths, self._job.max_new_tokens)
 
     def summary(self, scores: SplitScores, split: HeldOut) -> dict[str, float]:
         """By their public names: `eval_loss` and `exact_match`, `test_loss` and `test_exact_match`."""

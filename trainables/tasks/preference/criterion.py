@@ -58,7 +58,7 @@ class PreferenceCriterion(Criterion):
             held_out, mismatched = self._held_out(data, split)
             self._reference.add([row.answers for row in held_out] + mismatched, measures.token_losses, shared)
             if measures.answer_lengths:
-                self._reference.add_lengths(self._asked(data, split), measures, shared)
+                self._reference.add_lengths(self._asked(data, split, measures), measures, shared)
 
     def begin_step(self, micro_batches: Sequence[MicroBatch], token_losses: TokenLosses) -> int:
         rows = [row for micro_batch in micro_batches for row in micro_batch.rows]
@@ -85,7 +85,7 @@ class PreferenceCriterion(Criterion):
         scores = {EVAL_LOSS.name: self._own_loss(rows, chosen, rejected, imitated, kl)}
         scores |= preference_scores(rows, chosen, rejected)
         if measures.answer_lengths and not self._is_reference:
-            asked = self._asked(data, split)
+            asked = self._asked(data, split, measures)
             now = measures.answer_lengths(asked.questions, asked.most_tokens)
             changes = np.subtract(now, self._reference.lengths(asked)).tolist()
             scores[LENGTH_CHANGE.name] = Rows(changes, [1.0] * len(changes))
@@ -100,8 +100,9 @@ class PreferenceCriterion(Criterion):
         some = with_mismatched(rows, stored.manifest.max_length)[:: max(1, len(rows) // _KL_ROWS)]
         return rows, [row.mismatched for row in some]
 
-    def _asked(self, data: TrialData, split: HeldOut) -> Asked:
-        return Asked(data.questions(split), data.scoring(split, self.settings.max_length))
+    def _asked(self, data: TrialData, split: HeldOut, measures: Measures) -> Asked:
+        answers = data.scoring(split, self.settings.max_length)
+        return Asked(data.questions(split), answers, measures.max_new_tokens)
 
     def _count_terms(self, row: Preference) -> int:
         if self._loss.needs_pairs:

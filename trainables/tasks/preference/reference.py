@@ -45,13 +45,15 @@ class Reference:
 
 
 class Asked:
-    """A few of a split's prompts, each once, to be answered at a little more than the length of its own."""
+    """A few of a split's prompts, each once, and how many tokens an answer may take."""
 
-    def __init__(self, questions: Sequence[Question], answers: Sequence[Example]) -> None:
+    def __init__(
+        self, questions: Sequence[Question], answers: Sequence[Example], most_tokens: int | None
+    ) -> None:
         spread = questions[:: max(1, len(questions) // _GENERATED)][:_GENERATED]
         self.questions = list({tuple(one.prompt_ids): one for one in spread}.values())
         lengths = (int(answers[one.example].supervised.sum()) for one in self.questions)
-        self.most_tokens = answer_room(max(lengths, default=0))
+        self.most_tokens = most_tokens or answer_room(max(lengths, default=0))
         self.keys = [_digest(f"{self.most_tokens} after {one.prompt_ids}".encode()) for one in self.questions]
 
 
