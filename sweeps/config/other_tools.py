@@ -13,14 +13,26 @@ _KEYS = {
     # The model
     "base_model model_name model_name_or_path": Advice("model"),
     "model_revision revision_of_model": Advice("revision"),
-    "stage": Advice(remark="Leave it out for sft, and for pt, which is fine-tuning on rows of plain text."),
+    "stage": Advice(
+        remark="For dpo and kto, write task: preference. Leave it out for sft, and for pt, "
+        "which is fine-tuning on rows of plain text."
+    ),
     "random_init_weights train_from_scratch": Advice("task: pretrain"),
-    "rl beta rl_beta pref_beta pref_loss reward_model": Advice(remark="Training is supervised."),
+    "reward_model": Advice(remark="Reward models and online methods take a trainer of your own."),
     "model_type tokenizer_type tokenizer_config base_model_config": Advice(remark="The model's own is used."),
     "special_tokens add_tokens eos_token pad_token resize_vocab": Advice(
         remark="The model's tokenizer is used as it is."
     ),
     "adapter_name_or_path lora_model_dir": Advice(remark="Merge that adapter, and give the result as model."),
+    # Preferences
+    "rl pref_loss": Advice("loss", "It needs task: preference."),
+    "rl_beta dpo_beta pref_beta orpo_alpha": Advice("beta"),
+    "kto_chosen_weight kto_desirable_weight": Advice("desirable_weight"),
+    "kto_rejected_weight kto_undesirable_weight": Advice("undesirable_weight"),
+    "ref_model ref_model_adapters precompute_ref_log_probs": Advice(
+        remark="The reference is the model before training, and is computed once."
+    ),
+    "cpo_alpha rpo_alpha pref_ftx": Advice(remark="No supervised loss is added, except in loss: orpo."),
     # Adapters
     "adapter finetuning_type use_peft": Advice("method", "QLoRA is method: lora with quantization: nf4."),
     "r lora_r lora_rank": Advice("rank"),

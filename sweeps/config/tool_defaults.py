@@ -42,7 +42,8 @@ TRL = Tool(
     "TRL",
     _TRANSFORMERS
     | _keys(
-        "max_seq_length lora_target_modules gradient_checkpointing activation_checkpointing",
+        "max_seq_length lora_target_modules gradient_checkpointing activation_checkpointing "
+        "beta simpo_gamma desirable_weight undesirable_weight",
         learning_rate=2e-5,
         max_length=1024,
         lora_r=16,
@@ -55,7 +56,8 @@ LLAMA_FACTORY = Tool(
     "LLaMA-Factory",
     _TRANSFORMERS
     | _keys(
-        "lora_alpha loraplus_lr_ratio pissa_init neat_packing",
+        "lora_alpha loraplus_lr_ratio pissa_init neat_packing "
+        "pref_beta simpo_gamma kto_chosen_weight kto_rejected_weight",
         cutoff_len=2048,
         lora_rank=8,
         lora_dropout=0,
@@ -69,7 +71,8 @@ AXOLOTL = Tool(
         "base_model revision_of_model trust_remote_code max_steps warmup_steps learning_rate lora_r "
         "lora_alpha lora_target_modules peft_use_dora peft_use_rslora loraplus_lr_ratio "
         "bf16 fp16 bfloat16 float16 cosine_min_lr_ratio lr_scheduler_kwargs seed "
-        "gradient_checkpointing torch_compile sample_packing",
+        "gradient_checkpointing torch_compile sample_packing "
+        "orpo_alpha rl_beta dpo_beta simpo_gamma kto_desirable_weight kto_undesirable_weight",
         num_epochs=1,
         micro_batch_size=1,
         gradient_accumulation_steps=1,

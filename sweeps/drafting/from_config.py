@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
+from trainables.losses import PREFERENCE_LOSSES
+from trainables.losses.loss import PreferenceLoss
+from trainables.tasks.preference import PREFERENCE
 
 from sweeps.config.document import read_document
 from sweeps.drafting.draft import Draft, Request
@@ -20,15 +23,18 @@ from trainables.errors import InputError
 from trainables.methods import METHODS
 
 _BELOW, _ABOVE = 4, 10  # the range around their rate. Usual rates are more often too low than too high
+_THEIR_BETA = 0.1  # the default of all three tools, for every loss
 _OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
 
 
 def from_config(path: Path, request: Request) -> Draft:
     config = _open(path)
-    config.refuse_other_training()
+    is_preference = bool(config.loss)
     title = f"{config.tool.title}'s {path.name} as a sweep. To run it: sweepwright run sweep.yaml"
     draft = Draft(title, request)
     draft.set("name", path.stem[:100])
+    if is_preference:
+        draft.set("task", PREFERENCE.name)
     _write_model(config, draft)
     config.write_data(draft)
     if "eval" not in draft.tree["data"]:
@@ -76,22 +82,37 @@ def _write_model(config: ToolConfig, draft: Draft) -> None:
 
 
 def _write_arm(config: ToolConfig, draft: Draft) -> None:
-    rate = _required(config, "lr", config.setting("lr", PositiveFloat))
+    rate = _required(config, "lr", config.rate())
     fixed, baseline = _adapter(config) if config.has_adapter() else ({"method": "full"}, {})
     name = fixed["method"]
     name = f"q{name}" if "quantization" in fixed else name
+    usual = METHODS[fixed["method"]].prior.first["lr"]
+    if config.loss:
+        name, loss = config.loss, PREFERENCE_LOSSES[config.loss]
+        usual *= loss.rate_ratio
+        fixed = {"loss": name, **fixed, **_of_loss(config, loss)}
+        baseline["beta"] = fixed.pop("beta")
     for key, value in fixed.items():
         draft.set(f"arms.{name}.{key}", value)
     baseline = {"lr": rate} | baseline
     draft.set(f"arms.{name}.baseline", baseline, "yours: tried first, and the gain over it is reported")
     # A default rate may be far below what suits the method, so the range reaches our own first guess too.
-    usual = METHODS[fixed["method"]].prior.first["lr"]
     bounds = (min(rate, usual) / _BELOW, max(rate * _ABOVE, usual))
     draft.set(f"arms.{name}.lr", {"loguniform": [float(f"{bound:.2g}") for bound in bounds]})
     if rank := baseline.get("rank"):
         draft.set(f"arms.{name}.rank", {"choice": sorted({max(1, rank // 2), rank, 2 * rank})})
+    if beta := baseline.get("beta"):
+        low, high = loss.beta_range
+        draft.set(f"arms.{name}.beta", {"loguniform": [min(low, beta / 2), max(high, 2 * beta)]})
     yours = ", ".join(f"{key} {setting(value)}" for key, value in baseline.items())
     draft.notes.insert(0, f"Read as {config.tool.title}'s config for {name}. Your baseline is {yours}.")
+
+
+def _of_loss(config: ToolConfig, loss: PreferenceLoss) -> dict[str, float]:
+    given = {
+        name: config.setting(name, PositiveFloat if name == "beta" else float) for name in sorted(loss.uses)
+    }
+    return {"beta": _THEIR_BETA} | {name: value for name, value in given.items() if value is not None}
 
 
 def _adapter(config: ToolConfig) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -105,7 +126,10 @@ def _adapter(config: ToolConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     fixed = {"method": method, **config.quantization(), "targets": _targets(config), "alpha": alpha}
     if fixed.get("double_quantization"):  # as by default
         del fixed["double_quantization"]
-    if dropout := config.setting("adapter_dropout", float):
+    if (dropout := config.setting("adapter_dropout", float)) and config.loss:
+        if config.has(key := str(config.key_of("adapter_dropout"))):
+            config.drop(key, "Dropout is off for preferences, as it is in TRL's trainers.")
+    elif dropout:
         fixed["adapter_dropout"] = dropout
     if "lora_plus_ratio" in METHODS[method].uses:
         fixed["lora_plus_ratio"] = config.setting("lora_plus_ratio", float)

@@ -3,13 +3,17 @@
 import math
 import random
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from trainables.tasks.preference import PREFERENCE
+
 from sweeps.config.overrides import ALTERNATIVES
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import read_sweep
+from sweeps.drafting import preferences
 from sweeps.drafting.answers import AnswerKind, kind_of
 from sweeps.drafting.columns import Columns, choose_columns
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
@@ -30,6 +34,7 @@ from trainables.data.finetune.shapes import (
     shape_of,
 )
 from trainables.data.finetune.tokens import Encoder
+from trainables.data.preference.shapes import PreferenceReader
 from trainables.data.readers.reading import BrokenRow, Reading, Row
 from trainables.data.readers.sources import read_rows
 from trainables.data.spec import DataSpec
@@ -51,14 +56,27 @@ _MOST_ROWS = {"train": 4000, "eval": 300, "test": 1000}
 _MOST_LONG_ANSWERS = {"eval": 200, "test": 400}  # each is generated, for every trial
 
 
-def from_data(path: Path, request: Request) -> Draft:
-    """With all the arms that suit the data. What the overrides say of the model and the rows is heeded."""
+def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]) -> Draft:
+    """With all the arms that suit the data. What the overrides say of the model and the rows is heeded.
+
+    `task_of` gives the task with which a sweep of that name began, if one has.
+    """
     draft = Draft(f"A sweep on {path.name}. To run it: sweepwright run sweep.yaml", request)
     draft.set("name", path.name.partition(".")[0][:100] or "sweep")
+    draft.set("task", "finetune")  # to hold its place
     draft.set("model", None, "a hub name or a folder")
     draft.set("data.train", str(path))
     given, encoder, context = _as_overridden(draft), None, math.inf
-    count, rows = _sample(path, given.data_spec)
+    count, rows, first_line = _sample(path, given.data_spec)
+    task = given.task if request.sets("task") else task_of(given.name)
+    names_columns = bool(request.inputs or request.answer)
+    is_found = not (task or names_columns) and preferences.holds_preferences(rows, given.data_spec)
+    if prefers := is_found or task == PREFERENCE.name:
+        draft.set("task", PREFERENCE.name)
+    else:
+        del draft.tree["task"]
+        with suppress(BrokenRow):  # tokenizing reports it
+            refuse_pairs(first_line, rows[0], given.data_spec)
     draft.comments["data.train"] = counted(count, "row")
     if request.sets("model"):
         trusted = given.trust_remote_code
@@ -69,13 +87,16 @@ def from_data(path: Path, request: Request) -> Draft:
         context = getattr(config, "max_position_embeddings", None) or context
         encoder = Encoder(source, lambda _: None, LONGEST, given.data_spec.template_options)
 
-    if given.data_spec.completion is None:
-        _read_as(draft, path, rows, given.data_spec, encoder)
-    samples = _samples(path, rows, _as_overridden(draft).data_spec)
+    if prefers:
+        samples = _read_as_preferences(draft, path, rows, given.data_spec, encoder)
+    else:
+        if given.data_spec.completion is None:
+            _read_as(draft, path, rows, given.data_spec, encoder)
+        samples = _samples(path, rows, _as_overridden(draft).data_spec)
     if encoder and _thinks_in_vain(encoder, samples):
         draft.set("data.template_options", {"enable_thinking": False}, "the answers have no reasoning")
     answers = [answer for sample in samples if (answer := _answer_of(sample))]
-    kind = kind_of(answers) if 2 * len(answers) > len(samples) else None
+    kind = kind_of(answers) if 2 * len(answers) > len(samples) and not prefers else None
 
     epochs = 3 if _hold_out(draft, count, kind) < _FEW_ROWS else 1
     draft.set("train.epochs", epochs)
@@ -86,6 +107,9 @@ def from_data(path: Path, request: Request) -> Draft:
     max_length, reason = suited_length(samples, encoder, room)
     draft.set("train.max_length", max_length, reason)
     draft.assume(f"max_length is {max_length}: {reason}.", "train.max_length")
+    if prefers:
+        draft.tree["arms"] = draft.tree.pop("arms")  # last in the file
+        return draft
 
     for arm, settings in _ARMS.items():
         if kind or METHODS[settings["method"]].trains:
@@ -136,38 +160,34 @@ def _score(draft: Draft, kind: AnswerKind | None) -> None:
 
 
 def _as_overridden(draft: Draft) -> Sweep:
-    heeded = ("model", "revision", "trust_remote_code", "data")
+    heeded = ("name", "task", "model", "revision", "trust_remote_code", "data")
     overrides = [one for one in draft.request.overrides if re.split("[=.]", one)[0] in heeded]
     return read_sweep(draft.tree | {"model": ANY_MODEL, "arms": {"any": {}}}, overrides).sweep
 
 
-def _sample(path: Path, spec: DataSpec) -> tuple[int, list[Row]]:
-    """How many rows there are, and some from all over the file, in its order: it may be sorted by label."""
-    reading = Reading(spec.encoding, spec.skip_broken, lambda names: recognise(names, spec) is not None)
-    kept, chance, count = list[tuple[int, Row]](), random.Random(0), 0
+def _sample(path: Path, spec: DataSpec) -> tuple[int, list[Row], str]:
+    """How many rows there are; some from all over the file, which may be sorted; and its first line."""
+    reading = Reading(spec.encoding, spec.skip_broken, PreferenceReader(spec).expects)
+    kept, chance, count, first = list[tuple[int, Row]](), random.Random(0), 0, ""
     for count, (location, row) in enumerate(read_rows(str(path), Path(), reading), 1):
-        if count == 1:
-            with suppress(BrokenRow):  # tokenizing reports it
-                refuse_pairs(location, row, spec)
+        first = first or location
         if count <= _SAMPLED_ROWS:
             kept.append((count, row))
         elif (place := chance.randrange(count)) < _SAMPLED_ROWS:
             kept[place] = (count, row)
     if count < 3:
         raise InputError(f"{path} has {counted(count, 'row')}, too few to train on some and score on others.")
-    return count, [row for _, row in sorted(kept, key=lambda pair: pair[0])]
+    return count, [row for _, row in sorted(kept, key=lambda pair: pair[0])], first
 
 
 def _read_as(draft: Draft, path: Path, rows: list[Row], spec: DataSpec, encoder: Encoder | None) -> None:
     """By a known shape, or else by templates for the columns. A model with a chat template gets a chat."""
-    chats = (not encoder or bool(encoder.tokenizer.chat_template)) if spec.chat is None else spec.chat
+    chats = _chats(spec, encoder)
     inputs, answer = draft.request.inputs, draft.request.answer
     shape = None if inputs or answer else recognise(rows[0], spec)
     if shape and not _is_only_text(shape, rows[0]):
         first = _samples(path, rows, spec)[0]
-        prompt = first.prompt if isinstance(first, Plain) else ""
-        if encoder and any(token in prompt for token in encoder.tokenizer.all_special_tokens):
-            prompt = ""  # it has been through a template already
+        prompt = _bare_prompt(first, encoder)
         if prompt and chats:
             draft.set("data.chat", True, "through the model's chat template")
         runs_on = isinstance(first, Plain) and prompt[-1:].strip() and first.completion[0].strip()
@@ -187,6 +207,33 @@ def _read_as(draft: Draft, path: Path, rows: list[Row], spec: DataSpec, encoder:
         draft.assume(f"The column {columns.answer!r} is read as plain text.")
     if unused := [repr(name) for name in rows[0] if name not in [*columns.inputs, columns.answer]]:
         draft.footer.append(f"Columns that are not used: {listed(unused)}.")
+
+
+def _read_as_preferences(
+    draft: Draft, path: Path, rows: list[Row], spec: DataSpec, encoder: Encoder | None
+) -> list[Sample]:
+    """Also writes the arms, which depend on whether the rows are pairs."""
+    if draft.request.inputs or draft.request.answer:
+        raise InputError("Preferences have two answers. Name them in data.completion and data.rejected.")
+    first = preferences.answers_of(preferences.read_preferences(path, rows, spec))[0]
+    is_bare = _bare_prompt(first, encoder) and preferences.has_own_prompt(rows[0], first)
+    if is_bare and spec.completion is None and _chats(spec, encoder):
+        draft.set("data.chat", True, "through the model's chat template")
+    found = preferences.read_preferences(path, rows, _as_overridden(draft).data_spec)
+    preferences.write_arms(draft, found)
+    return preferences.answers_of(found)
+
+
+def _chats(spec: DataSpec, encoder: Encoder | None) -> bool:
+    return (not encoder or bool(encoder.tokenizer.chat_template)) if spec.chat is None else spec.chat
+
+
+def _bare_prompt(sample: Sample, encoder: Encoder | None) -> str:
+    """Empty if it is a chat, or has been through a template already."""
+    prompt = sample.prompt if isinstance(sample, Plain) else ""
+    return (
+        "" if encoder and any(token in prompt for token in encoder.tokenizer.all_special_tokens) else prompt
+    )
 
 
 def _is_only_text(shape: Shape, row: Row) -> bool:

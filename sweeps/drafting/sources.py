@@ -82,7 +82,7 @@ def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Dr
     from sweeps.drafting.arms import unsuited_arms
     from sweeps.drafting.from_data import from_data
 
-    draft = from_data(path.absolute(), request)
+    draft = from_data(path.absolute(), request, lambda name: one.sweep.task if (one := begun(name)) else None)
     if not request.sets("model"):
         draft.notes.append("With no model named, no arm was checked against this machine's memory.")
         return draft
@@ -90,10 +90,19 @@ def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Dr
     ours = [arm for arm in draft.tree["arms"] if not request.sets(f"arms.{arm}") and arm in file.sweep.arms]
     if earlier := begun(file.sweep.name):  # it may have been on another machine
         left_out = {arm: "the sweep began without it" for arm in ours if arm not in earlier.sweep.arms}
+        if earlier.sweep.train.get("quantization") and _may_quantize_all(draft):
+            draft.set("train.quantization", "nf4")
     elif cluster_address(file.sweep.resources) or file.sweep.resources.gpu:
         left_out = {}  # the card is elsewhere, and run and plan check against it
     else:
         left_out = {arm: why for arm, why in unsuited_arms(file, Machine.here()).items() if arm in ours}
+        if left_out and _may_quantize_all(draft):
+            draft.set("train.quantization", "nf4", "QLoRA, since the model does not fit otherwise")
+            draft.notes.append(
+                f"The model is quantized to nf4. Without that, {next(iter(left_out.values()))}."
+            )
+            unsuited = unsuited_arms(read_sweep(draft.tree, request.overrides), Machine.here())
+            left_out = {arm: why for arm, why in unsuited.items() if arm in ours}
     kept = [arm for arm in file.sweep.arms if arm not in left_out]
     reasons = [f"{arm} is left out: {why}." for arm, why in left_out.items()]
     if left_out and not earlier and not set(kept) - {"prompted"}:
@@ -103,3 +112,9 @@ def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Dr
         del draft.tree["arms"][arm]
     draft.notes.append(" ".join([f"The arms are {listed(kept)}.", *reasons]))
     return draft
+
+
+def _may_quantize_all(draft: Draft) -> bool:
+    """Arms that compare losses have no quantized one among them to fall back on."""
+    has_one = any("quantization" in settings for settings in draft.tree["arms"].values())
+    return not has_one and not draft.request.sets("train.quantization", "train.method")

@@ -94,6 +94,18 @@ SAME = {"weight_decay": 0, "clip": 1, "betas": (0.9, 0.999), "optimizer": "adamw
             | {"double_quantization": False, "betas": (0.9, 0.95), "max_length": 300, "final_lr_ratio": 0.2}
             | {"schedule": "cosine", "warmup": 0.05},
         ),
+        (
+            AXOLOTL + LORA + "rl: orpo\norpo_alpha: 0.3\nlora_dropout: 0.1",
+            {"loss": "orpo", "beta": 0.3, "adapter_dropout": 0},
+        ),
+        (AXOLOTL + "rl: kto\nkto_desirable_weight: 2", {"loss": "kto", "beta": 0.1, "desirable_weight": 2}),
+        (LLAMA_FACTORY + "stage: dpo\npref_beta: 0.05", {"loss": "dpo", "beta": 0.05, "lr": 5e-5}),
+        (
+            LLAMA_FACTORY + "stage: dpo\npref_loss: simpo\npref_beta: 2\nsimpo_gamma: 1",
+            {"loss": "simpo", "beta": 2, "simpo_gamma": 1},
+        ),
+        (TRL + "beta: 0.2", {"loss": "dpo", "beta": 0.2, "lr": 1e-6}),
+        (TRL + "beta: 0.2\nundesirable_weight: 3", {"loss": "kto", "undesirable_weight": 3}),
         # TRL trains on the whole of a conversation.
         ("model_name_or_path: m\ndatasets: [{path: json, data_files: rows.jsonl}]", {"loss_on": "all"}),
     ],
@@ -120,6 +132,17 @@ def test_what_is_not_carried_over_is_listed_without_its_value(init):
     assert "with packing, yours is larger" in text
 
 
+def test_a_trl_config_is_of_the_loss_in_its_name(init):
+    sweep, _ = init(TRL + "beta: 0.2", "my_orpo.yaml")
+    assert (sweep.task, baseline_of(sweep)["loss"]) == ("preference", "orpo")
+
+
+def test_axolotls_own_preference_columns_become_templates(init):
+    kind = '{field_prompt: q, field_chosen: good, field_rejected: bad, prompt_format: "Q: {prompt}"}'
+    data = init(AXOLOTL.replace("alpaca", kind) + "rl: dpo")[0].data
+    assert (data.prompt, data.completion, data.rejected) == ("Q: {q}", "{good}", "{bad}")
+
+
 def test_run_sends_a_config_to_init(init):
     init(AXOLOTL)
     with pytest.raises(InputError, match=r"sweepwright init theirs\.yml$"):
@@ -134,11 +157,11 @@ def test_what_is_not_on_this_machine_is_marked(init):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (AXOLOTL + "rl: dpo", "theirs.yml:6: rl asks for DPO"),
+        (AXOLOTL + "rl: grpo", "theirs.yml:6: rl asks for GRPO"),
         (AXOLOTL + "pretraining_dataset: c4", "asks for pretraining"),
-        (LLAMA_FACTORY + "stage: kto", "stage asks for KTO"),
+        (LLAMA_FACTORY + "stage: dpo\npref_loss: ipo", "pref_loss asks for DPO's loss ipo"),
         (LLAMA_FACTORY + "finetuning_type: freeze", "finetuning_type asks for freeze"),
-        (TRL + "beta: 0.1", "beta asks for DPO"),
+        (TRL + "loss_type: [sigmoid, sft]", "asks for the loss sigmoid and sft"),
         (TRL + "num_generations: 8\nbeta: 0", "asks for GRPO"),
         (TRL + "learning_rate: fast", "theirs.yml:3: learning_rate is 'fast'"),
         (AXOLOTL + "adapter: lora", "lora_r is missing"),

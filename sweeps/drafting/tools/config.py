@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PositiveFloat, TypeAdapter, ValidationError
 
 from sweeps.config.document import Document
 from sweeps.config.other_tools import KEYS
@@ -17,6 +17,8 @@ from sweeps.config.validation import problem_of
 from sweeps.drafting.draft import Draft
 from trainables.errors import InputError
 from trainables.models.adapters import import_peft
+
+TAKEN = "only supervised fine-tuning, DPO, ORPO, SimPO and KTO"
 
 
 class ToolConfig(ABC):
@@ -30,8 +32,12 @@ class ToolConfig(ABC):
         self._dropped: dict[str, str] = {}
 
     @abstractmethod
-    def refuse_other_training(self) -> None:
-        """Anything but supervised fine-tuning, by name."""
+    def read_loss(self) -> str | None:
+        """Our name for its preference loss, or None for supervised fine-tuning. Refuses any other by name."""
+
+    @cached_property
+    def loss(self) -> str | None:
+        return self.read_loss()
 
     @abstractmethod
     def has_adapter(self) -> bool: ...
@@ -46,6 +52,10 @@ class ToolConfig(ABC):
     @abstractmethod
     def write_data(self, draft: Draft) -> None:
         """`data.train`, `data.eval` if there is one, how the rows are read, and `train.loss_on`."""
+
+    def rate(self) -> float | None:
+        given: float | None = self.setting("lr", PositiveFloat)
+        return given
 
     def alpha(self, rank: int) -> float | None:
         given: float | None = self.setting("alpha", float)
@@ -128,7 +138,7 @@ class ToolConfig(ABC):
     def refusal(self, key: str, what: str) -> InputError:
         return self.document.error(
             (key,),
-            f" asks for {what}, and init takes only supervised fine-tuning, in full or with LoRA.",
+            f" asks for {what}, and init takes {TAKEN}, in full or with LoRA.",
         )
 
     def not_carried(self) -> dict[str, list[str]]:

@@ -7,6 +7,7 @@ from sweeps.config.tool_defaults import LLAMA_FACTORY
 from sweeps.drafting.draft import Draft
 from sweeps.drafting.tools.config import ToolConfig
 from sweeps.drafting.tools.data_sets import ONE_SOURCE, set_held_out, set_source, unresolved
+from trainables.data.preference.shapes import LABEL
 from trainables.data.templates import as_literal, placeholder
 from trainables.errors import InputError
 
@@ -14,15 +15,21 @@ OWN_KEYS = {"stage", "finetuning_type", "dataset", "dataset_dir", "template", "c
 _INFO = "dataset_info.json"
 _HAS_ADAPTER = {"lora": True, "full": False}  # by finetuning_type
 _STAGES = {"pt": "pretraining", "rm": "a reward model"}
+_PAIR_LOSSES = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
 _USUAL_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
 
 
 class LlamaFactory(ToolConfig):
     tool = LLAMA_FACTORY
 
-    def refuse_other_training(self) -> None:
-        if (stage := (self.get("stage", str) or "sft").lower()) != "sft":
+    def read_loss(self) -> str | None:
+        if (stage := (self.get("stage", str) or "sft").lower()) not in ("sft", "dpo", "kto"):
             raise self.refusal("stage", _STAGES.get(stage, stage.upper()))
+        if stage != "dpo":
+            return None if stage == "sft" else stage
+        if (loss := self.get("pref_loss", str) or "sigmoid") not in _PAIR_LOSSES:
+            raise self.refusal("pref_loss", f"DPO's loss {loss}")
+        return _PAIR_LOSSES[loss]
 
     def has_adapter(self) -> bool:
         if (kind := self.get("finetuning_type", str) or "lora") not in _HAS_ADAPTER:
@@ -68,7 +75,7 @@ class LlamaFactory(ToolConfig):
             draft.set("data.system", as_literal(system))
         if (thinks := self.get("enable_thinking", bool)) is not None:
             draft.set("data.template_options", {"enable_thinking": thinks})
-        if self.get("train_on_prompt", bool):
+        if not self.loss and self.get("train_on_prompt", bool):
             draft.set("train.loss_on", "all")
 
     def _source(self, draft: Draft, split: str, key: str) -> dict[str, Any]:
@@ -82,8 +89,8 @@ class LlamaFactory(ToolConfig):
             entry = dict(json.loads(info.read_bytes()).get(name, {})) if info else {}
         except (ValueError, AttributeError, TypeError) as error:
             raise InputError(f"{info} cannot be read as a JSON object of data sets: {error}.") from None
-        if entry.get("ranking"):
-            raise self.refusal(key, "preference data")
+        if entry.get("ranking") and not self.loss:
+            raise self.document.error((key,), " is preference data, and stage is sft. Set stage: dpo.")
         if folder == "ONLINE" or "hf_hub_url" in entry:
             hub = {"config": entry.get("subset"), "split": entry.get("split", "train")}
             set_source(self, draft, split, entry.get("hf_hub_url", name), **hub)
@@ -106,15 +113,23 @@ class LlamaFactory(ToolConfig):
         return entry
 
     def _read_as(self, draft: Draft, entry: dict[str, Any]) -> None:
+        columns = dict(entry.get("columns") or {})
+        if columns.get("kto_tag") in LABEL:
+            del columns["kto_tag"]
         if entry.get("formatting") == "sharegpt":
+            usual = {part for part in ("chosen", "rejected") if columns.get(part) == part}
+            self.drop_others(f"{_INFO}.columns", columns, {"messages", "system", "tools", *usual})
             return
         draft.set("data.chat", True, "through the model's chat template")
-        columns = entry.get("columns") or {}
         if all(_USUAL_COLUMNS.get(part, part) == name for part, name in columns.items()):
             return
         asked = [columns.get("prompt", "instruction"), *filter(None, [columns.get("query")])]
         if "system" in columns:
             draft.set("data.system", placeholder(columns["system"]))
         draft.set("data.prompt", "\n".join(map(placeholder, asked)))
-        draft.set("data.completion", placeholder(columns.get("response", "output")))
-        self.drop_others(f"{_INFO}.columns", columns, {"prompt", "query", "response", "system"})
+        draft.set("data.completion", placeholder(columns.get("chosen") or columns.get("response", "output")))
+        if "rejected" in columns:
+            draft.set("data.rejected", placeholder(columns["rejected"]))
+        self.drop_others(
+            f"{_INFO}.columns", columns, {"prompt", "query", "response", "system", "chosen", "rejected"}
+        )

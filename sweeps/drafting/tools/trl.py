@@ -1,4 +1,4 @@
-"""The config of `trl sft`."""
+"""The config of `trl sft`, `trl dpo` and their like."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeps.config.tool_defaults import TRL
 from sweeps.drafting.draft import Draft
-from sweeps.drafting.tools.config import ToolConfig
+from sweeps.drafting.tools.config import TAKEN, ToolConfig
 from sweeps.drafting.tools.data_sets import is_unresolved, set_entry, set_held_out, set_source
 from trainables.data.readers.sources import read_rows
 from trainables.data.spec import HubSource
@@ -16,30 +16,40 @@ from trainables.errors import InputError
 # The command names the trainer, and the config does not, so these keys stand for one.
 _OTHER_TRAINERS = {
     "GRPO or RLOO": "num_generations reward_funcs reward_model_name_or_path use_vllm",
-    "KTO": "desirable_weight undesirable_weight",
     "a reward model": "center_rewards_coefficient",
-    "DPO or another preference method": "beta max_prompt_length max_completion_length "
-    "precompute_ref_log_probs sync_ref_model",
 }
-_OTHER_NAMES = re.compile(r"(?<![a-z])(dpo|grpo|kto|orpo|cpo|ppo|rloo)(?![a-z])")
-_SFT_LOSSES = ("nll", "chunked_nll")
+_KEYS_OF = {
+    "kto": "desirable_weight undesirable_weight",
+    "simpo": "simpo_gamma",
+    "dpo": "beta max_prompt_length max_completion_length precompute_ref_log_probs sync_ref_model",
+}
+_NAMES = re.compile(r"(?<![a-z])(dpo|grpo|kto|orpo|simpo|cpo|ppo|rloo)(?![a-z])")
+_LOSS_TYPES = {"nll": None, "chunked_nll": None, "sigmoid": "dpo", "kto": "kto", "simpo": "simpo"}
+_PREFERENCE_RATE = 1e-6
 
 
 class Trl(ToolConfig):
     tool = TRL
 
-    def refuse_other_training(self) -> None:
+    def read_loss(self) -> str | None:
         for trainer, keys in _OTHER_TRAINERS.items():
             if key := next(filter(self.has, keys.split()), None):
                 raise self.refusal(key, trainer)
-        if (loss := self.get("loss_type", Any) or "nll") not in _SFT_LOSSES:
-            raise self.refusal("loss_type", "the DFT loss" if loss == "dft" else f"DPO's loss {loss}")
+        given = self.get("loss_type", str | list[str]) or []
+        if (kind := given if isinstance(given, str) else " and ".join(given)) and kind not in _LOSS_TYPES:
+            raise self.refusal("loss_type", "the DFT loss" if kind == "dft" else f"the loss {kind}")
+        by_keys = next((loss for loss, keys in _KEYS_OF.items() if any(map(self.has, keys.split()))), None)
         name = self.path.stem.lower()
-        if (found := _OTHER_NAMES.search(name)) and "sft" not in name:
+        found = _NAMES.search(name) if by_keys or "sft" not in name else None
+        if found and found[0] not in ("orpo", *_KEYS_OF) and kind != "simpo":
             raise InputError(
-                f"By its name, {self.path.name} is for {found[0].upper()}, and init takes only supervised "
-                "fine-tuning. If it is for trl sft, put sft in its name."
+                f"By its name, {self.path.name} is for {found[0].upper()}, and init takes {TAKEN}. "
+                "If it is for one of those, put that in its name, such as sft."
             )
+        return _LOSS_TYPES[kind] if kind else found[0] if found else by_keys
+
+    def rate(self) -> float | None:
+        return _PREFERENCE_RATE if self.loss and not self.has("learning_rate") else super().rate()
 
     def has_adapter(self) -> bool:
         return bool(self.get("use_peft", bool))
@@ -69,6 +79,12 @@ class Trl(ToolConfig):
                 set_source(self, draft, "eval", name, config=subset, split=split)
         else:
             raise self.document.error(("dataset_name",), " is missing.")
+        if self.loss:
+            if not self.has("loss_type") and self.loss not in self.path.stem.lower():
+                draft.assume(
+                    "A TRL config does not name its trainer. For another loss, put it in the file's name."
+                )
+            return
         if (field := self.get("dataset_text_field", str) or "text") != "text":
             draft.set("data.completion", placeholder(field))
         self._loss_on(draft)

@@ -1,0 +1,66 @@
+"""Whether a data file holds preferences, and the arms that then suit it."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from trainables.losses import PREFERENCE_LOSSES
+
+from sweeps.drafting.draft import Draft
+from trainables.data.finetune.preferences import drop_if_labelled_bad
+from trainables.data.finetune.shapes import SHAPES, Cells, Plain, Sample, Unusable, check_answered, recognise
+from trainables.data.preference.shapes import Judged, PreferenceReader, has_pair
+from trainables.data.readers.reading import BrokenRow, Row
+from trainables.data.spec import DataSpec
+from trainables.errors import InputError
+
+
+def holds_preferences(rows: list[Row], spec: DataSpec) -> bool:
+    """Pairs, or answers of which fine-tuning would drop some for their label."""
+    if spec.completion is not None:
+        return spec.rejected is not None
+    if has_pair(rows[0]):
+        return True
+    for row in rows if (shape := recognise(rows[0], spec)) else ():
+        assert shape
+        with suppress(BrokenRow, Unusable):
+            check_answered(sample := shape.sample(cells := Cells(row), spec))
+            try:
+                drop_if_labelled_bad(cells, sample, shape.name)
+            except Unusable:
+                return True
+    return False
+
+
+def read_preferences(path: Path, rows: list[Row], spec: DataSpec) -> list[Judged]:
+    """Those that are usable. Tokenizing counts the others, or names them by their line."""
+    reader, found, problem = PreferenceReader(spec), [], ""
+    reader.begin(str(path), rows[0])
+    for row in rows:
+        try:
+            found.append(reader.read(Cells(row)))
+        except (BrokenRow, Unusable) as error:
+            problem = problem or str(error)
+    if not found:
+        raise InputError(f"{path} has no usable rows: {problem.rstrip('.')}.")
+    return found
+
+
+def answers_of(found: list[Judged]) -> list[Sample]:
+    return [sample for judged in found for sample in judged if sample]
+
+
+def has_own_prompt(row: Row, sample: Sample) -> bool:
+    """As text in a field. The common start of two texts is a transcript, and wants no chat template."""
+    fields = [name for shape in SHAPES if shape.needs[1:] for name in shape.needs[0]]
+    return isinstance(sample, Plain) and bool(Cells(row).optional(*fields))
+
+
+def write_arms(draft: Draft, found: list[Judged]) -> None:
+    is_paired = all(map(all, found))
+    for name, loss in PREFERENCE_LOSSES.items():
+        if is_paired or not loss.needs_pairs:
+            draft.set(f"arms.{name}", {"loss": name})
+    draft.comments["arms"] = "each with LoRA; what is left out, such as lr and beta, is searched"
+    kind = "pairs of a chosen and a rejected answer" if is_paired else "answers with a true or false label"
+    draft.assume(f"The rows are {kind}, so this compares preference losses. Else give task=finetune.", "task")
+    draft.assume("Arms are ranked by preference_accuracy.", "search.objective")
