@@ -102,7 +102,10 @@ def sweep_schema() -> Schema:
 
     keys["task"] = {"enum": list(TASKS)}
     del definitions["MetricSpec"]["required"]  # a function names its metric
-    keys["metrics"] = _one_or_list(_any_of({"enum": [*TASK_METRICS, *LOSSES]}, _reference("MetricSpec")))
+    of_tasks = [metric.name for task in TASKS.values() for metric in (*task.metrics, *task.observed)]
+    keys["metrics"] = _one_or_list(
+        _any_of({"enum": [*TASK_METRICS, *LOSSES, *of_tasks]}, _reference("MetricSpec"))
+    )
     search = definitions["Search"]["properties"]
     search["objective"] = _one_or_list({"type": "string"})
     search |= {name: _any_of(search[name], _DURATION) for name in ("time_limit", "finish_in")}

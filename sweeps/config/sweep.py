@@ -173,8 +173,11 @@ class Sweep(Checked):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_the_tasks_objective(cls, given: Any) -> Any:
+    def _with_the_tasks_metrics(cls, given: Any) -> Any:
         task = TASKS.get(str(given.get("task")).lower()) if isinstance(given, dict) else None
+        if task and task.metrics and isinstance(listed := _as_list(given.get("metrics")), list):
+            own = [metric.name for metric in (*task.metrics, *task.observed)]  # always measured
+            given = given | {"metrics": [entry for entry in listed if entry not in own]}
         if task and isinstance(search := given.get("search", {}), dict):
             return given | {"search": {"objective": task.objective} | search}
         return given

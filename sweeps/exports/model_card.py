@@ -9,12 +9,12 @@ import yaml
 from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import LossCheck, SavedTrial
-from sweeps.folder.selection import evidence_for, training_helped
+from sweeps.folder.selection import evidence_for, losses_compare, task_of, training_helped
 from sweeps.verdict.headline import headline, reasons
 from sweeps.verdict.notes import cautions
 from sweeps.verdict.wording import listed, named, printable, with_margin
 from trainables.data.decoder import Decoder
-from trainables.scoring.metrics import COSTS
+from trainables.scoring.metrics import COSTS, on_split
 
 
 def model_card(
@@ -30,8 +30,12 @@ def model_card(
     if base and base.revision:
         header["base_model"] = base.name
     made = "Trained from scratch." if base is None else f"Fine-tuned with method {settings.method}."
+    made += f" Its loss was {settings.loss}, on preferences." if settings.loss else ""
     made = made if saved.method.trains else f"A prompt for {settings.model}. Nothing was trained."
     untrained = results.untrained.get(settings.model or "", {})
+    if not losses_compare(results):  # it was scored with another trial's loss
+        own = {on_split(name, split) for name in task_of(results).losses for split in ("eval", "test")}
+        untrained = {name: value for name, value in untrained.items() if name not in own}
     scores = [
         f"| {name} | {value:.4g} | {f'{untrained[name]:.4g}' if name in untrained else ''} |"
         for name, value in trial.metrics.items()
@@ -42,7 +46,7 @@ def model_card(
         "revision": base and base.revision,
         "started_from": base and base.trial and f"{base.trial} of {base.name}",
         "data": sweep.data_spec.model_dump(
-            mode="json", include={"prompt", "completion", "system"}, exclude_none=True
+            mode="json", include={"prompt", "completion", "rejected", "system"}, exclude_none=True
         ),
         "data_fingerprint": results.data_fingerprint,
         "steps_trained": trial.steps,

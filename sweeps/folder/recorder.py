@@ -78,6 +78,7 @@ class Recorder:
         else:
             self.results = Results(
                 name=manifest.sweep.name,
+                task=manifest.sweep.task,
                 trainer=manifest.sweep.trainer,
                 finishes=manifest.finishes,
                 objectives=manifest.sweep.objectives(),

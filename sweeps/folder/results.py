@@ -174,6 +174,7 @@ class Results(Stored):
 
     format: int = FORMAT
     name: str
+    task: str | None = None  # earlier releases kept it in the manifest alone
     trainer: str | None = None
     finishes: str | None = None  # for `sweepwright finish`: the trial whose settings it trains
     status: SweepStatus = "running"

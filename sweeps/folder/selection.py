@@ -8,12 +8,42 @@ from sweeps.folder.results import Results, Trial
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.scoring.metrics import COSTS, METRICS, TASK_METRICS, on_split
+from trainables.scoring.metrics.losses import BITS_PER_BYTE
+from trainables.scoring.metrics.preferences import CHOSEN_LOSS
 from trainables.scoring.spec import Objective
 from trainables.settings import Settings
+from trainables.tasks import TASKS
+from trainables.tasks.finetune import FINETUNE
+from trainables.tasks.task import Task
+
+
+def task_of(results: Results) -> Task:
+    """What decides which metrics the trials have. A trainer's have none of a task's own."""
+    return TASKS[results.task] if results.task and not results.trainer else FINETUNE
+
+
+def losses_compare(results: Results) -> bool:
+    """Whether `eval_loss` and the training loss mean the same in every trial."""
+    return task_of(results).has_one_loss(trial.settings for trial in results.trials)
+
+
+def common_score(results: Results) -> Objective:
+    """What all trials can be drawn against: `eval_loss` or, where that differs among them, the objective."""
+    own = [goal for goal in results.objectives if goal.metric not in COSTS]
+    if losses_compare(results):
+        return Objective()
+    return own[0] if own else default_objective(results)
+
+
+def default_objective(results: Results) -> Objective:
+    metric = METRICS[task_of(results).objective]
+    return Objective(metric=metric.name, direction=metric.direction)
 
 
 def task_metrics(results: Results) -> list[str]:
     """The metrics that grade answers. Older results name them only among their scores."""
+    if results.task and not results.trainer:
+        return results.metrics
     scored = (name for trial in results.trials for name in trial.metrics)
     known = [
         name for name in scored if name in TASK_METRICS or (name.startswith("test_") and not results.trainer)
@@ -54,7 +84,7 @@ def best_of(trials: Iterable[Trial], objective: Objective) -> Trial | None:
         # A share of right answers often ties, and the loss still tells those trials apart.
         return (
             objective.cost(trial.metrics[objective.metric]),
-            trial.metrics.get("bits_per_byte", 0),
+            trial.metrics.get(BITS_PER_BYTE.name, trial.metrics.get(CHOSEN_LOSS.name, 0)),
             trial.id,
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
+from search_spaces.coverage import Coverage
 from search_spaces.space import Point
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
@@ -17,6 +18,7 @@ from trainables.errors import InputError, MissingFileError
 from trainables.methods.targets import target_names
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES, METRICS, TASK_METRICS
+from trainables.scoring.metrics.losses import BITS_PER_BYTE
 from trainables.scoring.scores import check_metric
 from trainables.settings import Settings
 from trainables.storage.remote import is_uri
@@ -75,13 +77,17 @@ def trainers_data_fingerprint(file: SweepFile) -> str:
 
 def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[str]:
     """Returns the notes that bear on the scores."""
-    by_token = [
-        name for name in sweep.search.objective if name in LOSSES and not LOSSES[name].compares_tokenizers
+    task = TASKS[sweep.task]
+    per_token = [
+        task.answer_loss.name,
+        *(name for name, loss in LOSSES.items() if not loss.compares_tokenizers),
     ]
+    by_token = [name for name in sweep.search.objective if name in per_token]
     if by_token and len({tokens.tokenizer_fingerprint for tokens in data.values()}) > 1:
         raise InputError(
             f"{' and '.join(data)} have different tokenizers, so their {by_token[0]} cannot be compared. "
-            "Set search.objective to bits_per_byte or a task metric."
+            f"Set search.objective to {BITS_PER_BYTE.name if BITS_PER_BYTE.name in task.losses else task.objective} "
+            "or a task metric."
         )
     notes: list[str | None] = []
     for tokens in data.values():
@@ -89,7 +95,7 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
         for loss_on in sweep.values_of("loss_on"):
             tokens.training(min(sweep.values_of("max_length")), loss_on)  # refuses a split with nothing left
     first = next(iter(data.values()))
-    for split in first.splits[1:] if len(data) > 1 else ():
+    for split in first.splits[1:] if len(data) > 1 and BITS_PER_BYTE.name in task.losses else ():
         longest = max(sweep.values_of("max_length"))
         sizes = {
             name: int(one.scored_bytes(cast(HeldOut, split), longest).sum()) for name, one in data.items()
@@ -115,12 +121,28 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
 
 
 def check_train_rows(manifest: SweepManifest, points: Iterable[Point]) -> None:
-    """Refuses a sample that is larger than the train split."""
-    samples = {
-        (p["model"], p["train_rows"], p["max_length"], p["loss_on"]): p for p in points if p.get("train_rows")
-    }
+    """Refuses a sample that is larger than the train split, and a loss that the rows do not suit."""
+    deciding = ("model", "train_rows", "max_length", "loss_on", "loss")
+    samples = {tuple(map(p.get, deciding)): p for p in points if p.get("train_rows") or p.get("loss")}
     for point in samples.values():
         TASKS[manifest.sweep.task].training(manifest.open_data(point["model"], Path()), Settings.of(point))
+
+
+def check_one_loss(file: SweepFile, coverages: Mapping[str, Coverage]) -> None:
+    """Refuses to rank trials by a loss that is not the same function in all of them."""
+    task, search = TASKS[file.sweep.task], file.sweep.search
+    points = [point for coverage in coverages.values() for point in coverage.points]
+    searched = {name for coverage in coverages.values() for name in coverage.searched()}
+    varied = [
+        n for n in sorted(task.loss_settings) if n in searched or len({p[n] for p in points if n in p}) > 1
+    ]
+    for key, names in (("objective", search.objective), ("require", search.require)):
+        if varied and (name := next((name for name in names if name in task.losses), None)):
+            raise file.document.error(
+                ("search", key),
+                f": {name} cannot compare trials that differ in {' and '.join(varied)}, since each has a loss "
+                f"of its own. Use {task.objective}, or give all arms one value of each.",
+            )
 
 
 def check_embedding(name: str, model: Any, tokens: TrialData) -> None:

@@ -17,6 +17,7 @@ from sweeps.preflight.fitting import coverage_of, hardware_notes, memory_limit, 
 from sweeps.preflight.inputs import (
     check_data,
     check_embedding,
+    check_one_loss,
     check_targets,
     check_train_rows,
     find_models,
@@ -110,6 +111,7 @@ def prepare(
     if resources.gpu and not planned_for:
         notes.append(f"resources.gpu is {card_named(resources.gpu).name}, which only plan reads.")
     if not sweep.trainer:
+        check_one_loss(file, corners)
         check_targets(on_both_models(_points(corners), sweep), shapes)
         for name, shape in shapes.items():
             notes += model_notes(models[name], shape, (p for p in _points(corners) if p["model"] == name))

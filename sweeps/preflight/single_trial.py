@@ -134,6 +134,7 @@ def repeat_of(
     threads = min(int(original.hardware.get("threads", stored.placement.threads)), Machine.here().cores)
     content = one.sweep.model_dump(mode="json", exclude_defaults=True)
     content["metrics"] = [metric.model_dump(mode="json") for metric in stored.sweep.metrics]
+    content["search"]["objective"] = stored.sweep.search.objective
     content["resources"] = {"device": original.hardware.get("device", "auto"), "cpus": threads}
     file = read_sweep(content, [within_arm(override, original.arm) for override in overrides])
     changed = file.sweep

@@ -1,4 +1,4 @@
-"""Learning curves, a panel for each arm on one scale."""
+"""Learning curves, a panel for each arm, on one scale wherever they compare."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import finalist_of, trials_of
+from sweeps.folder.selection import common_score, finalist_of, losses_compare, trials_of
 from sweeps.report.figure import MUTED, Figure, arm_colours, axis, figure, hover, trace
 from trainables.training.trial_files import CurvePoint, read_points
 
@@ -15,10 +15,11 @@ POINTS_ON_PAGE = 30_000  # for each metric; more make the page slow and show not
 
 
 def curve_charts(results: Results, folder: Path) -> dict[str, dict[str, Figure]]:
-    """Figures by metric (`eval_loss`, `loss`) and arm."""
+    """Figures by metric (the `common_score`, `loss`) and arm."""
     trials = trials_of(results, "search")
     limit = min(max(POINTS_ON_PAGE // max(len(trials), 1), 10), 120)
-    curves: dict[str, list[tuple[Trial, Curve]]] = {"eval_loss": [], "loss": []}
+    score = common_score(results).metric
+    curves: dict[str, list[tuple[Trial, Curve]]] = {score: [], "loss": []}
     for trial in trials:
         points = read_points(folder / trial.folder)
         for metric, drawn in curves.items():
@@ -26,15 +27,15 @@ def curve_charts(results: Results, folder: Path) -> dict[str, dict[str, Figure]]
                 drawn.append((trial, curve))
 
     # A sweep that evaluates only at the end has no eval curves to lead with.
-    if all(len(curve) < 3 for _, curve in curves["eval_loss"]):
+    if all(len(curve) < 3 for _, curve in curves[score]):
         curves = dict(reversed(curves.items()))
     charts = {}
     for metric, drawn in curves.items():
         if drawn:
-            scale = _scale(metric, drawn)
+            shared = _scale(metric, drawn) if metric == score or losses_compare(results) else None
             by_arm = {arm: [pair for pair in drawn if pair[0].arm == arm] for arm in results.arms}
             charts[metric] = {
-                arm: figure(_traces(results, own), axis("step"), scale, 260)
+                arm: figure(_traces(results, own, score), axis("step"), shared or _scale(metric, own), 260)
                 for arm, own in by_arm.items()
                 if own
             }
@@ -63,7 +64,7 @@ def _scale(metric: str, drawn: list[tuple[Trial, Curve]]) -> dict[str, Any]:
     return scale | {"range": [low - room, high + room]}
 
 
-def _traces(results: Results, drawn: list[tuple[Trial, Curve]]) -> list[dict[str, Any]]:
+def _traces(results: Results, drawn: list[tuple[Trial, Curve]], score: str) -> list[dict[str, Any]]:
     arm = drawn[0][0].arm
     colour, finalist = arm_colours(results)[arm], finalist_of(results, arm)
     groups: dict[str, list[tuple[Trial, Curve]]] = {"stopped": [], "whole": [], "finalist": []}
@@ -89,7 +90,7 @@ def _traces(results: Results, drawn: list[tuple[Trial, Curve]]) -> list[dict[str
                     "size": 5 if group == "whole" else 8,
                     "symbol": [symbols.get(trial.status, "x") for trial, _ in members],
                 },
-                hovertext=[hover(results, trial, "eval_loss") for trial, _ in members],
+                hovertext=[hover(results, trial, score) for trial, _ in members],
             )
         )
     return traces

@@ -1,9 +1,16 @@
-"""The search trials: quality against cost, and loss against learning rate."""
+"""The search trials: quality against cost, and the score against learning rate."""
 
 from typing import Any
 
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import finalist_of, finished, pareto_front, trials_of
+from sweeps.folder.selection import (
+    common_score,
+    default_objective,
+    finalist_of,
+    finished,
+    pareto_front,
+    trials_of,
+)
 from sweeps.report.figure import MUTED, Figure, arm_colours, axis, figure, hover, label, trace
 from trainables.scoring.metrics import COSTS
 from trainables.scoring.spec import Objective
@@ -12,8 +19,9 @@ _TITLES = {"peak_memory_mb": "peak memory (MiB)", "train_seconds": "training tim
 
 
 def cost_charts(results: Results) -> list[Figure]:
-    loss = Objective(metric="eval_loss", direction="min")
-    quality = next((goal for goal in results.objectives if goal.metric not in COSTS), loss)
+    quality = next(
+        (goal for goal in results.objectives if goal.metric not in COSTS), default_objective(results)
+    )
     costs = {name: Objective(metric=name, direction="min") for name in _TITLES}
     costs |= {goal.metric: goal for goal in results.objectives if goal != quality}
     charts = []
@@ -45,12 +53,12 @@ def cost_charts(results: Results) -> list[Figure]:
 def rate_chart(results: Results) -> Figure | None:
     """All arms on one axis, which shows how the best rate moves from one to the next."""
     traces: list[dict[str, Any]] = []
-    losses = []
+    score, scores = common_score(results), []
     for arm, colour in arm_colours(results).items():
         trials = [trial for trial in trials_of(results, "search", arm) if "lr" in trial.settings]
-        if scored := [t for t in trials if t.status in ("finished", "pruned") and "eval_loss" in t.metrics]:
-            traces.append(_dots(results, scored, [trial.settings["lr"] for trial in scored], "eval_loss"))
-            losses += [trial.metrics["eval_loss"] for trial in scored]
+        if scored := [t for t in trials if t.status in ("finished", "pruned") and score.metric in t.metrics]:
+            traces.append(_dots(results, scored, [trial.settings["lr"] for trial in scored], score.metric))
+            scores += [trial.metrics[score.metric] for trial in scored]
         if diverged := [trial for trial in trials if trial.status == "diverged"]:
             traces.append(
                 trace(
@@ -63,13 +71,15 @@ def rate_chart(results: Results) -> Figure | None:
                     hovertext=[hover(results, trial) for trial in diverged],
                 )
             )
-    if not losses:
+    if not scores:
         return None
     rates = [rate for drawn in traces for rate in drawn["x"] if rate is not None]
     across = axis("learning rate", rates) | {"type": "log", "tickformat": "~e"}
     across["dtick"] = 1 if max(rates) >= 300 * min(rates) else "D2"
     top = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-    return figure(traces, across, axis("eval_loss", losses), 380, yaxis2=top)
+    return figure(
+        traces, across, axis(score.metric, scores if score.direction == "min" else ()), 380, yaxis2=top
+    )
 
 
 def _dots(results: Results, trials: list[Trial], x: list[float], y: str, *also: str) -> dict[str, Any]:

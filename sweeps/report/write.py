@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from sweeps.folder.results import Results
-from sweeps.folder.selection import ranked_arms, recommended_trial
+from sweeps.folder.selection import common_score, losses_compare, ranked_arms, recommended_trial
 from sweeps.folder.storage import load_results
 from sweeps.report import sections
 from sweeps.report.arm_charts import interval_charts
@@ -60,6 +60,8 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         facts=sections.facts(results),
         intervals=interval_charts(results),
         costs=cost_charts(results),
+        score=common_score(results),
+        losses_compare=losses_compare(results),
         rates=rate_chart(results),
         more_data=more_data(results, folder),
         curves=curve_charts(results, folder),

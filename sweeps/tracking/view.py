@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import evidence_for, ranked_arms
+from sweeps.folder.selection import evidence_for, ranked_arms, task_of
 from sweeps.verdict.wording import judged_metric
 
 SWEEP_TAG, VIEW_TAG = "sweepwright.sweep", "mlflow.sharedViewState."
@@ -39,7 +39,7 @@ def standings(results: Results) -> dict[str, dict[str, str]]:
 def all_trials(results: Results) -> View:
     objective = results.objectives[0]
     searched = dict.fromkeys(name for arm in results.arms.values() for name in arm.searched)
-    scores = [judged_metric(results), objective.metric, "eval_loss"]
+    scores = [judged_metric(results), objective.metric, task_of(results).answer_loss.name]
     columns = [
         *(f"metrics.`{name}`" for name in dict.fromkeys([*scores, "peak_memory_mb", "train_seconds"])),
         *(f"params.`{name}`" for name in ["arm", *searched]),

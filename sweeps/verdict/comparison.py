@@ -11,6 +11,7 @@ from sweeps.folder.selection import (
     ranked_arms,
     recommended_trial,
     task_metrics,
+    task_of,
     trains,
 )
 from sweeps.verdict.headline import headline, reasons
@@ -37,7 +38,6 @@ from trainables.scoring.metrics.costs import (
     TRAIN_SECONDS,
     WEIGHTS,
 )
-from trainables.scoring.metrics.losses import EVAL_LOSS
 from trainables.scoring.metrics.metric import Cost
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.settings import Settings
@@ -128,7 +128,9 @@ def _objective_columns(results: Results, arms: list[str]) -> list[tuple[str, lis
 
 def _wanted(results: Results) -> list[str]:
     """Whatever the objective is, the table says something about quality."""
-    names = [*(task_metrics(results) or [EVAL_LOSS.name]), *(goal.metric for goal in results.objectives)]
+    task = task_of(results)
+    names = [*task_metrics(results), *(metric.name for metric in (*task.metrics, *task.observed))]
+    names = [*(names or [task.answer_loss.name]), *(goal.metric for goal in results.objectives)]
     names += [RETAIN_LOSS.name, *(results.verdict.require if results.verdict else ())]
     return [name for name in dict.fromkeys(names) if name != results.objectives[0].metric]
 

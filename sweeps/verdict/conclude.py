@@ -9,8 +9,10 @@ from sweeps.folder.selection import (
     best_of_arm,
     finalist_of,
     judged_trials,
+    losses_compare,
     pareto_front,
     task_metrics,
+    task_of,
     trials_of,
 )
 from sweeps.verdict.cheapest import IN_A_TIE, cheapest, costs_of
@@ -19,7 +21,7 @@ from sweeps.verdict.edges import range_edges
 from sweeps.verdict.good_enough import Requirements
 from sweeps.verdict.rule import contenders, rank
 from sweeps.verdict.samples import Confirmed, Evidence
-from trainables.scoring.metrics import COSTS, LOSSES, METRICS
+from trainables.scoring.metrics import COSTS, METRICS
 from trainables.scoring.metrics.costs import OF_SERVING
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import Objective
@@ -97,7 +99,15 @@ def _ranking(
 
 def _other_metrics(results: Results) -> list[Objective]:
     costs = [cost.name for cost in COSTS.values() if cost.is_objective or cost in OF_SERVING]
-    names = [*task_metrics(results), *LOSSES, RETAIN_LOSS.name, *costs]
+    task = task_of(results)
+    losses = task.losses if losses_compare(results) else ()
+    names = [
+        *task_metrics(results),
+        *(metric.name for metric in task.metrics),
+        *losses,
+        RETAIN_LOSS.name,
+        *costs,
+    ]
     directions = {name: METRICS[name].direction for name in names if name in METRICS} | results.own_metrics
     directions |= {goal.metric: goal.direction for goal in results.objectives}
     del directions[results.objectives[0].metric]

@@ -11,7 +11,7 @@ from sweeps.folder.selection import (
     training_helped,
     trials_of,
 )
-from sweeps.verdict import advice
+from sweeps.verdict import advice, preference_notes
 from sweeps.verdict.doubts import FEWEST_ROWS, spoiled, stand_ins
 from sweeps.verdict.wording import counted, duration, judged_metric, listed, memory, named, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
@@ -21,13 +21,13 @@ from trainables.scoring.metrics.losses import BITS_PER_BYTE, EVAL_LOSS
 def headline(results: Results) -> str:
     verdict = results.verdict
     if verdict is None:
-        return _search_only(results)
+        return _search_only(results) + _ruin(results)
     if verdict.leader is None:
         if results.status == "running":
             return "No verdict yet: no confirm trial has finished."
         return "There is no winner: no finalist finished on a fresh seed."
     said = advice.on_requirements(verdict) if verdict.require else _judged(results, verdict, verdict.leader)
-    said += _disagreement(results, verdict)
+    said += _disagreement(results, verdict) + _ruin(results)
     return said if results.status == "finished" else f"So far: {said}"
 
 
@@ -47,7 +47,8 @@ def reasons(results: Results) -> list[str]:
 def _disagreement(results: Results, verdict: Verdict) -> str:
     """If the loss and the task metrics name several winners, or one that is not the arm to take."""
     losses = (by for loss in (EVAL_LOSS, BITS_PER_BYTE) if (by := verdict.by(loss.name)) and by.winner)
-    rankings = [verdict, *map(verdict.by, task_metrics(results))]
+    others = [*task_metrics(results), *(metric.name for metric in preference_notes.accuracies(results))]
+    rankings = [verdict, *map(verdict.by, others)]
     if verdict.metric not in LOSSES:
         rankings.append(next(losses, None))
     won: dict[str, dict[str, None]] = {}
@@ -59,6 +60,11 @@ def _disagreement(results: Results, verdict: Verdict) -> str:
         return f" The metrics disagree: {'; '.join(wins)}."
     is_news = wins and verdict.choice not in won and not verdict.require and verdict.metric not in COSTS
     return f" But {wins[0]}." if is_news else ""
+
+
+def _ruin(results: Results) -> str:
+    arms = preference_notes.ruined(results)
+    return f" Warning: the chosen answers have become far less likely under {listed(arms)}." if arms else ""
 
 
 def _search_only(results: Results) -> str:

@@ -10,9 +10,10 @@ from sweeps.folder.selection import (
     mean_of,
     ranked_arms,
     task_metrics,
+    task_of,
     trials_of,
 )
-from sweeps.verdict import answer_notes, course
+from sweeps.verdict import answer_notes, course, preference_notes
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.proxy import proxy_cautions
 from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
@@ -26,6 +27,8 @@ def cautions(results: Results) -> list[str]:
     """Reasons why the ranking or the costs could mislead."""
     return [
         *_warnings(results),
+        *preference_notes.ruin(results),
+        *preference_notes.disagreement(results),
         *results.notes,
         *proxy_cautions(results),
         *_lost_trials(results),
@@ -176,7 +179,8 @@ def _over_untrained(results: Results) -> Iterator[str]:
     if metric not in COSTS and (changes := _from_untrained(results, objective, metric)):
         yield f"From the untrained model, {metric} went: {changes}."
     split = results.verdict.split if results.verdict else "eval"
-    others = [on_split(name, split) for name in task_metrics(results) if name != objective.metric]
+    names = [*task_metrics(results), *(metric.name for metric in task_of(results).metrics)]
+    others = [on_split(name, split) for name in names if name != objective.metric]
     for model, scores in results.untrained.items():
         if known := [f"{name} {number(scores[name], 3)}" for name in others if name in scores]:
             yield f"Untrained, {model} had {listed(known)}."

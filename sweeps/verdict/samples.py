@@ -9,7 +9,7 @@ import numpy as np
 
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import finished, is_scored_once, judged_trials
+from sweeps.folder.selection import finished, is_scored_once, judged_trials, task_of
 from sweeps.verdict.intervals import UNBOUNDED, Bounds, Floats, Sample, left_out_pulls, row_pulls
 from trainables.data.examples import HeldOut
 from trainables.scoring.metrics import COSTS, LOSSES, METRICS, on_split
@@ -72,7 +72,10 @@ class Evidence:
         in_order = {
             arm: replace(samples[arm], bounds=bounds) for arm in sorted(samples, key=raised.__getitem__)
         }
-        per_token = is_retain or (metric in LOSSES and not LOSSES[metric].compares_tokenizers)
+        is_answer_loss = metric == task_of(self._results).answer_loss.name
+        per_token = (
+            is_retain or is_answer_loss or (metric in LOSSES and not LOSSES[metric].compares_tokenizers)
+        )
         same_scale = not per_token or len({sum(table.weights) for table in tables}) <= 1
         if is_retain and (self._folder / "sweep.json").exists():  # under auto, each model has its own text
             texts = load_manifest(self._folder).retain_fingerprints

@@ -1,7 +1,7 @@
 """What the sweep file, the preflight and the loop ask about a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,6 +12,7 @@ from trainables.methods.method import Method
 from trainables.methods.priors import Prior, Scale
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES
+from trainables.scoring.metrics.losses import EVAL_LOSS
 from trainables.scoring.metrics.metric import Loss, Metric
 from trainables.settings import Settings
 from trainables.tasks.criterion import Criterion
@@ -33,6 +34,9 @@ class Task(ABC):
     losses: Mapping[str, Loss] = LOSSES  # what each evaluation gives, besides the sweep's `metrics`
     metrics: tuple[Metric, ...] = ()  # what its criterion adds to those. Any may be an objective
     objective = "eval_loss"  # unless the sweep names one
+    observed: tuple[Metric, ...] = ()  # shown beside those, though no value is the best
+    answer_loss: Metric = EVAL_LOSS  # of the held-out answers, a token
+    loss_settings: frozenset[str] = frozenset()  # trials that differ in one have no common eval_loss
     writes_sample = False
 
     @abstractmethod
@@ -96,6 +100,10 @@ class Task(ABC):
 
     def refusal(self, settings: Settings) -> str | None:
         return None
+
+    def has_one_loss(self, points: Iterable[Mapping[str, Any]]) -> bool:
+        """Whether trials with these settings can be compared by their `losses`."""
+        return len({tuple(point.get(name) for name in self.loss_settings) for point in points}) <= 1
 
     def criterion(self, settings: Settings) -> Criterion:
         return Criterion(settings)

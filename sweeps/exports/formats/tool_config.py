@@ -89,6 +89,11 @@ class ToolFormat(ExportFormat):
     def refusal(self, saved: SavedTrial) -> str | None:
         if not TASKS[saved.manifest.sweep.task].starts_from_model:
             return f"{saved.trial.id} trained a new model, and a {self.tool.title} config fine-tunes one."
+        if loss := saved.settings.loss:
+            return (
+                f"{saved.trial.id} has loss {loss} of task {saved.manifest.sweep.task}, and --format {self.name} "
+                "writes only supervised fine-tuning. Its settings are in the report, and in the card of a merged export."
+            )
         if not (saved.trial.total_steps or saved.trial.steps):
             return f"{saved.trial.id} took no step, so there is no training to describe."
         if saved.method.is_adapter and not isinstance(saved.method, Lora):

@@ -12,11 +12,16 @@ class Ranking(Metric):
 
     direction: Direction = "max"
     bounds: tuple[float, float] = (0, 1)
+    meaning: str = ""  # a sentence about it, less its name
 
 
-PREFERENCE_ACCURACY = Ranking("preference_accuracy")  # by the log-probability a token
-SUM_ACCURACY = Ranking("sum_accuracy")  # by its sum over the answer
-REWARD_ACCURACY = Ranking("reward_accuracy")  # by what that sum has gained on the reference's
+PREFERENCE_ACCURACY = Ranking(
+    "preference_accuracy", meaning="compares log-probabilities a token, as SimPO and ORPO do"
+)
+SUM_ACCURACY = Ranking("sum_accuracy", meaning="compares their sums, and mostly measures length")
+REWARD_ACCURACY = Ranking(
+    "reward_accuracy", meaning="compares gains on the untrained model, as DPO and KTO do"
+)
 # What a fine-tuning sweep calls eval_loss. Its rows are the chosen answers.
 CHOSEN_LOSS = Metric("eval_chosen_loss", label="chosen loss", reserved=True)
 REFERENCE_DRIFT = Metric("reference_drift")

@@ -34,6 +34,9 @@ class PreferenceTask(Task):
         *(preferences.PREFERENCE_ACCURACY, preferences.SUM_ACCURACY, preferences.REWARD_ACCURACY),
         *(preferences.CHOSEN_LOSS, preferences.REFERENCE_DRIFT),
     )
+    observed = (preferences.LENGTH_CHANGE,)
+    answer_loss = preferences.CHOSEN_LOSS
+    loss_settings = _OF_SOME_LOSSES | {"loss"}
 
     def prepare(
         self,
@@ -47,6 +50,22 @@ class PreferenceTask(Task):
         from trainables.data.preference.prepare import prepare_preferences
 
         folders = prepare_preferences(spec, base, list(models.values()), max_length)
+        return dict(zip(models, folders, strict=True))
+
+    def prepare_all(
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        *,
+        with_eval: bool,
+    ) -> dict[str, Path]:
+        from trainables.data.preference.prepare import prepare_preferences
+
+        folders = prepare_preferences(
+            spec, base, [*models.values()], max_length, all_rows=True, with_eval=with_eval
+        )
         return dict(zip(models, folders, strict=True))
 
     def open(self, folder: Path) -> "TrialData":

@@ -1,0 +1,89 @@
+"""Whether the ways to rank held-out answers agree, and what the best arm paid for its ranking."""
+
+import math
+from collections.abc import Iterator
+
+from sweeps.folder.results import Results
+from sweeps.folder.selection import evidence_for, mean_of, ranked_arms, task_of
+from sweeps.verdict.wording import listed, number, percent
+from trainables.scoring.metrics import on_split
+from trainables.scoring.metrics.preferences import Ranking
+
+RUINOUS_FALL = 0.2  # of the chosen answers' likelihood a token. These losses lower it a little as a rule
+
+
+def accuracies(results: Results) -> list[Ranking]:
+    return [metric for metric in task_of(results).metrics if isinstance(metric, Ranking)]
+
+
+def ruined(results: Results) -> list[str]:
+    """Of the arm that leads and the one that is handed over, those that lost too much likelihood."""
+    on_top = [*ranked_arms(results)[:1], *([results.trial(results.best).arm] if results.best else [])]
+    return [arm for arm in dict.fromkeys(on_top) if (_fall(results, arm) or 0) > RUINOUS_FALL]
+
+
+def ruin(results: Results) -> Iterator[str]:
+    name = task_of(results).answer_loss.name
+    falls = {arm: _fall(results, arm) for arm in ranked_arms(results)}
+    sound = [arm for arm, fall in falls.items() if fall is not None and fall <= RUINOUS_FALL]
+    for arm in ruined(results):
+        before, after = _before_and_after(results, arm, name) or (None, None)
+        yield (
+            f"{arm} ruins the chosen answers' likelihood: {_on_split(results, name)} went from "
+            f"{number(before)} to {number(after)}, so each of their tokens is {percent(falls[arm] or 0)} less "
+            "likely. Such a model may rank answers well and write badly. Read its answers, and try a lower lr "
+            "or a higher beta." + (f" The best arm that keeps the likelihood is {sound[0]}." if sound else "")
+        )
+
+
+def disagreement(results: Results) -> Iterator[str]:
+    metrics, arms, findings = accuracies(results), ranked_arms(results), []
+    leaders = {metric.name: _leaders(results, metric) for metric in metrics}
+    if leaders and all(leaders.values()) and not set(arms).intersection(*leaders.values()):
+        led: dict[str, list[str]] = {}
+        for name, own in leaders.items():
+            led.setdefault(own[0], []).append(name)
+        each = "; ".join(f"{arm} leads on {listed(names)}" for arm, names in led.items())
+        is_chance = results.verdict and not any(
+            (by := results.verdict.by(name)) and arms[0] not in (by.winner, *by.tied) for name in leaders
+        )
+        findings.append(each + (", though that may be chance." if is_chance else "."))
+    changes = {
+        m.name: pair for m in metrics if arms and (pair := _before_and_after(results, arms[0], m.name))
+    }
+    moved = {
+        name: after > before for name, (before, after) in changes.items() if not math.isclose(before, after)
+    }
+    if len(set(moved.values())) > 1:
+        up, down = (listed(name for name in moved if moved[name] == way) for way in (True, False))
+        findings.append(f"from the untrained model, {arms[0]} rose on {up} and fell on {down}.")
+    if findings:
+        said = " ".join([findings[0], *(one[0].upper() + one[1:] for one in findings[1:])])
+        meanings = "; ".join(f"{metric.name} {metric.meaning}" for metric in metrics)
+        yield f"The accuracies disagree: {said} Each favours some losses: {meanings}."
+
+
+def _leaders(results: Results, metric: Ranking) -> list[str]:
+    name = _on_split(results, metric.name)
+    means = {arm: mean_of(evidence_for(results, arm), name) for arm in ranked_arms(results)}
+    known = {arm: mean for arm, mean in means.items() if mean is not None}
+    return [arm for arm, mean in known.items() if math.isclose(mean, max(known.values()))]
+
+
+def _fall(results: Results, arm: str) -> float | None:
+    """Only for a task that ranks answers: a model can rank them better as it writes them worse."""
+    losses = accuracies(results) and _before_and_after(results, arm, task_of(results).answer_loss.name)
+    return -math.expm1(min(losses[0] - losses[1], 0)) if losses else None
+
+
+def _before_and_after(results: Results, arm: str, metric: str) -> tuple[float, float] | None:
+    trials, name = evidence_for(results, arm), _on_split(results, metric)
+    if not trials or trials[0].stands_for:
+        return None
+    before = results.untrained.get(trials[0].settings.get("model") or "", {}).get(name)
+    after = mean_of(trials, name)
+    return None if before is None or after is None else (before, after)
+
+
+def _on_split(results: Results, metric: str) -> str:
+    return on_split(metric, results.verdict.split if results.verdict else "eval")
