@@ -62,5 +62,5 @@ def write_arms(draft: Draft, found: list[Judged]) -> None:
             draft.set(f"arms.{name}", {"loss": name})
     draft.comments["arms"] = "each with LoRA; what is left out, such as lr and beta, is searched"
     kind = "pairs of a chosen and a rejected answer" if is_paired else "answers with a true or false label"
-    draft.assume(f"The rows are {kind}, so this compares preference losses. Else give task=finetune.", "task")
+    draft.assume(f"The rows are {kind}, so the task is preference, unless you give task=finetune.", "task")
     draft.assume("Arms are ranked by preference_accuracy.", "search.objective")

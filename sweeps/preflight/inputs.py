@@ -84,10 +84,10 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
     ]
     by_token = [name for name in sweep.search.objective if name in per_token]
     if by_token and len({tokens.tokenizer_fingerprint for tokens in data.values()}) > 1:
+        other = BITS_PER_BYTE.name if BITS_PER_BYTE.name in task.losses else task.objective
         raise InputError(
             f"{' and '.join(data)} have different tokenizers, so their {by_token[0]} cannot be compared. "
-            f"Set search.objective to {BITS_PER_BYTE.name if BITS_PER_BYTE.name in task.losses else task.objective} "
-            "or a task metric."
+            f"Set search.objective to {other} or a task metric."
         )
     notes: list[str | None] = []
     for tokens in data.values():
@@ -140,8 +140,8 @@ def check_one_loss(file: SweepFile, coverages: Mapping[str, Coverage]) -> None:
         if varied and (name := next((name for name in names if name in task.losses), None)):
             raise file.document.error(
                 ("search", key),
-                f": {name} cannot compare trials that differ in {' and '.join(varied)}, since each has a loss "
-                f"of its own. Use {task.objective}, or give all arms one value of each.",
+                f": {name} cannot compare trials that differ in {' and '.join(varied)}, since each has a "
+                f"loss of its own. Use {task.objective}, or give all arms one value of each.",
             )
 
 

@@ -30,9 +30,10 @@ def ruin(results: Results) -> Iterator[str]:
         before, after = _before_and_after(results, arm, name) or (None, None)
         yield (
             f"{arm} ruins the chosen answers' likelihood: {_on_split(results, name)} went from "
-            f"{number(before)} to {number(after)}, so each of their tokens is {percent(falls[arm] or 0)} less "
-            "likely. Such a model may rank answers well and write badly. Read its answers, and try a lower lr "
-            "or a higher beta." + (f" The best arm that keeps the likelihood is {sound[0]}." if sound else "")
+            f"{number(before)} to {number(after)}, so each of their tokens is {percent(falls[arm] or 0)} "
+            "less likely. Such a model may rank answers well and write badly. Read its answers, and try a "
+            "lower lr or a higher beta."
+            + (f" The best arm that keeps the likelihood is {sound[0]}." if sound else "")
         )
 
 

@@ -30,7 +30,7 @@ class Axolotl(ToolConfig):
             raise self.refusal("rl", kind.upper())
         if (variant := self.get("dpo_loss_type", Any)) not in (None, "sigmoid", ["sigmoid"]):
             raise self.refusal("dpo_loss_type", f"DPO's loss {variant}")
-        return kind and kind.lower()
+        return str(kind).lower() if kind else None
 
     def has_adapter(self) -> bool:
         if (adapter := self.get("adapter", str)) and adapter not in _ADAPTERS:

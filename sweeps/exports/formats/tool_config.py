@@ -91,8 +91,8 @@ class ToolFormat(ExportFormat):
             return f"{saved.trial.id} trained a new model, and a {self.tool.title} config fine-tunes one."
         if loss := saved.settings.loss:
             return (
-                f"{saved.trial.id} has loss {loss} of task {saved.manifest.sweep.task}, and --format {self.name} "
-                "writes only supervised fine-tuning. Its settings are in the report, and in the card of a merged export."
+                f"{saved.trial.id} trained on preferences with loss {loss}, and --format {self.name} writes "
+                "only supervised fine-tuning. The report has its settings; --format merged writes its model."
             )
         if not (saved.trial.total_steps or saved.trial.steps):
             return f"{saved.trial.id} took no step, so there is no training to describe."
