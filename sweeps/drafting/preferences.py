@@ -3,8 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-from trainables.losses import PREFERENCE_LOSSES
-
 from sweeps.drafting.draft import Draft
 from trainables.data.finetune.preferences import drop_if_labelled_bad
 from trainables.data.finetune.shapes import SHAPES, Cells, Plain, Sample, Unusable, check_answered, recognise
@@ -12,6 +10,7 @@ from trainables.data.preference.shapes import Judged, PreferenceReader, has_pair
 from trainables.data.readers.reading import BrokenRow, Row
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
+from trainables.losses import PREFERENCE_LOSSES
 
 
 def holds_preferences(rows: list[Row], spec: DataSpec) -> bool:

@@ -15,6 +15,7 @@ from sweeps.verdict.comparison import Comparison, comparison
 from sweeps.verdict.wording import counted, duration, printable
 
 _MOST_CAUSES = 3
+_FIRST_COLUMNS = 4  # the arm, its settings, its score and its distance from the leader
 _HALTS = {
     "time_limit": "Stopped at search.time_limit. The",
     "finish_in": "Stopped, since search.finish_in is too short. With more time, the",
@@ -72,13 +73,19 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
 
 
 def _show_arms(terminal: Terminal, found: Comparison) -> None:
-    """The costs get a table of their own where one table would have to fold its cells."""
+    """Where one table would have to fold its cells, the costs get their own, and so do further scores."""
     lines, cut = [found.columns, *found.rows], found.costs_from
-    width = sum(max(map(len, column)) + 2 for column in zip(*lines, strict=True))
-    tables = [lines]
-    if width > terminal.console.width and found.columns[cut:]:
-        tables = [[line[:cut] for line in lines], [[line[0], *line[cut:]] for line in lines]]
-    for columns, *rows in tables:
+    widths, room = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)], terminal.console.width
+    tables = [list(range(len(widths)))]
+    if sum(widths) > room:
+        tables = [list(range(min(cut, _FIRST_COLUMNS)))]
+        for place in range(_FIRST_COLUMNS, cut):
+            if sum(widths[n] for n in (*tables[-1], place)) > room:
+                tables.append([0])
+            tables[-1].append(place)
+        tables += [[0, *range(cut, len(widths))]] * (cut < len(widths))
+    for places in tables:
+        columns, *rows = ([line[place] for place in places] for line in lines)
         terminal.console.print(table(columns, rows))
         terminal.line()
 

@@ -32,8 +32,7 @@ def ruin(results: Results) -> Iterator[str]:
             f"{arm} ruins the chosen answers' likelihood: {_on_split(results, name)} went from "
             f"{number(before)} to {number(after)}, so each of their tokens is {percent(falls[arm] or 0)} "
             "less likely. Such a model may rank answers well and write badly. Read its answers, and try a "
-            "lower lr or a higher beta."
-            + (f" The best arm that keeps the likelihood is {sound[0]}." if sound else "")
+            "lower lr." + (f" The best arm that keeps the likelihood is {sound[0]}." if sound else "")
         )
 
 
@@ -43,8 +42,9 @@ def disagreement(results: Results) -> Iterator[str]:
     if leaders and all(leaders.values()) and not set(arms).intersection(*leaders.values()):
         led: dict[str, list[str]] = {}
         for name, own in leaders.items():
-            led.setdefault(own[0], []).append(name)
-        each = "; ".join(f"{arm} leads on {listed(names)}" for arm, names in led.items())
+            if len(own) < len(arms):
+                led.setdefault(listed(own), []).append(name)
+        each = "; ".join(f"by {listed(names)}, the lead goes to {own}" for own, names in led.items())
         is_chance = results.verdict and not any(
             (by := results.verdict.by(name)) and arms[0] not in (by.winner, *by.tied) for name in leaders
         )
