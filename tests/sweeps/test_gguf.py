@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import sweeps
+from tests.compatibility.families import save_model
 from tests.lookalikes import easy_requests, save_lookalike
 from tests.sweeps.test_exporting import loss_by_labels
-from tests.tiny import save_tiny_model
+from tests.tiny import SHAPES, save_tiny_model
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.finetune.store import Dataset
 
@@ -69,6 +70,16 @@ def test_rows_of_a_known_shape_get_the_text_that_training_put_around_them(row, m
     assert "PARAMETER repeat_penalty 1\n" in (done.path / "Modelfile").read_text()
 
 
+def test_a_model_that_sees_images_is_exported_without_its_tower(tmp_path):
+    as_published = {"query_pre_attn_scalar": 16, "layer_types": None, "final_logit_softcapping": None}
+    base = save_model(tmp_path / "base", "gemma3", text_config=SHAPES["gemma3_text"] | as_published)
+    run, _ = trained(base, tmp_path)
+    done = sweeps.export(run, tmp_path / "model.gguf", format="gguf")
+    assert done.check.loss == pytest.approx(done.check.trial_loss, abs=1e-4)
+    parts = {tensor.name.split(".")[0] for tensor in gguf.GGUFReader(done.path).tensors}
+    assert parts == {"token_embd", "blk", "output_norm"}
+
+
 def test_the_cost_of_a_quantization_is_that_of_the_rounded_weights(tmp_path):
     base = save_lookalike(tmp_path / "base", "qwen2", "Qwen2")
     run, questions = trained(base, tmp_path, steps=25, metrics=["exact_match"], max_new_tokens=4)
@@ -104,6 +115,16 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_by_name(family, chang
     with pytest.raises(sweeps.InputError, match=message):
         sweeps.export(run, tmp_path / "out", format="ollama")
     assert not list(tmp_path.glob("*out*"))
+
+
+def test_a_token_that_swallows_the_templates_white_space_is_refused(tmp_path):
+    base = save_lookalike(tmp_path / "base", "llama", "llama-bpe", "default system")
+    content = json.loads((file := base.path / "tokenizer.json").read_text())
+    content["added_tokens"][-1]["rstrip"] = True
+    file.write_text(json.dumps(content))
+    run, _ = trained(base, tmp_path, {"prompt": "{text}", "completion": "{category}", "chat": True})
+    with pytest.raises(sweeps.InputError, match="swallows the white space"):
+        sweeps.export(run, tmp_path / "out", format="gguf")
 
 
 def test_an_unknown_tokenizer_and_a_quantization_that_cannot_be_made_are_refused(tmp_path, monkeypatch):
