@@ -8,6 +8,7 @@ from sweeps.verdict.doubts import FEWEST_ROWS
 from sweeps.verdict.wording import counted
 from trainables.data.examples import HeldOut
 from trainables.data.finetune.splits import sources_of
+from trainables.data.finetune.store import Dataset
 from trainables.scoring.metrics import COSTS
 
 _FEW_ROWS = 10
@@ -25,7 +26,8 @@ def too_few(manifest: SweepManifest) -> list[str]:
     if manifest.data_dirs and sweep.search.objective[0] not in COSTS:
         split: HeldOut = "test" if manifest.has_test and seeds else "eval"
         data = manifest.open_data(next(iter(manifest.data_dirs)), Path())
-        rows = int(data.row_numbers(split, max(sweep.values_of("max_length")))[-1]) + 1
+        longest = max(sweep.values_of("max_length"))
+        rows = data.count(split) if isinstance(data, Dataset) else len(data.scoring(split, longest))
         if rows < _FEW_ROWS:
             outcome = "no winner can be named" if rows < FEWEST_ROWS else "only a large difference will show"
             count = counted(rows, f"{split} row")

@@ -45,7 +45,7 @@ def axis(title: str, values: Iterable[float] = ()) -> dict[str, Any]:
         steps = "D1" if high < 6 * low else "D2" if high < 300 * low else None
         ticks = {"type": "log", "dtick": steps, "minorloglabels": "complete"}
     return {
-        "title": {"text": label(title), "font": {"size": 12}, "standoff": 10},
+        "title": {"text": label(title, 50), "font": {"size": 12}, "standoff": 10},
         "zeroline": False,
         "automargin": True,
         **ticks,

@@ -31,7 +31,7 @@ def mistakes(sweep, *overrides):
         ("train.warmup_ratio=0.1", "Sweepwright calls it warmup. Below 1 it is a ratio"),
         ("train.eval_steps=5", "Sweepwright calls it eval_every."),
         ("train.gradient_accumulation_steps=4", "no equivalent. batch_size is the rows of an optimizer step"),
-        ("train.beta=0.1", "no equivalent. Training is supervised."),
+        ("train.rl=dpo", "It needs task: preference."),
         ("learning_rate=1e-4", "Sweepwright calls it lr. Put it under train or an arm."),
         ("load_in_4bit=true", "Write quantization: nf4. Put it under train or an arm."),
         ("data.cutoff_len=99", "Sweepwright calls it max_length. Put it under train or an arm."),

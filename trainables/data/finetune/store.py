@@ -123,8 +123,12 @@ class Dataset:
         return [
             split
             for split, facts in self.manifest.splits.items()
-            if facts.same_rows.get("train") == self.row_numbers(split, self.manifest.max_length)[-1] + 1
+            if facts.same_rows.get("train") == self.count(split)
         ]
+
+    def count(self, split: str) -> int:
+        """Its rows."""
+        return int(self.row_numbers(split, self.manifest.max_length)[-1]) + 1
 
     def overlaps(self, split: HeldOut) -> list[str]:
         return [other for other, count in self.manifest.splits[split].same_prompts.items() if count]

@@ -36,10 +36,11 @@ class Tally:
     split: int = 0
     pieces: int = 0  # of the rows that were split
 
-    def include(self, other: "Tally") -> None:
-        longest = max(self.longest, other.longest)
-        vars(self).update({name: count + vars(other)[name] for name, count in vars(self).items()})
-        self.longest = longest
+    def include(self, other: "Tally", rows: int) -> None:
+        """The counts of a second answer, for `rows` that have either or both."""
+        self.rows, self.longest = rows, max(self.longest, other.longest)
+        self.cut += other.cut
+        self.without_tools += other.without_tools
 
 
 class Writer:

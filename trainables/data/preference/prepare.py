@@ -55,9 +55,6 @@ def _write_splits(splits: dict[str, Split[Judged]], writers: list[Writer], max_l
     kept = {
         name: _SplitWriter(name, writers, max_length).write(split, content) for name, split in splits.items()
     }
-    for writer in writers:
-        for name in splits:
-            writer.tallies[name].include(writer.tallies[rejected_of(name)])
     write_manifests(splits, kept, writers, max_length, content.hexdigest(), unit="answer")
 
 
@@ -88,6 +85,7 @@ class _SplitWriter:
                         split.dropped[str(reason)] += 1
         self._check(split)
         for writer, records in zip(self._writers, self._records, strict=True):
+            writer.tally.include(writer.tallies[rejected_of(name)], len(records) // ROW.itemsize)
             (writer.folder / f"{name}.preferences").write_bytes(records)
         return kept
 
