@@ -2,6 +2,7 @@
 
 import gc
 import math
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -48,9 +49,8 @@ class Gguf(ModelFormat):
         source = saved.architecture
         self._config = source.config().get_text_config()
         self._architecture = _architecture_of(self._config, saved.settings.model or saved.trial.id)
-        self._saved_as = self._dtype or (
-            "fp32" if saved.own_dtype == "fp32" else self._architecture.in_16_bits
-        )
+        usual = saved.own_dtype if saved.own_dtype == "fp32" else self._architecture.in_16_bits
+        self._saved_as = self._dtype or usual
         vocabulary, encoder = Vocabulary.read(saved.data.tokenizer_dir), encoder_of(saved)
         self._tokenizer, self._prompting = encoder.tokenizer, prompting_of(saved, encoder)
         with new_gguf(folder / FILE, self._architecture.name) as writer:
@@ -65,10 +65,8 @@ class Gguf(ModelFormat):
     def _describe_model(self, writer: Any, saved: SavedTrial) -> None:
         from gguf import LlamaFileType as Type
 
-        config, types = (
-            self._config,
-            {"fp32": Type.ALL_F32, "fp16": Type.MOSTLY_F16, "bf16": Type.MOSTLY_BF16},
-        )
+        config = self._config
+        types = {"fp32": Type.ALL_F32, "fp16": Type.MOSTLY_F16, "bf16": Type.MOSTLY_BF16}
         writer.add_name(f"{saved.manifest.sweep.name} {saved.trial.id}")
         writer.add_file_type(types[self._saved_as])
         writer.add_context_length(self._architecture.context(config))
@@ -84,9 +82,8 @@ class Gguf(ModelFormat):
         writer.add_bos_token_id(stops[0] if bos is None else bos)
         writer.add_add_bos_token(prompting.adds_bos)
         writer.add_add_eos_token(False)
-        for add, token in zip(
-            (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-        ):
+        places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+        for add, token in zip(places, stops, strict=False):
             add(token)
         templates = {"default": jinja_template(prompting.layout), "tool_use": prompting.tool_template}
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items()])
@@ -108,31 +105,35 @@ class Gguf(ModelFormat):
         if not math.isfinite(loss := saved.check_loss(model).loss):
             raise SweepError(f"In {self._quantization} the loss is {loss}, so the export was not kept.")
         after = answers_of(model, self._tokenizer, saved, check.rows)
+        metrics = metric_changes(saved, before, after) | {"eval_loss": Change(before=check.loss, after=loss)}
         return QuantizationCost(
             type=self._quantization,
             rows=check.rows,
             size_mb=Change(before=size / 2**20, after=file.stat().st_size / 2**20),
-            metrics=metric_changes(saved, before, after)
-            | {"eval_loss": Change(before=check.loss, after=loss)},
+            metrics=metrics,
             changed_answers=sum(a != b for a, b in zip(before, after, strict=True)) if after else None,
         )
 
     def _read(self, saved: SavedTrial, folder: Path, held_as: Precision) -> Any:
         from sweeps.exports.gguf_file.weights import read_model
 
-        gc.collect()  # the model that was read before
+        gc.collect()  # any model that was read before
         on_gpu: Precision = "bf16" if saved.precision == "bf16" else held_as  # fp16 might overflow
         return read_model(folder / FILE, self._config, self._architecture, held_as, on_gpu)
 
     def loading_code(self, saved: SavedTrial) -> str:
-        return f"llama-server -m {FILE} --jinja --temp 0 --repeat-penalty 1 -n {saved.max_new_tokens}"
+        return self.next_command(saved, Path())
+
+    def next_command(self, saved: SavedTrial, path: Path) -> str:
+        file = shlex.quote(str(path / FILE if path.is_dir() else path))
+        return f"llama-server -m {file} --jinja --temp 0 --repeat-penalty 1 -n {saved.max_new_tokens}"
 
     def describe(self, saved: SavedTrial) -> str:
         return MERGED.describe(saved)
 
     def prompting(self, saved: SavedTrial) -> str:
         system = " The system prompt of training is its default." * bool(self._prompting.system)
-        return f"Send {self._prompting.message} as the message; the template adds the rest.{system}"
+        return f"A message is {self._prompting.message}. The template adds the rest.{system}"
 
     def notes(self, saved: SavedTrial) -> list[str]:
         notes, config = list(self._prompting.notes), self._config

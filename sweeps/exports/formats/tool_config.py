@@ -89,6 +89,11 @@ class ToolFormat(ExportFormat):
     def refusal(self, saved: SavedTrial) -> str | None:
         if not TASKS[saved.manifest.sweep.task].starts_from_model:
             return f"{saved.trial.id} trained a new model, and a {self.tool.title} config fine-tunes one."
+        if loss := saved.settings.loss:
+            return (
+                f"{saved.trial.id} trained on preferences with loss {loss}, and --format {self.name} writes "
+                "only supervised fine-tuning. The report has its settings; --format merged writes its model."
+            )
         if not (saved.trial.total_steps or saved.trial.steps):
             return f"{saved.trial.id} took no step, so there is no training to describe."
         if saved.method.is_adapter and not isinstance(saved.method, Lora):
