@@ -16,7 +16,7 @@ class Kto(PreferenceLoss):
     name = "kto"
     uses = frozenset({"beta", "desirable_weight", "undesirable_weight"})
     beta_range = (0.01, 0.5)
-    rate_ratio = 0.2
+    rate_ratio = 0.1
     needs_pairs = False
     needs_reference = True
     needs_kl = True
