@@ -26,7 +26,7 @@ test-engines: install
 	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --fork --kill-child --mount-proc \
 		sh -c 'ip link set lo up && $(BIN)/python -m pytest -o addopts="--import-mode=importlib -ra" tests/engines & wait $$!'
 
-# Trains an exported config with the real TRL.
+# Compares an exported config and the preference losses with the real TRL.
 test-peers: .venv/bench-peers/installed
 	$(BIN)/python -m pytest -o addopts="--import-mode=importlib -rP" tests/peers
 

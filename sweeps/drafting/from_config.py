@@ -5,9 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
-from trainables.losses import PREFERENCE_LOSSES
-from trainables.losses.loss import PreferenceLoss
-from trainables.tasks.preference import PREFERENCE
 
 from sweeps.config.document import read_document
 from sweeps.drafting.draft import Draft, Request
@@ -20,7 +17,10 @@ from sweeps.drafting.tools.trl import Trl
 from sweeps.verdict.wording import setting
 from trainables.data.readers.sources import READERS
 from trainables.errors import InputError
+from trainables.losses import PREFERENCE_LOSSES
+from trainables.losses.loss import PreferenceLoss
 from trainables.methods import METHODS
+from trainables.tasks.preference import PREFERENCE
 
 _BELOW, _ABOVE = 4, 10  # the range around their rate. Usual rates are more often too low than too high
 _THEIR_BETA = 0.1  # the default of all three tools, for every loss

@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainables.tasks.preference import PREFERENCE
-
 from sweeps.config.overrides import ALTERNATIVES
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import read_sweep
@@ -42,6 +40,7 @@ from trainables.data.templates import as_literal, placeholder
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.models.files import empty_model
+from trainables.tasks.preference import PREFERENCE
 
 _ARMS: dict[str, dict[str, Any]] = {
     "prompted": {"method": "prompt"},

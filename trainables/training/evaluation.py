@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from trainables.data import retain
@@ -25,8 +24,8 @@ from trainables.scoring.metrics.costs import ANSWERS_PER_SECOND, TOKENS_PER_ROW
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import MetricSpec
 from trainables.tasks import TASKS
-from trainables.tasks.criterion import Criterion, Measures
-from trainables.training.inference import ROWS_IN_MEMORY, Inference
+from trainables.tasks.criterion import Measures
+from trainables.training.inference import Inference
 from trainables.training.job import Job
 from trainables.training.process_group import ProcessGroup
 from trainables.training.step import Stepper
@@ -56,7 +55,7 @@ class Evaluator:
         parallel, self._criterion, self._group = stepper.parallel, stepper.criterion, group
         self._job, self._data, self._trial_model, self._forward = job, data, trial_model, parallel.forward
         self._inference = Inference(parallel, job.settings, group, turns)
-        self._device, self._task = torch.device(job.device), TASKS[job.task]
+        self._task = TASKS[job.task]
         self.budget = TokenBudget(generation_tokens(job.settings), can_shrink=not parallel.is_sharded)
         self._retained: dict[str, RowScores] = {}
 
@@ -128,26 +127,11 @@ class Evaluator:
         """Also, for each example, which of its supervised tokens the model would have chosen itself."""
         settings = self._job.settings
         examples = data.scoring(split, settings.max_length)
+        together = None
         if self._forward.prompt and isinstance(self._forward, PackedForward):
             together = prompted_rows(settings, max(len(example.ids) for example in examples))
-            settings = settings.model_copy(update={"micro_batch_size": together})
-
-        def scored(numbers: list[int]) -> list[tuple[float, NDArray[np.bool_]]]:
-            by_example: list[tuple[float, NDArray[np.bool_]]] = []
-            for start in range(0, len(numbers), ROWS_IN_MEMORY):
-                rows = [examples[row] for row in numbers[start : start + ROWS_IN_MEMORY]]
-                micro_batches = Criterion(settings).micro_batches(rows, self._device)
-                with self._forward.active():
-                    found = [self._forward.token_scores(micro_batch) for micro_batch in micro_batches]
-                losses, chosen = (torch.cat(column).cpu() for column in zip(*found, strict=True))
-                targets = [count for micro_batch in micro_batches for count in micro_batch.targets_by_row]
-                starts = np.cumsum([0, *targets[:-1]])
-                sums = np.add.reduceat(losses.double().numpy(), starts).tolist()
-                by_example += zip(sums, np.split(chosen.numpy(), starts[1:]), strict=True)
-            return by_example
-
-        found = self._inference.dealt(len(examples), scored)
-        totals, likeliest = [total for total, _ in found], [chosen for _, chosen in found]
+        found = self._inference.token_scores(len(examples), lambda row: [examples[row]], together)
+        totals, likeliest = [float(losses.sum()) for losses, _ in found], [chosen for _, chosen in found]
         counts = [one.counts_as or len(chosen) for one, chosen in zip(examples, likeliest, strict=True)]
         if not math.isfinite(sum(totals)):
             raise DivergedError(f"The loss on the {split} split is {sum(totals)}.")

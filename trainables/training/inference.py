@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from trainables.settings import Settings
 from trainables.training.parallel import Alone, Value
 from trainables.training.process_group import ProcessGroup
 
-ROWS_IN_MEMORY = 512
+_ROWS_IN_MEMORY = 512
 
 
 class Inference:
@@ -46,23 +47,32 @@ class Inference:
         """Each worker takes a share of so many rows, and all get a value for every row."""
         return self._group.dealt(range(count), lambda rows: self.run(partial(work, rows)))
 
-    def token_losses(self, rows: Sequence[Sequence[Example]]) -> list[NDArray[np.float64]]:
-        """For each example of each row. A row's examples go through in one pass."""
+    def token_scores(
+        self, count: int, examples_of: Callable[[int], Sequence[Example]], most: int | None = None
+    ) -> list[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
+        """`TokenScores` for each example of so many rows. A pass has whole rows, and `most` if given."""
         settings, device = self._settings, self._forward.model.device
         tokens = pass_tokens(device.type, not METHODS[settings.method].is_adapter)
 
-        def scored(numbers: list[int]) -> list[list[NDArray[np.float64]]]:
+        def scored(numbers: list[int]) -> list[list[tuple[NDArray[np.float64], NDArray[np.bool_]]]]:
             by_row = []
-            for start in range(0, len(numbers), ROWS_IN_MEMORY):
-                some = [rows[number] for number in numbers[start : start + ROWS_IN_MEMORY]]
-                passes = split_rows(some, tuple, settings.micro_batch_size, tokens, device)
+            for start in range(0, len(numbers), _ROWS_IN_MEMORY):
+                rows = list(map(examples_of, numbers[start : start + _ROWS_IN_MEMORY]))
+                passes = split_rows(rows, tuple, most or settings.micro_batch_size, tokens, device)
                 with self._forward.active():
-                    losses = torch.cat([self._forward.token_scores(one).losses for one in passes])
-                pieces = iter(losses.cpu().double().split([n for one in passes for n in one.targets_by_row]))
-                by_row += [[next(pieces).numpy() for _ in row] for row in some]
+                    found = list(map(self._forward.token_scores, passes))
+                losses, likeliest = (torch.cat(column).cpu() for column in zip(*found, strict=True))
+                ends = np.cumsum([targets for one in passes for targets in one.targets_by_row])[:-1]
+                pieces = zip(
+                    np.split(losses.double().numpy(), ends), np.split(likeliest.numpy(), ends), strict=True
+                )
+                by_row += [list(islice(pieces, len(row))) for row in rows]
             return by_row
 
-        found = [losses for row in self.dealt(len(rows), scored) for losses in row]
+        return [scores for row in self.dealt(count, scored) for scores in row]
+
+    def token_losses(self, rows: Sequence[Sequence[Example]]) -> list[NDArray[np.float64]]:
+        found = [losses for losses, _ in self.token_scores(len(rows), rows.__getitem__)]
         if not math.isfinite(total := sum(losses.sum() for losses in found)):
             raise DivergedError(f"The log-probability of an answer is {-total}.")
         return found
