@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sweeps.drafting.draft import Draft
 from trainables.data.finetune.preferences import drop_if_labelled_bad
-from trainables.data.finetune.shapes import SHAPES, Cells, Plain, Sample, Unusable, check_answered, recognise
-from trainables.data.preference.shapes import Judged, PreferenceReader, has_pair
+from trainables.data.finetune.shapes import Cells, Plain, Sample, Unusable, check_answered, recognise
+from trainables.data.preference.shapes import PROMPT, Judged, PreferenceReader, has_pair
 from trainables.data.readers.reading import BrokenRow, Row
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
@@ -50,8 +50,7 @@ def answers_of(found: list[Judged]) -> list[Sample]:
 
 def has_own_prompt(row: Row, sample: Sample) -> bool:
     """As text in a field. The common start of two texts is a transcript, and wants no chat template."""
-    fields = [name for shape in SHAPES if shape.needs[1:] for name in shape.needs[0]]
-    return isinstance(sample, Plain) and bool(Cells(row).optional(*fields))
+    return isinstance(sample, Plain) and bool(Cells(row).optional(*PROMPT))
 
 
 def write_arms(draft: Draft, found: list[Judged]) -> None:

@@ -22,7 +22,7 @@ from trainables.data.finetune.shapes import (
 )
 from trainables.data.finetune.splits import RowReader
 from trainables.data.readers.reading import BrokenRow, Row, listed
-from trainables.data.templates import as_text, fields_of, find_field, folded
+from trainables.data.templates import as_text, fields_of, find_field, folded, placeholder
 from trainables.errors import InputError
 
 CHOSEN, REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
@@ -33,6 +33,7 @@ _TRUTHS = {
     **dict.fromkeys(["false", "no", "0", "0.0"], False),
 }
 _WITH_AN_ANSWER = [shape for shape in SHAPES if len(shape.needs) == 2]
+PROMPT = [name for shape in _WITH_AN_ANSWER for name in shape.needs[0]]
 _TRANSCRIPT = "\n\nAssistant:"  # as in Anthropic's HH-RLHF
 _LAST_WORD = re.compile(r"\s+\S{0,30}\Z")
 
@@ -78,6 +79,7 @@ class PreferenceReader(RowReader[Judged]):
                 )
             self._read, self._shape = self._by_templates, shape_of(location, row, spec)
         elif has_pair(row) or _lists_two_outputs(row):
+            _refuse_unknown_prompt(location, row)
             self._read = self._pair
             return "pairs"
         elif _has(LABEL, row) and (spec.completion is not None or recognise(row, spec)):
@@ -184,6 +186,24 @@ class PreferenceReader(RowReader[Judged]):
         if any(turn["role"] != "assistant" for turn in both[start]):
             raise Unusable("the two conversations do not part at an answer")
         return Judged(_from_turn(chosen, start), _from_turn(rejected, start))
+
+
+def _refuse_unknown_prompt(location: str, row: Row) -> None:
+    """Answers that only happen to begin alike would be taught with their first words as the prompt."""
+    cells = Cells(row)
+    texts = cells.optional(*CHOSEN), cells.optional(*REJECTED)
+    if _has([*PROMPT, *CONVERSATION.needs[0]], row) or not all(isinstance(text, str) for text in texts):
+        return
+    others = {
+        name: len(value) for name, value in row.items() if name not in cells.used and isinstance(value, str)
+    }
+    is_text = not texts[0].lstrip().startswith("[{")
+    if is_text and max(others.values(), default=0) > len(common_start(*texts)):
+        name = placeholder(max(others, key=others.__getitem__)[:60])
+        raise InputError(
+            f"{location}: no field is known as the prompt, and the answers have little or none in common. "
+            f'Say which it is, for example:\ndata:\n  prompt: "{name}"\n  completion: " {{chosen}}"'
+        )
 
 
 def prompt_of(sample: Sample) -> str | list[Turn]:
