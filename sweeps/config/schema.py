@@ -107,6 +107,7 @@ def sweep_schema() -> Schema:
         _any_of({"enum": [*TASK_METRICS, *LOSSES, *of_tasks]}, _reference("MetricSpec"))
     )
     search = definitions["Search"]["properties"]
+    definitions["Requirement"] = _any_of({"type": "string", "pattern": r"^\s*[<>]"}, _NULL)
     search["objective"] = _one_or_list({"type": "string"})
     search |= {name: _any_of(search[name], _DURATION) for name in ("time_limit", "finish_in")}
     # A key with nothing under it is a key left out, and the name is the file's.

@@ -19,8 +19,9 @@ def holds_preferences(rows: list[Row], spec: DataSpec) -> bool:
         return spec.rejected is not None
     if has_pair(rows[0]):
         return True
-    for row in rows if (shape := recognise(rows[0], spec)) else ():
-        assert shape
+    if not (shape := recognise(rows[0], spec)):
+        return False
+    for row in rows:
         with suppress(BrokenRow, Unusable):
             check_answered(sample := shape.sample(cells := Cells(row), spec))
             try:

@@ -171,6 +171,12 @@ def test_the_arms_are_those_that_fit_an_8b_model_on_the_card(tmp_path, monkeypat
     data = write_csv(tmp_path / "t.csv", table(text="prose", team="label"))
     begun = SimpleNamespace(sweep=read_or_draft(data, {"model": model}).sweep)
     assert list(begun.sweep.arms) == arms
+    pairs = write_csv(tmp_path / "p.csv", table(prompt="prose", chosen="label", rejected="level"))
+    of_losses = read_or_draft(pairs, {"model": model}).sweep
+    assert (len(of_losses.arms), of_losses.train.get("quantization")) == (
+        5,
+        "nf4" if gibibytes == 12 else None,
+    )
     card = card.model_copy(update={"memory_mb": 2048})
     with pytest.raises(InputError, match=r"(?s)cannot be trained here.*qlora is left out: it needs"):
         read_or_draft(data, {"model": model})
