@@ -116,6 +116,8 @@ def test_a_family_names_its_layers_and_has_a_tiny_model_to_be_tested_on(tiny_mod
 @pytest.mark.parametrize("task", TASKS.values(), ids=list(TASKS))
 def test_a_task_goes_from_a_file_to_its_losses_however_a_batch_is_split(tiny_model, tmp_path, task):
     sweep = tiny_sweep(tiny_model(), dropout=0, max_length=64) | {"task": task.name}
+    if "loss" in task.uses:
+        sweep["data"]["rejected"] = " {text}"
     if not task.starts_from_model:
         sweep |= {"model": None, "data": {"train": str(ROOT / "LICENSE"), "tokenizer": "char"}}
         sweep["train"] |= {"layers": 1, "width": 16}
@@ -133,7 +135,8 @@ def test_a_task_goes_from_a_file_to_its_losses_however_a_batch_is_split(tiny_mod
     )
     others = frozenset().union(*(other.uses for other in TASKS.values())) - task.uses
     assert not others & whole.settings.keys()
-    assert len(sweeps.data(sweep, rows=2)["splits"]["eval"]["examples"]) == 2
+    shown = sweeps.data(sweep, rows=2)["splits"]["eval"]["examples"]
+    assert len(shown) == (4 if "loss" in task.uses else 2)  # a pair has two
 
 
 # What the first release refused as the name of a user's metric.

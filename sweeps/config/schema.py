@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from search_spaces.distributions import KINDS
 from sweeps.config.sweep import Sweep
 from trainables.fields import NoneByName
+from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
 from trainables.models.families import ARCHITECTURES
 from trainables.optimizers import OPTIMIZERS
@@ -88,6 +89,7 @@ def sweep_schema() -> Schema:
     options = {"options": settings.pop("options")}
     settings["method"] = _any_of({"enum": list(METHODS)}, _OWN)
     settings["optimizer"] = _any_of({"enum": list(OPTIMIZERS)}, _OWN)
+    settings["loss"] = {"enum": list(PREFERENCE_LOSSES)}
     settings["architecture"] = {"enum": list(ARCHITECTURES)}
     kinds = _object({kind: {"type": "array"} for kind in KINDS})
     definitions["distribution"] = kinds | {"type": "object", "minProperties": 1, "maxProperties": 1}
@@ -100,8 +102,12 @@ def sweep_schema() -> Schema:
 
     keys["task"] = {"enum": list(TASKS)}
     del definitions["MetricSpec"]["required"]  # a function names its metric
-    keys["metrics"] = _one_or_list(_any_of({"enum": [*TASK_METRICS, *LOSSES]}, _reference("MetricSpec")))
+    of_tasks = [metric.name for task in TASKS.values() for metric in (*task.metrics, *task.observed)]
+    keys["metrics"] = _one_or_list(
+        _any_of({"enum": [*TASK_METRICS, *LOSSES, *of_tasks]}, _reference("MetricSpec"))
+    )
     search = definitions["Search"]["properties"]
+    definitions["Requirement"] = _any_of({"type": "string", "pattern": r"^\s*[<>]"}, _NULL)
     search["objective"] = _one_or_list({"type": "string"})
     search |= {name: _any_of(search[name], _DURATION) for name in ("time_limit", "finish_in")}
     # A key with nothing under it is a key left out, and the name is the file's.

@@ -1,28 +1,24 @@
 """What the sweep file, the preflight and the loop ask about a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
-from trainables.forward.passes import pass_tokens
-from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.methods.priors import Prior, Scale
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES
-from trainables.scoring.metrics.metric import Loss
+from trainables.scoring.metrics.losses import EVAL_LOSS
+from trainables.scoring.metrics.metric import Loss, Metric
 from trainables.settings import Settings
+from trainables.tasks.criterion import Criterion
 
 if TYPE_CHECKING:
-    import torch
-
-    from trainables.data.examples import Example, TrialData
-    from trainables.forward.micro_batches import MicroBatch
-    from trainables.forward.paths import PaddedForward
+    from trainables.data.examples import TrialData
 
 FROM_SCRATCH = ""  # stands for the model's name in a task that starts from none
 
@@ -36,6 +32,11 @@ class Task(ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # where they are not those of `Settings`
     prior: Prior | None = None  # in place of the method's
     losses: Mapping[str, Loss] = LOSSES  # what each evaluation gives, besides the sweep's `metrics`
+    metrics: tuple[Metric, ...] = ()  # what its criterion adds to those. Any may be an objective
+    objective = "eval_loss"  # unless the sweep names one
+    observed: tuple[Metric, ...] = ()  # shown beside those, though no value is the best
+    answer_loss: Metric = EVAL_LOSS  # of the held-out answers, a token
+    loss_settings: frozenset[str] = frozenset()  # trials that differ in one have no common eval_loss
     writes_sample = False
 
     @abstractmethod
@@ -75,8 +76,8 @@ class Task(ABC):
         """What an earlier release named those folders for this very input. A new task has none."""
         return {}
 
-    def training(self, data: "TrialData", settings: Settings) -> Sequence["Example"]:
-        """The examples that a trial learns from."""
+    def training(self, data: "TrialData", settings: Settings) -> Sequence[Any]:
+        """The rows that a trial learns from: `Example`s, or what else its criterion takes."""
         return data.training(settings.max_length, settings.loss_on)
 
     def prior_of(self, method: Method, scales: Sequence[Scale] = ()) -> Prior:
@@ -86,25 +87,23 @@ class Task(ABC):
             return prior
         return prior.fitted([self.best_rate(method, scale) for scale in scales], max(s.rows for s in scales))
 
+    def prior_for(self, prior: Prior, chosen: Mapping[str, Any]) -> Prior:
+        """`prior_of`, once a trial's deciding settings are `chosen`."""
+        return prior
+
+    def applies(self, name: str, chosen: Mapping[str, Any]) -> bool:
+        """Whether a setting that it `uses` means anything beside those `chosen`."""
+        return True
+
     def best_rate(self, method: Method, scale: Scale) -> float:
         return method.best_rate(scale)
 
     def refusal(self, settings: Settings) -> str | None:
         return None
 
-    def micro_batches(
-        self, rows: Sequence["Example"], settings: Settings, device: "torch.device"
-    ) -> list["MicroBatch"]:
-        from trainables.forward.micro_batches import split_batch
+    def has_one_loss(self, points: Iterable[Mapping[str, Any]]) -> bool:
+        """Whether trials with these settings can be compared by their `losses`."""
+        return len({tuple(point.get(name) for name in self.loss_settings) for point in points}) <= 1
 
-        tokens = pass_tokens(device.type, not METHODS[settings.method].is_adapter)
-        return split_batch(rows, settings.micro_batch_size, tokens, device)
-
-    def summed_loss(
-        self, forward: "PaddedForward", micro_batch: "MicroBatch", settings: Settings
-    ) -> "torch.Tensor":
-        """A step's loss is the sum of these, over the sum of `loss_terms`, however the batch is split."""
-        return forward.summed_loss(micro_batch)
-
-    def loss_terms(self, micro_batch: "MicroBatch") -> int:
-        return len(micro_batch.targets)
+    def criterion(self, settings: Settings) -> Criterion:
+        return Criterion(settings)

@@ -6,26 +6,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from trainables.data.finetune.shapes import Sample
-from trainables.data.finetune.splits import Split
+from trainables.data.finetune.splits import Content, Split
 from trainables.data.readers.reading import Row
 
 
 @dataclass
-class _Joined(Split):
-    more: Split
+class _Joined(Split[Content]):
+    more: Split[Content]
 
-    def __iter__(self) -> Iterator[tuple[str, Row, Sample]]:
+    def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
         yield from super().__iter__()
         yield from self.more
 
 
-def with_all_rows(splits: dict[str, Split], *, with_eval: bool) -> dict[str, Split]:
+def with_all_rows(splits: dict[str, Split[Content]], *, with_eval: bool) -> dict[str, Split[Content]]:
     """No row is added that a split which stays held out has too."""
     train, held_out = splits["train"], ("test",) if with_eval else ("eval", "test")
     barred = [_digests(splits[name])[splits[name].pool] for name in held_out if name in splits]
 
-    def free(split: Split) -> NDArray[np.bool_]:
+    def free(split: Split[Content]) -> NDArray[np.bool_]:
         chosen = np.zeros_like(split.chosen)
         chosen[split.pool] = True
         for digests in barred:
@@ -39,5 +38,5 @@ def with_all_rows(splits: dict[str, Split], *, with_eval: bool) -> dict[str, Spl
     return splits | {"train": whole}
 
 
-def _digests(split: Split) -> NDArray[np.uint64]:
+def _digests(split: Split[Content]) -> NDArray[np.uint64]:
     return np.frombuffer(split.spool.digests, np.uint64)
