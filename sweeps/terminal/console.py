@@ -1,6 +1,7 @@
 """A console on which users' text stays text, and which writes plain lines when it is not a terminal."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,9 +22,15 @@ FIRST_SILENCE_SECONDS, SILENCE_SECONDS = 10.0, 30.0
 
 class Terminal:
     def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
-        # In Jupyter, rich would make each line an output of its own.
+        # Jupyter gets plain lines. It sets FORCE_COLOR, but cannot redraw a table as a terminal does.
         self.console = Console(
-            quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False, force_jupyter=False
+            quiet=quiet,
+            stderr=stderr,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            force_jupyter=False,
+            force_terminal=False if "ipykernel" in sys.modules else None,
         )
         self._causes: set[str] = set()
         self._line_due_at = 0.0

@@ -7,6 +7,7 @@ from sweeps.verdict.comparison import comparison
 
 # MathJax would set what stands between two of a user's dollar signs.
 _PAGE = """<div class="tex2jax_ignore mathjax_ignore"><p><strong>{{ found.headline }}</strong></p>
+{% for reason in found.reasons %}<p>{{ reason }}</p>{% endfor %}
 <table><tr>{% for column in found.columns %}<th>{{ column }}</th>{% endfor %}</tr>
 {% for row in found.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
 <ul>{% for note in found.notes %}<li>{{ note }}</li>{% endfor %}</ul></div>"""

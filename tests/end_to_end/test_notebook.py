@@ -75,6 +75,7 @@ def test_an_interrupted_sweep_and_then_the_example(kernel, tiny_model, tmp_path)
         assert "error" not in shown, shown
         if "sweeps.run" in cell.source:
             verdict = shown
+    assert "\x1b" not in verdict["text"]
     assert "not mirrored" in verdict["text"]
     assert client.get_experiment_by_name("of the team") is None
     assert "<td>qlora" in verdict["text/html"]
