@@ -22,7 +22,7 @@ from sweeps.folder.storage import LOG, Storage, open_storage
 from sweeps.preflight.fitting import coverage_of
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.tracking.store import import_mlflow
-from sweeps.tracking.writer import Writer
+from sweeps.tracking.writer import writers_for
 from sweeps.verdict.conclude import conclude
 from trainables.errors import without_secrets
 from trainables.faults import is_disk_full
@@ -38,9 +38,7 @@ def drive(start: Start, scratch: Path, asked: Requests) -> None:
 def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: ExitStack) -> None:
     manifest = load_manifest(storage.folder)
     recorder = Recorder(manifest, storage, {arm: coverage_of(manifest, arm) for arm in manifest.sweep.arms})
-    stop, writers = asked.stop, [Writer(manifest, storage, start.tracking_uri)]
-    if start.mirror_uri:
-        writers.append(Writer(manifest, storage, start.mirror_uri, is_team_store=True))
+    stop, writers = asked.stop, writers_for(manifest, storage, start.tracking_uri, start.mirror_uri)
     recorder.start(writers[0].stored_uri)
     remove_leftovers(recorder.results, storage)
     scheduler = Scheduler(recorder, start.deadline)

@@ -4,7 +4,7 @@ import shlex
 import time
 from pathlib import Path
 
-from sweeps.commands.run import run_file, tracking_uri
+from sweeps.commands.run import check_tracking, run_file, tracking_uri
 from sweeps.commands.train import refuse_edited, train_once
 from sweeps.config.overrides import Overrides, as_strings
 from sweeps.config.sweep_file import SweepFile
@@ -17,9 +17,9 @@ from sweeps.preflight.single_trial import first_of_arm
 from sweeps.report.write import write_files
 from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.terminal.console import Terminal
-from sweeps.tracking.store import check_store, follow_move
+from sweeps.tracking.store import follow_move
 from sweeps.tracking.team import mirroring
-from sweeps.tracking.writer import Writer
+from sweeps.tracking.writer import writers_for
 from sweeps.verdict.headline import headline
 
 
@@ -68,8 +68,7 @@ def _beside(source: Storage) -> str:
 def _train_here(terminal: Terminal, file: SweepFile, storage: Storage) -> Results:
     """As `sweepwright train` does, with no Ray. Like a sweep, it also leaves a report and a run in MLflow."""
     earlier, uri = begun_sweep(storage), tracking_uri(file, storage)
-    if uri and file.sweep.tracking.uri:
-        check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
+    check_tracking(file, uri)
     with terminal.working("Checking the settings"):
         manifest, trial, notes = first_of_arm(file, None, storage if earlier else None)
     is_done = bool(earlier and storage.has("results.json") and load_results(storage.folder).best)
@@ -102,9 +101,7 @@ def _train_here(terminal: Terminal, file: SweepFile, storage: Storage) -> Result
 def _log(terminal: Terminal, storage: Storage, uri: str | None, team_uri: str | None) -> None:
     follow_move(storage.folder)
     manifest = storage.manifest()
-    recorder, writers = Recorder(manifest, storage), [Writer(manifest, storage, uri)]
-    if team_uri:
-        writers.append(Writer(manifest, storage, team_uri, is_team_store=True))
+    recorder, writers = Recorder(manifest, storage), writers_for(manifest, storage, uri, team_uri)
     recorder.track_to(writers[0].stored_uri)
     for writer in writers:
         writer.finish()

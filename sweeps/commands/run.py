@@ -64,8 +64,7 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
         with surveyed(address) if address else nullcontext() as cluster:
             workers = None if cluster is None else Workers(deadline, terminal.line)
             with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
-                if uri and file.sweep.tracking.uri:
-                    check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
+                check_tracking(file, uri)
                 preparation = prepare(
                     file,
                     earlier,
@@ -151,6 +150,12 @@ def tracking_uri(file: SweepFile, storage: Storage) -> str | None:
     typed_in_shell = file.document.origin(("tracking", "uri")) == "command line"
     base = Path.cwd() if typed_in_shell else file.base
     return store_uri(given, storage, base, "tracking.uri")
+
+
+def check_tracking(file: SweepFile, uri: str | None) -> None:
+    """Only a store that the user named: the folder's own may not exist yet."""
+    if uri and file.sweep.tracking.uri:
+        check_store(uri, "tracking.uri:", "Mend it, or set tracking.uri=null.")
 
 
 def _shadowed_overrides(file: SweepFile) -> list[str]:

@@ -85,3 +85,11 @@ class Writer:
         else:
             self._news.append(Mirrored(self._mirror.experiment_id, self._mirror.run_ids, self._is_team_store))
             self._trouble = None
+
+
+def writers_for(
+    manifest: SweepManifest, storage: Storage, uri: str | None, team_uri: str | None
+) -> list[Writer]:
+    """The first is for the sweep's own store."""
+    team = [Writer(manifest, storage, team_uri, is_team_store=True)] if team_uri else []
+    return [Writer(manifest, storage, uri), *team]
