@@ -44,14 +44,14 @@ for name, job in jobs.items():
 CAPPED_WORKER = """
 import os
 os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or a thread's stack may be what meets the cap
-(_, first), *capped = jobs
+first, by_rank = jobs
+cap_mb, job = by_rank[rank]
 list(run_trial(first, cache, group))  # starts the libraries' threads, whose stacks count
-idle_mb, ends = status_mb("VmData"), []
-for cap_mb, job in capped:
-    resource.setrlimit(resource.RLIMIT_DATA, (int((idle_mb + cap_mb) * 2**20), resource.RLIM_INFINITY))
-    ends.append(list(run_trial(job, ModelCache(), group if job.shards else None))[-1])
-    resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
-(folder / f"records-{rank}").write_bytes(pickle.dumps(ends))
+limit = int((status_mb("VmData") + cap_mb) * 2**20)
+resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+*_, last = run_trial(job, ModelCache(), group if job.shards else None)
+resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
+(folder / f"records-{rank}").write_bytes(pickle.dumps(last))
 """
 METRICS = (MetricSpec(name="token_f1"),)
 # 48 rows in batches of 47 leave a step of one row, so one worker has none.
@@ -188,11 +188,18 @@ def test_a_model_too_large_for_one_worker_trains_on_two(tiny_model, tmp_path):
 
     # The frozen base alone is over its cap. So is the state of full fine-tuning, at four times the weights.
     caps = {"lora": 0.95 * weights_mb, "full": 3 * weights_mb}
-    jobs = [(0, job(tiny_model("llama"), "first", method="full"))]
-    for method, cap_mb in caps.items():
-        sharded = job(large, method, method=method)
-        jobs += [(cap_mb, sharded), (cap_mb, moved(sharded, "alone", shards=False))]
-    ends, _ = on_two_workers(CAPPED_WORKER, jobs, tmp_path)
-    assert [end.status for end in ends] == ["finished", "out_of_memory"] * 2, [end.error for end in ends]
-    uncapped, _ = finish(moved(jobs[1][1], "uncapped"))
+
+    def capped(name, *by_rank):
+        """In new processes: the cap counts the heap that an earlier trial grew, though it is free again."""
+        (tmp_path / name).mkdir(exist_ok=True)
+        first = job(tiny_model("llama"), f"{name}/first", method="full")
+        jobs = first, [(caps[one.settings.method], one) for one in by_rank]
+        return on_two_workers(CAPPED_WORKER, jobs, tmp_path / name)
+
+    lora, full = (job(large, method, method=method) for method in caps)
+    ends = capped("lora", lora, lora) + capped("full", full, full)
+    assert [end.status for end in ends] == ["finished"] * 4, [end.error for end in ends]
+    alone = capped("alone", *(moved(one, "alone", shards=False) for one in (lora, full)))
+    assert [end.status for end in alone] == ["out_of_memory"] * 2, [end.error for end in alone]
+    uncapped, _ = finish(moved(lora, "uncapped"))
     assert ends[0].metrics["eval_loss"] == pytest.approx(uncapped.metrics["eval_loss"], rel=1e-4)
