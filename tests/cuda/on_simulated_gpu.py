@@ -21,7 +21,9 @@ from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
 from trainables.training.loop import run_trial
 from trainables.training.refusals import refusal
+from trainables.training.trainer import Trainer
 from trainables.training.trial_files import read_scores
+from trainables.training.trial_model import ModelCache
 
 PRECISIONS = {"fp32": 1e-4, "bf16": 5e-3, "fp16": 2e-3}
 PAIRS = [
@@ -114,6 +116,17 @@ def test_preferences_do_too(tiny_model, tmp_path, gpu, settings):
     assert ("torch_attn._varlen_attn_backward" in gpu.seen) == (job.settings.precision != "fp32")
 
 
+@pytest.mark.parametrize("loss", ["dpo", "orpo"])
+def test_a_step_on_pairs_never_waits_for_the_gpu(tiny_model, tmp_path, gpu, monkeypatch, loss):
+    job = preference_job(tiny_model("llama"), tmp_path, loss=loss, precision="bf16")
+    trainer = Trainer(on("cuda", job), ModelCache())
+    trainer.take_step()
+    monkeypatch.setattr(gpu, "sync_debug_mode", "error")
+    trainer.take_step()
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        trainer.meter.read()
+
+
 def test_a_t4_takes_fp16_and_no_flash_kernel(tiny_model, tmp_path, gpu):
     gpu.capability = (7, 5)
     sweep = tiny_sweep(tiny_model("llama"), steps=1, precision="auto") | {"resources": {}}
@@ -127,7 +140,7 @@ def test_a_t4_takes_fp16_and_no_flash_kernel(tiny_model, tmp_path, gpu):
 
 
 def test_a_tensor_left_on_the_host_fails_a_trial(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(attention, "to_device", lambda tensor, device: tensor)
+    monkeypatch.setattr(attention, "from_host", lambda array, device: torch.from_numpy(array))
     *_, last = run_trial(on("cuda", make_job(tiny_model("llama"), tmp_path)))
     assert "same device" in last.error
 
@@ -182,11 +195,13 @@ def test_the_card_is_the_limit_and_an_arm_too_large_for_it_never_loads(
         *("gradients, llama gradient_checkpointing", "answers and export, llama dora nf4"),
         *(f"resuming, gpt2 full fp32 {name}" for name in ("adamw", "adamw_8bit", "muon", "paged_adamw")),
         *("out of memory in training, llama fp32", "out of memory in generation, llama fp32"),
+        *("gradients, llama lora simpo", "gradients, llama full simpo"),
         *("ten trials in one process", "predicted memory, llama nf4"),
     ],
 )
 def test_each_kind_of_check_passes(tmp_path, monkeypatch, name):
-    monkeypatch.setitem(checks.MEASURED, "cuda", checks.MEASURED["cpu"])
+    shape, rows, _ = checks.MEASURED["cpu"]  # only the CPU's heap needs two passes
+    monkeypatch.setitem(checks.MEASURED, "cuda", (shape, rows, {}))
     monkeypatch.setattr(checks, "_MANY", Rows(128, 160))
     outcome = outcome_of(name, checks.all_checks("cuda", tmp_path)[name])
     assert outcome.status == "ok", outcome.describe() + outcome.traceback

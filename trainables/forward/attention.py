@@ -13,7 +13,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from trainables.forward import short_attention
-from trainables.forward.micro_batches import to_device
+from trainables.forward.micro_batches import from_host
 from trainables.forward.passes import QUERY_TILE, SHORT_ROW
 from trainables.forward.prefixes import KeptPrompt, Sharing
 
@@ -46,11 +46,11 @@ class PackedRows:
     def places(self) -> Tensor:
         """Where each token would lie if the rows were padded on the right and flattened."""
         real = np.arange(max(self.lengths)) < np.array(self.lengths)[:, None]
-        return to_device(torch.from_numpy(np.flatnonzero(real)), self._device)
+        return from_host(np.flatnonzero(real), self._device)
 
     @cached_property
     def boundaries(self) -> Tensor:
-        return to_device(torch.from_numpy(np.cumsum([0, *self.lengths], dtype=np.int32)), self._device)
+        return from_host(np.cumsum([0, *self.lengths], dtype=np.int32), self._device)
 
     def padded(self, tokens: Tensor) -> Tensor:
         """[tokens, ...] to [rows, longest, ...]."""

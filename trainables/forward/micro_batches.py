@@ -3,13 +3,22 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from trainables.data.examples import Example
+
+
+class OnHost(NamedTuple):
+    """A micro-batch's tensors of these names. Reading those from a GPU would stall its queue."""
+
+    ids: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    predicting: NDArray[np.int64]
+    targets: NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,7 @@ class MicroBatch:
     targets: torch.Tensor
     targets_by_row: list[int]
     rows: Sequence[Any]  # of the task. A preference pair is one of these, and two of `lengths`
+    on_host: OnHost
 
     @classmethod
     def of(cls, examples: Sequence[Example], device: torch.device) -> "MicroBatch":
@@ -33,15 +43,17 @@ class MicroBatch:
         lengths = [int(row[-1]) + 1 for row in places]
         starts = np.cumsum([0, *lengths[:-1]])
 
-        def joined(pieces: list[NDArray[np.int64]]) -> torch.Tensor:
-            return to_device(torch.from_numpy(np.concatenate(pieces, dtype=np.int64)), device)
-
+        pieces = {
+            "ids": [example.ids[:n] for example, n in zip(examples, lengths, strict=True)],
+            "positions": [np.arange(n) for n in lengths],
+            "predicting": [row + start for row, start in zip(places, starts, strict=True)],
+            "targets": [example.ids[row + 1] for example, row in zip(examples, places, strict=True)],
+        }
+        joined = {name: np.concatenate(arrays, dtype=np.int64) for name, arrays in pieces.items()}
         return cls(
-            ids=joined([example.ids[:n] for example, n in zip(examples, lengths, strict=True)]),
-            positions=joined([np.arange(n) for n in lengths]),
+            **{name: from_host(array, device) for name, array in joined.items()},
+            on_host=OnHost(**joined),
             lengths=lengths,
-            predicting=joined([row + start for row, start in zip(places, starts, strict=True)]),
-            targets=joined([example.ids[row + 1] for example, row in zip(examples, places, strict=True)]),
             targets_by_row=[len(row) for row in places],
             rows=examples,
         )
@@ -51,6 +63,10 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def from_host(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    return to_device(torch.from_numpy(array), device)
 
 
 def split_rows(

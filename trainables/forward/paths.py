@@ -15,7 +15,7 @@ from trainables.forward.attention import PackedRows
 from trainables.forward.head_form import HeadForm, before_head, head_form
 from trainables.forward.head_loss import TokenScores
 from trainables.forward.layers import replace_layers
-from trainables.forward.micro_batches import MicroBatch, to_device
+from trainables.forward.micro_batches import MicroBatch, from_host, to_device
 from trainables.forward.prefixes import KeptPrompt, Predictions, Sharing
 from trainables.hardware.devices import without_cudnn_attention
 from trainables.models.experts import experts_of
@@ -124,37 +124,40 @@ class PackedForward(PaddedForward):
         device, lengths = self.model.device, [len(ids) for ids in texts]
         ids = to_device(torch.tensor([token for ids in texts for token in ids]), device)
         positions = to_device(torch.cat([torch.arange(length) for length in lengths]), device)
-        rows = self._rows(ids, lengths, min(lengths) - 1)
+        rows = self._rows(texts, device, min(lengths) - 1)
         rows.remembered = {}
         with self.active():
             self._hidden(ids, positions, rows, read=positions[:1])
         # Padding repeats the row's first token, and is masked.
         ends = np.cumsum(lengths)[:, None]
         sources = np.maximum(ends + np.arange(-max(lengths), 0), ends - np.array(lengths)[:, None])
-        grid, cache = to_device(torch.from_numpy(sources), device), DynamicCache(config=self.model.config)
+        grid, cache = from_host(sources, device), DynamicCache(config=self.model.config)
         for block in list(rows.remembered):
             key, value = (tensor[grid].transpose(1, 2) for tensor in rows.remembered.pop(block))
             cache.update(key, value, block)
         return cache
 
-    def _rows(self, ids: Tensor, lengths: list[int], kept: int, *, has_pairs: bool = False) -> PackedRows:
+    def _rows(
+        self, texts: list[list[int]], device: torch.device, kept: int, *, has_pairs: bool = False
+    ) -> PackedRows:
         """Up to `kept` tokens of each row may come from the kept prompt."""
-        if self.prompt:  # worth a stall of a GPU's queue
-            sharing = Sharing.of(ids, lengths, self.prompt.known(ids, lengths, kept))
-            return PackedRows(lengths, ids.device, sharing, prompt=self.prompt)
+        lengths = list(map(len, texts))
+        if self.prompt:
+            sharing = Sharing.of(texts, device, self.prompt.known(texts, kept))
+            return PackedRows(lengths, device, sharing, prompt=self.prompt)
         noisy = self.model.training and not self.shares_beginnings
-        shares = not noisy and (ids.device.type == "cpu" or has_pairs)  # so is a pair's prompt
-        return PackedRows(lengths, ids.device, Sharing.of(ids, lengths) if shares else None)
+        # A GPU pays for each block's gathers in launches, which only a long beginning is sure to win back.
+        shares = not noisy and (device.type == "cpu" or has_pairs)
+        return PackedRows(lengths, device, Sharing.of(texts, device) if shares else None)
 
     def _predicting(self, micro_batch: MicroBatch) -> tuple[Tensor, Predictions]:
-        unread = int(micro_batch.positions[micro_batch.predicting].min()) if self.prompt else 0
-        has_pairs = len(micro_batch.rows) < len(micro_batch.lengths)
-        rows = self._rows(micro_batch.ids, micro_batch.lengths, unread, has_pairs=has_pairs)
+        host, lengths = micro_batch.on_host, micro_batch.lengths
+        texts = [row.tolist() for row in np.split(host.ids, np.cumsum(lengths)[:-1])]
+        unread, has_pairs = int(host.positions[host.predicting].min()), len(micro_batch.rows) < len(lengths)
+        rows = self._rows(texts, micro_batch.ids.device, unread, has_pairs=has_pairs)
         asked = Predictions.of(micro_batch, rows.sharing)
-        read = asked.places.unique() if rows.sharing else asked.places
-        return self._hidden(micro_batch.ids, micro_batch.positions, rows, read).index_select(
-            0, asked.places
-        ), asked
+        hidden = self._hidden(micro_batch.ids, micro_batch.positions, rows, asked.read)
+        return hidden.index_select(0, asked.places), asked
 
     def _hidden(self, ids: Tensor, positions: Tensor, rows: PackedRows, read: Tensor) -> Tensor:
         """The last states, by node. Only those at the distinct places `read` mean anything."""

@@ -9,8 +9,9 @@ from os.path import commonprefix
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from trainables.forward.micro_batches import MicroBatch
+from trainables.forward.micro_batches import MicroBatch, from_host
 
 _WORTHWHILE = 0.02  # the share of the tokens that pays for gathering keys and values in every block
 
@@ -21,27 +22,29 @@ class Sharing:
 
     nodes: torch.Tensor  # for each token, its node
     firsts: torch.Tensor  # for each node, its first token
+    nodes_on_host: NDArray[np.int64]
     new_by_row: list[int]  # how many of a row's last tokens are firsts
     known: int = 0  # the tokens that every row takes from a `KeptPrompt`. Their nodes are negative
 
     @classmethod
-    def of(cls, ids: torch.Tensor, lengths: list[int], known: int = 0) -> "Sharing | None":
-        """None where too little is shared. On a GPU, reading the ids stalls the queue."""
-        if len(lengths) == 1 and not known:
+    def of(cls, rows: list[list[int]], device: torch.device, known: int = 0) -> "Sharing | None":
+        """None where too little is shared."""
+        if len(rows) == 1 and not known:
             return None
         children: dict[tuple[int, int], int] = {}
         nodes, new_by_row = list[int](), []
-        for row in ids.cpu().split(lengths):
+        for row in rows:
             before, node = len(children), -1
             nodes += range(-known, 0)
-            for token in row.tolist()[known:]:
+            for token in row[known:]:
                 node = children.setdefault((node, token), len(children))
                 nodes.append(node)
             new_by_row.append(len(children) - before)
         if not known and len(children) > (1 - _WORTHWHILE) * len(nodes):
             return None
-        firsts = torch.from_numpy(np.unique(nodes, return_index=True)[1][known:])
-        return cls(torch.tensor(nodes).to(ids.device), firsts.to(ids.device), new_by_row, known)
+        on_host = np.array(nodes)
+        firsts = np.unique(on_host, return_index=True)[1][known:]
+        return cls(from_host(on_host, device), from_host(firsts, device), on_host, new_by_row, known)
 
 
 class KeptPrompt:
@@ -52,9 +55,9 @@ class KeptPrompt:
         self._blocks: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._is_whole = False
 
-    def known(self, ids: torch.Tensor, lengths: list[int], most: int) -> int:
+    def known(self, rows: list[list[int]], most: int) -> int:
         """How many of the kept tokens begin every row. With none kept, this pass's shared ones will be."""
-        rows = [row.tolist()[:most] for row in ids.cpu().split(lengths)]
+        rows = [row[:most] for row in rows]
         if not self._is_whole:
             self._ids, self._blocks = list(commonprefix(rows)), {}  # noqa: RUF071
             return 0
@@ -80,17 +83,18 @@ class Predictions:
 
     places: torch.Tensor
     targets: torch.Tensor
+    read: torch.Tensor  # each of `places` once
     counts: torch.Tensor | None = None  # how many of the micro-batch's targets each stands for
     of_target: torch.Tensor | None = None
 
     @classmethod
     def of(cls, micro_batch: MicroBatch, sharing: Sharing | None) -> "Predictions":
         if sharing is None:
-            return cls(micro_batch.predicting, micro_batch.targets)
-        pairs = torch.stack([sharing.nodes[micro_batch.predicting], micro_batch.targets]).cpu().numpy()
-        distinct, inverse, counts = np.unique(pairs, axis=1, return_inverse=True, return_counts=True)
-        found = (distinct[0], distinct[1], counts, inverse.ravel())
-        return cls(*(torch.tensor(array).to(sharing.nodes.device) for array in found))
+            return cls(micro_batch.predicting, micro_batch.targets, micro_batch.predicting)
+        pairs = np.stack([sharing.nodes_on_host[micro_batch.on_host.predicting], micro_batch.on_host.targets])
+        (places, targets), inverse, counts = np.unique(pairs, axis=1, return_inverse=True, return_counts=True)
+        found = (places, targets, np.unique(places), counts, inverse.ravel())
+        return cls(*(from_host(np.ascontiguousarray(array), sharing.nodes.device) for array in found))
 
     def by_target(self, values: torch.Tensor) -> torch.Tensor:
-        return values if self.of_target is None else values[self.of_target]
+        return values if self.of_target is None else values.index_select(0, self.of_target)

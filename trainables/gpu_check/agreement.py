@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 from torch.nn.utils.rnn import pad_sequence
 
+from trainables.data.examples import Example
+from trainables.data.preference.store import Preference
 from trainables.faults import is_wait_for_gpu
 from trainables.gpu_check.outcome import Figures, require
 from trainables.gpu_check.rig import finished
 from trainables.hardware.devices import CPU, DTYPES, autocast
+from trainables.losses.simpo import SIMPO
 from trainables.methods import METHODS
 from trainables.models import reloading
 from trainables.models.adapters import with_adapter
@@ -84,16 +88,30 @@ def _plain_gradients(trainer: Trainer, device: torch.device, dtype: torch.dtype)
     model.load_state_dict({name: weight.cpu() for name, weight in trainer.weights().items()}, strict=False)
     model.to(device).train()
 
+    with autocast(device, dtype):
+        rows = list(trainer.rows)
+        loss = _simpo_loss(model, rows, settings) if settings.loss else model(**_padded(rows, device)).loss
+    (loss * _LOSS_SCALE).backward()
+    return _flat(loss, {name: model.get_parameter(name) for name in trainer.weights()}, _LOSS_SCALE)
+
+
+def _padded(rows: list[Example], device: torch.device) -> dict[str, Any]:
     def padded(arrays: list[Any], fill: int) -> Tensor:
         return pad_sequence(list(map(torch.tensor, arrays)), True, fill).to(device)
 
-    rows = list(trainer.rows)
-    ids, mask = padded([row.ids for row in rows], 0), padded([np.ones_like(row.ids) for row in rows], 0)
-    labels = padded([np.where(row.supervised, row.ids, -100) for row in rows], -100)
-    with autocast(device, dtype):
-        loss = model(ids, attention_mask=mask, labels=labels, use_cache=False).loss
-    (loss * _LOSS_SCALE).backward()
-    return _flat(loss, {name: model.get_parameter(name) for name in trainer.weights()}, _LOSS_SCALE)
+    return {
+        "input_ids": padded([row.ids for row in rows], 0),
+        "attention_mask": padded([np.ones_like(row.ids) for row in rows], 0),
+        "labels": padded([np.where(row.supervised, row.ids, -100) for row in rows], -100),
+        "use_cache": False,
+    }
+
+
+def _simpo_loss(model: Any, pairs: list[Preference], settings: Settings) -> Tensor:
+    """The other preference losses take the same passes, and differ only in a formula on their results."""
+    losses = [model(**_padded([answer], model.device)).loss for pair in pairs for answer in pair.answers]
+    chosen, rejected = torch.stack(losses).view(-1, 2).T
+    return -logsigmoid(SIMPO.beta_of(settings) * (rejected - chosen) - settings.simpo_gamma).mean()
 
 
 def _waits(trainer: Trainer) -> str:

@@ -18,9 +18,15 @@ _QUANTIZATIONS = get_args(Settings.model_fields["quantization"].annotation)[1:]
 _TINY, _FEW = Shape(), Rows()
 _MANY = Rows(number=384, longest=256)  # one pass over them all takes several hundred MiB
 # For the prediction of memory: large enough that the libraries' own is a small part of it.
-MEASURED = {
-    "cuda": (Shape(12, 1024, 16, 4, 2816, 32000, deviation=0.02), Rows(32, 512, even=True)),
-    "cpu": (Shape(4, 512, 8, 4, 1408, 8192, deviation=0.02), Rows(4, 128, even=True)),
+# On the CPU, matrices under 4 MiB and the gradients of a step's only pass land in freed heap or not, by
+# chance, which moves the peak by over a tenth. So its matrices are larger, and its step has two passes.
+MEASURED: dict[str, tuple[Shape, Rows, dict[str, int]]] = {
+    "cuda": (Shape(12, 1024, 16, 4, 2816, 32000, deviation=0.02), Rows(32, 512, even=True), {}),
+    "cpu": (
+        Shape(2, 1024, 16, 4, 2816, 8192, deviation=0.02),
+        Rows(4, 128, even=True),
+        {"micro_batch_size": 2},
+    ),
 }
 
 
@@ -47,6 +53,8 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
             add("gradients", may_wait, "llama", method=method, quantization=quantization)
     add("gradients", may_wait, "qwen3_moe", quantization="nf4")
     add("gradients", never_waits, "llama", gradient_checkpointing=True)
+    for method in ("lora", "full"):
+        add("gradients", never_waits, "llama", method=method, loss="simpo")
 
     answers = partial(add, "answers and export", agreement.answers_and_export_agree)
     for method in (name for name, one in METHODS.items() if one.trains):
@@ -66,9 +74,11 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
         [job("llama", _TINY, _FEW, precision="fp32", **kind) for kind in kinds]
     )
 
+    shape, rows, passes = MEASURED[device]
+
     def is_predicted(large: Job) -> Figures:
-        return endurance.is_predicted(large, tiny=job())
+        return endurance.is_predicted(large, tiny=job(), **passes)
 
     for kind in (*kinds, {"quantization": "int8"}, {"gradient_checkpointing": True}):
-        add("predicted memory", is_predicted, "llama", *MEASURED[device], **kind)
+        add("predicted memory", is_predicted, "llama", shape, rows, **kind)
     return checks

@@ -115,17 +115,17 @@ def stays_level(jobs: list[Job]) -> Figures:
     return require(abs(loss) <= _SAME_LOSS * after[3][2], "a trial depends on those before it", figures)
 
 
-def _predicted_and_measured(job: Job) -> tuple[float, dict[str, float]]:
-    job = _changed(job, "measured", steps=2)  # the second has the optimizer's state
+def _predicted_and_measured(job: Job, **settings: object) -> tuple[float, dict[str, float]]:
+    job = _changed(job, "measured", steps=2, **settings)  # the second has the optimizer's state
     assert job.source is not None
     sizes = job.open_data().sizes(job.settings.max_length)
     work = Workload(job.settings, ModelShape.of(empty_model(job.source)), sizes)
     return footprint(work, job.device, generates=False).total, finished(job)[0].metrics
 
 
-def is_predicted(job: Job, tiny: Job) -> Figures:
+def is_predicted(job: Job, tiny: Job, **settings: object) -> Figures:
     """On the CPU, of what it takes beyond a `tiny` trial: the libraries' resident size varies by system."""
-    predicted, measured = _predicted_and_measured(job)
+    predicted, measured = _predicted_and_measured(job, **settings)
     peak = measured["peak_memory_mb"]
     if job.device == "cpu":
         idle, measured_idle = _predicted_and_measured(tiny)

@@ -11,13 +11,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from trainables.data.finetune.prepare import prepare_data
 from trainables.data.spec import DataSpec
 from trainables.hardware.devices import native_precision
 from trainables.models.adapters import import_peft
 from trainables.models.source import ModelSource
 from trainables.runners.worker import importing
 from trainables.settings import Device, Settings
+from trainables.tasks.finetune import FINETUNE
+from trainables.tasks.preference import PREFERENCE
 from trainables.training.job import Job, Record
 from trainables.training.loop import run_trial
 from trainables.training.trial_model import ModelCache
@@ -85,8 +86,9 @@ class Rig:
             split: self._rows(split, one)
             for split, one in (("train", rows), ("eval", rows._replace(number=8)))
         }
-        spec = DataSpec(**files, prompt="{prompt}", completion=" {answer}")  # type: ignore[arg-type]
-        (tokens,) = prepare_data(spec, self.folder, [source], rows.longest + 1)
+        task, rejected = (PREFERENCE, " {other}") if "loss" in settings else (FINETUNE, None)
+        spec = DataSpec(**files, prompt="{prompt}", completion=" {answer}", rejected=rejected)  # type: ignore[arg-type]
+        (tokens,) = task.prepare(spec, self.folder, {"": source}, rows.longest + 1).values()
         usual = {
             "steps": 1,
             "batch_size": rows.number,
@@ -95,12 +97,14 @@ class Rig:
             "rank": 16,
         }
         return Job(
+            task=task.name,
             settings=Settings.model_validate(usual | {"precision": native_precision(self.device)} | settings),
             source=source,
             data_dir=tokens,
             folder=self.folder / f"trial-{next(self._trials)}",
             device=self.device,
             threads=1 if self.device == "cpu" else 4,
+            measures_lengths=False,
             saves_model=False,
         )
 
@@ -113,7 +117,8 @@ class Rig:
                 for length in chance.integers(shortest, rows.longest + 1, rows.number):
                     words = [f"w{word}" for word in chance.integers(1, _WORDS, length)]
                     prompt, answer = " ".join(words[: length // 4]), " ".join(words[length // 4 :])
-                    print(json.dumps({"prompt": prompt, "answer": answer}), file=file)
+                    other = " ".join(words[: length // 2 : -1])
+                    print(json.dumps({"prompt": prompt, "answer": answer, "other": other}), file=file)
         return str(path)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainables.data.examples import Example, HeldOut, TrialData
 from trainables.data.preference.store import Preference, PreferenceData
-from trainables.forward.micro_batches import MicroBatch, to_device
+from trainables.forward.micro_batches import MicroBatch, from_host, to_device
 from trainables.forward.paths import PaddedForward
 from trainables.losses import loss_of
 from trainables.losses.loss import Answers
@@ -123,7 +123,7 @@ class PreferenceCriterion(Criterion):
             masks = np.concatenate(
                 [a.supervised[e.supervised] for a, e in zip(answers, examples, strict=True)]
             )
-            kept = torch.cat(list(losses)) * to_device(torch.from_numpy(masks), device)
+            kept = torch.cat(list(losses)) * from_host(masks, device)
             logps = -torch.stack([own.sum() for own in kept.split(list(map(len, losses)))])
 
         def moved(values: Sequence[float]) -> Tensor:
@@ -131,14 +131,12 @@ class PreferenceCriterion(Criterion):
 
         tokens = moved([int(answer.supervised.sum()) for answer in answers])
         reference = moved(self._reference.logps(answers)) if with_reference else logps.detach()
-        chosen, rejected = (
-            to_device(torch.from_numpy(np.flatnonzero(side)), device) for side in (is_chosen, ~is_chosen)
-        )
-        return (
-            Answers(logps[chosen], tokens[chosen], reference[chosen]),
-            Answers(logps[rejected], tokens[rejected], reference[rejected]),
-            wholes[chosen],
-        )
+        chosen, rejected = (from_host(np.flatnonzero(side), device) for side in (is_chosen, ~is_chosen))
+
+        def side(places: Tensor) -> Answers:
+            return Answers(*(values.index_select(0, places) for values in (logps, tokens, reference)))
+
+        return side(chosen), side(rejected), wholes.index_select(0, chosen)
 
     def _own_loss(
         self, rows: Sequence[Preference], chosen: Answers, rejected: Answers, imitated: Tensor, kl: float
