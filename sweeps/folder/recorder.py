@@ -281,6 +281,7 @@ class Recorder:
             append_points(folder, record.points)
         if record.total_steps is not None:  # a worker that died says nothing of where it was
             trial.steps, trial.total_steps = record.step, record.total_steps
+        trial.reference_rows = record.reference_rows
         trial.metrics |= record.metrics
         trial.hardware |= record.hardware | {
             "runner": self.manifest.placement.runner if self.manifest.command == "run" else "none",

@@ -53,6 +53,7 @@ class Trial(Stored):
     mlflow_run_id: str | None = None
     error: str | None = None
     total_steps: int | None = None
+    reference_rows: int | None = None  # while its reference is scored: the rows done
     baseline: bool = False
     repeats: str | None = None  # the finalist that a confirm trial trains again
     outdated: bool = False  # a confirm trial that lacks a metric added since, and no longer counts

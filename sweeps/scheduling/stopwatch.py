@@ -36,6 +36,8 @@ class Stopwatch:
         self._laps[trial.id] = _Lap(time.time() if is_warm else None)
 
     def hear(self, key: str, record: Record) -> None:
+        if record.reference_rows is not None:  # says nothing of later trials, which find it in the cache
+            return
         lap = self._laps[key]
         lap.began = lap.began or time.time()
         if lap.first is None and record.status == "running" and not record.points:

@@ -71,6 +71,8 @@ def _live_view(results: Results, pace: _Pace, height: int) -> RenderableType:
     for trial in shown:
         filled = round(_BAR * trial.steps / (trial.total_steps or 1))
         steps = "loading" if trial.total_steps is None else f"{trial.steps}/{trial.total_steps}"
+        if trial.reference_rows is not None:
+            steps = f"reference: {trial.reference_rows:,} rows"
         style = _STYLES.get(trial.status, "red")
         rows.append(
             [
@@ -119,13 +121,16 @@ def _activities(results: Results | None, manifest: SweepManifest) -> list[str]:
         return ["Writing the report and MLflow's runs"]
     if not results.trials:
         return ["Starting Ray" + ", and scoring the untrained model" * bool(manifest.models)]
-    return [
-        f"{trial.id} is loading"
-        if trial.total_steps is None
-        else f"{trial.id} at step {trial.steps}/{trial.total_steps}"
-        for trial in results.trials
-        if trial.status == "running"
-    ] or ["Waiting for a worker"]
+    running = [trial for trial in results.trials if trial.status == "running"]
+    return list(map(_activity, running)) or ["Waiting for a worker"]
+
+
+def _activity(trial: Trial) -> str:
+    if trial.reference_rows is not None:
+        return f"{trial.id} is scoring its reference, {trial.reference_rows:,} rows so far"
+    if trial.total_steps is None:
+        return f"{trial.id} is loading"
+    return f"{trial.id} at step {trial.steps}/{trial.total_steps}"
 
 
 @contextmanager

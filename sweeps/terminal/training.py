@@ -41,6 +41,11 @@ class TrainingLog:
 
     def show(self, record: Record) -> None:
         now = time.monotonic()
+        if record.reference_rows is not None:
+            if now - self._last_line > _LINE_SECONDS:
+                self._last_line = now
+                self._write(f"Scoring the reference: {record.reference_rows:,} rows so far")
+            return
         if self._first is None:
             self._first = (now, record.step)
             if record.step:

@@ -4,6 +4,7 @@ import copy
 import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import numpy as np
 import pytest
@@ -21,9 +22,12 @@ from trainables.estimates.model_shape import ModelShape
 from trainables.estimates.workload import Workload
 from trainables.losses import PREFERENCE_LOSSES
 from trainables.models.files import empty_model
+from trainables.runners.record_queue import RecordQueue
+from trainables.runners.staging import run_job
 from trainables.scoring.ranking import linearised_auc
 from trainables.settings import Settings
 from trainables.storage.cache import cache_root
+from trainables.training import loop
 from trainables.training.checkpoints import checkpoint_path
 from trainables.training.process_group import ProcessGroup
 from trainables.training.shared_start import SharedStart
@@ -196,6 +200,46 @@ def test_trials_at_once_compute_each_row_once_and_go_on_after_a_failure(tiny_mod
         found = [future.result() for future in [threads.submit(values) for _ in range(3)]]
     assert sorted(computed) == list(range(1000))
     assert found == [{str(row): row for row in range(1000)}] * 3
+
+
+def test_trials_at_once_divide_the_rows(tiny_model, tmp_path, monkeypatch):
+    job = preference_job(tiny_model("llama"), tmp_path)
+    monkeypatch.setenv("SWEEPWRIGHT_CACHE", str(tmp_path / "cache"))
+    both_computing = Barrier(2, timeout=60)
+
+    def values(own):
+        def compute(places):
+            both_computing.wait()
+            return [own] * 2 * len(places)
+
+        keys = [[str(row), "in every row"] for row in range(16)]
+        return SharedStart(job, job.open_data(), ProcessGroup())(keys, compute)
+
+    with ThreadPoolExecutor(2) as threads:
+        one, other = threads.map(values, (1, 2))
+    assert one == other
+    assert sorted(one[str(row)] for row in range(16)) == [1] * 8 + [2] * 8
+
+
+@pytest.mark.parametrize("order", ["give_way", "stop"])
+def test_a_trial_tells_of_its_reference_and_can_be_stopped_there(tiny_model, tmp_path, monkeypatch, order):
+    job = preference_job(tiny_model("llama"), tmp_path, steps=5)
+    monkeypatch.setenv("SWEEPWRIGHT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(loop, "RECORD_SECONDS", 0)
+
+    def run(outbox):
+        run_job(job, outbox)
+        return outbox.take()
+
+    early = RecordQueue(job)
+    early.before_put = early.give_way if order == "give_way" else lambda: setattr(early, "stopped", True)
+    told, *rest = run(early)
+    assert (told.reference_rows, told.total_steps) == (8, None)
+    assert [record.interrupted for record in rest] == ["time_limit"] * (order == "give_way")
+
+    later = run(RecordQueue(job))
+    assert [record.reference_rows for record in later[:5]] == [16, 24, 32, 40, None]  # 24 train and 16 eval
+    assert later[-1].status == "finished"
 
 
 @pytest.mark.parametrize(("loss", "method"), [("kto", "full"), ("dpo", "pissa")])

@@ -81,6 +81,7 @@ class Record(BaseModel):
     status: Status = "running"
     step: int = 0
     total_steps: int | None = None
+    reference_rows: int | None = None  # while a reference is scored, before the first step: those done
     metrics: dict[str, float] = {}
     points: list[CurvePoint] = []
     rung: int | None = None  # set where the trial may be pruned

@@ -51,13 +51,37 @@ def run_trial(
 def _attempt(
     job: Job, cache: ModelCache, group: ProcessGroup | None, outbox: Outbox | None
 ) -> Iterator[Record]:
-    trainer = Trainer(job, cache, group)
+    group, outbox = group or ProcessGroup(), outbox or Outbox(job)
+    try:
+        trainer = Trainer(job, cache, group, _ReferenceWatch(group, outbox))
+    except _GivenUpError:
+        if not outbox.stopped:
+            yield Record(status="failed", interrupted="time_limit")
+        return
     try:
         yield from train(trainer, outbox)
     except GeneratorExit:
         trainer.close()
         raise
     trainer.close()  # not after an error: nothing vouches for that base
+
+
+class _GivenUpError(Exception):
+    """Before the first step. The cache keeps what there is of the reference."""
+
+
+class _ReferenceWatch:
+    """Scoring a reference can take an hour. Meanwhile the trial says so, and heeds what it is told."""
+
+    def __init__(self, group: ProcessGroup, outbox: Outbox) -> None:
+        self._group, self._outbox, self._told_at = group, outbox, time.monotonic()
+
+    def __call__(self, rows: int) -> None:
+        if time.monotonic() - self._told_at > RECORD_SECONDS:
+            self._outbox.put(Record(reference_rows=rows))
+            self._told_at = time.monotonic()
+        if self._group.from_lead(lambda: self._outbox.is_late or self._outbox.stopped):
+            raise _GivenUpError
 
 
 def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:

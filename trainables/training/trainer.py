@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -47,7 +47,13 @@ _MAY_CHANGE = {
 class Trainer:
     """One trial's model, data, optimizer and meters, ready for `loop.train` to step."""
 
-    def __init__(self, job: Job, cache: ModelCache, group: ProcessGroup | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        cache: ModelCache,
+        group: ProcessGroup | None = None,
+        on_reference: Callable[[int], None] | None = None,
+    ) -> None:
         self.job, self.settings, self.group = job, job.settings, group or ProcessGroup()
         self.device = torch.device(job.device)
         torch.set_num_threads(job.threads)
@@ -90,7 +96,7 @@ class Trainer:
         state = job.resume_from and self._read_checkpoint(job.resume_from)
         self.trial_model.note_base()
         self.evaluator = Evaluator(job, data, self.trial_model, self.stepper, self.group, self._turns)
-        self._shared = SharedStart(job, data, self.group)
+        self._shared = SharedStart(job, data, self.group, on_reference)
         criterion.start(
             self._rows_after(state["step"] if state else 0),
             data,
