@@ -95,6 +95,7 @@ def test_each_form_gives_one_prompt_and_loss_on_its_two_answers(preferences, dec
             "\n\nHuman: Sky?\n\nAssistant: It is red",
             "\n\nHuman: Sky?\n\nAssistant:",
         ),
+        ("12+3=15", "12+3=9", "12+3="),
         ("天空是蓝色的", "天空是绿色的", "天空是"),
     ],
 )
@@ -103,6 +104,12 @@ def test_a_prompt_is_the_common_start_in_whole_words(preferences, decoded, chose
     data = preferences([{"chosen": chosen, "rejected": rejected}])
     whole, learnt = decoded(data, data.preferences("train", 128)[0].rejected)
     assert (whole, learnt) == (rejected + preferences.eos, rejected[len(start) :] + preferences.eos)
+
+
+@pytest.mark.parametrize("answers", [("card_arrival", "card_linking"), ("перевод", "перерыв")])
+def test_answers_that_share_only_part_of_a_word_have_no_prompt(preferences, answers):
+    with pytest.raises(InputError, match="no prompt"):
+        preferences([dict(zip(("chosen", "rejected"), answers, strict=True))])
 
 
 @pytest.mark.parametrize(

@@ -219,6 +219,8 @@ def common_start(chosen: str, rejected: str) -> str:
         return common[: common.rindex(_TRANSCRIPT) + len(_TRANSCRIPT)]
     if all(text[len(common) : len(common) + 1].isspace() for text in (chosen, rejected)):
         return common.rstrip()
+    if re.fullmatch(r"\w{1,30}", common) and common.lower() != common.upper():
+        return ""  # part of a word. Scripts that have no case often have no spaces either
     word = _LAST_WORD.search(common, max(0, len(common) - 100))
     return common[: word.start()] if word else common
 
