@@ -155,13 +155,13 @@ def _flops(work: Workload) -> float:
     settings = work.settings
     evaluations = 1 + (work.steps // settings.eval_every if settings.eval_every else 0)
     again = settings.gradient_checkpointing + work.loss.needs_kl
-    forward = evaluations * work.scored_tokens + work.tokens * again
-    flops = work.tokens * work.flops_per_token() + forward * work.flops_per_token(backward=False)
-    return flops * work.computed_share
+    trained = work.tokens * work.computed_share
+    forward = evaluations * work.scored_tokens * work.scored_share + trained * again
+    return trained * work.flops_per_token() + forward * work.flops_per_token(backward=False)
 
 
 def _reference_seconds(works: list[Workload], seeds: int, speed: Speed | CardSpeed) -> float:
     """Trials with one seed meet the same rows, and the reference scores a row only once."""
     work = max(works, key=lambda work: work.reference_tokens(seeds))
-    flops = work.reference_tokens(seeds) * work.computed_share * work.flops_per_token(backward=False)
+    flops = work.reference_tokens(seeds) * work.scored_share * work.flops_per_token(backward=False)
     return speed.seconds(flops / work.workers, 0, work.settings.precision)

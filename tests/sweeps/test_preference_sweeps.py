@@ -66,3 +66,10 @@ def test_a_trial_is_finished_exported_and_asked(sweep_on):
     assert sweeps.predict("run-final", PAIRS[:1])[0]["prompt"] == "order 0:"
     with pytest.raises(InputError, match="loss dpo, and --format trl writes only supervised"):
         sweeps.export("run", "config", format="trl")
+
+
+def test_plan_counts_less_work_for_the_chosen_answers_alone(sweep_on):
+    rows = [row | {"prompt": "please help " * 8 + row["prompt"]} for row in PAIRS]
+    content = sweep_on(rows, sft={"loss": "sft"}, dpo={"loss": "dpo"})
+    sft, dpo = (arm["flops_per_trial"] for arm in sweeps.plan(content)["arms"].values())
+    assert 0.7 * dpo < sft < dpo

@@ -66,8 +66,16 @@ class Workload:
     @property
     def computed_share(self) -> float:
         """Of a row's tokens. The packed path computes a pair's prompt once, unless dropout is on."""
-        shares = self.model.packed and not (self.settings.dropout or self.settings.adapter_dropout)
-        return 1 - shares * (1 - self.sizes.answer_share) * (1 - 1 / self.answers)
+        is_noisy = self.settings.dropout or self.settings.adapter_dropout
+        return 1.0 if is_noisy else self._share_of(self.answers)
+
+    @property
+    def scored_share(self) -> float:
+        """The same for a held-out row, of which every loss scores all answers."""
+        return self._share_of(self.sizes.examples_per_row)
+
+    def _share_of(self, answers: float) -> float:
+        return 1 - self.model.packed * (1 - self.sizes.answer_share) * (1 - 1 / answers)
 
     @property
     def keys(self) -> float:
