@@ -26,7 +26,7 @@ class SettingRules:
     """The `Rules` of a sweep's spaces."""
 
     task: str
-    priors: Mapping[str, Prior] = field(default_factory=dict)  # by method, once fitted to the arm
+    priors: Mapping[str, Prior] = field(default_factory=dict)  # by `prior_name`, once fitted to the arm
     _presets: dict[object, Preset] = field(default_factory=dict, init=False, compare=False, repr=False)
     deciding = ("method", "loss", "quantization", "schedule", "steps", "alpha_ratio")
 
@@ -48,13 +48,19 @@ class SettingRules:
     def preset(self, chosen: Point) -> Preset:
         if "method" not in chosen:
             return Preset({}, {})
-        task, method = TASKS[self.task], chosen["method"]
-        if (key := (method, chosen.get("loss"))) not in self._presets:
-            prior = task.prior_for(self.priors.get(method) or task.prior_of(METHODS[method]), chosen)
+        if (key := prior_name(chosen)) not in self._presets:
+            prior = self.priors.get(key) if chosen.get("loss") else None
+            if prior is None:
+                task, method = TASKS[self.task], chosen["method"]
+                prior = task.prior_for(self.priors.get(method) or task.prior_of(METHODS[method]), chosen)
             searched = {name: from_json(dict(written)) for name, written in prior.searched.items()}
             self._presets[key] = Preset(searched, prior.first, _RATE_FOLLOWS)
         preset = self._presets[key]
         return Preset({}, preset.known_good) if chosen.get("steps") == 0 else preset
+
+
+def prior_name(chosen: Point) -> str:
+    return " ".join(filter(None, [chosen["method"], chosen.get("loss")]))
 
 
 def from_json(value: Any) -> Any:

@@ -73,7 +73,8 @@ class SweepManifest(Checked):
     left_out: dict[str, str] = Field(default_factory=dict)  # by arm: why it does not fit in memory
     # A trial's share of the card at the first start. It shapes the settings, so later starts keep it.
     gpu_memory_mb: float | None = None
-    priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)  # by arm and method, at the first start
+    # By arm and `prior_name`, as they were first made.
+    priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)
     widens: bool = False  # whether preset ranges widen by themselves. In earlier sweeps they did not
     team_store: TeamStore | None = None
 

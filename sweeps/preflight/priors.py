@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from search_spaces.coverage import Coverage
 from search_spaces.space import Point
+from sweeps.config.rules import prior_name
 from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.prompts import PromptCheck
 from trainables.methods import METHODS
@@ -22,7 +23,7 @@ def priors_of(
     earlier: SweepManifest | None,
     prompts: PromptCheck,
 ) -> dict[str, dict[str, Prior]]:
-    """By arm and method. An arm that has begun keeps what it began with."""
+    """By arm and `prior_name`. An arm that has begun keeps what it began with."""
     task = TASKS[manifest.sweep.task]
     found = {arm: dict(earlier.priors.get(arm, {})) if earlier else {} for arm in coverages}
     for arm, priors in found.items():
@@ -36,6 +37,8 @@ def priors_of(
             else:
                 scales = [] if is_wide else _scales(manifest, coverages[arm], method)
                 priors[method] = task.prior_of(METHODS[method], scales)
+        for point in coverages[arm].points:
+            priors.setdefault(prior_name(point), task.prior_for(priors[point["method"]], point))
     return found
 
 

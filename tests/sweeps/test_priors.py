@@ -11,9 +11,11 @@ from sweeps.commands.cli import app
 from sweeps.config.sweep_file import read_sweep
 from sweeps.preflight.preparation import prepare
 from tests.commands import write_intents
+from tests.preference_jobs import write_preferences
 from tests.sweeps.played import OWN, opened, play
 from tests.tiny import tiny_tokenizer
 from tests.tiny_sweep import tiny_sweep
+from trainables.losses.dpo import DPO
 from trainables.methods import method
 from trainables.models.source import ModelSource
 
@@ -85,6 +87,21 @@ def test_a_sweep_tries_first_what_plan_showed_and_resumes_with_its_ranges(conten
     content["arms"]["new"] = {}
     arms = play(opened(tmp_path, content)[0], flat_loss).arms
     assert arms["one"].searched == planned["searched"] != arms["new"].searched
+
+
+def test_a_loss_resumes_with_its_ranges_too(content, tmp_path, monkeypatch):
+    def scored(trial):
+        return {"preference_accuracy": 0.5}
+
+    content |= {"task": "preference", "data": {"train": str(write_preferences(tmp_path / "pairs.jsonl"))}}
+    begun = play(opened(tmp_path / "out", content)[0], scored, most=2).arms["one"].searched
+
+    monkeypatch.setattr(DPO, "rate_ratio", 1e-3)
+    monkeypatch.setattr(DPO, "beta_range", (0.1, 0.2))
+    content["arms"]["new"] = {}
+    arms = play(opened(tmp_path / "out", content)[0], scored).arms
+    assert arms["one"].searched == begun
+    assert all(arms["new"].searched[name] != begun[name] for name in ("lr", "beta"))
 
 
 def test_a_sweep_that_stored_no_presets_keeps_those_of_its_release(content, tmp_path):
