@@ -72,7 +72,7 @@ AXOLOTL = Tool(
         "lora_alpha lora_target_modules peft_use_dora peft_use_rslora loraplus_lr_ratio "
         "bf16 fp16 bfloat16 float16 cosine_min_lr_ratio lr_scheduler_kwargs seed "
         "gradient_checkpointing torch_compile sample_packing "
-        "orpo_alpha rl_beta dpo_beta simpo_gamma kto_desirable_weight kto_undesirable_weight",
+        "rl_beta dpo_beta orpo_alpha simpo_gamma kto_desirable_weight kto_undesirable_weight",
         num_epochs=1,
         micro_batch_size=1,
         gradient_accumulation_steps=1,

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 
 from sweeps.config.document import read_document
 from sweeps.drafting.draft import Draft, Request
@@ -92,6 +92,11 @@ def _write_arm(config: ToolConfig, draft: Draft) -> None:
         usual *= loss.rate_ratio
         fixed = {"loss": name, **fixed, **_of_loss(config, loss)}
         baseline["beta"] = fixed.pop("beta")
+        if name == "simpo" and config.adds_sft_to_simpo():
+            draft.assume(
+                f"{config.tool.title} adds a supervised loss to SimPO unless cpo_alpha is 0. "
+                "Here there is none, as in the paper, so the baseline differs from your run."
+            )
     for key, value in fixed.items():
         draft.set(f"arms.{name}.{key}", value)
     baseline = {"lr": rate} | baseline
@@ -109,10 +114,9 @@ def _write_arm(config: ToolConfig, draft: Draft) -> None:
 
 
 def _of_loss(config: ToolConfig, loss: PreferenceLoss) -> dict[str, float]:
-    given = {
-        name: config.setting(name, PositiveFloat if name == "beta" else float) for name in sorted(loss.uses)
-    }
-    return {"beta": _THEIR_BETA} | {name: value for name, value in given.items() if value is not None}
+    given = {name: config.setting(name, float) for name in sorted(loss.uses - {"beta"})}
+    given["beta"] = config.beta() or _THEIR_BETA
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _adapter(config: ToolConfig) -> tuple[dict[str, Any], dict[str, Any]]:

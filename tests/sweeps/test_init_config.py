@@ -98,6 +98,8 @@ SAME = {"weight_decay": 0, "clip": 1, "betas": (0.9, 0.999), "optimizer": "adamw
             AXOLOTL + LORA + "rl: orpo\norpo_alpha: 0.3\nlora_dropout: 0.1",
             {"loss": "orpo", "beta": 0.3, "adapter_dropout": 0},
         ),
+        (AXOLOTL + "rl: orpo\norpo_alpha: 0.3\nrl_beta: 0.2", {"beta": 0.2}),
+        (AXOLOTL + "rl: dpo\nrl_beta: 0.2\ntrl: {beta: 5e-2}", {"beta": 0.05}),
         (AXOLOTL + "rl: kto\nkto_desirable_weight: 2", {"loss": "kto", "beta": 0.1, "desirable_weight": 2}),
         (LLAMA_FACTORY + "stage: dpo\npref_beta: 0.05", {"loss": "dpo", "beta": 0.05, "lr": 5e-5}),
         (
@@ -135,6 +137,21 @@ def test_what_is_not_carried_over_is_listed_without_its_value(init):
 def test_a_trl_config_is_of_the_loss_in_its_name(init):
     sweep, _ = init(TRL + "beta: 0.2", "my_orpo.yaml")
     assert (sweep.task, baseline_of(sweep)["loss"]) == ("preference", "orpo")
+
+
+@pytest.mark.parametrize(
+    ("text", "differs"),
+    [
+        (AXOLOTL + "rl: simpo", True),
+        (AXOLOTL + "rl: simpo\ncpo_alpha: 0.0", False),
+        (TRL + "loss_type: simpo\ncpo_alpha: 0.5", True),
+        (LLAMA_FACTORY + "stage: dpo\npref_loss: simpo", False),
+    ],
+)
+def test_a_simpo_with_a_supervised_loss_is_said_to_differ(init, capsys, text, differs):
+    Path("theirs.yml").write_text(text)
+    sweeps.init("theirs.yml", to="out")
+    assert ("adds a supervised loss" in " ".join("".join(capsys.readouterr()).split())) == differs
 
 
 def test_axolotls_own_preference_columns_become_templates(init):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import PositiveFloat
+
 from sweeps.config.tool_defaults import AXOLOTL
 from sweeps.drafting.draft import Draft
 from sweeps.drafting.tools.config import ToolConfig
@@ -36,6 +38,15 @@ class Axolotl(ToolConfig):
         if (adapter := self.get("adapter", str)) and adapter not in _ADAPTERS:
             raise self.refusal("adapter", adapter)
         return bool(adapter)
+
+    def beta(self) -> float | None:
+        """That of the `trl` section comes before the other keys."""
+        options = self.get("trl", dict[str, Any]) or {}
+        self.drop_others("trl", options, {"beta"})
+        if options.get("beta") is None:
+            return super().beta()
+        beta: float = self.checked(("trl", "beta"), options["beta"], PositiveFloat)
+        return beta
 
     def quantization(self) -> dict[str, Any]:
         if self.get("load_in_8bit", bool):

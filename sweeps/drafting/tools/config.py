@@ -61,6 +61,14 @@ class ToolConfig(ABC):
         given: float | None = self.setting("alpha", float)
         return given
 
+    def beta(self) -> float | None:
+        given: float | None = self.setting("beta", PositiveFloat)
+        return given
+
+    def adds_sft_to_simpo(self) -> bool:
+        """As TRL's CPOTrainer does by default."""
+        return bool(self.get("cpo_alpha", float) != 0)
+
     def default_targets(self) -> list[str]:
         """peft's, by the model's type. If the model is not here, those of Llama and most others."""
         if not (kind := (self.model_config or {}).get("model_type")):
@@ -105,10 +113,13 @@ class ToolConfig(ABC):
         """Its value or its tool's default, if there is one. The key now counts as carried over."""
         self._read.add(key)
         value = self.document.tree[key] if self.has(key) else self.tool.defaults.get(key)
+        return self.checked((key,), value, kind)
+
+    def checked(self, at: tuple[str, ...], value: Any, kind: Any) -> Any:
         try:
             return None if value is None else TypeAdapter(kind).validate_python(value)
         except ValidationError as error:
-            raise self.document.error((key,), problem_of(error.errors()[0])) from None
+            raise self.document.error(at, problem_of(error.errors()[0])) from None
 
     def key_of(self, ours: str) -> str | None:
         """The one that is given, or else the one that has a default."""

@@ -39,6 +39,9 @@ class LlamaFactory(ToolConfig):
     def alpha(self, rank: int) -> float | None:
         return super().alpha(rank) or 2.0 * rank
 
+    def adds_sft_to_simpo(self) -> bool:
+        return False
+
     def quantization(self) -> dict[str, Any]:
         if not (bits := self.get("quantization_bit", int)):
             return {}
