@@ -19,6 +19,7 @@ from sweeps.verdict.cheapest import IN_A_TIE, cheapest, costs_of
 from sweeps.verdict.doubts import spoiled, stand_ins
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.good_enough import Requirements
+from sweeps.verdict.preference_notes import is_ruined
 from sweeps.verdict.rule import contenders, rank
 from sweeps.verdict.samples import Confirmed, Evidence
 from trainables.scoring.metrics import COSTS, METRICS
@@ -117,7 +118,10 @@ def _other_metrics(results: Results) -> list[Objective]:
 def _choose(results: Results, verdict: Verdict) -> None:
     """Without regard to `search.require`."""
     fit = [] if spoiled(results, verdict.split) else stand_ins(results, verdict)
-    if len(fit) > 1 and any(len(costs_of(results, fit, name)) == len(fit) for name, _ in IN_A_TIE):
+    replaces_leader = fit and is_ruined(results, verdict.tied[0], verdict.split)
+    if (len(fit) > 1 or replaces_leader) and any(
+        len(costs_of(results, fit, name)) == len(fit) for name, _ in IN_A_TIE
+    ):
         verdict.cheapest, verdict.dearer = cheapest(results, fit, IN_A_TIE)
     # A finished sweep that is run again keeps its choice, which earlier releases gave to the leader.
     before = results.verdict

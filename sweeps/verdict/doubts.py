@@ -2,6 +2,7 @@
 
 from sweeps.folder.results import Results, Verdict
 from sweeps.folder.selection import beats_untrained
+from sweeps.verdict.preference_notes import is_ruined
 from trainables.scoring.metrics import COSTS
 
 FEWEST_ROWS = 3  # one has no spread, and two agree too often by chance to show theirs
@@ -32,4 +33,5 @@ def stand_ins(results: Results, verdict: Verdict) -> list[str]:
         and not arm.diverged
         and arm.raised <= leader.raised
         and beats_untrained(results, arm.mean, verdict.split) is not False
+        and not is_ruined(results, name, verdict.split)
     ]

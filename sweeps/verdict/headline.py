@@ -173,7 +173,8 @@ def _advice(results: Results, verdict: Verdict, leader: str) -> str:
         for spell, name in ((memory, "peak_memory_mb"), (duration, "train_seconds"))
         if (value := mean_of(trials, name)) is not None
     ]
-    passed_over = [name for name in verdict.tied if name not in stand_ins(results, verdict)]
+    fit = stand_ins(results, verdict)
+    passed_over = [name for name in verdict.tied if name not in fit and verdict.cheapest in fit]
     among = f"Leaving {listed(passed_over)} aside, the" if passed_over else "The"
     if to_serve := "; ".join(advice.against_dearer(results, verdict, verdict.cheapest)):
         return f"{among} cheapest is {verdict.cheapest}: {to_serve}."

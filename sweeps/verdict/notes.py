@@ -80,6 +80,8 @@ def _lost_trials(results: Results) -> Iterator[str]:
 def _edges(results: Results) -> Iterator[str]:
     for arm in ranked_arms(results):
         for edge in range_edges(results, arm):
+            if edge.setting == "lr" and edge.side > 0 and preference_notes.is_ruined(results, arm):
+                continue  # a higher rate would ruin it further
             yield (
                 f"{arm}: the best {edge.setting}, {setting(edge.value)}, is at the "
                 f"{'top' if edge.side > 0 else 'bottom'} edge of its range, so a better one may lie beyond. "

@@ -16,24 +16,36 @@ def accuracies(results: Results) -> list[Ranking]:
     return [metric for metric in task_of(results).metrics if isinstance(metric, Ranking)]
 
 
+def is_ruined(results: Results, arm: str, split: str | None = None) -> bool:
+    """By default on the split of the verdict."""
+    return (_fall(results, arm, split) or 0) > RUINOUS_FALL
+
+
 def ruined(results: Results) -> list[str]:
-    """Of the arm that leads and the one that is handed over, those that lost too much likelihood."""
-    on_top = [*ranked_arms(results)[:1], *([results.trial(results.best).arm] if results.best else [])]
-    return [arm for arm in dict.fromkeys(on_top) if (_fall(results, arm) or 0) > RUINOUS_FALL]
+    """Of the arms that lead, tie or are handed over, those that lost too much likelihood."""
+    on_top = [
+        *ranked_arms(results)[:1],
+        *(results.verdict.tied if results.verdict else []),
+        *([results.trial(results.best).arm] if results.best else []),
+    ]
+    return [arm for arm in dict.fromkeys(on_top) if is_ruined(results, arm)]
 
 
 def ruin(results: Results) -> Iterator[str]:
-    name = task_of(results).answer_loss.name
-    falls = {arm: _fall(results, arm) for arm in ranked_arms(results)}
-    sound = [arm for arm, fall in falls.items() if fall is not None and fall <= RUINOUS_FALL]
+    name, each = task_of(results).answer_loss.name, []
     for arm in ruined(results):
         before, after = _before_and_after(results, arm, name) or (None, None)
-        yield (
-            f"{arm} ruins the chosen answers' likelihood: {_on_split(results, name)} went from "
-            f"{number(before)} to {number(after)}, so each of their tokens is {percent(falls[arm] or 0)} "
-            "less likely. Such a model may rank answers well and write badly. Read its answers, and try a "
-            "lower lr." + (f" The best arm that keeps the likelihood is {sound[0]}." if sound else "")
-        )
+        fall = percent(_fall(results, arm) or 0)
+        each.append(f"{fall} less likely under {arm} ({number(before)} to {number(after)})")
+    if not each:
+        return
+    measured = (arm for arm in ranked_arms(results) if _fall(results, arm) is not None)
+    sound = next((arm for arm in measured if not is_ruined(results, arm)), None)
+    yield (
+        f"The chosen answers' likelihood is ruined. By {_on_split(results, name)}, each of their tokens has "
+        f"become {listed(each)}. Such a model may rank answers well and write badly. Read its answers, and "
+        "try a lower lr." + (f" The best arm that keeps the likelihood is {sound}." if sound else "")
+    )
 
 
 def disagreement(results: Results) -> Iterator[str]:
@@ -71,14 +83,20 @@ def _leaders(results: Results, metric: Ranking) -> list[str]:
     return [arm for arm, mean in known.items() if math.isclose(mean, max(known.values()))]
 
 
-def _fall(results: Results, arm: str) -> float | None:
+def _fall(results: Results, arm: str, split: str | None = None) -> float | None:
     """Only for a task that ranks answers: a model can rank them better as it writes them worse."""
-    losses = accuracies(results) and _before_and_after(results, arm, task_of(results).answer_loss.name)
+    name = task_of(results).answer_loss.name
+    losses = accuracies(results) and _before_and_after(results, arm, name, split)
     return -math.expm1(min(losses[0] - losses[1], 0)) if losses else None
 
 
-def _before_and_after(results: Results, arm: str, metric: str) -> tuple[float, float] | None:
-    trials, name = evidence_for(results, arm), _on_split(results, metric)
+def _before_and_after(
+    results: Results, arm: str, metric: str, split: str | None = None
+) -> tuple[float, float] | None:
+    trials, name = (
+        evidence_for(results, arm),
+        on_split(metric, split) if split else _on_split(results, metric),
+    )
     if not trials or trials[0].stands_for:
         return None
     before = results.untrained.get(trials[0].settings.get("model") or "", {}).get(name)

@@ -5,7 +5,7 @@ import pytest
 from sweeps.report.search_charts import rate_chart
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
-from tests.sweeps.verdict.synthetic import add_arm, sweep
+from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
 
 UNTRAINED = {"preference_accuracy": 0.6, "sum_accuracy": 0.4, "reward_accuracy": 0.5, "eval_chosen_loss": 1.0}
 GOOD = {"sum_accuracy": 0.5, "reward_accuracy": 0.8, "eval_chosen_loss": 1.1, "eval_loss": 0.6}
@@ -59,3 +59,38 @@ def test_a_winner_that_halves_the_likelihood_is_warned_of(tmp_path):
     assert found.headline.endswith("far less likely under dpo.")
     assert "50% less likely" in found.notes[0]
     assert found.notes[0].endswith("keeps the likelihood is other.")
+
+
+@pytest.mark.parametrize(
+    ("ruined", "taken", "warned"),
+    [
+        ([], "cheap", None),
+        (["cheap"], "leader", "cheap"),
+        (["leader", "cheap"], "dear", "leader and cheap"),
+        (["leader", "dear", "cheap"], "leader", "leader, dear and cheap"),
+    ],
+)
+def test_a_tie_goes_to_an_arm_that_keeps_the_likelihood(tmp_path, ruined, taken, warned):
+    results = sweep(("preference_accuracy", "max"))
+    results.task, results.untrained = "preference", {"tiny": UNTRAINED}
+    for arm, mean, noise, seconds in (
+        ("leader", 0.82, 0.04, 50),
+        ("dear", 0.81, -0.04, 90),
+        ("cheap", 0.8, 0, 10),
+    ):
+        own = {"eval_chosen_loss": 2.0 if arm in ruined else 1.0, "train_seconds": seconds}
+        add_arm(results, arm, [mean - noise, mean, mean + noise], **GOOD | own)
+    results.verdict, _, results.best = conclude(results, tmp_path, 0.01)
+    headline = comparison(results).headline
+    assert (len(results.verdict.tied), results.trial(results.best).arm) == (3, taken)
+    assert f"cheapest is {taken}" in headline or f"take {taken}" in headline
+    assert headline.partition("far less likely under ")[2] == (f"{warned}." if warned else "")
+
+
+@pytest.mark.parametrize(("chosen_loss", "is_advised"), [(1.0, True), (2.0, False)])
+def test_a_higher_rate_is_not_advised_for_a_ruined_arm(tmp_path, chosen_loss, is_advised):
+    results = judged(tmp_path, dpo={"eval_chosen_loss": chosen_loss})
+    results.arms["dpo"].searched = {"lr": {"loguniform": [1e-6, 1e-4]}}
+    for lr in (1e-6, 1e-5, 3e-5):
+        add_trial(results, "dpo", {"preference_accuracy": 0.0}, {"lr": lr})
+    assert ("top edge" in said(results)) == is_advised
