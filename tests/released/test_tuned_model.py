@@ -21,9 +21,10 @@ def starting_from(released, folder):
     return {"name": "next", "model": folder, **kept, "arms": {"lora": {"method": "lora", "lr": 0.01}}}
 
 
-def test_a_sweep_starts_from_the_best_trial_of_another_and_outlives_it(released):
+@pytest.mark.parametrize("address", ["runs/finished", "local://{}/runs/finished"], ids=["folder", "url"])
+def test_a_sweep_starts_from_the_best_trial_of_another_and_outlives_it(released, address):
     earlier = sweeps.load_results("runs/finished")
-    sweep = starting_from(released, "runs/finished")
+    sweep = starting_from(released, address.format(released))
     sweeps.plan(sweep)
     assert not list(cache_root().glob("tuned/*/*.safetensors"))
     (untrained,) = sweeps.train(sweep, {"train.steps": 0}, out="untrained", quiet=True).trials
@@ -33,6 +34,8 @@ def test_a_sweep_starts_from_the_best_trial_of_another_and_outlives_it(released)
     (trained,) = sweeps.train(sweep, {"train.steps": 3}, out="next", quiet=True).trials
     shutil.rmtree("runs/finished")
     shutil.rmtree(cache_root() / "tuned")
+    if "://" in address:  # a URL is read through a local copy, which must go too
+        shutil.rmtree(cache_root() / "remote")
     for format in ("merged", "adapter"):
         check = sweeps.export("next", format, format=format).check
         assert check.loss == pytest.approx(trained.metrics["eval_loss"], rel=1e-3)
