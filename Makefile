@@ -38,7 +38,7 @@ lint: install
 
 .PHONY: bench
 bench: .venv/bench-peers/installed
-	$(if $(DATA),,$(error Name the folder that holds alpaca/ and banking77/: make bench DATA=folder))
+	$(if $(DATA),,$(error Name the folder that holds alpaca/, banking77/ and preferences/: make bench DATA=folder))
 	$(BIN)/python -m benchmarks.side_by_side "$(DATA)" $(ARGS)
 
 # The sampler, the priors, pruning and the proxy, on the published searches that docs/sampling.md lists.

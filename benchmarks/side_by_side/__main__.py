@@ -23,21 +23,23 @@ from benchmarks.side_by_side.workloads import Workloads
 TOOLS = {
     "alpaca": ("product", "expert", "nf4", "figquant"),
     "twelve": ("product", "expert", "stock"),
+    "pairs": ("product", "expert"),
     "replay": ("product", "expert", "hyperband"),
     "pruning": ("product",),
     "live": ("product",),
     "warm": ("product",),
     "level": ("product",),
     "long_rows": ("product", "expert"),
+    "pair_memory": ("product", "expert"),
     "large_llama": ("product", "nf4", "figquant"),
 }
 ONE_ROUND = ("pruning", "live", "warm", "level")  # but for the live check, these repeat within their run
-UNTIMED = ("pruning", "long_rows", "large_llama")
+UNTIMED = ("pruning", "long_rows", "pair_memory", "large_llama")
 
 
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds alpaca/ and banking77/")
+    parser.add_argument("data", type=Path, help="the folder that holds alpaca/, banking77/ and preferences/")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--only", nargs="+", choices=TOOLS, default=list(TOOLS), help="run these measures")
     for flag, names, text in (
@@ -51,12 +53,12 @@ def options() -> argparse.Namespace:
     size = parser.add_mutually_exclusive_group()
     for flag, chosen, text in (
         ("--quick", sizes.QUICK, "tiny workloads, which only show that every part runs"),
-        ("--long", sizes.LONG, "trials of 36 steps and 128 eval rows"),
+        ("--long", sizes.LONG, "trials of 36 steps and 128 eval rows, and DPO trials of 8 steps"),
     ):
         size.add_argument(flag, dest="sizes", action="store_const", const=chosen, help=text)
     parser.set_defaults(sizes=sizes.USUAL)
     found = parser.parse_args()
-    for name in ("alpaca", "banking77"):
+    for name in ("alpaca", "banking77", "preferences"):
         if not (found.data / name).is_dir():
             parser.error(f"{found.data} has no folder {name}.")
     return found

@@ -32,7 +32,8 @@ class Measures:
     def prepare(self) -> None:
         """Before any clock runs: fetch the models, and write the peers' plans."""
         workloads = self._workloads
-        self._tools.prepare([workloads.alpaca(), workloads.long_rows(), workloads.twelve_trials()])
+        supervised = [workloads.alpaca(), workloads.long_rows(), workloads.twelve_trials()]
+        self._tools.prepare([*supervised, workloads.pairs(), workloads.one_pair_trial()])
 
     def alpaca(self, tool: str, out: Path, _: int) -> dict:
         """One trial on each core at once, each in a fresh process."""
@@ -59,13 +60,24 @@ class Measures:
         return {"peak_mb": max(peaks), "trials": [trial for out in outs for trial in read(out)]}
 
     def twelve(self, tool: str, out: Path, _: int) -> dict:
-        content, out = self._workloads.twelve_trials(), out / "sweep"
+        trials = len(self._sizes.full_rates + self._sizes.lora_rates)
+        return self._sweep(tool, self._workloads.twelve_trials(), out / "sweep", trials)
+
+    def pairs(self, tool: str, out: Path, _: int) -> dict:
+        content = self._workloads.pairs()
+        found = self._sweep(tool, content, out / "sweep", content["search"]["trials"])
+        return found | {"pairs": len(found["trials"]) * self._sizes.pair_steps * self._sizes.pair_batch}
+
+    def pair_memory(self, tool: str, out: Path, _: int) -> dict:
+        return self._alone(tool, self._workloads.one_pair_trial(), [out / "trial"])
+
+    def _sweep(self, tool: str, content: dict, out: Path, trials: int) -> dict:
         if tool == "product":
-            self._tools.forget_tokens()  # a user's first command tokenizes too
+            self._tools.forget_rows()  # a user's first command tokenizes too
             found = self._tools.product("run", content, out).wait() | {"trials": product_trials(out)}
         else:
             found = self._tools.peer(tool, content, out, CORES).wait() | {"trials": peer_trials(out)}
-        if len(found["trials"]) != len(self._sizes.full_rates + self._sizes.lora_rates):
+        if len(found["trials"]) != trials:
             raise RuntimeError(f"{out}: {tool} finished {len(found['trials'])} trials.")
         return found
 
@@ -85,7 +97,7 @@ class Measures:
     def live(self, _: str, out: Path, __: int) -> dict:
         """The replayed search for real, stopped once every arm has its answer."""
         out, good_enough = out / "sweep", {arm: curves.good_enough(arm) for arm in curves.ARMS}
-        self._tools.forget_tokens()
+        self._tools.forget_rows()
         process = self._tools.product("run", self._workloads.search(), out)
 
         def answered_at() -> float | None:

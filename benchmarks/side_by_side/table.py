@@ -39,11 +39,18 @@ class Target:
 
 
 def loss_gaps(ours: dict, theirs: dict) -> tuple[list[float], list[float]]:
-    """For each trial, the relative gap in the first step's loss, and in the eval loss after training."""
-    ordered = [sorted(line["trials"], key=lambda t: (t["method"], t["lr"])) for line in (ours, theirs)]
-    pairs = list(zip(*ordered, strict=True))
+    """For each trial, the relative gap in the first step's loss, and in the eval loss after training.
+
+    DPO's first loss is ln 2 whatever the rows are, so its second is taken.
+    """
+    order = [
+        sorted(line["trials"], key=lambda t: (t["method"], t["lr"], t["beta"] or 0))
+        for line in (ours, theirs)
+    ]
+    pairs = list(zip(*order, strict=True))
+    step = 1 if ours["trials"][0]["beta"] else 0
     return (
-        [abs(a["losses"][0] / b["losses"][0] - 1) for a, b in pairs],
+        [abs(a["losses"][step] / b["losses"][step] - 1) for a, b in pairs],
         [abs(a["eval_loss"] / b["eval_loss"] - 1) for a, b in pairs],
     )
 
@@ -55,6 +62,11 @@ def same_losses(ours: dict, theirs: dict) -> bool:
 
 def _seconds_to_first_step(line: dict) -> float:
     return min(trial["began_at"] for trial in line["trials"]) - line["started_at"]
+
+
+def _pairs_in_steps(line: dict) -> float:
+    """A second, on all cores."""
+    return CORES * line["pairs"] / sum(trial["train_seconds"] for trial in line["trials"])
 
 
 class Rows:
@@ -105,6 +117,17 @@ class Rows:
             replayed = (lambda line: median(line["seconds"]), "{:.0f} s", Target(bound, True))
             yield self._compared(title, "replay", ("product", peer), *replayed)
 
+    def preferences(self) -> Iterator[list[str]]:
+        sizes, expert = self._sizes, ("product", "expert")
+        title = f"Pairs/s, {len(sizes.pair_rates) * len(sizes.betas)} DPO trials of SmolLM2"
+        for part, read in (
+            ("command to exit", lambda line: line["pairs"] / line["seconds"]),
+            ("in the steps alone", _pairs_in_steps),
+        ):
+            yield self._compared(f"{title}, {part}", "pairs", expert, read, "{:.2f}", Target(3, True))
+        peak = (lambda line: line["peak_mb"], "{:,.0f} MiB", Target(0.6, False))
+        yield self._compared("Peak memory of one such trial", "pair_memory", expert, *peak)
+
     def alone(self) -> Iterator[list[str]]:
         def row(
             title: str, values: list[float], target: Target, ours: str = "", other: str = ""
@@ -141,7 +164,7 @@ def _unmeasured(title: str, target: Target) -> list[str]:
 
 
 def _loss_checks(rows: Rows) -> Iterator[str]:
-    for measure, peer in product(("alpaca", "long_rows", "twelve"), ("expert", "stock")):
+    for measure, peer in product(("alpaca", "long_rows", "twelve", "pairs"), ("expert", "stock")):
         if gaps := [loss_gaps(*pair) for pair in rows.pairs(measure, "product", peer)]:
             first, last = ([gap for round_ in side for gap in round_] for side in zip(*gaps, strict=True))
             yield (
@@ -197,6 +220,7 @@ def _machine() -> str:
 def table(log: Log, sizes: Sizes) -> str:
     rows = Rows(log, sizes)
     head = ["measure", "Sweepwright", "compared with", "result", "spread", "target", ""]
-    lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * 7, *rows.against_peers(), *rows.alone())]
+    body = [*rows.against_peers(), *rows.preferences(), *rows.alone()]
+    lines = [f"| {' | '.join(row)} |" for row in (head, ["---"] * 7, *body)]
     checks = [*_loss_checks(rows), *_replay_checks(log), *_peak_checks(log)]
     return "\n".join([*lines, "", *(f"- {check}" for check in checks), "", _machine()])

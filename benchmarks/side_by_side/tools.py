@@ -25,8 +25,11 @@ class Tools:
     def command(self, arguments: list, out: Path) -> Process:
         return Process(["sweeps", *arguments, "--out", out], out.with_suffix(".log"), self._cache | OFFLINE)
 
-    def forget_tokens(self) -> None:
-        shutil.rmtree(self._scratch / "cache" / "data", ignore_errors=True)
+    def forget_rows(self) -> None:
+        """Their tokens, and the reference's log-probabilities."""
+        cache = self._scratch / "cache"
+        for folder in [*cache.glob("data"), *cache.glob("reference-*")]:
+            shutil.rmtree(folder)
 
     def peer(self, name: str, content: dict, out: Path, processes: int) -> Process:
         out.mkdir()
@@ -72,6 +75,7 @@ def product_trials(out: Path) -> list[dict]:
             {
                 "method": trial.settings["method"],
                 "lr": trial.settings["lr"],
+                "beta": trial.settings.get("beta"),
                 "losses": [point.metrics["loss"] for point in steps],
                 "eval_loss": trial.metrics["eval_loss"],
                 "train_seconds": seconds,

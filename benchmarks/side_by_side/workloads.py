@@ -81,6 +81,30 @@ class Workloads:
         content["data"]["train"] = self._written("long-rows", joined)
         return content
 
+    def pairs(self) -> dict:
+        """DPO on SmolLM2 with the default LoRA, for each rate and β."""
+        sizes = self.sizes
+        train = {"steps": sizes.pair_steps, "batch_size": sizes.pair_batch, "max_length": sizes.pair_length}
+        return {
+            "name": "pairs",
+            "task": "preference",
+            "model": SMOL,
+            "data": {
+                "train": str(self.data / "preferences" / "dpo_en_demo.json"),
+                "eval": 0.1,
+                "limit": {"eval": sizes.pair_eval_rows},
+            },
+            "train": train | {"method": "lora", "rank": 16, "loss": "dpo"},
+            "arms": {"dpo": {"lr": {"grid": sizes.pair_rates}, "beta": {"grid": sizes.betas}}},
+            "search": _UNPRUNED | {"trials": len(sizes.pair_rates) * len(sizes.betas)},
+            "resources": {"device": "cpu", "cpus": 1},
+        }
+
+    def one_pair_trial(self) -> dict:
+        arms = {"dpo": {"lr": self.sizes.pair_rates[-1], "beta": self.sizes.betas[-1]}}
+        # `train` would also generate answers, to compare their lengths. The peer does not.
+        return self.pairs() | {"arms": arms, "search": _UNPRUNED, "max_new_tokens": 1}
+
     def _intents(self, steps: int, eval_rows: int, cpus: int = 1) -> dict:
         """distilgpt2 on every eighth intent of banking77. Without dropout, tools can agree on a loss."""
         paths = {}

@@ -6,12 +6,14 @@ python -m benchmarks.side_by_side.peers.expert PLAN OUT PROCESSES
 import json
 import multiprocessing
 import sys
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
-from benchmarks.side_by_side.peers.sft import run_trial
+from benchmarks.side_by_side.peers.trial import run_trial
 
 
 def study_in(out: Path) -> optuna.Study:
@@ -19,10 +21,10 @@ def study_in(out: Path) -> optuna.Study:
     return optuna.create_study(study_name="expert", storage=storage, load_if_exists=True)
 
 
-def work(plan: dict, out: Path, taken) -> None:
+def work(trainer_for: Callable, plan: dict, out: Path, taken) -> None:
     def objective(trial: optuna.Trial) -> float:
         place = trial.suggest_int("place", 0, len(plan["trials"]) - 1)
-        result = run_trial(plan, plan["trials"][place])
+        result = run_trial(trainer_for, plan, plan["trials"][place])
         (out / f"trial-{place}.json").write_text(json.dumps(result))
         return result["eval_loss"]
 
@@ -41,7 +43,8 @@ def main() -> None:
     for place in range(len(plan["trials"])):
         study.enqueue_trial({"place": place})
     context = multiprocessing.get_context("fork")  # so that the libraries are imported once
-    arguments = (plan, out, context.Value("i", 0))
+    trainer_for = import_module(f"{__package__}.{plan['trainer']}").trainer_for
+    arguments = (trainer_for, plan | {"out": out}, out, context.Value("i", 0))
     others = [context.Process(target=work, args=arguments) for _ in range(processes - 1)]
     for process in others:
         process.start()

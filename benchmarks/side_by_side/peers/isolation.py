@@ -25,7 +25,8 @@ def losses_behind_two_rows(plan: dict) -> list[float]:
 
 def main() -> None:
     plans = [json.loads(Path(path).read_text()) for path in sys.argv[1:]]
-    for plan in {plan["model"]: plan for plan in reversed(plans)}.values():  # each model's first
+    packed = [plan for plan in plans if plan["trainer"] == "sft"]
+    for plan in {plan["model"]: plan for plan in reversed(packed)}.values():  # each model's first
         one, other = losses_behind_two_rows(plan)
         if one != other:
             raise SystemExit(f"The peers' packed rows attend to each other: the loss is {one} or {other}.")

@@ -9,16 +9,18 @@ import secrets
 import site
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 
 def train_loop(config: dict) -> None:
     import ray.train
 
-    from benchmarks.side_by_side.peers.sft import run_trial
+    from benchmarks.side_by_side.peers.sft import trainer_for
+    from benchmarks.side_by_side.peers.trial import run_trial
 
     plan, place = json.loads(Path(config["plan"]).read_text()), config["place"]
-    result = run_trial(plan, plan["trials"][place], report_to="mlflow")
+    result = run_trial(partial(trainer_for, report_to="mlflow"), plan, plan["trials"][place])
     Path(config["out"], f"trial-{place}.json").write_text(json.dumps(result))
     ray.train.report({"eval_loss": result["eval_loss"]})
 
