@@ -12,6 +12,7 @@ import pytest
 
 from tests.cluster.servers import BRIDGE, program, running
 from tests.commands import ROOT, curve, results_in, wait_until, write_sweep
+from tests.tiny import save_faulty_model
 
 CONFIGURATION = """
 ClusterName=tests
@@ -70,10 +71,11 @@ def output_of(slurm, job, cwd):
     return (cwd / f"slurm-{job}.out").read_text()
 
 
-def test_a_warned_job_saves_checkpoints_and_another_goes_on_across_two_nodes(slurm, tiny_model, tmp_path):
-    train = {"steps": 400, "batch_size": 4, "max_length": 64, "precision": "fp32", "rank": 4}
-    arms = {"first": {"lr": 3e-3}, "twin": {"lr": 3e-3}}
-    sweep = write_sweep(tmp_path, tiny_model("gpt2"), train=train, arms=arms)
+def test_a_warned_job_saves_checkpoints_and_another_goes_on_across_two_nodes(slurm, tmp_path):
+    model = save_faulty_model(tmp_path / "model", pause=0.1)  # Slurm takes seconds to pass a signal on
+    train = {"steps": 150, "batch_size": 4, "max_length": 64, "precision": "fp32", "adapter_dropout": 0.1}
+    arms = {"first": {"lr": 3e-3, "rank": 4}, "twin": {"lr": 3e-3, "rank": 4}}
+    sweep = write_sweep(tmp_path, model, trust_remote_code=True, train=train, arms=arms)
     folder = tmp_path / "runs/tiny"
 
     job = submit(slurm, "one-node.sbatch", sweep, cwd=tmp_path)

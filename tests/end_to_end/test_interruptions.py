@@ -35,12 +35,12 @@ def wait_for_all_but_agents(processes, orphans):
     wait_until(lambda: set(alive(processes)) <= set(agents), seconds=90)
 
 
-def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tiny_model, tmp_path, orphans):
+def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tmp_path, orphans):
+    model = save_faulty_model(tmp_path / "model", pause=0.02)  # or a trial ends between two saves of results
     train = {"steps": STEPS, "batch_size": 4, "max_length": 64, "precision": "fp32", "checkpoint_every": 20}
     search = {"trials": 4, "seeds": 0, "prune": False, "keep_models": "all"}
-    file = write_sweep(
-        tmp_path, tiny_model("gpt2"), train=train, arms={"lora": {}}, search=search, resources={"cpus": 1}
-    )
+    sections = {"train": train | {"adapter_dropout": 0.1}, "search": search, "resources": {"cpus": 1}}
+    file = write_sweep(tmp_path, model, trust_remote_code=True, arms={"lora": {}}, **sections)
     folder = tmp_path / "runs" / "tiny"
 
     def statuses():
