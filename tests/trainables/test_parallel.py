@@ -18,7 +18,7 @@ from trainables.training.loop import run_trial
 from trainables.training.trial_files import read_scores
 
 JOINING = """
-import gc, pickle, resource, sys
+import gc, os, pickle, resource, sys
 from pathlib import Path
 from torch import distributed
 from trainables.hardware.host_memory import status_mb
@@ -34,6 +34,12 @@ folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
 group, cache, jobs = Distributed(), ModelCache(), pickle.loads((folder / "jobs").read_bytes())
 """
+# gloo's threads abort the process if they free a tensor while Python shuts down, even after
+# destroy_process_group().
+LEAVING = """
+distributed.barrier()
+os._exit(0)
+"""
 WORKER = """
 records, asked, generate = {}, {}, evaluation.generate
 for name, job in jobs.items():
@@ -42,7 +48,6 @@ for name, job in jobs.items():
 (folder / f"records-{rank}").write_bytes(pickle.dumps((records, asked)))
 """
 CAPPED_WORKER = """
-import os
 os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or a thread's stack may be what meets the cap
 first, by_rank = jobs
 cap_mb, job = by_rank[rank]
@@ -92,7 +97,7 @@ def moved(job, name, **changes):
 def on_two_workers(program, jobs, folder):
     (folder / "jobs").write_bytes(pickle.dumps(jobs))
     variables = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-c", JOINING + program, folder]
+    command = [sys.executable, "-c", JOINING + program + LEAVING, folder]
     workers = [subprocess.Popen([*command, rank], env=os.environ | variables) for rank in "01"]
     try:
         assert [worker.wait(300) for worker in workers] == [0, 0]
