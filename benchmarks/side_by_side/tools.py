@@ -4,10 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
-import xxhash
-
 from benchmarks.side_by_side.processes import FOR_PEERS, OFFLINE, Process
 from sweeps.folder.storage import load_results
+from trainables.storage.cache import content_key
 from trainables.storage.files import replace_text
 from trainables.training.trial_files import read_points
 
@@ -56,7 +55,7 @@ class Tools:
 
     def _file(self, content: dict) -> Path:
         text = json.dumps(content, indent=1)
-        path = self._scratch / f"sweep-{xxhash.xxh32_hexdigest(text.encode())}.yaml"
+        path = self._scratch / f"sweep-{content_key(text)}.yaml"
         replace_text(path, text)
         return path
 

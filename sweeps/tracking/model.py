@@ -3,8 +3,6 @@
 import shutil
 import tempfile
 import warnings
-from contextlib import suppress
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,16 +16,7 @@ from trainables import serving
 
 _NAME = "model"  # so that runs:/RUN_ID/model finds it
 _WEIGHTS = "data/trial/model"
-_REQUIRED = ("accelerate", "bitsandbytes", "peft", "psutil", "pydantic", "torch", "transformers", "xxhash")
-
-
-@cache
-def prepare_logging() -> None:
-    """For a first model, MLflow lists all installed packages. This has it do so ahead."""
-    with suppress(ImportError):  # not a public name, and nothing depends on it
-        from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
-
-        warn_dependency_requirement_mismatches(["mlflow"])
+_REQUIRED = ("accelerate", "bitsandbytes", "peft", "psutil", "pydantic", "torch", "transformers")
 
 
 def model_of(client: Any, run_id: str, trial: Trial) -> Any:

@@ -11,7 +11,6 @@ from sweeps.folder.results import Behind, Mirrored
 from sweeps.folder.storage import Storage, load_results
 from sweeps.tracking.experiment import DeletedExperimentError
 from sweeps.tracking.mirror import Mirror
-from sweeps.tracking.model import prepare_logging
 from sweeps.tracking.store import describe_failure, own_store, public_uri
 from sweeps.tracking.team import for_team
 from trainables.errors import without_secrets
@@ -56,8 +55,6 @@ class Writer:
     def _keep_up(self) -> None:
         while not self._ending.is_set():
             self._round(last=False)
-            if self._mirror:
-                prepare_logging()
             self._wanted.wait(_ROUND_SECONDS)
             self._wanted.clear()
 

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import tests.cuda.simulated  # noqa: F401  (for torch.cuda's functions)
 from tests.shapes import LLAMA_8B, workload
+from trainables.capabilities import set_gradient_checkpointing
 from trainables.data.examples import Example
 from trainables.estimates.footprint import footprint
 from trainables.forward.head_form import HeadForm
@@ -58,8 +59,7 @@ def tracked_mb(settings):
     if config := method.peft_config(settings, model, Path()):
         with_adapter(model, config)
     if settings.gradient_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()
+        set_gradient_checkpointing(model, True)
     rows = [Example(np.ones(2048, dtype=np.int64), np.arange(2048) > 0)] * settings.batch_size
     with FakeTensorMode(allow_non_fake_inputs=True):
         for module in model.modules():

@@ -59,7 +59,7 @@ def test_the_variable_length_kernel_is_asked_for_the_same_attention(monkeypatch,
         visible = (row[:, None] == row) & (back >= -right) & ((back <= left) | (left < 0))
         by_head = (tensor.transpose(0, 1) for tensor in (query, key, value))
         return torch.nn.functional.scaled_dot_product_attention(
-            *by_head, visible, scale=options["scale"], enable_gqa=options["enable_gqa"]
+            *by_head, visible, scale=options["scale"], enable_gqa=options.get("enable_gqa", False)
         ).transpose(0, 1)
 
     inputs = [torch.randn(1, heads, 14, 8) for heads in (4, 2, 2)]

@@ -13,6 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from trainables.backends.attach import attach_backend
 from trainables.backends.spec import backend_refusal, check_backend
+from trainables.capabilities import set_gradient_checkpointing
 from trainables.errors import InputError
 from trainables.models.quantization.base import load_base
 from trainables.models.quantization.spec import Quantization
@@ -28,7 +29,7 @@ def build(source, format="none", lora=True, checkpointing=False):
     else:
         model.requires_grad_(True)
     if checkpointing:
-        model.activation_checkpointing_enable()
+        set_gradient_checkpointing(model, True)
     return model.train()
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch._dynamo
+import torch.compiler.config
 from torch import nn
 from torch._dynamo.callback import on_compile_end, on_compile_start
 from torch.fx.experimental import _config as shape_config
@@ -65,7 +65,7 @@ class Compiled(Backend):
         try:
             with (
                 # Past its limit dynamo would go on in eager mode. Each shape of layer may need its own graph.
-                torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True),
+                torch.compiler.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True),
                 # A first row that happens to be as long as a layer is wide must not tie the two together.
                 shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             ):

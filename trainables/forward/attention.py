@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from trainables.capabilities import varlen_takes_grouped_heads
 from trainables.forward import short_attention
 from trainables.forward.micro_batches import from_host
 from trainables.forward.passes import QUERY_TILE, SHORT_ROW
@@ -163,7 +164,12 @@ def _has_flash(device: torch.device) -> bool:
 
 
 def _varlen(query: Tensor, key: Tensor, value: Tensor, rows: PackedRows, options: _Options) -> Tensor:
-    longest, window = max(rows.lengths), options.window
+    longest, window, group = max(rows.lengths), options.window, query.shape[1] // key.shape[1]
+    grouping: dict[str, Any] = {}
+    if varlen_takes_grouped_heads():
+        grouping["enable_gqa"] = group > 1
+    elif group > 1:
+        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
     output = varlen_attn(
         # Autocast does not know this operator, and rotating by fp32 angles leaves queries and keys in fp32.
         query.to(value.dtype).contiguous(),
@@ -176,7 +182,7 @@ def _varlen(query: Tensor, key: Tensor, value: Tensor, rows: PackedRows, options
         scale=options.scale,
         # The kernel's count omits the token itself.
         window_size=(window - 1 if window and window < longest else -1, 0),
-        enable_gqa=key.shape[1] != query.shape[1],
+        **grouping,
     )
     assert isinstance(output, Tensor)
     return output

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trainables.capabilities import set_gradient_checkpointing
 from trainables.faults import is_out_of_memory
 from trainables.gpu_check.outcome import Check, Figures, require
 from trainables.gpu_check.rig import Rig, Rows, Shape, finished
@@ -164,7 +165,7 @@ def _ours(job: Job, flops_a_token: list[float], rows: int | None, checkpointing:
 def _stock(job: Job, packs: int, checkpointing: bool) -> Timing:
     base, losses = _random_base(job), []
     if checkpointing:
-        base.activation_checkpointing_enable({"use_reentrant": False})
+        set_gradient_checkpointing(base, True)
     loop = StockLoop(base, job.settings)
     speed, peak_mb = _timed(job, lambda rows: losses.append(loop.step(rows, packs)))
     return Timing(

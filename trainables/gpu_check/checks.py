@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from trainables.capabilities import has_bitsandbytes
 from trainables.gpu_check import agreement, endurance
 from trainables.gpu_check.outcome import Check, Figures
 from trainables.gpu_check.rig import ARCHITECTURES, Rig, Rows, Shape
@@ -69,7 +70,8 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
             add("resuming", endurance.resumes, "gpt2", method="full", precision="fp32", optimizer=name)
     add("out of memory in training", endurance.recovers, "llama", _TINY, _MANY, precision="fp32")
     add("out of memory in generation", endurance.generation_recovers, "llama", _TINY, _MANY, precision="fp32")
-    kinds = ({"method": "lora"}, {"quantization": "nf4"}, {"method": "full"})
+    four_bits = "nf4" if has_bitsandbytes() else "figquant"
+    kinds = ({"method": "lora"}, {"quantization": four_bits}, {"method": "full"})
     checks["ten trials in one process"] = lambda: endurance.stays_level(
         [job("llama", _TINY, _FEW, precision="fp32", **kind) for kind in kinds]
     )

@@ -18,6 +18,10 @@ class CheckError(Exception):
         self.figures = figures
 
 
+class SkippedError(Exception):
+    """A check needs a library that this machine lacks. That says nothing against the GPU."""
+
+
 def require(holds: bool, problem: str, figures: Figures) -> Figures:
     if not holds:
         raise CheckError(problem, figures)
@@ -26,7 +30,7 @@ def require(holds: bool, problem: str, figures: Figures) -> Figures:
 
 class Outcome(BaseModel, ser_json_inf_nan="strings"):
     name: str
-    status: Literal["ok", "FAILED", "NOT RUN"]
+    status: Literal["ok", "FAILED", "NOT RUN", "SKIPPED"]
     figures: Figures = {}
     problem: str = ""
     traceback: str = ""
@@ -46,6 +50,8 @@ def outcome_of(name: str, check: Check) -> Outcome:
         return Outcome(name=name, status="ok", figures=check())
     except CheckError as error:
         return Outcome(name=name, status="FAILED", figures=error.figures, problem=str(error))
+    except SkippedError as error:
+        return Outcome(name=name, status="SKIPPED", problem=str(error))
     except Exception as error:
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
         return Outcome(name=name, status="FAILED", problem=problem, traceback=traceback.format_exc())

@@ -11,9 +11,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from trainables.capabilities import has_bitsandbytes
 from trainables.data.spec import DataSpec
+from trainables.gpu_check.outcome import SkippedError
 from trainables.hardware.devices import native_precision
 from trainables.models.adapters import import_peft
+from trainables.models.quantization.spec import BITSANDBYTES_FORMATS
 from trainables.models.source import ModelSource
 from trainables.runners.worker import importing
 from trainables.settings import Device, Settings
@@ -24,6 +27,7 @@ from trainables.training.loop import run_trial
 from trainables.training.trial_model import ModelCache
 
 _WORDS = 500
+_NEED_BITSANDBYTES = {*BITSANDBYTES_FORMATS, "adamw_8bit", "paged_adamw"}
 # Every token goes to every expert, so that rounding cannot send it to another.
 _EXPERTS = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
 # Each reaches attention in its own way: plain, with grouped heads, through a window, with a cap, with sinks.
@@ -82,6 +86,8 @@ class Rig:
 
     def job(self, source: ModelSource, rows: Rows, **settings: Any) -> Job:
         """Of one step on all the rows, in the device's own precision, unless `settings` say otherwise."""
+        if not has_bitsandbytes() and _NEED_BITSANDBYTES & {*settings.values()}:
+            raise SkippedError("bitsandbytes is not installed")
         files = {
             split: self._rows(split, one)
             for split, one in (("train", rows), ("eval", rows._replace(number=8)))

@@ -5,6 +5,7 @@ import os
 import platform
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -16,6 +17,7 @@ from typing import Literal
 import psutil
 from pydantic import BaseModel
 
+from trainables.capabilities import has_bitsandbytes
 from trainables.errors import InputError
 from trainables.gpu_check.outcome import Check, Outcome, outcome_of
 from trainables.settings import Device
@@ -24,7 +26,7 @@ from trainables.storage.files import replace_text
 SECONDS = 450  # for all checks, so that the command ends within 8 minutes
 SECONDS_EACH = 120
 _BENCH_SECONDS = 1800
-_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
+_LIBRARIES = ("torch", "transformers", "peft")
 
 Suite = Callable[[Device, Path], dict[str, Check]]
 
@@ -58,8 +60,11 @@ def check(device: Literal["cuda", "cpu"], *, bench: bool = False, out: Path | No
         print(outcome.describe(), flush=True)
         report.checks.append(outcome)
         replace_text(out, report.model_dump_json(indent=1) + "\n")
-    failed = sum(outcome.status != "ok" for outcome in report.checks)
-    print(f"\n{f'{failed} checks FAILED or did not run' if failed else 'All checks passed'}. Wrote {out}.")
+    counts = Counter(outcome.status for outcome in report.checks)
+    failed = counts["FAILED"] + counts["NOT RUN"]
+    skipped = f", and {counts['SKIPPED']} that need bitsandbytes were skipped" if counts["SKIPPED"] else ""
+    ended = f"{failed} checks FAILED or did not run" if failed else f"All {counts['ok']} checks passed"
+    print(f"\n{ended}{skipped}. Wrote {out}.")
     return not failed
 
 
@@ -68,7 +73,8 @@ def _empty_report(device: Device) -> Report:
     from trainables.hardware.gpus import smallest_gpu
 
     gpu = smallest_gpu() if device == "cuda" else None
-    versions = {name: metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+    libraries = (*_LIBRARIES, "bitsandbytes") if has_bitsandbytes() else _LIBRARIES
+    versions = {name: metadata.version(name) for name in libraries} | {"python": platform.python_version()}
     if device == "cuda" and gpu is None:
         raise InputError(
             f"torch {versions['torch']} finds no CUDA GPU. Run this on a machine with one and a CUDA build "

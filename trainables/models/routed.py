@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import _grouped_mm
 
+from trainables.capabilities import ends_in_norm
 from trainables.models.experts import experts_of, stack_shapes
 from trainables.models.layers import QUANTIZED_STACKS
 
@@ -93,7 +94,7 @@ def _mixed(experts: Any, adapters: dict[str, Any], states: Tensor, chosen: Tenso
     first, last = stack_shapes(experts)
     inner = projected(states[order // chosen.shape[1]], first)
     rows = projected(experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner), last)
-    if experts.has_post_expert_norm:
+    if ends_in_norm(experts):
         rows = experts._apply_post_expert_norm(rows, owners)
     by_token: Tensor = rows[order.argsort()].unflatten(0, chosen.shape)
     return (by_token * weights[..., None]).sum(1).to(states.dtype)

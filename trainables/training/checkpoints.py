@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,21 +60,30 @@ def write_state(path: Path, state: dict[str, Any], wholes: Iterable[Any] | None 
         partial.unlink(missing_ok=True)
 
 
-def tensors_in(state: Any) -> list[Any]:
+def with_tensors(state: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples, in which `change` has replaced each tensor."""
     import torch
-    from torch.utils._pytree import tree_leaves
 
-    return [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
+    if isinstance(state, dict):
+        return {key: with_tensors(value, change) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(with_tensors(value, change) for value in state)
+    return change(state) if isinstance(state, torch.Tensor) else state
+
+
+def tensors_in(state: Any) -> list[Any]:
+    found: list[Any] = []
+    with_tensors(state, found.append)
+    return found
 
 
 def _save_in_turn(state: dict[str, Any], wholes: Iterable[Any], file: BinaryIO) -> None:
     """torch's way to write more than fits in memory: the file with holes first, and then what fills them."""
     import torch
     from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.utils._pytree import tree_map_only
 
     with FakeTensorMode():
-        blank = tree_map_only(torch.Tensor, lambda shard: torch.empty(shard.shape, dtype=shard.dtype), state)
+        blank = with_tensors(state, lambda shard: torch.empty(shard.shape, dtype=shard.dtype))
     with torch.serialization.skip_data(materialize_fake_tensors=True):
         torch.save(blank, file)
     file.seek(0)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from trainables.data.finetune.prompted import PromptedData, Prompter
 from trainables.data.finetune.store import Dataset
@@ -254,7 +253,7 @@ class Trainer:
         own_share = self.stepper.parallel.own_share
         for name, weight in self.weights().items():
             weight.copy_(own_share(state["weights"].pop(name)))
-        self.stepper.updater.restore(tree_map_only(torch.Tensor, own_share, state["updater"]))
+        self.stepper.updater.restore(checkpoints.with_tensors(state["updater"], own_share))
         self.meter.work = Work(**state["work"])
         self._earlier_peaks, self._earlier_backend = state["peaks"], state["backend"]
         self.recovered_points = [CurvePoint(**point) for point in state.get("points", [])]

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+from trainables.capabilities import set_gradient_checkpointing
 from trainables.data.examples import TrialData
 from trainables.data.finetune.prompted import PromptedData
 from trainables.hardware.devices import DTYPES
@@ -90,8 +91,7 @@ class TrialModel:
                 parameter.requires_grad_()
         self._digest: str | None = None
         if settings.gradient_checkpointing:
-            self.model.activation_checkpointing_enable({"use_reentrant": False})
-            self.model.disable_input_require_grads()  # only the reentrant kind needs that
+            set_gradient_checkpointing(self.model, True)
         self.model.train()
         self.metrics["trainable_parameters"] = sum(p.numel() for p in self.trainable.values())
 
@@ -199,7 +199,7 @@ class TrialModel:
         if self.method.reuses_base and not self.shards:
             if self._adapted:
                 self._adapted.unload()
-            self.model.activation_checkpointing_disable()
+            set_gradient_checkpointing(self.model, False)
             self._cache.put(self._key, self._base)
 
 

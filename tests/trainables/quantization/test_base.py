@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.tiny import save_tiny_model
+from trainables.capabilities import set_gradient_checkpointing
 from trainables.errors import InputError
 from trainables.models.quantization.base import dequantized, load_base, weights_digest
 from trainables.models.quantization.cache import quantized_weights
@@ -123,9 +124,9 @@ def test_evaluating_checkpointing_and_unloading_change_nothing(tiny_model, quant
         before = gradients(wrapped, autocast)
         assert all(gradient.dtype == torch.float32 and gradient.any() for gradient in before)
         logits(wrapped)
-        model.activation_checkpointing_enable()
+        set_gradient_checkpointing(model, True)
         torch.testing.assert_close(gradients(wrapped, autocast), before, atol=0, rtol=0)
-        model.activation_checkpointing_disable()
+        set_gradient_checkpointing(model, False)
         assert weights_digest(wrapped) == digest
         model = wrapped.unload()
         assert weights_digest(model) == digest

@@ -4,15 +4,13 @@ import bz2
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
-
-import chardet
-import pyzstd
 
 from trainables.data.readers.reading import Reading
 from trainables.errors import InputError
@@ -23,8 +21,8 @@ _INFERRED = {"utf-16-le": "UTF-16", "utf-16-be": "UTF-16", "cp1252": "Windows-12
 _COMPRESSED: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.GzipFile,
     rb"BZh\d(1AY&SY|\x17rE8P)": bz2.BZ2File,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": pyzstd.ZstdFile,
 }
+_ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -46,13 +44,21 @@ def open_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
                 yield file
         except UnicodeError:
             raise _refusal(path, encoding) from None
-    except (OSError, EOFError, zlib.error, pyzstd.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, *_zstd_errors()) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def _zstd_errors() -> list[type[Exception]]:
+    return [zstd.ZstdError] if (zstd := sys.modules.get("pyzstd")) else []
 
 
 def _open_bytes(path: Path) -> io.BufferedReader:
     with path.open("rb") as file:
         head = file.read(10)
+    if re.match(_ZSTD, head):
+        from pyzstd import ZstdFile
+
+        return io.BufferedReader(ZstdFile(path))
     opener = next((kind for mark, kind in _COMPRESSED.items() if re.match(mark, head)), io.FileIO)
     return io.BufferedReader(opener(path))
 
@@ -71,6 +77,10 @@ def _encoding(path: Path, reading: Reading) -> str:
     # The first accent may lie gigabytes in, and plain ASCII says nothing.
     telling = dropwhile(bytes.isascii, _chunks(path))
     sample = b"".join(islice(telling, 4)) or head
+    if sample.isascii() and b"\0" not in sample:  # UTF-16 without a mark has zeros
+        return reading.encoding or "utf-8"
+    import chardet
+
     allowed = ("ascii", "utf-8", *_WITH_MARK, *_INFERRED)
     found = chardet.detect(sample, include_encodings=allowed, compat_names=False)["encoding"]
     found = "utf-8" if found in (None, "ascii") else found

@@ -1,16 +1,16 @@
 """Rows of JSON lines, or of a JSON array of any size."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import IO, Any
 
 from trainables.data.readers.decoding import open_text
 from trainables.data.readers.folders import file_format
-from trainables.data.readers.json_events import Event, JsonEvents, number_as_typed
+from trainables.data.readers.json_stream import JsonStream, problem_of
 from trainables.data.readers.reading import (
     MAX_NESTING,
-    TOO_DEEP,
     BrokenRow,
     Reading,
     Row,
@@ -19,6 +19,7 @@ from trainables.data.readers.reading import (
     check_nesting,
     refuse_fence,
 )
+from trainables.data.templates import TypedNumber
 
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
@@ -45,6 +46,17 @@ def _object(pairs: list[tuple[str, Any]]) -> Row:
     return repeated
 
 
+def number_as_typed(text: str) -> float | None:
+    """NaN and the infinities are how pandas and Python write a missing value."""
+    if not math.isfinite(value := float(text)):
+        return None
+    if repr(value) == text:
+        return value
+    typed = TypedNumber(value)
+    typed.text = text
+    return typed
+
+
 _DECODER = json.JSONDecoder(
     object_pairs_hook=_object, parse_constant=number_as_typed, parse_float=number_as_typed
 )
@@ -65,16 +77,6 @@ def _checked(value: Any, text: str) -> Row:
         except UnicodeEncodeError:
             raise BrokenRow("a \\u escape is half of a character, as when an emoji is cut in two.") from None
     return value
-
-
-def _problem(error: ValueError | RecursionError) -> str:
-    if isinstance(error, RecursionError):
-        return TOO_DEEP
-    if isinstance(error, json.JSONDecodeError):
-        return (
-            f"this is not valid JSON ({error.msg.removesuffix(' at')}, at {error.doc[error.pos :][:20]!r})."
-        )
-    return "a number is too long to read."
 
 
 def json_rows(path: Path, reading: Reading) -> Rows:
@@ -116,37 +118,38 @@ def _lines(file: IO[str], name: str, reading: Reading) -> Rows:
             except BrokenRow as problem:
                 reading.broken(f"{name}:{number}", problem)
             except (ValueError, RecursionError) as error:
-                reading.broken(f"{name}:{number}", _problem(error))
+                reading.broken(f"{name}:{number}", problem_of(error))
             else:
                 yield f"{name}:{number}", row
 
 
 def _document(file: IO[str], path: Path, wrapper: str | None, reading: Reading) -> Rows:
     """Arrays of rows, rows spread over lines, or an object whose field `wrapper` holds the rows."""
-    events = JsonEvents(file, str(path), _object)
-    for first in events:
-        if not wrapper:
-            yield from _values(events, first, path, reading)
-            continue
-        for key in events.until("end_map"):
-            if key.value == wrapper:
-                reading.note(f'The rows of {path.name} were taken from its field "{wrapper}".')
-                yield from _values(events, next(events), path, reading)
-            else:
-                events.value(next(events))
-                reading.note(f'The field "{key.value}" of {path.name} was not read.')
-        wrapper = None
+    stream = JsonStream(file, str(path), _DECODER)
+    for _ in stream.members("{}") if wrapper else ():
+        key = stream.value().content
+        stream.skip(":")
+        if key == wrapper:
+            reading.note(f'The rows of {path.name} were taken from its field "{wrapper}".')
+            yield from _values(stream, path, reading)
+        else:
+            stream.value()
+            reading.note(f'The field "{key}" of {path.name} was not read.')
+    while stream.peek():
+        yield from _values(stream, path, reading)
 
 
-def _values(events: JsonEvents, first: Event, path: Path, reading: Reading) -> Rows:
-    for start in events.until("end_array") if first.kind == "start_array" else [first]:
-        value, location = events.value(start), f"{path}:{start.line}"
+def _values(stream: JsonStream, path: Path, reading: Reading) -> Rows:
+    is_array = stream.peek() == "["
+    for _ in stream.members("[]") if is_array else [None]:
+        value = stream.value()
+        location = f"{path}:{value.line}"
         try:
-            row = _checked(value, json.dumps(value))
+            row = _checked(value.content, value.text)
         except BrokenRow as problem:
             reading.broken(location, problem)
             continue
-        if start is first and (index := _pandas_index(row)):
+        if not is_array and (index := _pandas_index(row)):
             reading.note(f"{path.name} holds a table column by column, as pandas writes it.")
             yield from ((f"{path}:row {at}", {name: row[name][at] for name in row}) for at in index)
         else:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import xxhash
 from accelerate import init_empty_weights  # type: ignore[import-untyped, unused-ignore]
 from torch import Tensor, nn
 from transformers import GenerationConfig
@@ -15,7 +14,7 @@ from trainables.hardware.devices import CPU
 from trainables.models.layers import QUANTIZED_STACKS
 from trainables.models.loading import from_config
 from trainables.models.quantization.cache import quantized_weights
-from trainables.models.quantization.formats import LAYERS
+from trainables.models.quantization.formats import layer_class
 from trainables.models.quantization.layer import (
     QuantizedLayer,
     Stored,
@@ -30,8 +29,10 @@ from trainables.models.routed import take_over_experts
 from trainables.models.shards import Shards
 from trainables.models.source import ModelSource
 from trainables.models.streaming import Block, load_by_blocks, load_onto
+from trainables.storage.cache import content_key
 
 __all__ = ["Base", "dense_weight", "dequantized", "dequantizing", "load_base", "weights_digest"]
+_WORDS = 2**19  # that the checksum takes at once: 4 MiB
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,27 @@ def dequantizing(
 
 
 def weights_digest(model: nn.Module) -> str:
-    """A digest of every frozen tensor. Adapters, being trainable, and peft's renaming leave it as it is."""
-    digests = []
-    for tensor in _frozen_tensors(model).values():
-        digest = xxhash.xxh3_128(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-        digests.append(digest.digest())
-    return xxhash.xxh3_128_hexdigest(b"".join(digests))
+    """A digest of every frozen tensor. Adapters, being trainable, and peft's renaming leave it as it is.
+
+    Each tensor is reduced to one number on its own device, so the base is never copied to the host.
+    """
+    tensors, device = _frozen_tensors(model).values(), next(model.parameters()).device
+    # Odd factors make the sum depend on every bit of a word, and on where the word lies.
+    factors = torch.empty(_WORDS, dtype=torch.int64).random_(generator=torch.Generator().manual_seed(0)) | 1
+    factors = factors.to(device)
+    sums = torch.stack([_checksum(tensor, factors) for tensor in tensors]).tolist()
+    return content_key([(str(tensor.dtype), tensor.shape) for tensor in tensors], sums)
+
+
+def _checksum(tensor: Tensor, factors: Tensor) -> Tensor:
+    """The sum of its 64-bit words, each times a factor, modulo 2⁶⁴."""
+    total = factors.new_zeros(())
+    for piece in tensor.detach().reshape(-1).view(torch.uint8).split(8 * _WORDS):
+        if len(piece) % 8 or piece.storage_offset() % 8:
+            piece = torch.cat([piece, piece.new_zeros(-len(piece) % 8)])
+        words = piece.to(factors.device).view(torch.int64)
+        total = 3 * total + (words * factors[: len(words)]).sum()
+    return total
 
 
 def _quantized_model(
@@ -116,7 +131,7 @@ def _quantized_model(
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, model.get_parameter_or_buffer(first))
     for name, shape in manifest.shapes.items():
-        layer: Any = LAYERS[quantization.format](parts[name], shape, quantization, dtype)
+        layer: Any = layer_class(quantization.format)(parts[name], shape, quantization, dtype)
         owner, is_stack, stack = name.partition(f".{QUANTIZED_STACKS}.")
         replaced = model.get_submodule(owner)
         if is_stack:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
+from trainables.capabilities import has_bitsandbytes
+
 
 def import_bitsandbytes() -> None:
     """Call before importing peft or loading a model, since both import bitsandbytes.
@@ -13,7 +15,7 @@ def import_bitsandbytes() -> None:
     On a CPU with AVX512-bf16, that import downloads and runs an inference kernel if the `kernels` package is
     installed, and logs a warning if it is not. Only repacked weights use the kernel, and ours never are.
     """
-    if "bitsandbytes" in sys.modules:
+    if "bitsandbytes" in sys.modules or not has_bitsandbytes():
         return
     import logging
 

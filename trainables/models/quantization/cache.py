@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -17,12 +16,12 @@ from torch import Tensor
 from trainables.errors import InputError
 from trainables.hardware.devices import CPU
 from trainables.models.quantization.checkpoint import stored_dtype, weights_identity
-from trainables.models.quantization.formats import LAYERS
+from trainables.models.quantization.formats import layer_class
 from trainables.models.quantization.layer import dense_matrices, dense_name, drop_dense
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
 from trainables.models.streaming import Block, hollow, load_by_blocks
-from trainables.storage.cache import cached_folder
+from trainables.storage.cache import cached_folder, content_key
 
 FORMAT = 2
 
@@ -38,13 +37,14 @@ def quantized_weights(
     source: ModelSource, quantization: Quantization, dtype: torch.dtype, device: torch.device
 ) -> tuple[Manifest, dict[str, Tensor]]:
     """Every tensor of the quantized model, on the CPU. A machine's first caller quantizes, on its GPU."""
+    # These name the tensors and lay out the codes.
+    libraries = ["transformers", "bitsandbytes"] if quantization.uses_bitsandbytes else ["transformers"]
     key = {
         "weights": weights_identity(source),
         "quantization": quantization.model_dump(exclude={"figquant_mode"}),
         "dtype": str(dtype),
         "layout": source.layout,
-        # These two name the tensors and lay out the codes.
-        "libraries": [version("transformers"), version("bitsandbytes")],
+        "libraries": list(map(version, libraries)),
     }
 
     def fill(folder: Path) -> None:
@@ -52,7 +52,7 @@ def quantized_weights(
         save_file(tensors, folder / "weights.safetensors")
         (folder / "manifest.json").write_text(json.dumps(asdict(manifest)))
 
-    folder = cached_folder(f"quantized-v{FORMAT}", xxhash.xxh3_128_hexdigest(json.dumps(key).encode()), fill)
+    folder = cached_folder(f"quantized-v{FORMAT}", content_key(key), fill)
     try:
         manifest = Manifest(**json.loads((folder / "manifest.json").read_text()))
         return manifest, load_file(folder / "weights.safetensors", backend="pread")
@@ -66,7 +66,7 @@ def quantized_weights(
 def _quantize(
     source: ModelSource, quantization: Quantization, dtype: torch.dtype, device: torch.device
 ) -> tuple[Manifest, dict[str, Tensor]]:
-    kind = LAYERS[quantization.format]
+    kind = layer_class(quantization.format)
     tensors: dict[str, Tensor] = {}
     shapes, errors = {}, []
 

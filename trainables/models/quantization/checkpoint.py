@@ -1,7 +1,10 @@
 """A pretrained model's own weights: their type, and telling one set from another."""
 
+import hashlib
+from functools import cache
+from pathlib import Path
+
 import torch
-import xxhash
 from safetensors import safe_open
 
 from trainables.models.source import ModelSource
@@ -23,11 +26,16 @@ def weights_identity(source: ModelSource) -> str:
     """Equal for equal weights: a hub model's pinned revision, or a digest of a folder's content."""
     if source.revision:
         return f"{source.name}@{source.revision}"
-    digest = xxhash.xxh3_128()
-    for path in sorted(source.path.iterdir()):
-        if path.is_file() and (path.name == "config.json" or path.suffix in (".safetensors", ".bin", ".py")):
-            digest.update(path.name.encode())
-            with path.open("rb") as file:
-                while piece := file.read(2**20):
-                    digest.update(piece)
-    return digest.hexdigest()
+    files = [
+        path
+        for path in sorted(source.path.iterdir())
+        if path.is_file() and (path.name == "config.json" or path.suffix in (".safetensors", ".bin", ".py"))
+    ]
+    return " ".join(f"{path.name}:{_digest(path, path.stat().st_ctime_ns)}" for path in files)
+
+
+@cache
+def _digest(path: Path, changed_at: int) -> str:
+    """A warm worker reads a file of many gigabytes once, and again only if it has changed."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

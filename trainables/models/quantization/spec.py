@@ -45,6 +45,10 @@ class Quantization(Checked):
             figquant_mode=settings.figquant_mode,
         )
 
+    @property
+    def uses_bitsandbytes(self) -> bool:
+        return self.format in BITSANDBYTES_FORMATS
+
     def stock_options(self) -> dict[str, Any]:
         """The arguments of transformers' `BitsAndBytesConfig` that rebuild a bitsandbytes base."""
         if self.format == "int8":

@@ -1,9 +1,9 @@
 """The reference model, as numbers: what the trial's own model made of each answer before its first step."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import xxhash
 
 from trainables.data.examples import Example, Question
 from trainables.forward.passes import answer_room
@@ -62,4 +62,4 @@ def _key(answer: Example) -> str:
 
 
 def _digest(content: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
+    return hashlib.blake2b(content, digest_size=16).hexdigest()
