@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-cluster test-engines test-peers lint
+.PHONY: install quickstart test test-cluster test-engines test-lowest test-peers lint
 
 install: .venv/installed
 
@@ -29,6 +29,16 @@ test-engines: install
 # Compares an exported config and the preference losses with the real TRL.
 test-peers: .venv/bench-peers/installed
 	$(BIN)/python -m pytest -o addopts="--import-mode=importlib -rP" tests/peers
+
+# The GPU check on the CPU, a small sweep and its exports, on the oldest libraries that are supported.
+test-lowest: .venv/lowest/installed
+	.venv/lowest/bin/python -m pytest --numprocesses 2 -o addopts="--import-mode=importlib -ra" \
+		tests/lowest tests/test_private_apis.py tests/trainables/test_attention.py
+
+.venv/lowest/installed: pyproject.toml constraints-lowest.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --no-compile --constraint constraints-lowest.txt --editable . pytest pytest-xdist
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -28,8 +28,9 @@ class Coverage:
     ) -> None:
         self.space, self.refusal, self._trials = space, refusal, trials
         self.baseline: Point | None = None
+        self._of_baseline = space.with_values(baseline or {})
         if baseline is not None:
-            self.baseline = space.with_values(baseline).point(space.known_good)
+            self.baseline = self._of_baseline.point(space.known_good)
             if reason := refusal(self.baseline):
                 raise SpaceError(f"its baseline cannot work: {reason}")
         verdicts = [(point, refusal(point)) for point in islice(self.corners(), MOST_CORNERS + 1)]
@@ -48,6 +49,14 @@ class Coverage:
     def points(self) -> list[Point]:
         """The workable corners, and the baseline."""
         return [*self.workable, *([self.baseline] if self.baseline else [])]
+
+    def as_proposed(self, point: Point) -> Point:
+        """A stored trial's point as this space would finish it, so that it does not count as untried."""
+        if not (finish := self.space.finish):
+            return point
+        if self.baseline and finish(point, self._of_baseline.given) == self.baseline:
+            return self.baseline
+        return finish(point, self.space.given)
 
     def corners(self) -> Iterator[Point]:
         """Every combination of the listed values, with a few values standing for each range."""

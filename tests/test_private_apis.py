@@ -1,6 +1,6 @@
 """Everything that we use of a library and that it does not promise to keep.
 
-Each library here is held to its tested minor release in pyproject.toml. To raise one, run all tests on it.
+`make test` looks for each name in the newest releases, and `make test-lowest` in the oldest.
 """
 
 import ast
@@ -31,12 +31,10 @@ PRIVATE = [
     ("ray", "ray.tune.experiment.trial", "_TemporaryTrialState", "its ray_actor is told the pruning bars"),
     ("ray", "ray.train.torch", "TorchTrainer._create_default_callbacks", "one of them needs the dashboard"),
     ("ray", "ray._private.runtime_env.constants", "RAY_JOB_CONFIG_JSON_ENV_VAR", "tells that this is a job"),
-    ("torch", "torch._dynamo", "config", "past its limit of graphs, dynamo would go on uncompiled"),
     ("torch", "torch._dynamo.callback", "on_compile_start", "times the compiling of backward graphs"),
     ("torch", "torch._inductor", "compile", "our own backend counts a graph's products"),
     ("torch", "torch.fx.experimental._config", "use_duck_shape", "equal sizes must not be tied together"),
     ("torch", "torch.utils._python_dispatch", "TorchDispatchMode", "routes products to an outside library"),
-    ("torch", "torch.utils._pytree", "tree_map_only", "walks an optimizer's sharded state"),
     ("torch", "torch", "ops.aten._softmax_backward_data", "one kernel for softmax's gradient"),
     ("transformers", "transformers", "PreTrainedConfig._attn_implementation", "switched for each pass"),
     ("transformers", "transformers", "PreTrainedModel._no_split_modules", "the blocks that FSDP shards"),
@@ -54,12 +52,6 @@ PRIVATE = [
         "use_experts_implementation",
         "its flags tell a stack's layout",
     ),
-    (
-        "transformers",
-        "transformers.models.ergo.modeling_ergo",
-        "ErgoExperts._apply_post_expert_norm",
-        "some experts end in a norm",
-    ),
     ("peft", "peft.tuners.lora.layer", "ParamWrapper", "routed.py reads its matrices"),
     ("peft", "peft.tuners.tuners_utils", "BaseTuner.forward", "a method that overrides it changes the loss"),
     ("peft", "peft.tuners.lora", "LoraLayer", "fused_lora.py reads its matrices, scaling and variant"),
@@ -69,21 +61,17 @@ PRIVATE = [
         "logger",
         "it is silenced, and its 4-bit kernel repaired",
     ),
-    ("mlflow", "mlflow.utils.requirements_utils", "warn_dependency_requirement_mismatches", "warms a cache"),
     ("mlflow", "mlflow.store.tracking.dbmodels.models", "SqlLoggedModel.artifact_location", "follows a move"),
-    ("mlflow", "mlflow.server.fastapi_app", "app", "sweepwright ui serves it, with a view that lasts"),
-    ("mlflow", "mlflow.server.constants", "BACKEND_STORE_URI_ENV_VAR", "that app reads its settings there"),
     ("torch", "torch._subclasses.fake_tensor", "FakeTensorMode", "writes a checkpoint with holes, to fill"),
     ("torch", "torch", "UntypedStorage._checkpoint_offset", "where each of those holes is"),
     ("transformers", "transformers.modeling_utils", "convert_and_load_state_dict_in_model", "run by block"),
     ("transformers", "transformers.modeling_utils", "safe_open", "it has no option to read without mapping"),
     ("transformers", "transformers.core_model_loading", "revert_weight_conversion", "saves block by block"),
     ("peft", "peft.tuners.tuners_utils", "BaseTunerLayer.merge", "merges one layer at a time"),
-    ("ijson", "ijson.backends.python", "Lexer", "only it tells where in the file a row is"),
-    ("ijson", "ijson.backends.python", "parse_value", "NaN is turned into null between the two"),
 ]
 # Underscores that are public, or ours.
 PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files", "_cache"}
+OF_NEWER_MODELS = {"_apply_post_expert_norm"}  # called only where capabilities.ends_in_norm says so
 
 
 @pytest.mark.parametrize(("module", "name"), [entry[1:3] for entry in PRIVATE])
@@ -92,15 +80,14 @@ def test_it_is_still_there(module, name):
     attrgetter(name)(importlib.import_module(module))
 
 
-@pytest.mark.parametrize("library", sorted({entry[0] for entry in PRIVATE}))
-def test_its_library_is_held_to_the_tested_release(library):
-    declared = map(
-        Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    )
-    (allowed,) = [requirement.specifier for requirement in declared if requirement.name == library]
-    tested = Version(metadata.version(library))
-    assert tested in allowed
-    assert f"{tested.major}.{tested.minor + 1}" not in allowed
+def test_the_lowest_versions_that_are_tested_are_the_lower_ends_of_the_ranges():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    ranges = {one.name: one.specifier for one in map(Requirement, declared)}
+    pins = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints-lowest.txt").read_text(), re.MULTILINE))
+    assert {entry[0] for entry in PRIVATE} <= pins.keys()
+    for name, version in pins.items():
+        assert [Version(end.version) for end in ranges[name] if end.operator == ">="] == [Version(version)]
+        assert Version(metadata.version(name)) in ranges[name]
 
 
 def private_words(source):
@@ -120,4 +107,4 @@ def test_the_source_uses_no_other():
     used = {word for path in paths for word in private_words(path.read_text()) if re.match("_[a-zA-Z]", word)}
     listed = {word for _, module, name, _ in PRIVATE for word in f"{module}.{name}".split(".")}
     assert "_private" in used
-    assert used - listed - PUBLIC == set()
+    assert used - listed - PUBLIC - OF_NEWER_MODELS == set()

@@ -1,6 +1,7 @@
 """One training run: its settings, data, model, loop and scores."""
 
 import os
+import platform
 import sys
 
 # Read once, at torch's first use of each, so they are set before anything of ours can use it.
@@ -11,6 +12,10 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
 # Huge pages make the page faults of large CPU tensors cheap.
 if sys.platform == "linux":
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+# Packed passes differ in length, which fragments CUDA's fixed segments. WSL's driver cannot grow a segment.
+if "PYTORCH_ALLOC_CONF" not in os.environ and "microsoft" not in platform.release().lower():
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 # For a process that trains. glibc's per-thread cache pins small blocks between freed tensors.
 HEAP_SETTINGS = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")}

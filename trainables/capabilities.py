@@ -1,12 +1,13 @@
-"""What differs among the supported versions of torch, transformers and bitsandbytes.
+"""What differs among the supported versions of torch, transformers, bitsandbytes and Ray.
 
-The rest of the code asks here, and never looks at a version number. Each function tests for the capability
-itself, and says which release brought it, so that it can go once `pyproject.toml` requires that release.
-Importing this loads none of those libraries.
+The rest of the code asks here, and never looks at a version number. Each function says which release lacks
+its capability, so that it can go once `pyproject.toml` leaves that release behind. Importing this loads none
+of those libraries.
 """
 
 import inspect
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
@@ -37,3 +38,11 @@ def set_gradient_checkpointing(model: Any, enabled: bool) -> None:
 def ends_in_norm(experts: Any) -> bool:
     """Whether each expert's output passes a norm. transformers 5.17 has no such model, and no flag."""
     return bool(getattr(experts, "has_post_expert_norm", False))
+
+
+def ray_survives_a_fork() -> bool:
+    """Whether a worker may be forked after `import ray`.
+
+    Up to 2.60, that import reads the worker's job id.
+    """
+    return tuple(map(int, version("ray").split(".")[:2])) > (2, 60)

@@ -22,6 +22,7 @@ from trainables.scoring.labels import Labels
 
 SERVING = "serving.json"
 _BATCH = 16
+_INVALID_PARAMETER_VALUE = 1000  # MLflow's code, for which its server answers 400
 
 
 class Serving(Checked):
@@ -75,7 +76,17 @@ class Completer:
 
     def predict(self, given: Any, params: dict[str, Any] | None = None) -> list[Any]:
         """MLflow's call. A string is a formatted prompt; rows and chat messages are formatted here."""
-        params, rows, requests = params or {}, self._serving.rows, []
+        try:
+            return self._predict(given, params or {})
+        except InputError as error:
+            from mlflow.exceptions import MlflowException
+
+            # MLflow's server passes on only the messages of its own errors.
+            both = type("InputError", (MlflowException, InputError), {})
+            raise both(str(error), error_code=_INVALID_PARAMETER_VALUE) from error
+
+    def _predict(self, given: Any, params: dict[str, Any]) -> list[Any]:
+        rows, requests = self._serving.rows, []
         # Behind examples in a chat template, no text can be formatted already.
         takes_prompts = self._prompt is None or not rows.chat
         for number, item in enumerate(served_inputs(given, rows), 1):

@@ -15,12 +15,14 @@ LossOn = Literal["completion", "all"]
 OF_TRAINING = frozenset(
     (
         *("lr", "steps", "epochs", "tokens", "flops", "train_rows"),
-        *("batch_size", "micro_batch_size", "max_length", "loss_on"),
+        *("batch_size", "micro_batch_size", "micro_batch_tokens", "max_length", "loss_on"),
         *("optimizer", "weight_decay", "betas", "clip", "dropout"),
         *("schedule", "warmup", "final_lr_ratio", "decay_share"),
         *("gradient_checkpointing", "backend", "eval_every", "checkpoint_every", "end_on"),
     )
 )
+# Unless the user gives them, these are chosen so that a trial fits in memory. The search never varies them.
+FITTED = frozenset(("micro_batch_size", "micro_batch_tokens", "gradient_checkpointing", "weight_precision"))
 
 
 class Settings(Checked):
@@ -68,6 +70,7 @@ class Settings(Checked):
     train_rows: Annotated[Count | None, NoneByName] = None
     batch_size: Count = 8
     micro_batch_size: Annotated[Count | None, NoneByName] = None
+    micro_batch_tokens: Annotated[Count | None, NoneByName] = None
     max_length: Annotated[Count, Field(ge=2)] = 512
     loss_on: LossOn = "completion"
 
@@ -82,6 +85,8 @@ class Settings(Checked):
     decay_share: Annotated[float, Field(gt=0, le=1)] = 0.2
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    # Of the weights, gradients and moments under method full. Left out, it is fp32 wherever that fits.
+    weight_precision: Annotated[Literal["fp32", "bf16"] | None, NoneByName] = None
     gradient_checkpointing: bool = False
     backend: str = "eager"
 
@@ -99,6 +104,11 @@ class Settings(Checked):
     def value_bytes(self) -> int:
         """Of the type that the trial computes in."""
         return 4 if self.precision == "fp32" else 2
+
+    @property
+    def learning_bytes(self) -> int:
+        """Of the type that holds each weight that learns, its gradient and its moments."""
+        return 2 if self.weight_precision == "bf16" else 4
 
     def as_dict(self) -> dict[str, Any]:
         """What a user's own code gets."""

@@ -1,16 +1,19 @@
 """`sweepwright export` and `sweeps.export`: a trial's model for stock libraries, checked by reloading it."""
 
 import shlex
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from sweeps.exports.formats import EXPORT_FORMATS
 from sweeps.exports.formats.export_format import ModelFormat
+from sweeps.exports.loss_check import LossCheck
 from sweeps.exports.model_card import model_card
 from sweeps.exports.quantization_cost import QuantizationCost
-from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
+from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Stored, Trial
 from sweeps.folder.selection import trial_named
@@ -54,6 +57,7 @@ def export(
     `gguf` or `ollama`; a trial that trained nothing has only `prompt`. `axolotl`, `llamafactory` and
     `trl` write the trial's settings as that tool's config, and no model.
 
+    If a 16-bit `dtype` would lose what was learned, a wider one is taken, and `notes` say so.
     Raises `SweepError`, and leaves nothing at `to`, if stock libraries do not get the trial's loss
     from what was written.
     """
@@ -79,11 +83,14 @@ def export(
     _refuse_taken(to)
     for needed in (*[str(saved.trial.model_dir)] * (not is_config), "tokens", "models"):
         storage.fetch(needed)
-    check = cost = None
+    check, cost, widened = None, None, list[str]()
     # An empty folder is filled, not replaced: it may be the working directory, or a mount.
     with _new_file(to, alone) if alone else new_folder(to / "export" if to.exists() else to) as written:
         if isinstance(chosen, ModelFormat):
-            check, cost = _write_model(chosen, saved, written)
+            chosen, check, widened = _write_checked(chosen, saved, written, quantize)
+            cost = chosen.quantize(saved, written, check)
+            card = model_card(saved, chosen, check, cost, widened)
+            (written / "README.md").write_text(card, encoding="utf-8")
         else:
             chosen.write(saved, written)
         filling = to.exists()
@@ -97,28 +104,41 @@ def export(
         format=format,
         check=check,
         quantization=cost,
-        notes=[*chosen.notes(saved), *filter(None, [warning_on(results, saved.trial)])],
+        notes=[*widened, *chosen.notes(saved), *filter(None, [warning_on(results, saved.trial)])],
         next_command=chosen.next_command(saved, to),
     )
 
 
-def _write_model(
-    chosen: ModelFormat, saved: SavedTrial, folder: Path
-) -> tuple[LossCheck, QuantizationCost | None]:
+def _write_checked(
+    chosen: ModelFormat, saved: SavedTrial, folder: Path, quantize: str | None
+) -> tuple[ModelFormat, LossCheck, list[str]]:
+    """Write the model, in a wider type if its own loses what was learned.
+
+    Returns the format and notes too.
+    """
     import transformers
 
     from trainables.models.reloading import read_note
 
     transformers.utils.logging.disable_progress_bar()
     read_note(saved.weights)  # refuses a folder that is not ours
-    chosen.write(saved, folder)
-    check = chosen.check(saved, folder)
-    if not abs(check.loss - check.trial_loss) <= check.tolerance:
-        problem = f"The export is not {saved.trial.id}'s model, and was not kept. {check.describe()}"
-        raise SweepError(f"{problem} {chosen.remedy}".strip())
-    cost = chosen.quantize(saved, folder, check)
-    (folder / "README.md").write_text(model_card(saved, chosen, check, cost), encoding="utf-8")
-    return check, cost
+    tried: list[str] = []
+    while True:
+        chosen.write(saved, folder)
+        check, dtype = chosen.check(saved, folder), chosen.dtype(saved)
+        if not check.damage and not check.shortfall:
+            return (
+                chosen,
+                check,
+                [f"The weights are in {dtype}, and must be loaded so: {'; '.join(tried)}."] if tried else [],
+            )
+        if check.damage or not (wider := dtype and saved.wider_than(dtype)):
+            why = check.damage or f"It {check.shortfall}."
+            raise SweepError(f"The export is not {saved.trial.id}'s model, and was not kept. {why}")
+        tried.append(f"in {dtype} the model {check.shortfall}")
+        chosen = cast(ModelFormat, chosen.with_options(wider, quantize))
+        shutil.rmtree(folder)  # ours alone: it is not yet where the user asked for it
+        folder.mkdir()
 
 
 @contextmanager

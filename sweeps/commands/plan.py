@@ -29,7 +29,7 @@ FORMAT = 1
 _ESTIMATES = (
     *("predicted_memory_mb", "memory_mb", "micro_batch_size", "gradient_checkpointing", "steps"),
     *("trainable_parameters", "flops_per_trial", "seconds_per_trial", "seconds"),
-    *("gpu_hours", "host_memory_mb", "parallel"),
+    *("gpu_hours", "host_memory_mb", "parallel", "micro_batch_tokens", "weight_precision"),
 )
 
 
@@ -129,7 +129,9 @@ def _memory(manifest: SweepManifest, coverage: Coverage, fits: bool) -> dict[str
         "predicted_memory_mb": parts.total,
         "memory_mb": parts._asdict(),
         "micro_batch_size": work.settings.micro_batch_size,
+        "micro_batch_tokens": work.settings.micro_batch_tokens,
         "gradient_checkpointing": work.settings.gradient_checkpointing,
+        "weight_precision": work.settings.weight_precision or "fp32",
         "host_memory_mb": host_footprint_mb(work) if manifest.placement.device == "cuda" else None,
         "parallel": "fsdp" if work.is_sharded else "ddp" if work.workers > 1 else "none",
         "steps": work.steps,

@@ -13,7 +13,11 @@ from trainables.settings import OPTION
 Overrides = Sequence[str] | Mapping[str, Any]
 
 # Only one of each group can hold, so a later layer's choice displaces an earlier layer's.
-ALTERNATIVES = (("steps", "epochs", "tokens", "flops"), ("alpha", "alpha_ratio"))
+ALTERNATIVES = (
+    ("steps", "epochs", "tokens", "flops"),
+    ("alpha", "alpha_ratio"),
+    ("micro_batch_size", "micro_batch_tokens"),
+)
 _NOTHING = ("", "null")
 _TEMPLATES = {("data", "prompt"), ("data", "completion"), ("data", "system")}
 _PATHS = {("data", "train"), ("data", "eval"), ("data", "test"), ("data", "tokenizer")}

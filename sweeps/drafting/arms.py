@@ -1,10 +1,10 @@
 """Which of a draft's arms suit a machine, by the estimates that `plan` shows."""
 
 from sweeps.config.sweep_file import SweepFile
-from sweeps.preflight.fitting import room_for
 from sweeps.preflight.preparation import prepare
 from sweeps.resources.placement import RESERVED_MB, Machine
 from sweeps.verdict.wording import memory
+from trainables.estimates.footprint import room_for
 
 
 def unsuited_arms(file: SweepFile, machine: Machine) -> dict[str, str]:

@@ -20,10 +20,14 @@ from trainables.errors import InputError
 from trainables.losses import PREFERENCE_LOSSES
 from trainables.losses.loss import PreferenceLoss
 from trainables.methods import METHODS
+from trainables.models.loading import WAY_OUT, refuse_unusable_quantization
 from trainables.tasks.preference import PREFERENCE
 
 _BELOW, _ABOVE = 4, 10  # the range around their rate. Usual rates are more often too low than too high
 _THEIR_BETA = 0.1  # the default of all three tools, for every loss
+_QUANTIZED_NAME = re.compile(
+    r"(?<![a-z\d])(gptq|awq|aqlm|hqq|eetq|gguf|exl[23]|(nv)?fp[48]|int[48]|w\da\d+|8bit)", re.I
+)
 _OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
 
 
@@ -68,6 +72,8 @@ def _open(path: Path) -> ToolConfig:
 
 def _write_model(config: ToolConfig, draft: Draft) -> None:
     name = config.setting("model", str)
+    if not draft.request.sets("model"):
+        _refuse_quantized(name, config.model_config)
     if local := config.located(f"{name}/config.json"):
         draft.set("model", str(local.parent))
     elif config.model_config:
@@ -79,6 +85,17 @@ def _write_model(config: ToolConfig, draft: Draft) -> None:
     if config.setting("trust_remote_code", bool):
         draft.set("trust_remote_code", True, "lets the model run code that it brings")
         draft.assume("As in your config, the model may run code that it brings.", "trust_remote_code")
+
+
+def _refuse_quantized(name: str, model_config: dict[str, Any] | None) -> None:
+    """A model that is not on this machine is not looked up, so only its name can tell."""
+    if model_config:
+        refuse_unusable_quantization(name, model_config.get("quantization_config"))
+    elif found := _QUANTIZED_NAME.search(name.rpartition("/")[2]):
+        raise InputError(
+            f"model: by its name, {name} is stored quantized ({found[0]}), and cannot be trained. {WAY_OUT} "
+            "--model names the model to use, also if this one is not quantized."
+        )
 
 
 def _write_arm(config: ToolConfig, draft: Draft) -> None:

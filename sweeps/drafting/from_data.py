@@ -40,6 +40,7 @@ from trainables.data.templates import as_literal, placeholder
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.models.files import empty_model
+from trainables.models.loading import four_bit_settings
 from trainables.tasks.preference import PREFERENCE
 
 _ARMS: dict[str, dict[str, Any]] = {
@@ -66,6 +67,7 @@ def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]
     draft.set("model", None, "a hub name or a folder")
     draft.set("data.train", str(path))
     given, encoder, context = _as_overridden(draft), None, math.inf
+    arms = _ARMS
     count, rows, first_line = _sample(path, given.data_spec)
     task = given.task if request.sets("task") else task_of(given.name)
     names_columns = bool(request.inputs or request.answer)
@@ -83,6 +85,8 @@ def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]
             str(given.model), Path.cwd(), revision=given.revision, trust_remote_code=trusted, weights=False
         )
         config = empty_model(source).config.get_text_config()
+        if stored := four_bit_settings(source):
+            arms = {"prompted": _ARMS["prompted"], "qlora": _ARMS["qlora"] | stored}
         context = getattr(config, "max_position_embeddings", None) or context
         encoder = Encoder(source, lambda _: None, LONGEST, given.data_spec.template_options)
 
@@ -110,7 +114,7 @@ def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]
         draft.tree["arms"] = draft.tree.pop("arms")  # last in the file
         return draft
 
-    for arm, settings in _ARMS.items():
+    for arm, settings in arms.items():
         if kind or METHODS[settings["method"]].trains:
             draft.set(f"arms.{arm}", settings)
     hint = f"The possible answers are: {', '.join(labels)}."

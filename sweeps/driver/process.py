@@ -23,6 +23,7 @@ from pathlib import Path
 
 from sweeps.driver.fork_server import start_fork_server
 from sweeps.resources.signals import WARNINGS
+from trainables.capabilities import ray_survives_a_fork
 from trainables.faults import is_disk_full
 from trainables.fields import Checked
 from trainables.runners.worker import importing
@@ -57,10 +58,13 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     status, scratch = 0, Path(sys.argv[2])
     _clear_up_after_a_kill(scratch)
-    with importing(), contextlib.suppress(Exception):  # it fails again below, where there is a log to tell
-        pkgutil.resolve_name(sys.argv[1])
+    forks, forks_late = "--fork" in sys.argv[3:], ray_survives_a_fork()
     try:
-        if "--fork" in sys.argv[3:]:
+        if forks and not forks_late:
+            start_fork_server(scratch)
+        with importing(), contextlib.suppress(Exception):  # it fails again below, where there is a log
+            pkgutil.resolve_name(sys.argv[1])
+        if forks and forks_late:  # then no worker has to import Ray
             start_fork_server(scratch)
         if line := io.FileIO(0, closefd=False).readline():  # unbuffered, to leave what follows
             _run(Start.model_validate_json(line), scratch, asked)

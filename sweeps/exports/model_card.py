@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 
 from sweeps.exports.formats.export_format import ModelFormat
+from sweeps.exports.loss_check import LossCheck
 from sweeps.exports.quantization_cost import QuantizationCost
-from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from sweeps.exports.saved_trial import SavedTrial
 from sweeps.folder.selection import evidence_for, losses_compare, task_of, training_helped
 from sweeps.verdict.headline import headline, reasons
 from sweeps.verdict.notes import cautions
@@ -18,7 +19,7 @@ from trainables.scoring.metrics import COSTS, on_split
 
 
 def model_card(
-    saved: SavedTrial, format: ModelFormat, check: LossCheck, cost: QuantizationCost | None
+    saved: SavedTrial, format: ModelFormat, check: LossCheck, cost: QuantizationCost | None, notes: list[str]
 ) -> str:
     sweep, results, trial, settings = saved.manifest.sweep, saved.results, saved.trial, saved.settings
     base = saved.manifest.models.get(settings.model or "")
@@ -59,6 +60,7 @@ def model_card(
         " ".join(filter(None, [made, format.describe(saved), check.describe()])),
         cost.describe() if cost else "",
         "## Loading",
+        *notes,
         _block(format.language, format.loading_code(saved)),
         "## Prompting",
         format.prompting(saved) or _prompting(saved),

@@ -42,11 +42,11 @@ def trials_answers(saved: SavedTrial, rows: int) -> list[str] | None:
 
 def answers_of(model: Any, tokenizer: Any, saved: SavedTrial, rows: int) -> list[str]:
     """Greedy, as the metrics took them. None at all if the sweep has no metric."""
-    from trainables.forward.passes import answer_room, generation_rows
+    from trainables.forward.passes import GENERATION_ROWS, answer_room
     from trainables.scoring.generation import generate
 
     questions = saved.data.questions("eval")[:rows] if saved.manifest.sweep.metrics else []
-    prompts, batch = [asked.prompt_ids for asked in questions], generation_rows(saved.settings)
+    prompts, batch = [asked.prompt_ids for asked in questions], GENERATION_ROWS[model.device.type]
     room = saved.manifest.sweep.max_new_tokens or answer_room(
         max(saved.eval_scores.rows["eval_loss"].weights)
     )

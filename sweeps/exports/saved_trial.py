@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
-
-from pydantic import BaseModel
 
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
@@ -14,6 +11,7 @@ from trainables.data.examples import TrialData
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.methods.method import Method
+from trainables.models.families import overflows_fp16
 from trainables.models.files import find_again, write_generation_config
 from trainables.models.loading import auto_class
 from trainables.models.source import ModelSource
@@ -21,26 +19,7 @@ from trainables.settings import Precision, Settings
 from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.trial_files import SplitScores, read_scores
 
-# Of 1 + the loss: for the rounding of the trial's own arithmetic, or of the export's weights if coarser.
-TOLERANCES = {"fp32": 0.001, "fp16": 0.003, "bf16": 0.01}
-INT8_TOLERANCE = 0.03  # int8 also rounds activations, in a way that depends on the other rows of a pass
-CHECKED_TOKENS = 32_768
 TORCH_TYPES: dict[Precision, str] = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-
-
-class LossCheck(BaseModel):
-    """The loss of an export and of its trial, on the first `rows` of the eval split."""
-
-    rows: int
-    loss: float
-    trial_loss: float
-    tolerance: float
-
-    def describe(self) -> str:
-        return (
-            f"Reloaded with stock libraries, its loss on {self.rows:,} eval rows is {self.loss:.4f}; "
-            f"the trial's was {self.trial_loss:.4f} (tolerance {self.tolerance:.4f})."
-        )
 
 
 @dataclass(frozen=True)
@@ -54,7 +33,8 @@ class SavedTrial:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings(**self.trial.settings)
+        """Those that it ran with, after any change to fit in memory."""
+        return Settings(**self.trial.settings | self.trial.adjusted)
 
     @property
     def precision(self) -> Precision:
@@ -116,25 +96,8 @@ class SavedTrial:
     def write_generation_config(self, folder: Path) -> None:
         write_generation_config(self.architecture, self.data.stop_ids, folder)
 
-    def check_loss(
-        self, model: Any, saved_as: Precision = "fp32", *, prompted: TrialData | None = None
-    ) -> LossCheck:
-        """Of a stock transformers or peft model, beside the trial's own. `prompted` stands for the data."""
-        from trainables.models.reloading import stock_loss
-
-        examples, tokens, rows = [], 0, 0
-        data = prompted or self.data
-        numbers = data.row_numbers("eval", self.settings.max_length).tolist()
-        for number, example in zip(numbers, data.scoring("eval", self.settings.max_length), strict=True):
-            if tokens >= CHECKED_TOKENS and number == rows:
-                break
-            examples.append(example)
-            tokens, rows = tokens + len(example.ids), number + 1
-        by_row = self.eval_scores.answer_losses
-        expected = sum(by_row.totals[:rows]) / sum(by_row.weights[:rows])
-        int8 = self.settings.quantization == "int8"
-        share = INT8_TOLERANCE if int8 else max(TOLERANCES[self.precision], TOLERANCES[saved_as])
-        tolerance = share * (1 + expected)
-        return LossCheck(
-            rows=rows, loss=stock_loss(model, examples), trial_loss=expected, tolerance=tolerance
-        )
+    def wider_than(self, dtype: Precision) -> Precision | None:
+        """The next type that keeps more of an update. fp16 is as small as bf16, and has three more bits."""
+        if dtype == "bf16" and not overflows_fp16(self.architecture.config()):
+            return "fp16"
+        return None if dtype == "fp32" else "fp32"

@@ -8,7 +8,7 @@ from search_spaces.space import Point, Space
 from sweeps.config.sweep import Resources, Sweep
 from sweeps.folder.manifest import SweepManifest
 from trainables.backends.spec import is_outside
-from trainables.settings import flat
+from trainables.settings import FITTED, flat
 
 _MAY_CHANGE: dict[str, Any] = {
     "tracking": True,
@@ -140,7 +140,7 @@ def outside(space: Space, point: Point) -> list[str]:
 
     nearest = space.point(own)
     # What was fitted to the memory changes no score, and an earlier release knew fewer settings.
-    fitted = {"micro_batch_size", "gradient_checkpointing"} - space.given.keys()
+    fitted = FITTED - space.given.keys()
     names = [
         name for name in nearest | point if name not in fitted and (name in point or name in space.given)
     ]

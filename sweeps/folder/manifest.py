@@ -11,10 +11,11 @@ from sweeps.folder.stored import load_stored
 from sweeps.resources.placement import Placement
 from trainables.data.examples import RowSizes, TrialData
 from trainables.data.readers.reading import READING
-from trainables.estimates.footprint import Footprint, footprint
+from trainables.estimates.footprint import Footprint, footprint, generation_tokens, most_predicted
 from trainables.estimates.model_shape import ModelShape
 from trainables.estimates.workload import Workload, can_shard
 from trainables.fields import Checked
+from trainables.forward.passes import MOST_GENERATION_TOKENS
 from trainables.methods.priors import Prior
 from trainables.models.families.llama import LLAMA
 from trainables.models.source import ModelSource
@@ -100,7 +101,8 @@ class SweepManifest(Checked):
         workers = self.placement.workers
         shards = workers > 1 and self.sweep.resources.parallel != "ddp"
         is_sharded = shards and can_shard(settings, frozen_base=self._shards_base(settings))
-        return Workload(settings, shape, sizes, workers, is_sharded)
+        room = self.memory_limit_mb and most_predicted(self.memory_limit_mb, self.placement.device)
+        return Workload(settings, shape, sizes, workers, is_sharded, room)
 
     def _shards_base(self, settings: Settings) -> bool:
         """Copies of a frozen base are faster, if they leave room to train."""
@@ -134,6 +136,9 @@ class SweepManifest(Checked):
             metrics=sweep.metrics,
             import_from=self.base,
             max_new_tokens=sweep.max_new_tokens,
+            generation_tokens=generation_tokens(self.workload(point), self.placement.device)
+            if self.row_sizes
+            else MOST_GENERATION_TOKENS,
             labels=self.labels_of(model),
             objective=quality[0] if quality else Objective(),
         )

@@ -1,7 +1,8 @@
 """An arm's space, fitted to the hardware: its precision, and the settings that stay within its memory."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from search_spaces.coverage import Coverage
@@ -12,18 +13,16 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.resources.placement import Machine, Needs
 from sweeps.verdict.wording import memory
 from trainables.backends.spec import is_outside
-from trainables.estimates.footprint import host_footprint_mb
-from trainables.hardware.cards import CUDA_CONTEXT_MB
+from trainables.estimates.footprint import host_footprint_mb, room_for
+from trainables.estimates.workload import Workload
+from trainables.forward.passes import pass_tokens
 from trainables.methods import METHODS
+from trainables.models.families import overflows_fp16
 from trainables.optimizers import OPTIMIZERS
-from trainables.settings import Device, Precision, Settings
-from trainables.training.refusals import refusal
+from trainables.settings import FITTED, Device, Precision, Settings
+from trainables.training.refusals import refusal, weights_refusal
 
-MARGIN = 1.1  # for the prediction's error and, on a GPU, for memory that is reserved but not allocated
-
-
-def room_for(predicted_mb: float, device: Device) -> float:
-    return MARGIN * predicted_mb + CUDA_CONTEXT_MB * (device == "cuda")
+_FEWEST_PASS_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,15 @@ class Limit:
     megabytes: float
     device: Device
     predict: Callable[[Point], float]
+    workload: Callable[[Point], Workload]
     origin: str = "resources.max_memory"
 
     def fitted(self, point: Point, given: Container[str]) -> Point:
         """The fastest way to run `point` that fits, or else the smallest. What was `given` stays."""
-        needs = []
-        for way in _ways(point, given):
+        plain, needs = Settings().model_dump(include={*FITTED}), []
+        point = point | {name: plain[name] for name in FITTED if name in point and name not in given}
+        point = {name: value for name, value in point.items() if value is not None or name not in FITTED}
+        for way in _ways(point, given, self.workload(point), self.device):
             needs.append((room_for(self.predict(way), self.device), way))
             if needs[-1][0] <= self.megabytes:
                 return way
@@ -52,16 +54,36 @@ class Limit:
         )
 
 
-def _ways(point: Point, given: Container[str]) -> Iterator[Point]:
-    """Smaller passes come before checkpointing, which repeats the forward pass."""
-    splits: list[Point] = [{}]
-    rows, trains = point.get("batch_size", Settings().batch_size), METHODS[point["method"]].trains
-    while not (trains and "micro_batch_size" in given) and rows > 1:
-        rows = (rows + 1) // 2
-        splits.append({"micro_batch_size": rows})
-    yield from (point | split for split in splits)
-    if trains and "gradient_checkpointing" not in given:
-        yield from (point | split | {"gradient_checkpointing": True} for split in splits)
+def _ways(point: Point, given: Container[str], work: Workload, device: Device) -> Iterator[Point]:
+    """From the best to the smallest.
+
+    Smaller passes cost least. Checkpointing repeats the forward pass. Weights in bf16 come last, because
+    they alone change what is computed.
+    """
+    is_split = work.trains and ("micro_batch_size" in given or "micro_batch_tokens" in given)
+    splits: list[Point] = [{}] if is_split else [{}, *_smaller_passes(work, device)]
+    checkpoints: list[Point] = [{}]
+    if work.trains and "gradient_checkpointing" not in given:
+        checkpoints.append({"gradient_checkpointing": True})
+    types: list[Point] = [{}]
+    method, in_bf16 = METHODS[point["method"]], work.settings.model_copy(update={"weight_precision": "bf16"})
+    if "weight_precision" in method.uses and "weight_precision" not in given and not weights_refusal(in_bf16):
+        types.append({"weight_precision": "bf16"})
+    for weights, checkpointing, split in product(types, checkpoints, splits):
+        yield point | weights | checkpointing | split
+
+
+def _smaller_passes(work: Workload, device: Device) -> Iterator[Point]:
+    """By tokens, so that short rows still fill a pass. A padded model pays by rows, for the longest."""
+    if work.model.packed and work.trains:
+        tokens = pass_tokens(device, work.base_learns)
+        while tokens >= _FEWEST_PASS_TOKENS:
+            yield from ({"micro_batch_tokens": tokens}, {"micro_batch_tokens": tokens * 3 // 4})
+            tokens //= 2
+    else:
+        rows = work.settings.batch_size
+        while rows > 1:
+            yield {"micro_batch_size": (rows := (rows + 1) // 2)}
 
 
 def memory_limit(manifest: SweepManifest) -> Limit | None:
@@ -73,7 +95,7 @@ def memory_limit(manifest: SweepManifest) -> Limit | None:
         parts = manifest.footprint(point)
         return parts.total - parts.optimizer * pages(point)
 
-    limit = Limit(most, manifest.placement.device, resident)
+    limit = Limit(most, manifest.placement.device, resident, manifest.workload)
     return (
         limit if manifest.sweep.resources.max_memory else replace(limit, origin="a trial's share of the GPU")
     )
@@ -105,6 +127,11 @@ def hardware_notes(manifest: SweepManifest, points: list[Point], machine: Machin
             f"The workers need {memory(host_mb)} on the host, and {memory(machine.free_memory_mb)} is free."
         )
     return notes
+
+
+def auto_precision(fastest: Precision, configs: Mapping[str, Any]) -> Precision:
+    """What `precision: auto` means for all arms, on a device whose `fastest` type is that."""
+    return "fp32" if fastest == "fp16" and any(map(overflows_fp16, configs.values())) else fastest
 
 
 def coverage_of(manifest: SweepManifest, arm: str) -> Coverage:

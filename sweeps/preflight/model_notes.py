@@ -1,6 +1,7 @@
 """What the user should know about the parts of a model that learn, and those that do not."""
 
 from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 from search_spaces.space import Point
@@ -9,18 +10,26 @@ from trainables.methods import METHODS
 from trainables.methods.targets import target_names, target_stacks
 from trainables.models.experts import other_stacks
 from trainables.models.layers import tower_parameters
-from trainables.models.loading import has_first_layout, is_mxfp4
+from trainables.models.loading import four_bit_settings, has_first_layout, is_mxfp4
 from trainables.models.source import ModelSource
-from trainables.settings import Settings
+from trainables.settings import Device, Settings
 
 
-def model_notes(source: ModelSource, model: Any, points: Iterable[Point]) -> list[str]:
+def model_notes(source: ModelSource, model: Any, points: Iterable[Point], device: Device) -> list[str]:
     """`model` needs no weights."""
     name, notes = source.name, []
     if source.trial:
         notes.append(f"{name} is a sweep's folder, so the model is its best trial, {source.trial}.")
     if is_mxfp4(source):
         notes.append(f"{name} is stored as MXFP4, and is dequantized as it loads. Exports are not MXFP4.")
+    if stored := four_bit_settings(source):
+        notes.append(f"{name} is stored in {stored['quantization']}, so its adapters train as QLoRA.")
+    is_recurrent = any(type(module).__name__.endswith("GatedDeltaNet") for module in model.modules())
+    if is_recurrent and device == "cuda" and not find_spec("fla"):
+        notes.append(
+            f"The linear attention of {name} runs as a slow Python loop. To give it its GPU kernels: "
+            "pip install flash-linear-attention"
+        )
     if towers := tower_parameters(model):
         notes.append(
             f"{name} has {towers:,} parameters for images or audio. They are not trained, quantized or "

@@ -13,7 +13,15 @@ from sweeps.folder.manifest import PRUNER, SweepManifest
 from sweeps.folder.own_code import code_of
 from sweeps.folder.storage import Storage
 from sweeps.preflight.evidence import overlap_warnings, too_few, trainers_overlap
-from sweeps.preflight.fitting import coverage_of, hardware_notes, memory_limit, needs_of, pages
+from sweeps.preflight.fitting import (
+    auto_precision,
+    coverage_of,
+    hardware_notes,
+    memory_limit,
+    needs_of,
+    pages,
+)
+from sweeps.preflight.four_bit import with_stored_quantization
 from sweeps.preflight.inputs import (
     check_data,
     check_embedding,
@@ -84,6 +92,7 @@ def prepare(
     shapes = {name: empty_model(source) for name, source in models.items()}
     configs = {name: shape.config for name, shape in shapes.items()}
     sweep = within_context(file.sweep, {n: c for n, c in configs.items() if n != file.sweep.proxy_model})
+    sweep = with_stored_quantization(sweep, models, shapes)
     check_context(sweep, configs)
     manifest = SweepManifest(
         id=earlier.id if earlier else uuid.uuid4().hex,
@@ -98,9 +107,7 @@ def prepare(
         has_test=bool(sweep.data and sweep.data.test is not None),
         native_precision=earlier.native_precision
         if earlier
-        else gpu.precision
-        if gpu
-        else native_precision(device),
+        else auto_precision(gpu.precision if gpu else native_precision(device), configs),
         placement=first,
         widens=earlier.widens if earlier else True,
     )
@@ -114,7 +121,9 @@ def prepare(
         check_one_loss(file, corners)
         check_targets(on_both_models(_points(corners), sweep), shapes)
         for name, shape in shapes.items():
-            notes += model_notes(models[name], shape, (p for p in _points(corners) if p["model"] == name))
+            notes += model_notes(
+                models[name], shape, (p for p in _points(corners) if p["model"] == name), device
+            )
         manifest = (resumed_in and with_kept_tokens(manifest, resumed_in)) or manifest
         manifest = with_retain_rows(_with_tokens(manifest, shapes, tried, notes), notes)
         check_train_rows(manifest, on_both_models(_points(corners), sweep))
@@ -128,13 +137,13 @@ def prepare(
     if hardware_on and not earlier:
         precision, gpu = hardware_on(first)
         manifest, placed = (
-            manifest.model_copy(update={"native_precision": precision}),
+            manifest.model_copy(update={"native_precision": auto_precision(precision, configs)}),
             partial(placed, gpu=gpu),
         )
     share_mb = earlier.gpu_memory_mb if earlier else gpu and gpu.memory_mb * first.gpus
     manifest = manifest.model_copy(update={"gpu_memory_mb": share_mb})
 
-    manifest = manifest.model_copy(update={"left_out": _too_large(manifest, file)})
+    manifest = manifest.model_copy(update={"left_out": _too_large(manifest, file, earlier)})
     if manifest.left_out and not planned_for:
         manifest = _without_left_out(manifest)
     coverages = _coverages(manifest, file)
@@ -196,15 +205,22 @@ def _with_tokens(
     return manifest.model_copy(update=update)
 
 
-def _too_large(manifest: SweepManifest, file: SweepFile) -> dict[str, str]:
+def _too_large(manifest: SweepManifest, file: SweepFile, earlier: SweepManifest | None) -> dict[str, str]:
     if not (limit := memory_limit(manifest)):
         return {}
     unlimited = manifest.model_copy(update={"left_out": dict.fromkeys(manifest.sweep.arms, "")})
-    reasons = {
-        arm: limit.refusal(min(coverage.workable, key=limit.predict))
-        for arm, coverage in _coverages(unlimited, file).items()
-    }
-    return {arm: f"{arm} does not fit, and gets no trial: {why}." for arm, why in reasons.items() if why}
+    reasons = {}
+    for arm, coverage in _coverages(unlimited, file).items():
+        if why := limit.refusal(min(coverage.workable, key=limit.predict)):
+            reasons[arm] = f"{arm} does not fit, and gets no trial: {why}."
+        elif earlier and arm in earlier.left_out and _falls_back_on_bf16(manifest.sweep, arm, coverage):
+            reasons[arm] = earlier.left_out[arm]  # a sweep resumes with the arms that it began with
+    return reasons
+
+
+def _falls_back_on_bf16(sweep: Sweep, arm: str, coverage: Coverage) -> bool:
+    chosen = any(point.get("weight_precision") == "bf16" for point in coverage.workable)
+    return chosen and "weight_precision" not in sweep.space(arm).given
 
 
 def _without_left_out(manifest: SweepManifest) -> SweepManifest:
@@ -240,6 +256,11 @@ def _setting_notes(
     for arm, coverage in coverages.items():
         notes += [f"{arm} leaves out a corner of its space: {why.rstrip('.')}." for why in coverage.left_out]
         used = {name for point in coverage.workable for name in point} | {"baseline", "options"}
+        if _falls_back_on_bf16(sweep, arm, coverage):
+            notes.append(
+                f"{arm} does not fit with fp32 weights, so it holds them in bf16 and rounds its updates "
+                "stochastically (weight_precision: bf16)."
+            )
         unused = [name for name, value in sweep.arms[arm].items() if name not in used and value is not None]
         notes += [f"{arm} has no use for {name}, which is ignored." for name in unused]
         parts = [point.get(name, "") for point in coverage.workable for name in ("method", "optimizer")]

@@ -25,14 +25,14 @@ from sweeps.preflight.prompts import PromptCheck
 from sweeps.resources.placement import Machine, Needs, place
 from trainables.errors import InputError, suggestion
 from trainables.models.files import empty_model, find_again
-from trainables.settings import OPTION, Settings, flat, nested
+from trainables.settings import FITTED, OPTION, Settings, flat, nested
 from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.checkpoints import read_state
 
 # Every such folder holds one trial of one arm, whose settings are all fixed.
 _ONE_TRIAL = {"trials": 1, "seeds": 0, "proxy": None}
 # The preflight has checked the sweep file's own, and the memory here decides the last two.
-_PREPARED_FOR = {"model", "method", "optimizer", "max_length", "micro_batch_size", "gradient_checkpointing"}
+_PREPARED_FOR = {"model", "method", "optimizer", "max_length", *FITTED}
 
 
 def first_of_arm(

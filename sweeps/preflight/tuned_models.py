@@ -21,6 +21,7 @@ from trainables.models.files import (
     has_weights,
     write_generation_config,
 )
+from trainables.models.loading import dense_config
 from trainables.models.source import ModelSource
 from trainables.storage.cache import cached_folder, content_key
 from trainables.storage.files import link_or_copy
@@ -77,9 +78,7 @@ class _Winner:
                 trust_remote_code=base.trust_remote_code,
                 weights=False,
             )
-            config = origin.config()
-            vars(config).pop("quantization_config", None)  # merged weights are dense
-            config.save_pretrained(folder)
+            dense_config(origin).save_pretrained(folder)
             for code in origin.path.glob("*.py") if base.trust_remote_code else ():
                 shutil.copyfile(code, folder / code.name)
         write_generation_config(origin, self._manifest.open_data(self._model, self._folder).stop_ids, folder)

@@ -40,12 +40,15 @@ def what_fitted(point: Point, earlier: list[Trial], manifest: SweepManifest) -> 
 
 
 def _smaller(point: Point, manifest: SweepManifest) -> Point | None:
-    """Half the rows of a pass, down to one. Only then checkpointing, which repeats the forward pass."""
+    """Half a pass, down to one row. Only then checkpointing, which repeats the forward pass."""
     work = manifest.workload(point)
     settings, placement = work.settings, manifest.placement
     by_tokens = math.ceil(pass_tokens(placement.device, work.base_learns) / work.mean_length)
     rows = min(settings.micro_batch_size or by_tokens, work.own_rows)
-    if rows > 1 or settings.micro_batch_size is None:
+    if tokens := settings.micro_batch_tokens:
+        if tokens > work.longest:
+            return {"micro_batch_tokens": math.ceil(tokens / 2)}
+    elif rows > 1 or settings.micro_batch_size is None:
         return {"micro_batch_size": math.ceil(rows / 2)}
     if not settings.gradient_checkpointing and work.steps:
         return {"gradient_checkpointing": True}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
+from search_spaces.space import Point
 from search_spaces.study import Study
 from sweeps.folder.changes import outside
 from sweeps.folder.recorder import Recorder
@@ -19,8 +20,10 @@ from sweeps.scheduling.seeds import Seeds
 from sweeps.scheduling.untrained import untrained_point
 from sweeps.scheduling.widening import widenings
 from sweeps.verdict.wording import duration
+from trainables.methods import METHODS
+from trainables.models.quantization.spec import Quantization
 from trainables.scoring.metrics import COSTS
-from trainables.settings import nested
+from trainables.settings import Settings, nested
 from trainables.training.job import Bars, Record
 
 
@@ -33,8 +36,16 @@ class Assignment:
     terms: dict[str, Any]
 
 
+def base_of(point: Point) -> object:
+    """Equal for trials that a warm worker runs on one copy of the weights. None if they are not kept."""
+    settings = Settings.of(point)
+    if not METHODS[settings.method].reuses_base:
+        return None
+    return settings.model, Quantization.of(settings), settings.precision, settings.dropout
+
+
 class Scheduler:
-    """The untrained models first, then the arms in turn, and each finalist once its arm's search is over."""
+    """The untrained models first, then the searches, and each finalist once its arm's search is over."""
 
     def __init__(self, recorder: Recorder, deadline: float | None = None) -> None:
         self._recorder, self._results, self._manifest = recorder, recorder.results, recorder.manifest
@@ -42,10 +53,11 @@ class Scheduler:
         self._objectives = self._results.objectives
         self._studies: dict[str, Study] = {}
         self._tried = {
-            arm: [trial.point for trial in recorder.trials(arm, "search")] for arm in recorder.coverages
+            arm: [coverage.as_proposed(trial.point) for trial in recorder.trials(arm, "search")]
+            for arm, coverage in recorder.coverages.items()
         }
         self._seeds = Seeds(recorder)
-        self._last_arm = ""  # of the trial that ended last
+        self._held: object = None  # the base that the free worker holds: that of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
         self.gives_way = False  # the machine is about to be taken away, so trials save a checkpoint and stop
         self._deadline, self._since = deadline, time.time()
@@ -125,7 +137,9 @@ class Scheduler:
         """The whole budget is spent."""
         if self._out or self._untrained_waiting or self._interrupted:
             return False
-        return not any(map(self._searching, self._studies)) and not self._seeds.next(self._studies)
+        return not any(map(self._searching, self._studies)) and not self._seeds.next(
+            self._studies, self._studies
+        )
 
     @property
     def has_begun(self) -> bool:
@@ -170,7 +184,24 @@ class Scheduler:
         return assignment
 
     def _next_trial(self) -> Trial | None:
-        return self._interrupted.pop(0) if self._interrupted else self._next_search() or self._next_confirm()
+        """Loading a base takes minutes at 8B, so the arms on the one that is loaded go first.
+
+        They do not under a time limit, or before every arm has had a trial: a sweep that ends early should
+        have treated its arms alike.
+        """
+        if self._interrupted:
+            return self._interrupted.pop(0)
+        arms = list(self._studies)
+        if self._deadline is None and all(self._tried.values()):
+            loaded = [arm for arm in arms if self._is_loaded(arm)]
+            if trial := self._next_search(loaded) or self._next_confirm(loaded):
+                return trial
+        return self._next_search(arms) or self._next_confirm(arms)
+
+    def _is_loaded(self, arm: str) -> bool:
+        if self._held is None or self._manifest.sweep.trainer:
+            return False
+        return base_of((self._tried[arm] or self._recorder.coverages[arm].workable)[-1]) == self._held
 
     def _wants_search(self, arm: str) -> bool:
         return arm not in self._spent and len(self._tried[arm]) < self._results.arms[arm].budget
@@ -180,11 +211,9 @@ class Scheduler:
             t.status == "running" for t in self._recorder.trials(arm, "search")
         )
 
-    def _next_search(self) -> Trial | None:
-        recorder = self._recorder
-        # Of the arms whose turn it is, the free worker's last comes first: it may still hold that base.
-        waiting = filter(self._wants_search, self._studies)
-        for arm in sorted(waiting, key=lambda arm: (len(self._tried[arm]), arm != self._last_arm)):
+    def _next_search(self, arms: list[str]) -> Trial | None:
+        recorder, waiting = self._recorder, filter(self._wants_search, arms)
+        for arm in sorted(waiting, key=lambda arm: (len(self._tried[arm]), not self._is_loaded(arm))):
             tried = self._tried[arm]
             point = self._studies[arm].propose(tried)
             if point is None:
@@ -205,8 +234,8 @@ class Scheduler:
             return trial
         return None
 
-    def _next_confirm(self) -> Trial | None:
-        due = self._seeds.next([arm for arm in self._studies if not self._searching(arm)])
+    def _next_confirm(self, arms: list[str]) -> Trial | None:
+        due = self._seeds.next([arm for arm in self._studies if not self._searching(arm)], arms)
         if due is None:
             return None
         finalist, seed = due
@@ -260,7 +289,7 @@ class Scheduler:
                 self._teach(trial)
         if record.status != "running":
             del self._out[key]
-            self._last_arm = trial.arm
+            self._held = base_of(trial.ran_with)
             if trial.arm and trial.stage == "search":
                 self._widen(trial.arm)
             self._plan_time()
@@ -298,7 +327,7 @@ class Scheduler:
             return
         if trial.set_aside and not self._lies_beside_range(trial):
             return
-        study, point = self._studies[trial.arm], trial.point
+        study, point = self._studies[trial.arm], self._recorder.coverages[trial.arm].as_proposed(trial.point)
         if trial.status == "finished":
             costs = [o.cost(trial.metrics.get(o.metric, 0.0)) for o in self._objectives]
             rungs = {rung: self._objectives[0].cost(value) for rung, value in trial.rungs.items()}

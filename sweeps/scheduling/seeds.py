@@ -20,8 +20,11 @@ class Seeds:
         self._looked_at: object = None
         self._unsettled: list[str] = []
 
-    def next(self, searched: Collection[str]) -> tuple[Trial, int] | None:
-        """Given the arms whose search is over. None when no confirm trial can start now."""
+    def next(self, searched: Collection[str], among: Collection[str]) -> tuple[Trial, int] | None:
+        """Given the arms whose search is over.
+
+        None when no confirm trial can start now `among` those arms.
+        """
         results, recorder = self._results, self._recorder
         finalists = {arm: finalist for arm in searched if (finalist := results.arms[arm].finalist)}
         trials = {arm: recorder.trials(arm, "confirm") for arm in finalists}
@@ -36,7 +39,7 @@ class Seeds:
             unsettled = self._look(ended, results.max_seeds)
             due = [arm for arm in wanting if arm in unsettled]
             due = [arm for arm in due if len(trials[arm]) == min(ended[other] for other in due)]
-        if not due:
+        if not (due := [arm for arm in due if arm in among]):
             return None
         used = {trial.settings["seed"] for trial in trials[due[0]]}
         return results.trial(finalists[due[0]]), next(s for s in count(self._first) if s not in used)

@@ -6,7 +6,7 @@ from trainables.methods.lora import LORA
 
 # What the untrained model shares with a trial, so that it fits wherever that trial does.
 _FOR_UNTRAINED = (
-    *("model", "precision", "max_length", "batch_size", "micro_batch_size", "loss_on"),
+    *("model", "precision", "max_length", "batch_size", "micro_batch_size", "micro_batch_tokens", "loss_on"),
     *("quantization", "double_quantization", "group_size", "figquant_mode"),
     *("loss", "beta", "simpo_gamma", "desirable_weight", "undesirable_weight", "dropout"),
 )

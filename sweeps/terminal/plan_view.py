@@ -62,7 +62,9 @@ def _searched(name: str, arm: dict[str, Any]) -> list[list[str]]:
 def _work(arm: dict[str, Any]) -> list[str]:
     return [
         f"{arm['steps']:,}",
-        str(arm["micro_batch_size"] or "auto"),
+        f"{tokens:,} tokens"
+        if (tokens := arm["micro_batch_tokens"])
+        else str(arm["micro_batch_size"] or "auto"),
         "yes" if arm["gradient_checkpointing"] else "no",
         f"{arm['flops_per_trial']:.1e}",
         duration(arm["seconds_per_trial"]),

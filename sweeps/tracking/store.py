@@ -5,8 +5,10 @@ import os
 import re
 import shutil
 import sqlite3
+import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -121,15 +123,27 @@ def client_for(uri: str) -> Any:
 
 
 def create_own_store(folder: Path) -> None:
-    """A copy of an empty store from the cache: making one takes seconds, and a kill leaves it half made."""
-    if (folder / "mlflow.db").exists():
-        return
+    """A copy of an empty store from the cache: making one takes seconds, and a kill leaves it half made.
+
+    One that an older MLflow made is brought to this one's schema, which would otherwise refuse to open it.
+    """
+    database = folder / "mlflow.db"
     empty = cached_folder(
         "empty-mlflow-v1",
         metadata.version("mlflow"),
         lambda new: client_for(own_store(new)).search_experiments(max_results=1),
     )
-    shutil.copyfile(empty / "mlflow.db", folder / ".mlflow.db.partial").replace(folder / "mlflow.db")
+    if not database.exists():
+        shutil.copyfile(empty / "mlflow.db", folder / ".mlflow.db.partial").replace(database)
+    elif _schema_of(database) not in (None, _schema_of(empty / "mlflow.db")):
+        command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", own_store(folder)]
+        subprocess.run(command, env=os.environ | QUIET, capture_output=True)  # opening it tells of a failure
+
+
+def _schema_of(database: Path) -> str | None:
+    with closing(sqlite3.connect(database)) as connection, suppress(sqlite3.OperationalError):
+        return str(connection.execute("SELECT version_num FROM alembic_version").fetchone())
+    return None
 
 
 def describe_failure(error: Exception) -> str:

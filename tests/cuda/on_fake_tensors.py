@@ -20,6 +20,7 @@ from trainables.data.examples import Example
 from trainables.estimates.footprint import footprint
 from trainables.forward.head_form import HeadForm
 from trainables.forward.paths import PackedForward
+from trainables.hardware.devices import DTYPES
 from trainables.methods import METHODS
 from trainables.models.adapters import with_adapter
 from trainables.settings import Settings
@@ -32,6 +33,13 @@ CASES = {
     "lora, checkpointing": {"batch_size": 2, "gradient_checkpointing": True},
     "dora, rank 64": {"method": "dora", "rank": 64, "batch_size": 1},
     "full": {"method": "full", "batch_size": 2},
+    "full, bf16 weights, two passes, checkpointing": {
+        "method": "full",
+        "weight_precision": "bf16",
+        "batch_size": 2,
+        "micro_batch_tokens": 2048,
+        "gradient_checkpointing": True,
+    },
     "full, two passes, checkpointing": {
         "method": "full",
         "batch_size": 2,
@@ -51,10 +59,10 @@ class Tracker(MemTracker):
 
 
 def tracked_mb(settings):
-    method = METHODS[settings.method]
+    method, learning = METHODS[settings.method], DTYPES[settings.weight_precision or "fp32"]
     with init_empty_weights(include_buffers=True):
         model = AutoModelForCausalLM.from_config(
-            LlamaConfig(**LLAMA_8B), dtype=torch.bfloat16 if method.is_adapter else torch.float32
+            LlamaConfig(**LLAMA_8B), dtype=torch.bfloat16 if method.is_adapter else learning
         )
     if config := method.peft_config(settings, model, Path()):
         with_adapter(model, config)
@@ -65,7 +73,7 @@ def tracked_mb(settings):
         for module in model.modules():
             for name, real in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
                 fake = torch.empty(
-                    real.shape, dtype=torch.float32 if real.requires_grad else real.dtype, device="cuda"
+                    real.shape, dtype=learning if real.requires_grad else real.dtype, device="cuda"
                 )
                 is_weight = isinstance(real, torch.nn.Parameter)
                 setattr(module, name, torch.nn.Parameter(fake, real.requires_grad) if is_weight else fake)

@@ -17,6 +17,10 @@ from trainables.gpu_check.outcome import outcome_of
 from trainables.gpu_check.rig import Rows
 from trainables.hardware.gpus import probe_gpus
 from trainables.methods import METHODS
+from trainables.models import reference_pass
+from trainables.models.loading import load_stock
+from trainables.scoring.decoding import Decoding
+from trainables.scoring.generation import generate
 from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
 from trainables.training.loop import run_trial
@@ -163,20 +167,34 @@ def test_attention_never_leaves_the_choice_of_cudnn_open(tiny_model, tmp_path, m
     ("quantization", "format"),
     [("none", "merged"), ("none", "adapter"), ("nf4", "merged"), ("nf4", "adapter")],
 )
-def test_an_export_is_checked_on_the_gpu_in_the_trials_precision(
-    tiny_model, tmp_path, monkeypatch, quantization, format
-):
+def test_an_export_is_checked_on_the_gpu_in_fp32(tiny_model, tmp_path, monkeypatch, quantization, format):
     sweep = tiny_sweep(tiny_model("llama"), steps=1, precision="bf16", quantization=quantization)
     sweeps.train(sweep | {"resources": {}}, out=tmp_path / "out", quiet=True)
     stock, checked = torch.nn.functional.silu, set()
     monkeypatch.setattr(
         torch.nn.functional, "silu", lambda x, **_: checked.add((x.device.type, x.dtype)) or stock(x)
     )
-    sweeps.export(tmp_path / "out", tmp_path / "export", format=format)
-    # peft's recipe for a quantized base makes the rest of it fp32.
-    assert checked == {
-        ("cuda", torch.float32 if (quantization, format) == ("nf4", "adapter") else torch.bfloat16)
-    }
+    for name, kept_free in (("on the card", 0), ("from the host", 2**60)):
+        monkeypatch.setattr(reference_pass, "_KEPT_FREE", kept_free)
+        dtype = "bf16" if format == "merged" else None
+        sweeps.export(tmp_path / "out", tmp_path / name, format=format, dtype=dtype)
+    assert checked == {("cuda", torch.float32)}
+
+
+def test_generating_seldom_waits_for_the_gpu_and_gives_the_cpus_answers(tiny_model, gpu, monkeypatch):
+    source = tiny_model("llama")
+    model, tokenizer = load_stock(source, torch.float32), source.tokenizer()
+    prompts, looks, stock = [[5, 6, 7], [9], [200, 3]], [], Decoding.greedy_tokens
+    stop = tokenizer.encode(generate(model, tokenizer, prompts, [], 40, 8)[0])[5:6]
+    expected = generate(model, tokenizer, prompts, stop, 40, 8)
+    monkeypatch.setattr(Decoding, "greedy_tokens", lambda *given: looks.append(1) or stock(*given))
+    assert generate(model.cuda(), tokenizer, prompts, stop, 40, 8) == expected
+    assert len(looks) <= 10
+
+
+def test_a_small_pass_takes_the_fused_four_bit_product(tiny_model, tmp_path, gpu):
+    Trainer(on("cuda", make_job(tiny_model("llama"), tmp_path, quantization="nf4")), ModelCache()).take_step()
+    assert "bitsandbytes.gemm_4bit" in gpu.seen
 
 
 def test_the_card_is_the_limit_and_an_arm_too_large_for_it_never_loads(
@@ -195,13 +213,14 @@ def test_the_card_is_the_limit_and_an_arm_too_large_for_it_never_loads(
         *("gradients, llama gradient_checkpointing", "answers and export, llama dora nf4"),
         *(f"resuming, gpt2 full fp32 {name}" for name in ("adamw", "adamw_8bit", "muon", "paged_adamw")),
         *("out of memory in training, llama fp32", "out of memory in generation, llama fp32"),
+        *("gradients, llama full bf16 bf16", "resuming, gpt2 full bf16 bf16"),
         *("gradients, llama lora simpo", "gradients, llama full simpo"),
         *("ten trials in one process", "predicted memory, llama nf4"),
     ],
 )
 def test_each_kind_of_check_passes(tmp_path, monkeypatch, name):
     shape, rows, _ = checks.MEASURED["cpu"]  # only the CPU's heap needs two passes
-    monkeypatch.setitem(checks.MEASURED, "cuda", (shape, rows, {}))
+    monkeypatch.setitem(checks.MEASURED, "cuda", (shape, rows, {"precision": "fp32"}))  # quick on any CPU
     monkeypatch.setattr(checks, "_MANY", Rows(128, 160))
     outcome = outcome_of(name, checks.all_checks("cuda", tmp_path)[name])
     assert outcome.status == "ok", outcome.describe() + outcome.traceback

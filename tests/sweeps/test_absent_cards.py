@@ -1,7 +1,7 @@
 """Planning Llama 3 8B for a card that is not there."""
 
 import pytest
-from transformers import LlamaConfig
+from transformers import Gemma3TextConfig, LlamaConfig, Qwen2Config, Qwen3_5TextConfig
 
 import sweeps
 from sweeps.config.sweep_file import read_sweep
@@ -32,7 +32,7 @@ def sweep(tmp_path_factory):
     [
         ("T4", 1, "fp16", {"qlora": "none"}),
         ("RTX 4090", 1, "bf16", {"lora": "none", "qlora": "none"}),
-        ("H100", 1, "bf16", {"lora": "none", "qlora": "none"}),
+        ("H100", 1, "bf16", {"full": "none", "lora": "none", "qlora": "none"}),
         ("T4", 4, "fp16", {"lora": "fsdp", "qlora": "ddp"}),
         ("A100 80GB", 8, "bf16", {"full": "fsdp", "lora": "ddp", "qlora": "ddp"}),
     ],
@@ -75,3 +75,57 @@ def test_a_trial_starts_from_what_fitted_unless_it_is_much_smaller(sweep, on_80_
 def test_a_worker_that_took_managed_memory_is_not_reused(sweep, on_80_gb, optimizer, reused):
     file = read_sweep(sweep, {"train.optimizer": optimizer})
     assert prepare(file, planned_for=on_80_gb).manifest.placement.reuses_workers == reused
+
+
+QWEN_1_5B = {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
+
+
+def sweep_on(config, folder, **train):
+    config.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    content = tiny_sweep(ModelSource(name="absent", path=folder), precision="auto", **train)
+    return content | {"resources": {}}
+
+
+@pytest.mark.parametrize(("card", "weights"), [("RTX 4090", "bf16"), ("L40S", "fp32")])
+def test_full_holds_its_weights_in_bf16_only_where_fp32_does_not_fit(tmp_path, card, weights):
+    plan = sweeps.plan(sweep_on(Qwen2Config(**QWEN_1_5B), tmp_path, method="full"), {"resources.gpu": card})
+    (arm,) = plan["arms"].values()
+    assert (arm["fits"], arm["weight_precision"]) == (True, weights)
+    assert arm["first_trial"].get("weight_precision", "fp32") == weights
+    assert any("bf16 and rounds" in note for note in plan["notes"]) == (weights == "bf16")
+    held = sum(arm["memory_mb"][part] for part in ("weights", "optimizer")) * 2**20
+    assert held == pytest.approx(3 * 1_543_714_304 * {"bf16": 2, "fp32": 4}[weights])  # the published count
+
+
+def test_auto_never_takes_fp16_for_a_family_that_overflows_it(tmp_path):
+    sweep = sweep_on(Gemma3TextConfig(num_hidden_layers=2), tmp_path)
+    on = {card: sweeps.plan(sweep, {"resources.gpu": card}) for card in ("T4", "L4")}
+    assert [plan["arms"]["one"]["first_trial"]["precision"] for plan in on.values()] == ["fp32", "bf16"]
+
+
+def test_a_few_long_rows_do_not_shrink_the_passes_of_the_short_ones(sweep, tmp_path):
+    rows = [f"{n} {'zq ' * (300 if n % 50 == 0 else 15)},refund" for n in range(400)]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,category", *rows]))
+    given = {"data.train": str(tmp_path / "rows.csv"), "train.max_length": 1024, "metrics": ["rouge_l"]}
+    card = Machine(["cuda"], 16, 1, 1e6, lambda: Gpu(name="4090", memory_mb=24 * 1024, precision="bf16"))
+    preparation = prepare(read_sweep(sweep, given), planned_for=card)
+    manifest, (point,) = preparation.manifest, preparation.coverages["lora"].points
+    assert point["micro_batch_tokens"] > 8 * manifest.workload(point).mean_length
+    # The cache of a token takes 128 KiB, and the weights leave over 5 GiB.
+    assert 16_000 < manifest.job(point, tmp_path, "trial").generation_tokens < 5 * 2**13
+
+
+def test_a_recurrent_model_without_its_kernels_is_told_of_them(tmp_path):
+    sweep = sweep_on(Qwen3_5TextConfig(num_hidden_layers=4), tmp_path)
+    assert any(
+        "flash-linear-attention" in note for note in sweeps.plan(sweep, {"resources.gpu": "L4"})["notes"]
+    )

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import sweeps
 from sweeps.exports.formats import EXPORT_FORMATS
 from sweeps.exports.formats.export_format import ModelFormat
+from sweeps.exports.loss_check import TOLERANCES
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.finetune.store import Dataset
@@ -124,7 +125,7 @@ def test_a_16_bit_export_is_the_fp32_one_rounded(tmp_path, monkeypatch, architec
     model, _ = loaded_by_its_card(narrow.path, monkeypatch)
     assert model.dtype == stored
     assert loss_by_labels(model.float(), run) == pytest.approx(narrow.check.loss, abs=1e-5)
-    checked = stock_model(narrow.path, False, dtype)
+    checked = stock_model(narrow.path, False)
     assert checked(torch.tensor([[1, 2]])).logits.dtype == torch.float32
     assert {weight.dtype for name, weight in checked.named_parameters() if ".1." in name} == {stored}
     if method != "full":
@@ -200,3 +201,59 @@ def test_a_base_that_changed_since_training_is_refused(tmp_path):
 def test_a_misspelt_option_is_named(lora, tmp_path, options, message):
     with pytest.raises(sweeps.InputError, match=message):
         sweeps.export(lora, tmp_path / "out", **options)
+
+
+@pytest.fixture(scope="module")
+def base_in_bf16(tmp_path_factory):
+    return save_tiny_model(
+        tmp_path_factory.mktemp("bf16"), "llama", dtype=torch.bfloat16, initializer_range=0.2
+    )
+
+
+@pytest.mark.parametrize(("method", "format"), [("lora", "merged"), ("full", "merged"), ("lora", "gguf")])
+def test_an_update_that_16_bits_would_lose_gets_a_wider_type(base_in_bf16, tmp_path, method, format):
+    """At such a rate, as DPO's is, the base itself has the trial's loss within the tolerance."""
+    trained(tiny_sweep(base_in_bf16, method=method, lr=1e-6), run := tmp_path / "run")
+    done = sweeps.export(run, tmp_path / "out", format=format, dtype="bf16")
+    assert re.match(r"The weights are in fp32.* in bf16 the model keeps only \d+% .* in fp16", done.notes[0])
+    assert done.notes[0] in (done.path / "README.md").read_text()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    before = loss_by_labels(load(base_in_bf16.path, dtype=torch.float32), run)
+    after = loss_by_labels(load(done.path, **{"gguf_file": "model.gguf"} if format == "gguf" else {}), run)
+    assert abs(before - done.check.trial_loss) < TOLERANCES["bf16"]
+    assert after - before == pytest.approx(done.check.trial_loss - before, rel=0.02)
+
+
+@pytest.mark.parametrize("format", ["merged", "adapter", "gguf"])
+def test_a_trial_whose_own_rounding_moved_its_loss_is_still_exported(
+    base_in_bf16, tmp_path, monkeypatch, format
+):
+    """A real model's loss moves by 6% between bf16 and fp32. A tiny one needs a tighter tolerance."""
+    trial = trained(
+        tiny_sweep(base_in_bf16, precision="bf16", lr=1e-3, micro_batch_size=1), run := tmp_path / "run"
+    )
+    monkeypatch.setitem(TOLERANCES, "bf16", 2e-5)
+    monkeypatch.setitem(TOLERANCES, "fp32", 2e-5)
+    check = sweeps.export(
+        run, tmp_path / "out", format=format, dtype="fp32" if format == "gguf" else None
+    ).check
+    assert abs(check.loss - trial.metrics["eval_loss"]) > check.tolerance
+    assert check.comparison.replayed_loss == pytest.approx(trial.metrics["eval_loss"], abs=1e-4)
+    assert "the trial rounded more" in check.describe()
+
+
+def test_a_wrong_merge_is_refused_with_both_losses(lora, tmp_path, monkeypatch):
+    monkeypatch.setattr("peft.tuners.lora.layer.Linear.merge", lambda *_: None)
+    with pytest.raises(sweeps.SweepError, match=r"not kept\. It has a loss of \d.*saved weights have \d"):
+        sweeps.export(lora, tmp_path / "out")
+
+
+@pytest.mark.parametrize("architecture", ["gpt_oss", "qwen3_moe"])
+def test_an_adapter_on_quantized_experts_comes_with_its_base(tmp_path, monkeypatch, architecture):
+    base = save_tiny_model(tmp_path / "base", architecture, initializer_range=0.2)
+    trial = trained(tiny_sweep(base, quantization="nf4", lr=1e-3), run := tmp_path / "run")
+    done = sweeps.export(run, tmp_path / "out", format="adapter")
+    assert "base/ holds the base" in done.notes[0]
+    shutil.rmtree(base.path)
+    model, _ = loaded_by_its_card(done.path, monkeypatch)
+    assert loss_by_labels(model, run) == pytest.approx(trial.metrics["eval_loss"], abs=1e-4)

@@ -58,10 +58,11 @@ def test_a_tighter_limit_takes_smaller_passes_then_checkpointing_then_the_arm(se
         return sweeps.plan(seven_b, [f"resources.max_memory={limit}", *overrides])["arms"]
 
     roomy, tight = planned("80GB"), planned("8GB")
-    assert [arm["fits"] for arm in roomy.values()] == [False, True, True]
+    assert [arm["fits"] for arm in roomy.values()] == [True, True, True]
     assert [arm["trials"] for arm in tight.values()] == [0, 0, 1]
     assert (roomy["qlora"]["micro_batch_size"], roomy["qlora"]["gradient_checkpointing"]) == (None, False)
-    assert tight["qlora"]["micro_batch_size"] < 32
+    assert roomy["qlora"]["micro_batch_tokens"] is None
+    assert tight["qlora"]["micro_batch_tokens"] < 4096
     assert not tight["qlora"]["gradient_checkpointing"]
     assert tight["qlora"]["predicted_memory_mb"] < 8 * 1024
     fixed = planned("8GB", "train.micro_batch_size=32")["qlora"]
@@ -83,7 +84,7 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
     }
     assert [trial.baseline for trial in recorder.results.trials] == [True, False, False]
     for trial in recorder.results.trials:
-        assert trial.settings["micro_batch_size"] == jobs[trial.id].settings.micro_batch_size < 32
+        assert trial.settings["micro_batch_tokens"] == jobs[trial.id].settings.micro_batch_tokens < 512
         assert trial.metrics["predicted_memory_mb"] < 584
 
     loaded = "p.load_manifest(pathlib.Path(sys.argv[1]))"

@@ -1,5 +1,6 @@
 """The scheduler and the real loop, with no Ray between them."""
 
+import itertools
 import math
 import time
 
@@ -13,8 +14,10 @@ from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.preparation import prepare
 from sweeps.scheduling.scheduler import Scheduler
 from tests.commands import curve
+from tests.sweeps.played import opened
 from tests.tiny_sweep import tiny_sweep
 from trainables.errors import InputError
+from trainables.training.job import Record
 from trainables.training.loop import run_trial
 
 
@@ -36,16 +39,6 @@ def play(scheduler, key, job):
     for record in run_trial(job):
         if not scheduler.take(key, record):
             return
-
-
-def test_arms_keep_level_and_a_worker_stays_on_its_arm_where_they_tie(tiny_model, tmp_path):
-    content = tiny_sweep(tiny_model("gpt2"), steps=1, lr={"loguniform": [1e-3, 1e-2]})
-    content |= {"arms": {"a": {}, "b": {"quantization": "nf4"}}, "search": {"trials": 4, "seeds": 0}}
-    recorder = recorder_in(tmp_path, content)
-    scheduler = Scheduler(recorder)
-    while dealt := next_job(scheduler):
-        play(scheduler, *dealt)
-    assert "".join(trial.arm for trial in load_results(tmp_path).trials) == "abbaabba"
 
 
 def test_a_trial_is_in_the_results_before_it_has_a_checkpoint(tiny_model, tmp_path, monkeypatch):
@@ -99,3 +92,20 @@ def test_a_time_limit_is_read_with_its_units(text, seconds):
 def test_a_time_limit_that_is_no_length_of_time_is_refused(text):
     with pytest.raises(InputError, match="time_limit"):
         read_sweep("quickstart", [f"search.time_limit={text}"])
+
+
+@pytest.mark.parametrize(("deadline", "most_loads"), [(None, 3), (1e12, 11)])
+def test_a_base_is_seldom_loaded_again_but_a_time_limit_keeps_the_arms_level(
+    tiny_model, tmp_path, deadline, most_loads
+):
+    sweep = tiny_sweep(tiny_model("llama"), lr={"loguniform": [1e-4, 1e-2]})
+    sweep |= {"arms": {"lora": {}, "qlora": {"quantization": "nf4"}}, "search": {"trials": 8, "seeds": 2}}
+    scheduler, order = Scheduler(opened(tmp_path, sweep)[0], deadline), []
+    for one in iter(scheduler.next, None):
+        order += [one.trial.arm] if one.trial.arm else []
+        scheduler.take(
+            one.trial.id, Record(status="finished", step=1, total_steps=1, metrics={"eval_loss": 1.0})
+        )
+    assert (len(order), set(order[:2])) == (20, {"lora", "qlora"})
+    assert len(list(itertools.groupby(order))) <= most_loads
+    assert (order[:8].count("lora") == 4) == bool(deadline)

@@ -110,7 +110,9 @@ def test_a_whole_run_follows_a_plain_loop_with_adamw_and_clipping(tiny_model, tm
     assert finish(job)[1] == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("change", [{"micro_batch_size": 1}, {"gradient_checkpointing": True}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"micro_batch_size": 1}, {"micro_batch_tokens": 40}, {"gradient_checkpointing": True}], ids=str
+)
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_saving_memory_leaves_the_gradients_unchanged(tiny_model, tmp_path, method, change):
     usual, saving = (

@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_file
 import sweeps
 from tests.compatibility.families import check_commands, check_step, save_model, stock, sweep_of
 from tests.jobs import finish, make_job, padded_batch, started
+from tests.tiny import save_tiny_model
 from trainables.models import reloading
 from trainables.models.quantization.base import load_base
 from trainables.models.quantization.spec import Quantization
+from trainables.models.reference_pass import mean_loss, token_losses
 from trainables.training.trial_model import ModelCache
 
 CPU = torch.device("cpu")
@@ -71,7 +73,7 @@ def test_a_kept_base_serves_the_next_trial_and_a_saved_one_is_served_as_trained(
     assert finish(make_job(mixture, tmp_path / "b", **settings), cache)[1] == losses
     served = reloading.as_trained(job.folder / "model", mixture, CPU)
     with torch.autocast("cpu", enabled=precision == "bf16"):
-        loss = reloading.stock_loss(served, job.open_data().scoring("eval", 64))
+        loss = mean_loss(token_losses(served, rows := job.open_data().scoring("eval", 64)), rows)
     assert loss == pytest.approx(last.metrics["eval_loss"], abs=0.01)
 
 
@@ -164,5 +166,18 @@ def test_mxfp4_weights_are_dequantized_as_the_format_defines(tmp_path):
         assert "quantization_config" not in (merged / "config.json").read_text()
     adapter = sweeps.export(tmp_path / "lora", tmp_path / "adapter", format="adapter").path
     assert "Mxfp4Config(dequantize=True)" in (adapter / "README.md").read_text()
-    with pytest.raises(sweeps.InputError, match="cannot build from MXFP4"):
-        sweeps.export(tmp_path / "qlora", tmp_path / "refused", format="adapter")
+    with_base = sweeps.export(tmp_path / "qlora", tmp_path / "with-base", format="adapter").path
+    assert dense.keys() <= load_file(with_base / "base" / "model.safetensors").keys()
+
+
+@pytest.mark.parametrize("quantization", ["nf4", "int8", "figquant"])
+def test_a_generated_token_dequantizes_only_its_own_experts(tmp_path, monkeypatch, quantization):
+    source = save_tiny_model(tmp_path / "model", "qwen3_moe", num_experts=16, initializer_range=0.2)
+    model = started(make_job(source, tmp_path, quantization=quantization)).trial_model.model.eval()
+    experts = model.model.layers[0].mlp.experts
+    inputs = torch.randn(2, 64), torch.tensor([[3, 15], [0, 3]]), torch.rand(2, 2)
+    expected = experts(*inputs)  # with gradients, so by whole stacks
+    for stack in experts.get_base_layer().quantized_stacks.values():
+        monkeypatch.setattr(stack, "dequantize", None)
+    with torch.no_grad():
+        torch.testing.assert_close(experts(*inputs), expected)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.jobs import finish, make_job, stock_eval_loss
+from tests.jobs import finish, make_job, started, stock_eval_loss
 from trainables.errors import InputError
 from trainables.hardware.memory import PeakMemory
 from trainables.methods.targets import target_names
@@ -205,3 +205,10 @@ def test_targets_find_the_layers_of_each_architecture(tiny_model, architecture, 
     names = target_names(empty_model(tiny_model(architecture)), targets)
     assert {".".join(name.split(".")[-2:]) for name in names} == expected
     assert len(names) == 2 * len(expected)
+
+
+def test_no_pass_has_more_than_micro_batch_tokens_unless_one_row_does(tiny_model, tmp_path):
+    trainer = started(make_job(tiny_model("llama"), tmp_path, batch_size=32, micro_batch_tokens=60))
+    passes = trainer.next_micro_batches()
+    assert sum(len(one.rows) for one in passes) == 32 > len(passes)
+    assert all(len(one.ids) <= 60 or len(one.rows) == 1 for one in passes)

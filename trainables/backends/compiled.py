@@ -65,7 +65,7 @@ class Compiled(Backend):
         try:
             with (
                 # Past its limit dynamo would go on in eager mode. Each shape of layer may need its own graph.
-                torch.compiler.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True),
+                torch.compiler.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True),  # type: ignore[attr-defined]
                 # A first row that happens to be as long as a layer is wide must not tie the two together.
                 shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
             ):

@@ -8,19 +8,22 @@ from typing import NamedTuple
 
 from trainables.estimates.workload import Workload
 from trainables.forward.passes import (
+    FEWEST_GENERATION_TOKENS,
+    GENERATION_ROWS,
+    MOST_GENERATION_TOKENS,
     QUERY_TILE,
     SHORT_ROW,
     chunk_logits,
-    generation_rows,
-    generation_tokens,
     prompted_rows,
 )
+from trainables.hardware.cards import CUDA_CONTEXT_MB
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.optimizers.adamw import ADAMW
 from trainables.settings import Device
 
 _MIB = 2**20
+MARGIN = 1.1  # for the prediction's error and, on a GPU, for memory that is reserved but not allocated
 # Measured on the CPU: Python with the libraries, and the holes that freed tensors leave in the heap.
 _RUNTIME_MB = {"cpu": 490, "cuda": 20, "mps": 0}
 _GPU_WORKER_MB = 2000  # an allowance for Python and the CUDA libraries, not a measurement
@@ -42,15 +45,24 @@ class Footprint(NamedTuple):
         return sum(self)
 
 
+def room_for(predicted_mb: float, device: Device) -> float:
+    """The memory that a trial with this prediction needs."""
+    return MARGIN * predicted_mb + CUDA_CONTEXT_MB * (device == "cuda")
+
+
+def most_predicted(limit_mb: float, device: Device) -> float:
+    """The inverse of `room_for`."""
+    return (limit_mb - room_for(0, device)) / MARGIN
+
+
 def footprint(work: Workload, device: Device, *, generates: bool) -> Footprint:
     """`generates` says that task metrics have the model write answers."""
     settings, model = work.settings, work.model
     trainable, tokens = model.trainable_parameters(settings), work.largest_pass(device)
-    gradients = 4.0 * trainable
+    gradients: float = settings.learning_bytes * trainable
     activations = _HOLES[device] * tokens * _saved_per_token(work, device)
     scratch = _scratch(work, device, tokens)
-    casts = work.base_learns and settings.precision != "fp32" and not work.is_sharded
-    copies = 2 * model.block_weights * casts  # autocast's
+    copies = 2 * model.block_weights * _casts(work)
     if device == "cuda" and work.workers == 1 and work.steps and work.has_one_pass(device):
         # A step's only pass frees what it kept as the gradients come. The CPU's heap stays as large.
         if gradients > activations + copies:
@@ -59,29 +71,57 @@ def footprint(work: Workload, device: Device, *, generates: bool) -> Footprint:
             gradients = 0
     scratch += copies
     if not work.steps:
-        trainable, gradients, activations = 0, 0, 0
-    weights, optimizer = _weights(work), _optimizer(work, trainable)
-    if work.is_sharded:
-        adapter = 0 if work.base_learns else 4 * model.trainable_parameters(settings)
-        weights = (weights - adapter) / work.workers + adapter + settings.value_bytes * _gathered(work)
-        if work.base_learns:
-            gradients, optimizer = gradients / work.workers, optimizer / work.workers
-            # What is gathered gets a whole gradient, and an fp32 copy of that is summed across the workers.
-            scratch += (settings.value_bytes + 4) * _gathered(work) - 4 * model.vocabulary * model.width
+        gradients, activations = 0, 0
+    weights, optimizer = _resident(work)
+    if work.is_sharded and work.base_learns:
+        gradients /= work.workers
+        # What is gathered gets a whole gradient, and an fp32 copy of that is summed across the workers.
+        scratch += (settings.value_bytes + 4) * _gathered(work) - 4 * model.vocabulary * model.width
     generates = generates or not work.trains or settings.loss is not None  # for the change in length
-    if generates and (cache := _generating(work)) > gradients + activations + scratch:
+    if generates and (cache := _generating(work, device)) > gradients + activations + scratch:
         gradients, activations, scratch = 0, 0, cache
     sizes = (weights, gradients, optimizer, activations, scratch)
     return Footprint(_RUNTIME_MB[device], *(size / _MIB for size in sizes))
 
 
+def generation_tokens(work: Workload, device: Device) -> int:
+    """The most that a batch of answers may hold: what fits beside the weights and the optimizer's state."""
+    if work.room_mb is None:
+        return MOST_GENERATION_TOKENS
+    taken = _RUNTIME_MB[device] * _MIB + sum(_resident(work)) + 2 * work.model.parameters * _casts(work)
+    fitting = int((work.room_mb * _MIB - taken) / _generating_per_token(work))
+    return max(FEWEST_GENERATION_TOKENS, min(fitting - fitting % 256, MOST_GENERATION_TOKENS))
+
+
+def _casts(work: Workload) -> bool:
+    """Whether autocast keeps a 16-bit copy of each fp32 weight that it has used."""
+    settings = work.settings
+    return work.base_learns and settings.value_bytes < settings.learning_bytes and not work.is_sharded
+
+
+def _resident(work: Workload) -> tuple[float, float]:
+    """The bytes of one worker's weights, and of its optimizer's state."""
+    settings, trainable = work.settings, work.model.trainable_parameters(work.settings)
+    weights, optimizer = _weights(work), _optimizer(work, trainable if work.steps else 0)
+    if not work.is_sharded:
+        return weights, optimizer
+    adapter = 0 if work.base_learns else 4 * trainable
+    weights = (weights - adapter) / work.workers + adapter + settings.value_bytes * _gathered(work)
+    return weights, optimizer / work.workers if work.base_learns else optimizer
+
+
 def host_footprint_mb(work: Workload) -> float:
     """What a worker on a GPU needs of the host: its libraries, and weights on their way in or out."""
     settings = work.settings
-    passing = (2 + (4 if work.base_learns else settings.value_bytes)) * _gathered(work)
+    passing = (2 + _stream_bytes(work)) * _gathered(work)
     quantized = 0 if settings.quantization == "none" else _weights(work)
     paged = _optimizer(work, work.model.trainable_parameters(settings)) * OPTIMIZERS[settings.optimizer].pages
     return _GPU_WORKER_MB + (passing + quantized + paged) / _MIB
+
+
+def _stream_bytes(work: Workload) -> int:
+    """Of the type that holds the base, which is also that of the residual stream."""
+    return work.settings.learning_bytes if work.base_learns else work.settings.value_bytes
 
 
 def _gathered(work: Workload) -> float:
@@ -93,7 +133,7 @@ def _gathered(work: Workload) -> float:
 def _weights(work: Workload) -> float:
     settings, model, size = work.settings, work.model, work.settings.value_bytes
     if work.base_learns:
-        return 4 * (model.parameters + model.tower_parameters)
+        return settings.learning_bytes * (model.parameters + model.tower_parameters)
     four_bit = 0.5 + (1 / 64 if settings.double_quantization else 4 / 64)
     figquant = 0.5 + size / settings.group_size + size * (settings.figquant_mode == "fast")
     each = {"none": size, "nf4": four_bit, "fp4": four_bit, "int8": 1, "figquant": figquant}
@@ -112,14 +152,15 @@ def _optimizer(work: Workload, trainable: int) -> float:
         if optimizer.matrices_only and work.base_learns
         else trainable
     )
-    return optimizer.state_bytes * taken + ADAMW.state_bytes * (trainable - taken)
+    in_fp32 = optimizer.state_bytes * taken + ADAMW.state_bytes * (trainable - taken)
+    return in_fp32 * work.settings.learning_bytes / 4
 
 
 def _saved_per_token(work: Workload, device: Device) -> float:
     """The bytes that the forward pass keeps for the backward pass."""
     settings, model, size = work.settings, work.model, work.settings.value_bytes
     full, gated = work.base_learns, any("gate" in name for name in model.matrices)
-    stream = 4 if full else size
+    stream = _stream_bytes(work)
     # Where we have no stand-in, an RMS norm keeps its input in fp32 and, if it learns, its output.
     family = model.traits
     stock = gated and not family.llama_layers
@@ -162,7 +203,7 @@ def _routed_per_token(work: Workload) -> float:
     )
     gated = (m.inputs * m.copies for name, m in model.stacks.items() if name.endswith("down_proj"))
     widths += model.traits.gate_steps * sum(gated)
-    return (4 if work.base_learns else work.settings.value_bytes) * model.active_share * widths / model.layers
+    return _stream_bytes(work) * model.active_share * widths / model.layers
 
 
 def _is_fused(work: Workload) -> bool:
@@ -192,16 +233,18 @@ def _scratch(work: Workload, device: Device, tokens: float) -> float:
     return logits + unpacked * largest + (2 * (size == 2) if once else 4) * head * full
 
 
-def _generating(work: Workload) -> float:
-    """The keys and values of a batch of the longest rows, and one block's work on their prompts."""
-    model, size = work.model, work.settings.value_bytes
+def _generating(work: Workload, device: Device) -> float:
+    """A batch of the longest rows."""
     held_out = max(work.sizes.held_out_tokens.values()) / work.mean_length
-    rows = min(generation_rows(work.settings), held_out)
+    longest, most = work.sizes.longest + work.prompt_tokens, generation_tokens(work, device)
+    rows = min(max(GENERATION_ROWS[device], 0 if work.trains else prompted_rows(most, longest)), held_out)
+    tokens = min(rows * longest, max(most, longest))
+    return tokens * _generating_per_token(work) + 2 * work.model.parameters * _casts(work)
+
+
+def _generating_per_token(work: Workload) -> float:
+    """The bytes of its keys and values, and of one block's work on it as part of a prompt."""
+    model = work.model
     widest = max((m.outputs for m in model.matrices.values()), default=0)
-    per_token = 2 * model.layers * model.key_value_heads * model.head_size + 4 * widest + 6 * model.width
-    copies = 2 * model.parameters * (work.base_learns and size == 2 and not work.is_sharded)
-    longest = work.sizes.longest + work.prompt_tokens
-    if not work.trains:
-        rows = min(max(rows, prompted_rows(work.settings, longest)), held_out)
-    tokens = min(rows * longest, max(generation_tokens(work.settings), longest))
-    return tokens * per_token * size + copies
+    values = 2 * model.layers * model.key_value_heads * model.head_size + 4 * widest + 6 * model.width
+    return values * work.settings.value_bytes

@@ -18,7 +18,7 @@ def can_shard(settings: Settings, *, frozen_base: bool) -> bool:
     """Whether FSDP can train this. An adapter is sharded only if its `frozen_base` is to be."""
     method = METHODS[settings.method]
     if not method.is_adapter:
-        return OPTIMIZERS[settings.optimizer].can_shard
+        return OPTIMIZERS[settings.optimizer].can_shard and settings.weight_precision != "bf16"
     return frozen_base and method.can_shard_base and settings.quantization == "none"
 
 
@@ -31,6 +31,7 @@ class Workload:
     sizes: RowSizes
     workers: int = 1
     is_sharded: bool = False
+    room_mb: float | None = None  # the most that its prediction may be, under a limit on memory
 
     @property
     def trains(self) -> bool:
@@ -160,11 +161,14 @@ class Workload:
         """Of one worker."""
         if micro := self.settings.micro_batch_size:
             return math.ceil(self.own_rows / micro)
-        return math.ceil(self.own_rows * self.mean_length / pass_tokens(device, self.base_learns))
+        return min(self.own_rows, math.ceil(self.own_rows * self.mean_length / self._pass_tokens(device)))
+
+    def _pass_tokens(self, device: Device) -> int:
+        return self.settings.micro_batch_tokens or pass_tokens(device, self.base_learns)
 
     def has_one_pass(self, device: Device) -> bool:
         """In every step, however long its rows."""
-        rows = self.settings.micro_batch_size or pass_tokens(device, self.base_learns) / max(self._lengths)
+        rows = self.settings.micro_batch_size or self._pass_tokens(device) / max(self._lengths)
         return self.own_rows <= rows
 
     def largest_pass(self, device: Device) -> float:
@@ -177,7 +181,12 @@ class Workload:
         luck = math.sqrt(2 * math.log(passes + 1) * rows) * deviation
         met = min(1, passes * rows / self.rows) * (self.longest - self.mean_length)
         tokens = min(rows * self.mean_length + max(luck, met), rows * self.longest)
-        if micro is None:
+        if most := self.settings.micro_batch_tokens:
+            alone = self.mean_length + min(1, max(self.steps, 1) * self.own_rows / self.rows) * (
+                self.longest - self.mean_length
+            )
+            tokens = min(tokens, max(most, alone, max(self._lengths)))
+        elif micro is None:
             even = self.own_rows * self.mean_length / self.passes_a_step(device)
             uneven = max(pass_tokens(device, self.base_learns) + self.mean_length / 2, self.mean_length + met)
             tokens = min(

@@ -82,12 +82,14 @@ def _forward(layer: Any, input: Tensor) -> Any:
         return type(layer).forward(layer, input)
     down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight
     base, scale = layer.base_layer, layer.scaling[_ADAPTER]
-    weight, dora = dense_weight(base), is_dora(layer)
+    dora = is_dora(layer)
+    # DoRA needs the matrix for its norms. Otherwise a quantized layer may multiply without building it.
+    weight = dense_weight(base) if dora or not isinstance(base, QuantizedLayer) else None
     output = _AdaptedProduct.apply(
         input.flatten(0, -2), down, up, base, weight, None if dora else base.bias, scale
     )  # type: ignore[no-untyped-call]
     output = output.view(*input.shape[:-1], -1)  # out here, so that a model may change it in place
-    if not dora:
+    if weight is None or not dora:
         return output
     output = torch.addcmul(output, output, _dora_change(layer, weight).to(output.dtype))
     return output if base.bias is None else output.add_(base.bias)
@@ -129,15 +131,19 @@ class _AdaptedProduct(torch.autograd.Function):
         down: Tensor,
         up: Tensor,
         base: Any,
-        weight: Tensor,
+        weight: Tensor | None,
         bias: Tensor | None,
         scale: float,
     ) -> Tensor:
-        states, down, up = (tensor.to(weight.dtype) for tensor in (input, down, up))
+        dtype = base.compute_dtype if weight is None else weight.dtype
+        states, down, up = (tensor.to(dtype) for tensor in (input, down, up))
         narrow = torch.mm(states, down.T).mul_(scale)
         ctx.save_for_backward(states, narrow, down, up)
         ctx.base, ctx.scale = base, scale
-        return torch.nn.functional.linear(states, weight, bias).addmm_(narrow, up.T)
+        output: Tensor = (
+            base.dense_product(states, bias) if weight is None else nn.functional.linear(states, weight, bias)
+        )
+        return output.addmm_(narrow, up.T)
 
     @staticmethod
     def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from trainables.data.examples import Example
+from trainables.settings import Settings
 
 
 class OnHost(NamedTuple):
@@ -72,18 +73,20 @@ def from_host(array: NDArray[Any], device: torch.device) -> torch.Tensor:
 def split_rows(
     rows: Sequence[Any],
     examples_of: Callable[[Any], Sequence[Example]],
-    most: int | None,
-    tokens: int,
+    settings: Settings,
+    usual_tokens: int,
     device: torch.device,
 ) -> list[MicroBatch]:
-    """Of `most` rows or, without that, of similar sizes up to about so many `tokens`."""
+    """As the settings' micro-batch says or, without one, of similar sizes up to about `usual_tokens`."""
     examples = list(map(examples_of, rows))
-    if most is None:
-        sizes = np.array([sum(len(example.ids) - 1 for example in own) for own in examples])
-        size = sizes.sum() / math.ceil(sizes.sum() / tokens)
-        batch_of_row = (np.cumsum(sizes) - sizes / 2) // size
+    sizes = np.array([sum(len(example.ids) - 1 for example in own) for own in examples])
+    if settings.micro_batch_size:
+        batch_of_row = np.arange(len(rows)) // settings.micro_batch_size
+    elif settings.micro_batch_tokens:
+        batch_of_row = _within(sizes, settings.micro_batch_tokens)
     else:
-        batch_of_row = np.arange(len(rows)) // most
+        size = sizes.sum() / math.ceil(sizes.sum() / usual_tokens)
+        batch_of_row = (np.cumsum(sizes) - sizes / 2) // size
     groups = [np.flatnonzero(batch_of_row == micro_batch).tolist() for micro_batch in np.unique(batch_of_row)]
     return [
         replace(
@@ -92,3 +95,13 @@ def split_rows(
         )
         for group in groups
     ]
+
+
+def _within(sizes: NDArray[np.int64], tokens: int) -> NDArray[np.int64]:
+    """Each row's micro-batch, in the rows' order. Only a row that is longer than `tokens` exceeds it."""
+    numbers, number, filled = np.zeros_like(sizes), 0, 0
+    for row, size in enumerate(sizes):
+        if filled + size > tokens:
+            number, filled = number + 1, 0
+        numbers[row], filled = number, filled + size
+    return numbers

@@ -1,10 +1,12 @@
 """How much goes through the model at once. The loop and the prediction of its memory both read this."""
 
-from trainables.settings import Settings
-
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**26}
 SHORT_ROW = 384  # up to here the CPU keeps a row's attention weights for the backward pass
 QUERY_TILE = 64
+# A batch of generated answers has at most so many rows, and so many tokens with its prompts and padding.
+# Generating keeps no activations, so training's micro-batch says nothing of what fits.
+GENERATION_ROWS = {"cpu": 48, "mps": 48, "cuda": 128}
+MOST_GENERATION_TOKENS, FEWEST_GENERATION_TOKENS = 32_768, 4096
 
 
 def pass_tokens(device: str, base_learns: bool) -> int:
@@ -25,20 +27,6 @@ def answer_room(longest_reference: float) -> int:
     return int(1.25 * longest_reference) + 1
 
 
-def generation_rows(settings: Settings) -> int:
-    """Generating keeps no activations, so many more rows fit than in training."""
-    return 4 * (settings.micro_batch_size or settings.batch_size) + 12
-
-
-def generation_tokens(settings: Settings) -> int:
-    """The most that a batch of answers holds, prompts and padding included.
-
-    A token of it takes under a tenth of what training keeps of one, or half with gradient checkpointing.
-    """
-    trained = (settings.micro_batch_size or 0) * settings.max_length or pass_tokens("cuda", False)
-    return max(4096, trained * (2 if settings.gradient_checkpointing else 8))
-
-
-def prompted_rows(settings: Settings, longest: float) -> int:
+def prompted_rows(tokens: int, longest: float) -> int:
     """The rows that one pass scores behind a few-shot prompt. Each has a copy of its keys and values."""
-    return min(max(int(generation_tokens(settings) // longest), 1), 64)
+    return min(max(int(tokens // longest), 1), 64)

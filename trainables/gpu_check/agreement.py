@@ -24,6 +24,7 @@ from trainables.models.families import family_of
 from trainables.models.merging import whole_for_merging
 from trainables.models.quantization.base import dequantized
 from trainables.models.quantization.spec import Quantization
+from trainables.models.reference_pass import mean_loss, token_losses
 from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
 from trainables.training.job import Job
@@ -79,8 +80,9 @@ def _flat(loss: Tensor, learning: dict[str, Any], scale: float) -> tuple[Tensor,
 def _plain_gradients(trainer: Trainer, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     settings, method, source = trainer.settings, trainer.trial_model.method, trainer.job.source
     assert source is not None
-    stored = DTYPES[settings.precision] if method.is_adapter else torch.float32
-    model = dequantized(source, Quantization.of(settings), stored).to(dtype if method.is_adapter else stored)
+    stored = DTYPES[settings.precision if method.is_adapter else settings.weight_precision or "fp32"]
+    model = dequantized(source, Quantization.of(settings), stored)
+    model = model.to(dtype if method.is_adapter else torch.float32)
     if family_of(model).caps_scores:
         model.set_attn_implementation("eager")  # the default one ignores the cap
     if adapter := method.peft_config(settings, model, Path()):
@@ -144,7 +146,9 @@ def answers_and_export_agree(job: Job) -> Figures:
     assert job.source is not None
     saved, method, data = job.folder / "model", METHODS[job.settings.method], job.open_data()
     model = (
-        whole_for_merging(saved, job.source) if method.is_adapter else reloading.as_trained(saved, None, CPU)
+        whole_for_merging(saved, job.source)
+        if method.is_adapter
+        else reloading.as_trained(saved, None, CPU).float()
     )
     scores, tokenizer = read_scores(job.folder, "eval"), job.source.tokenizer()
     assert scores is not None
@@ -159,6 +163,6 @@ def answers_and_export_agree(job: Job) -> Figures:
         method.save_merged(saved, job.source, saved)
         (saved / "adapter_config.json").unlink()
     examples = data.scoring("eval", job.settings.max_length)
-    exported = reloading.stock_loss(reloading.stock_model(saved, False), examples)
+    exported = mean_loss(token_losses(reloading.stock_model(saved, False), examples), examples)
     figures["export's loss error"] = error = abs(exported / record.metrics["eval_loss"] - 1)
     return require(error <= 0.01, "the merged model is not the trial's", figures)

@@ -57,6 +57,11 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
     for method in ("lora", "full"):
         add("gradients", never_waits, "llama", method=method, loss="simpo")
 
+    in_bf16 = {"method": "full", "precision": "bf16", "weight_precision": "bf16"}
+    if "bf16" in precisions:
+        add("gradients", never_waits, "llama", **in_bf16)
+        add("resuming", endurance.resumes, "gpt2", **in_bf16)
+
     answers = partial(add, "answers and export", agreement.answers_and_export_agree)
     for method in (name for name, one in METHODS.items() if one.trains):
         answers("llama", method=method)

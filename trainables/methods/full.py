@@ -15,6 +15,7 @@ class Full(Method):
     name = "full"
     prior = Prior.of_rates(1e-5, 1e-4, 1e-3)
     rate_ratio = 0.1
+    uses = frozenset(("weight_precision",))
     is_adapter = False
     reuses_base = False
     quantizations = ("none",)

@@ -9,10 +9,11 @@ from torch import nn
 from trainables.hardware.devices import DTYPES
 from trainables.models.adapters import import_peft, with_saved_adapter
 from trainables.models.loading import from_config
-from trainables.models.quantization.base import dequantized, dequantizing
+from trainables.models.quantization.base import dequantized, dequantized_by_blocks
+from trainables.models.quantization.spec import Quantization
 from trainables.models.reloading import read_note
 from trainables.models.source import ModelSource
-from trainables.models.streaming import Block, ModelWriter, hollow, load_by_blocks
+from trainables.models.streaming import Block, ModelWriter, hollow
 from trainables.settings import Precision
 
 
@@ -34,11 +35,8 @@ def merge_by_blocks(adapter: Path, base: ModelSource, folder: Path, saved_as: Pr
         for layer in model.modules()
         if isinstance(layer, tuned)
     }
-    dtype = DTYPES[note.precision]
-    dequantize = dequantizing(base, note.quantization, dtype)
 
-    def merge(loading: Any, block: Block) -> None:
-        dequantize(loading, block)
+    def merge(_: Any, block: Block) -> None:
         merged = {}
         for name, tensor in block.items():
             merged[name] = tensor.data.float() if tensor.is_floating_point() else tensor.data
@@ -52,20 +50,22 @@ def merge_by_blocks(adapter: Path, base: ModelSource, folder: Path, saved_as: Pr
                     merged[name], weight.data = weight.data, hollow(weight)
         writer.add(_rounded(merged, saved_as))
 
-    load_by_blocks(base, dtype, merge)
+    dequantized_by_blocks(base, note.quantization, DTYPES[note.precision], merge)
     writer.close()
 
 
-def round_by_blocks(whole: ModelSource, folder: Path, saved_as: Precision) -> None:
-    """Write a whole model again, in another type."""
-    writer = ModelWriter(_hollow_model(whole, saved_as), folder)
+def rewrite_by_blocks(
+    source: ModelSource, folder: Path, saved_as: Precision, quantization: Quantization | None = None
+) -> None:
+    """Write a whole model again in another type, or with the values that `quantization` gives its weights."""
+    writer = ModelWriter(_hollow_model(source, saved_as), folder)
 
     def write(_: Any, block: Block) -> None:
         writer.add({name: tensor.data for name, tensor in block.items()})
         for tensor in block.values():
             tensor.data = hollow(tensor)
 
-    load_by_blocks(whole, DTYPES[saved_as], write)
+    dequantized_by_blocks(source, quantization or Quantization(), DTYPES[saved_as], write)
     writer.close()
 
 

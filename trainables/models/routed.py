@@ -80,15 +80,25 @@ def _mixed(experts: Any, adapters: dict[str, Any], states: Tensor, chosen: Tenso
     numbers = torch.arange(experts.num_experts, device=owners.device, dtype=owners.dtype)
     ends = torch.searchsorted(owners, numbers, right=True, out_int32=True)
 
+    # A few tokens, as in generating, reach only some experts. Each token then gets its own matrices, so the
+    # other experts stay quantized, and no grouped product has to ask the GPU where its groups end.
+    is_few = len(owners) < experts.num_experts and not torch.is_grad_enabled()
+
+    def product(rows: Tensor, stack: Tensor) -> Tensor:
+        return (rows[:, None] @ stack[owners])[:, 0] if is_few else _grouped_mm(rows, stack, ends)
+
     def projected(rows: Tensor, name: str) -> Tensor:
-        stack = _dense(experts, name)
-        rows = rows.to(stack.dtype)
-        output: Tensor = _grouped_mm(rows, stack, ends)
+        if is_few and name in (quantized := getattr(experts, QUANTIZED_STACKS, {})):
+            stack = quantized[name].dequantize_slices(experts.num_experts, owners).mT
+            output: Tensor = ((rows := rows.to(stack.dtype))[:, None] @ stack)[:, 0]
+        else:
+            stack = _dense(experts, name)
+            output = product(rows := rows.to(stack.dtype), stack)
         if experts.has_bias:
             output = output + getattr(experts, f"{name}_bias")[owners]
         if name in adapters:
             down, up = _factors(adapters[name], stack.dtype)
-            output = output + _grouped_mm(_grouped_mm(rows, down.mT, ends), up.mT, ends)
+            output = output + product(product(rows, down.mT), up.mT)
         return output
 
     first, last = stack_shapes(experts)

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import modeling_utils
 from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
 
-from trainables.models.loading import load_dense, mark_layout
+from trainables.models.loading import load_stock, mark_layout
 from trainables.models.source import ModelSource
 
 Block = dict[str, Tensor]  # by the names that they have in the model
@@ -58,7 +58,7 @@ def load_by_blocks(source: ModelSource, dtype: torch.dtype, take: Callable[[Any,
 
     # Everything else is left to from_pretrained: renamed and fused weights, ties, and missing ones.
     with patch.multiple(modeling_utils, convert_and_load_state_dict_in_model=load, safe_open=_unmapped):
-        return load_dense(source, dtype)
+        return load_stock(source, dtype)
 
 
 def _unmapped(path: str, **options: Any) -> Any:

@@ -10,17 +10,19 @@ from typing import Any, Self
 import torch
 
 from trainables.faults import is_out_of_memory
+from trainables.forward.passes import MOST_GENERATION_TOKENS
 from trainables.hardware.devices import without_cudnn_attention
 
 # From rows of ids to the model's cache of them, as if they were padded on the left.
 Reader = Callable[[list[list[int]]], Any]
+_MOST_UNREAD = 8  # tokens that a GPU decodes before the host looks which rows have ended
 
 
 @dataclass
 class TokenBudget:
     """The tokens that a batch may grow to. It is halved, for good, whenever a batch runs out of memory."""
 
-    tokens: int = 32_768
+    tokens: int = MOST_GENERATION_TOKENS
     can_shrink: bool = True  # FSDP's workers cannot leave a pass halfway
     halvings: int = 0
 
@@ -40,12 +42,14 @@ class Decoding:
         # Models that bring their own code still use the older name.
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self._cache: Any = None
+        self._decoded = 0
         if reader and min(map(len, prompts)) > 1:
             self._cache = reader([ids[:-1] for ids in prompts])
         width = max(map(len, prompts))
         self._ids = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=model.device)
         mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
         self._mask = torch.tensor(mask, device=model.device)
+        self._is_padded = [len(ids) < width for ids in prompts]  # reading the mask would wait for the GPU
 
     @property
     def length(self) -> int:
@@ -53,6 +57,19 @@ class Decoding:
 
     def next_logits(self) -> torch.Tensor:
         return self._last_logits(1)[:, 0]
+
+    def greedy_tokens(self, most: int) -> list[list[int]]:
+        """Append each row's next likeliest tokens, up to `most`, and return them by row.
+
+        Reading a token waits for the GPU, so there a few are decoded at once. Short answers are the usual
+        kind, so the first looks come soon.
+        """
+        count = 1 if self._ids.is_cpu else min(most, 1 + self._decoded // 2, _MOST_UNREAD)
+        for _ in range(count):
+            self.append(self.next_logits().argmax(-1))
+        self._decoded += count
+        tokens: list[list[int]] = self._ids[:, -count:].tolist()
+        return tokens
 
     def logits_after_each(self, tokens: torch.Tensor) -> torch.Tensor:
         """Append several tokens to each row. Call `next_logits` first."""
@@ -67,7 +84,7 @@ class Decoding:
     def _last_logits(self, count: int) -> torch.Tensor:
         unread = slice(None) if self._cache is None else slice(-count, None)
         offered = {
-            "attention_mask": None if self._mask.all() else self._mask,
+            "attention_mask": self._mask if any(self._is_padded) else None,
             "position_ids": (self._mask.cumsum(-1) - 1).clamp(min=0)[:, unread],
             self._cache_name: self._cache,
             "use_cache": True,
@@ -102,6 +119,7 @@ class Decoding:
     def keep(self, rows: list[int]) -> None:
         kept = torch.tensor(rows, device=self._ids.device)
         self._ids, self._mask = self._ids[kept], self._mask[kept]
+        self._is_padded = [self._is_padded[row] for row in rows]
         if self._cache is not None:
             self._cache.reorder_cache(kept)
 

@@ -112,14 +112,18 @@ def _greedy(
     answers: list[list[int]] = [[] for _ in rooms]
     unfinished = list(range(len(rooms)))
     while unfinished:
-        tokens = decoding.next_logits().argmax(-1)
-        decoding.append(tokens)
+        room = min(rooms[row] - len(answers[row]) for row in unfinished)
         going = []
-        for place, (row, token) in enumerate(zip(unfinished, tokens.tolist(), strict=True)):
-            if token not in stop_ids:
+        for place, tokens in enumerate(decoding.greedy_tokens(room)):
+            row = unfinished[place]
+            for token in tokens:
+                if token in stop_ids:
+                    break
                 answers[row].append(token)
-                if len(answers[row]) < rooms[row] and not has_ended[row](answers[row]):
-                    going.append(place)
+                if len(answers[row]) == rooms[row] or has_ended[row](answers[row]):
+                    break
+            else:
+                going.append(place)
         if 0 < len(going) < len(unfinished):
             decoding.keep(going)
         unfinished = [unfinished[place] for place in going]

@@ -60,7 +60,7 @@ class Criterion:
         from trainables.forward.micro_batches import split_rows
 
         tokens = pass_tokens(device.type, not METHODS[self.settings.method].is_adapter)
-        return split_rows(rows, self.examples, self.settings.micro_batch_size, tokens, device)
+        return split_rows(rows, self.examples, self.settings, tokens, device)
 
     def start(
         self,

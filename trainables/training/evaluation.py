@@ -12,7 +12,7 @@ from trainables.data import retain
 from trainables.data.examples import Example, HeldOut, Question, TrialData
 from trainables.data.finetune.store import Dataset
 from trainables.errors import DivergedError
-from trainables.forward.passes import answer_room, generation_rows, generation_tokens, prompted_rows
+from trainables.forward.passes import GENERATION_ROWS, answer_room, prompted_rows
 from trainables.forward.paths import PackedForward
 from trainables.forward.router_loss import router_loss
 from trainables.hardware.sharing import WholeDevice
@@ -56,7 +56,7 @@ class Evaluator:
         self._job, self._data, self._trial_model, self._forward = job, data, trial_model, parallel.forward
         self._inference = Inference(parallel, job.settings, group, turns)
         self._task = TASKS[job.task]
-        self.budget = TokenBudget(generation_tokens(job.settings), can_shrink=not parallel.is_sharded)
+        self.budget = TokenBudget(job.generation_tokens, can_shrink=not parallel.is_sharded)
         self._retained: dict[str, RowScores] = {}
 
     def scores(
@@ -129,7 +129,7 @@ class Evaluator:
         examples = data.scoring(split, settings.max_length)
         together = None
         if self._forward.prompt and isinstance(self._forward, PackedForward):
-            together = prompted_rows(settings, max(len(example.ids) for example in examples))
+            together = prompted_rows(self.budget.tokens, max(len(example.ids) for example in examples))
         found = self._inference.token_scores(len(examples), lambda row: [examples[row]], together)
         totals, likeliest = [float(losses.sum()) for losses, _ in found], [chosen for _, chosen in found]
         counts = [one.counts_as or len(chosen) for one, chosen in zip(examples, likeliest, strict=True)]
@@ -185,7 +185,7 @@ class Evaluator:
                 self._trial_model.model,
                 [questions[row].prompt_ids for row in rows],
                 self._job.labels,
-                generation_rows(self._job.settings),
+                GENERATION_ROWS[self._job.device],
                 reader=self._reader,
                 budget=self.budget,
             ),
@@ -206,7 +206,7 @@ class Evaluator:
                 [questions[row].prompt_ids for row in rows],
                 self._data.stop_ids,
                 most_tokens,
-                batch_size=generation_rows(job.settings),
+                batch_size=GENERATION_ROWS[job.device],
                 begun=[begun[row] for row in rows],
                 reader=self._reader,
                 budget=self.budget,

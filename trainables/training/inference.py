@@ -52,13 +52,14 @@ class Inference:
     ) -> list[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
         """`TokenScores` for each example of so many rows. A pass has whole rows, and `most` if given."""
         settings, device = self._settings, self._forward.model.device
+        settings = settings.model_copy(update={"micro_batch_size": most}) if most else settings
         tokens = pass_tokens(device.type, not METHODS[settings.method].is_adapter)
 
         def scored(numbers: list[int]) -> list[list[tuple[NDArray[np.float64], NDArray[np.bool_]]]]:
             by_row = []
             for start in range(0, len(numbers), _ROWS_IN_MEMORY):
                 rows = list(map(examples_of, numbers[start : start + _ROWS_IN_MEMORY]))
-                passes = split_rows(rows, tuple, most or settings.micro_batch_size, tokens, device)
+                passes = split_rows(rows, tuple, settings, tokens, device)
                 with self._forward.active():
                     found = list(map(self._forward.token_scores, passes))
                 losses, likeliest = (torch.cat(column).cpu() for column in zip(*found, strict=True))

@@ -14,6 +14,7 @@ from trainables.errors import DivergedError, without_secrets
 from trainables.estimates.workload import can_shard
 from trainables.faults import is_disk_full, is_lost_peer, is_out_of_memory
 from trainables.fields import Checked
+from trainables.forward.passes import MOST_GENERATION_TOKENS
 from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 from trainables.scoring.spec import MetricSpec, Objective
@@ -51,6 +52,7 @@ class Job(Checked):
     metrics: tuple[MetricSpec, ...] = ()
     import_from: Path = Path()  # the folder of the user's code
     max_new_tokens: int | None = None
+    generation_tokens: int = MOST_GENERATION_TOKENS  # in one batch of answers
     labels: Labels = Labels()
     objective: Objective = Objective()  # a score of the eval split: decides pruning and `end_on: best`
     prunable: bool = False

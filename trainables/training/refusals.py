@@ -4,6 +4,7 @@ from trainables.backends.spec import backend_refusal
 from trainables.methods import METHODS
 from trainables.models.quantization.spec import Quantization
 from trainables.optimizers import OPTIMIZERS
+from trainables.optimizers.adamw import ADAMW
 from trainables.settings import Device, Settings
 from trainables.tasks import TASKS
 
@@ -17,7 +18,16 @@ def refusal(settings: Settings, task: str, device: Device) -> str | None:
     return (
         TASKS[task].refusal(settings)
         or method.refusal(settings)
+        or weights_refusal(settings)
         or optimizer.refusal(device)
         or Quantization.of(settings).refusal(device)
         or backend_refusal(settings.backend, settings.precision, settings.quantization)
     )
+
+
+def weights_refusal(settings: Settings) -> str | None:
+    """Any other optimizer would round the updates away."""
+    can_round = settings.precision == "bf16" and OPTIMIZERS[settings.optimizer] is ADAMW
+    if settings.weight_precision == "bf16" and not can_round:
+        return f"weight_precision bf16 needs precision bf16 and optimizer {ADAMW.name}"
+    return None

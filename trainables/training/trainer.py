@@ -39,7 +39,7 @@ from trainables.training.trial_model import ModelCache, TrialModel
 # These may differ between a checkpoint and the run that continues it.
 _MAY_CHANGE = {
     *("steps", "epochs", "tokens", "flops", "eval_every", "checkpoint_every"),
-    *("micro_batch_size", "gradient_checkpointing"),
+    *("micro_batch_size", "micro_batch_tokens", "gradient_checkpointing"),
 }
 
 

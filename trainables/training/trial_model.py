@@ -65,7 +65,10 @@ class ModelCache:
 
 
 class TrialModel:
-    """`model` is a transformers model with any adapter applied in place. What learns is fp32."""
+    """`model` is a transformers model with any adapter applied in place.
+
+    What learns is fp32, unless `weight_precision` says otherwise.
+    """
 
     def __init__(self, job: Job, data: TrialData, cache: ModelCache, group: ProcessGroup) -> None:
         # For every method: a process's libraries are part of its peak, which must not depend on its past.
@@ -108,7 +111,7 @@ class TrialModel:
     def _load(self) -> Base:
         job, settings = self._job, self._job.settings
         device = torch.device(job.device)
-        dtype = DTYPES[settings.precision] if self.method.is_adapter else torch.float32
+        dtype = DTYPES[settings.precision if self.method.is_adapter else settings.weight_precision or "fp32"]
         self._key = (job.source, Quantization.of(settings), dtype, device, settings.dropout)
         if base := self._cache.take(self._key if job.source and not self.shards else None):
             return base
@@ -122,7 +125,8 @@ class TrialModel:
             if self.shards:
                 self.shards.take(model, dict(model.named_parameters()))
             count = model.num_parameters()
-            sizes = {"weights_mb": 4 * count / MIB, "serving_mb": 2 * count / MIB, "bits_per_weight": 32.0}
+            sizes = {"weights_mb": dtype.itemsize * count / MIB, "serving_mb": 2 * count / MIB}
+            sizes["bits_per_weight"] = 8.0 * dtype.itemsize
             return Base(model.to(device), sizes | {"quantization_error": 0.0})
         base = load_base(job.source, Quantization.of(settings), dtype, device, self.shards)
         if settings.dropout is not None:

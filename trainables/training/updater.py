@@ -11,6 +11,7 @@ from trainables.optimizers import OPTIMIZERS
 from trainables.optimizers.adamw import ADAMW
 from trainables.optimizers.optimizer import Group, Optimizer
 from trainables.settings import Settings
+from trainables.training.stochastic_rounding import StochasticAdamW
 
 
 class Updater:
@@ -63,6 +64,8 @@ def _optimizers(model: Any, settings: Settings, import_from: Path) -> dict[torch
         {name: p for name, p in model.named_parameters() if p.requires_grad},
         OPTIMIZERS[settings.optimizer],
     )
+    if settings.weight_precision == "bf16":
+        return {StochasticAdamW(_groups(named, settings), settings): ADAMW}
     taken = {f"{name}.weight" for name in linear_layers(model)} if chosen.matrices_only else named
     shares = (
         (chosen, {name: p for name, p in named.items() if name in taken}),

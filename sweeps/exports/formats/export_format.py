@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from sweeps.exports.loss_check import LossCheck
 from sweeps.exports.quantization_cost import QuantizationCost
-from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from sweeps.exports.saved_trial import SavedTrial
 from trainables.errors import InputError
 from trainables.settings import Precision
 
@@ -43,12 +44,15 @@ class ModelFormat(ExportFormat):
     """One that holds what the trial saved. It is checked by its loss, and gets a model card."""
 
     library: str  # that loads it, as the hub names libraries
-    remedy = ""  # if the check fails
     language = "python"  # of `loading_code`
 
     @abstractmethod
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         """Load what was written as its users will, and compare it with the trial."""
+
+    def dtype(self, saved: SavedTrial) -> Precision | None:
+        """The type to which `write` has rounded the weights, if it takes `--dtype`."""
+        return None
 
     def quantize(self, saved: SavedTrial, folder: Path, check: LossCheck) -> QuantizationCost | None:
         """If the options ask for it: make smaller what has passed its check, and measure what that costs."""

@@ -4,6 +4,7 @@ import gc
 import math
 import shlex
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from sweeps.exports.formats.merged import MERGED
 from sweeps.exports.gguf_file.architectures import GGUF_ARCHITECTURES, Architecture
 from sweeps.exports.gguf_file.quantizing import checked_quantization, new_gguf, quantize_file
 from sweeps.exports.gguf_file.vocabulary import Vocabulary
+from sweeps.exports.loss_check import CHECKED_TOKENS, FirstRows, LossCheck, check_loss
 from sweeps.exports.prompting import encoder_of, prompting_of
 from sweeps.exports.quantization_cost import (
     Change,
@@ -20,9 +22,11 @@ from sweeps.exports.quantization_cost import (
     metric_changes,
     trials_answers,
 )
-from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from sweeps.exports.saved_trial import SavedTrial
 from sweeps.exports.templates import jinja_template
 from trainables.errors import InputError, SweepError
+from trainables.models.families import overflows_fp16
+from trainables.models.loading import dense_config
 from trainables.settings import Precision
 
 FILE = "model.gguf"
@@ -35,7 +39,6 @@ class Gguf(ModelFormat):
     library = "gguf"
     language = "sh"
     only_file: str | None = FILE
-    remedy = "Try a finer --dtype."
 
     def __init__(self, dtype: Precision | None = None, quantize: str | None = None) -> None:
         self._dtype, self._quantization = dtype, quantize and checked_quantization(quantize)
@@ -43,14 +46,18 @@ class Gguf(ModelFormat):
     def with_options(self, dtype: Precision | None, quantize: str | None) -> ModelFormat:
         return type(self)(dtype, quantize)
 
+    def dtype(self, saved: SavedTrial) -> Precision:
+        return self._saved_as
+
     def write(self, saved: SavedTrial, folder: Path) -> None:
         from sweeps.exports.gguf_file.weights import add_weights
 
         source = saved.architecture
-        self._config = source.config().get_text_config()
+        self._config = dense_config(source).get_text_config()
         self._architecture = _architecture_of(self._config, saved.settings.model or saved.trial.id)
-        usual = saved.own_dtype if saved.own_dtype == "fp32" else self._architecture.in_16_bits
-        self._saved_as = self._dtype or usual
+        # fp16 keeps three more bits of a merged adapter than bf16 does.
+        in_16_bits: Precision = "bf16" if overflows_fp16(self._config) else "fp16"
+        self._saved_as: Precision = self._dtype or ("fp32" if saved.own_dtype == "fp32" else in_16_bits)
         vocabulary, encoder = Vocabulary.read(saved.data.tokenizer_dir), encoder_of(saved)
         self._tokenizer, self._prompting = encoder.tokenizer, prompting_of(saved, encoder)
         with new_gguf(folder / FILE, self._architecture.name) as writer:
@@ -91,18 +98,19 @@ class Gguf(ModelFormat):
         writer.add_sampling_penalty_repeat(1.0)
 
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
-        return saved.check_loss(self._read(saved, folder, self._saved_as), self._saved_as)
+        return check_loss(saved, partial(self._read, folder, self._saved_as), self._saved_as)
 
     def quantize(self, saved: SavedTrial, folder: Path, check: LossCheck) -> QuantizationCost | None:
         if not self._quantization:
             return None
         file, dtype = folder / FILE, self._saved_as
         if (before := trials_answers(saved, check.rows)) is None:
-            before = answers_of(self._read(saved, folder, dtype), self._tokenizer, saved, check.rows)
+            before = answers_of(self._read(folder, dtype), self._tokenizer, saved, check.rows)
         size = file.stat().st_size
         quantize_file(file, self._quantization)
-        model = self._read(saved, folder, "fp16" if dtype == "fp32" else dtype)
-        if not math.isfinite(loss := saved.check_loss(model).loss):
+        model = self._read(folder, "fp16" if dtype == "fp32" else dtype)
+        rows = FirstRows.of(saved, saved.data, CHECKED_TOKENS)
+        if not math.isfinite(loss := rows.mean(rows.losses_of(model))):
             raise SweepError(f"In {self._quantization} the loss is {loss}, so the export was not kept.")
         after = answers_of(model, self._tokenizer, saved, check.rows)
         metrics = metric_changes(saved, before, after) | {"eval_loss": Change(before=check.loss, after=loss)}
@@ -114,12 +122,11 @@ class Gguf(ModelFormat):
             changed_answers=sum(a != b for a, b in zip(before, after, strict=True)) if after else None,
         )
 
-    def _read(self, saved: SavedTrial, folder: Path, held_as: Precision) -> Any:
+    def _read(self, folder: Path, held_as: Precision) -> Any:
         from sweeps.exports.gguf_file.weights import read_model
 
         gc.collect()  # any model that was read before
-        on_gpu: Precision = "bf16" if saved.precision == "bf16" else held_as  # fp16 might overflow
-        return read_model(folder / FILE, self._config, self._architecture, held_as, on_gpu)
+        return read_model(folder / FILE, self._config, self._architecture, held_as)
 
     def loading_code(self, saved: SavedTrial) -> str:
         return self.next_command(saved, Path())

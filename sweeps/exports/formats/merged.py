@@ -1,10 +1,12 @@
 """A whole model for transformers, with any adapter merged into its base."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
-from sweeps.exports.saved_trial import TORCH_TYPES, LossCheck, SavedTrial
+from sweeps.exports.loss_check import LossCheck, check_loss
+from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
 from trainables.settings import Precision
 
 
@@ -13,23 +15,23 @@ class Merged(ModelFormat):
     library = "transformers"
 
     def __init__(self, dtype: Precision | None = None) -> None:
-        self._is_chosen, self._dtype = dtype is not None, dtype or "fp32"
-        if self._dtype != "fp32":
-            finer = "fp16, which keeps three more bits, or " * (dtype == "bf16")
-            self.remedy = f"Rounding to {dtype} may be the cause. Try --dtype {finer}fp32."
+        self._asked = dtype
 
     def with_options(self, dtype: Precision | None, quantize: str | None) -> ModelFormat:
         super().with_options(None, quantize)
         return Merged(dtype)
 
-    def write(self, saved: SavedTrial, folder: Path) -> None:
-        from trainables.models.merging import round_by_blocks
+    def dtype(self, saved: SavedTrial) -> Precision:
+        return self._asked or _as_saved(saved)
 
-        written = ["adapter_*"]
+    def write(self, saved: SavedTrial, folder: Path) -> None:
+        from trainables.models.merging import rewrite_by_blocks
+
+        written, dtype = ["adapter_*"], self.dtype(saved)
         if saved.method.is_adapter:
-            saved.method.save_merged(saved.weights, saved.base, folder, self._dtype)
-        elif self._dtype != "fp32":
-            round_by_blocks(saved.architecture, folder, self._dtype)
+            saved.method.save_merged(saved.weights, saved.base, folder, dtype)
+        elif dtype != _as_saved(saved):
+            rewrite_by_blocks(saved.architecture, folder, dtype)
             written += ["model*.safetensors*", "config.json"]
         shutil.copytree(saved.weights, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*written))
         saved.write_generation_config(folder)
@@ -37,11 +39,11 @@ class Merged(ModelFormat):
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         from trainables.models import reloading
 
-        model = reloading.stock_model(folder, saved.manifest.sweep.trust_remote_code, self._dtype)
-        return saved.check_loss(model, self._dtype)
+        load = partial(reloading.stock_model, folder, saved.manifest.sweep.trust_remote_code)
+        return check_loss(saved, load, "fp32" if (dtype := self.dtype(saved)) == _as_saved(saved) else dtype)
 
     def loading_code(self, saved: SavedTrial) -> str:
-        arguments = f"path, dtype=torch.{TORCH_TYPES[self._dtype]}{trust_argument(saved)}"
+        arguments = f"path, dtype=torch.{TORCH_TYPES[self.dtype(saved)]}{trust_argument(saved)}"
         return card_code(
             saved,
             "torch, transformers",
@@ -56,9 +58,17 @@ class Merged(ModelFormat):
         return f"The adapter is merged into the base that it was trained on{dense}."
 
     def notes(self, saved: SavedTrial) -> list[str]:
-        if self._is_chosen or (own := saved.own_dtype) == "fp32":
+        if self._asked or self.dtype(saved) != "fp32" or (own := saved.own_dtype) == "fp32":
             return []
-        return [f"The weights are in fp32. --dtype {own}, the model's own type, takes half the space."]
+        return [
+            f"The weights are in fp32. For half the space, export with --dtype {own}, which checks that 16 "
+            "bits keep what was learned. Loading these in 16 bits makes no such check."
+        ]
+
+
+def _as_saved(saved: SavedTrial) -> Precision:
+    """The type that holds the trial's weights without rounding."""
+    return saved.settings.weight_precision or "fp32"
 
 
 MERGED = Merged()

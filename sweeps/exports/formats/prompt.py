@@ -4,7 +4,8 @@ import shutil
 from pathlib import Path
 
 from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
-from sweeps.exports.saved_trial import LossCheck, SavedTrial
+from sweeps.exports.loss_check import LossCheck, check_loss
+from sweeps.exports.saved_trial import SavedTrial
 from sweeps.verdict.wording import counted
 from trainables.data.finetune.few_shot import PROMPT_FILE, FewShot
 from trainables.data.finetune.prompted import PromptedData, Prompter
@@ -46,7 +47,7 @@ class PromptFormat(ModelFormat):
         assert isinstance(saved.data, Dataset)
         tokenizer = saved.base.model_copy(update={"path": folder}).tokenizer()
         data = PromptedData(Prompter(saved.data, tokenizer), _prompt_in(folder))
-        return saved.check_loss(reloading.untrained_base(folder, saved.base), prompted=data)
+        return check_loss(saved, lambda: reloading.untrained_base(folder, saved.base), prompted=data)
 
     def loading_code(self, saved: SavedTrial) -> str:
         base = saved.manifest.models[str(saved.settings.model)]

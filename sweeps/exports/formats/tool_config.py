@@ -36,6 +36,7 @@ _SETTLED = {
     *(
         "batch_size",
         "micro_batch_size",
+        "micro_batch_tokens",
         "max_length",
         "loss_on",
         "optimizer",
@@ -194,7 +195,8 @@ def _say_steps(config: Config, saved: SavedTrial) -> None:
     else:
         config.say("steps", total)
     longest = min(settings.max_length, saved.manifest.row_sizes[str(settings.model)].longest)
-    most = settings.micro_batch_size or max(1, pass_tokens("cuda", not saved.method.is_adapter) // longest)
+    tokens = settings.micro_batch_tokens or pass_tokens("cuda", not saved.method.is_adapter)
+    most = settings.micro_batch_size or max(1, tokens // longest)
     rows = max(n for n in range(1, most + 1) if settings.batch_size % n == 0)
     config.entries |= {
         config.tool.micro_batch: rows,

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainables.models.layers import head_size
-from trainables.settings import Precision
 
 Array = NDArray[Any]
 
@@ -21,8 +20,6 @@ class Architecture:
     # llama.cpp rotates neighbouring values of a head, where transformers rotates its two halves.
     interleaves: bool = False
     rope_types: tuple[str, ...] = ("default",)
-    # fp16 keeps three more bits of a merged adapter than bf16 does, but some models' activations overflow it.
-    in_16_bits: Precision = "fp16"
 
     def assumed(self, config: Any) -> dict[str, list[Any]]:
         """The values that llama.cpp takes for granted: with any other it would compute another model."""
@@ -102,7 +99,6 @@ class _SmolLm3(Architecture):
 
 @dataclass(frozen=True, kw_only=True)
 class _Gemma(Architecture):
-    in_16_bits: Precision = "bf16"
     period: int  # every so many layers, one attends beyond the window
     layers_of_27b: int  # by which llama.cpp knows the one size that scales its scores otherwise
     caps_scores: bool = False

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 from sweeps.exports.gguf_file.architectures import Architecture
 from trainables.errors import InputError
 from trainables.hardware.devices import DTYPES
-from trainables.models.reloading import checked_as, ready_to_check
+from trainables.models.reference_pass import ready_to_check
 from trainables.models.source import ModelSource
 from trainables.models.streaming import Block, distinct_weights, hollow, load_by_blocks
 from trainables.settings import Precision
@@ -43,10 +43,8 @@ def is_matrix(name: str, weight: Any) -> bool:
     return bool(weight.ndim == 2) and name != "position_embd.weight"
 
 
-def read_model(
-    file: Path, config: Any, architecture: Architecture, held_as: Precision, on_gpu: Precision
-) -> Any:
-    """transformers' model with the file's weights. On the CPU they are `held_as` that type."""
+def read_model(file: Path, config: Any, architecture: Architecture, held_as: Precision) -> Any:
+    """transformers' model with the file's weights. They are `held_as` that type."""
     stored, state = {tensor.name: tensor for tensor in gguf.GGUFReader(file, "c").tensors}, {}
     for name, known in _names(architecture, config).items():
         data, kind = stored[known].data, stored[known].tensor_type
@@ -56,9 +54,10 @@ def read_model(
         else:
             dense = data if kind in TYPES.values() else gguf.dequantize(data, kind)
             state[name] = torch.from_numpy(architecture.from_gguf(known, dense, config)).to(DTYPES[held_as])
-    options = checked_as(on_gpu, on_cpu=DTYPES[held_as])
     kind_of_model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return ready_to_check(kind_of_model.from_pretrained(None, config=config, state_dict=state, **options))
+    return ready_to_check(
+        kind_of_model.from_pretrained(None, config=config, state_dict=state, dtype=DTYPES[held_as])
+    )
 
 
 def _names(architecture: Architecture, config: Any) -> dict[str, str]:

@@ -273,3 +273,14 @@ def test_dequantizing_leaves_the_checkpoint_alone(tiny_model):
     before = file.read_bytes()
     dequantized(tiny_model(), NF4, torch.float32)
     assert file.read_bytes() == before
+
+
+def test_the_digest_sees_any_one_bit_and_two_weights_that_swap():
+    model = torch.nn.Linear(1201, 1001, dtype=torch.bfloat16).requires_grad_(False)
+    bits, seen = model.weight.view(-1).view(torch.int16), {weights_digest(model)}
+    for place in (0, 3, 600_001, len(bits) - 1):
+        for bit in (1, -(2**15)):
+            bits[place] ^= bit
+            seen.add(weights_digest(model))
+    bits[[0, 4]] = bits[[4, 0]]
+    assert len(seen | {weights_digest(model)}) == 10

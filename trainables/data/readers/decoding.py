@@ -44,12 +44,14 @@ def open_text(path: Path, reading: Reading) -> Iterator[IO[str]]:
                 yield file
         except UnicodeError:
             raise _refusal(path, encoding) from None
-    except (OSError, EOFError, zlib.error, *_zstd_errors()) as error:
+    except _read_errors() as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-def _zstd_errors() -> list[type[Exception]]:
-    return [zstd.ZstdError] if (zstd := sys.modules.get("pyzstd")) else []
+def _read_errors() -> tuple[type[Exception], ...]:
+    """pyzstd is imported only for a file that needs it."""
+    zstd = sys.modules.get("pyzstd")
+    return OSError, EOFError, zlib.error, *([zstd.ZstdError] if zstd else [])
 
 
 def _open_bytes(path: Path) -> io.BufferedReader:

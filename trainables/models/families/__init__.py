@@ -10,6 +10,12 @@ from trainables.settings import Settings
 FAMILIES = Table(__name__, Family, "a family of models")
 ARCHITECTURES = Table(__name__, Buildable, "an architecture that pretraining builds")
 UNKNOWN = Family("")
+# By the beginning of their model_type. These were trained in bf16, and their activations can pass 65,504.
+_OVERFLOW_FP16 = ("gemma2", "gemma3", "gemma4", "gpt_oss", "glm4", "plamo2")
+
+
+def overflows_fp16(config: Any) -> bool:
+    return str(config.get_text_config().model_type).startswith(_OVERFLOW_FP16)
 
 
 def family_of(model: Any) -> Family:

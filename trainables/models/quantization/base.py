@@ -10,9 +10,10 @@ from accelerate import init_empty_weights  # type: ignore[import-untyped, unused
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from trainables.errors import InputError
 from trainables.hardware.devices import CPU
 from trainables.models.layers import QUANTIZED_STACKS
-from trainables.models.loading import from_config
+from trainables.models.loading import four_bit_settings, from_config
 from trainables.models.quantization.cache import quantized_weights
 from trainables.models.quantization.formats import layer_class
 from trainables.models.quantization.layer import (
@@ -20,6 +21,7 @@ from trainables.models.quantization.layer import (
     Stored,
     block_layers,
     dense_matrices,
+    dense_name,
     dense_stacks,
     dense_weight,
     drop_dense,
@@ -28,10 +30,10 @@ from trainables.models.quantization.spec import Quantization
 from trainables.models.routed import take_over_experts
 from trainables.models.shards import Shards
 from trainables.models.source import ModelSource
-from trainables.models.streaming import Block, load_by_blocks, load_onto
+from trainables.models.streaming import Block, by_block, distinct_weights, load_by_blocks, load_onto
 from trainables.storage.cache import content_key
 
-__all__ = ["Base", "dense_weight", "dequantized", "dequantizing", "load_base", "weights_digest"]
+__all__ = ["Base", "dense_weight", "dequantized", "dequantized_by_blocks", "load_base", "weights_digest"]
 _WORDS = 2**19  # that the checksum takes at once: 4 MiB
 
 
@@ -49,6 +51,10 @@ def load_base(
     shards: Shards | None = None,
 ) -> Base:
     """A frozen causal language model in evaluation mode, ready for peft. `shards` gets its weights."""
+    if (stored := four_bit_settings(source)) and stored["quantization"] != quantization.format:
+        raise InputError(
+            f"model: {source.name} is already quantized. Set quantization: {stored['quantization']}."
+        )
     with torch.random.fork_rng(devices=[]):
         if shards:
             model, error = load_by_blocks(source, dtype, shards.take).to(device), 0.0
@@ -74,23 +80,34 @@ def load_base(
 
 def dequantized(source: ModelSource, quantization: Quantization, dtype: torch.dtype) -> Any:
     """A stock dense model on the CPU, with the weights that the quantized base computes with."""
-    return load_by_blocks(source, dtype, dequantizing(source, quantization, dtype))
+    return dequantized_by_blocks(source, quantization, dtype, lambda model, block: None)
 
 
-def dequantizing(
-    source: ModelSource, quantization: Quantization, dtype: torch.dtype
-) -> Callable[[Any, Block], None]:
-    """For `load_by_blocks`: gives each block the weights that the quantized base computes with."""
-    if quantization.format == "none":
-        return lambda model, block: None
-    packed = quantization.model_copy(update={"figquant_mode": "low_memory"})
-    layers = block_layers(load_base(source, packed, dtype, CPU).model)
-
-    def dequantize(model: Any, block: Block) -> None:
-        for name, dense in dense_matrices(model, block).items():
-            dense.copy_(dense_weight(layers.pop(name)).reshape(dense.shape))
-
-    return dequantize
+def dequantized_by_blocks(
+    source: ModelSource, quantization: Quantization, dtype: torch.dtype, take: Callable[[Any, Block], None]
+) -> Any:
+    """As `load_by_blocks`, with the weights that the quantized base computes with."""
+    if quantization.format == "none" and not four_bit_settings(source):
+        return load_by_blocks(source, dtype, take)
+    packed = load_base(
+        source, quantization.model_copy(update={"figquant_mode": "low_memory"}), dtype, CPU
+    ).model
+    layers = {
+        name: layer for name, layer in block_layers(packed).items() if isinstance(layer, QuantizedLayer)
+    }
+    model, quantized = _empty_model(source, dtype), set(map(dense_name, layers))
+    blanks, kept = model.state_dict(), distinct_weights(packed)
+    for names in by_block(name for name in blanks if name in quantized or name in kept):
+        own = {
+            n: torch.empty(blanks[n].shape, dtype=dtype) if n in quantized else kept[n].data for n in names
+        }
+        model.load_state_dict(own, strict=False, assign=True)
+        for name, dense in dense_matrices(model, quantized & own.keys()).items():
+            dense.copy_(layers[name].dequantize().reshape(dense.shape))
+        del own
+        take(model, {name: model.get_parameter_or_buffer(name) for name in names})
+    model.tie_weights()
+    return model.eval()
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -102,7 +119,7 @@ def weights_digest(model: nn.Module) -> str:
     # Odd factors make the sum depend on every bit of a word, and on where the word lies.
     factors = torch.empty(_WORDS, dtype=torch.int64).random_(generator=torch.Generator().manual_seed(0)) | 1
     factors = factors.to(device)
-    sums = torch.stack([_checksum(tensor, factors) for tensor in tensors]).tolist()
+    sums = [int(total) for total in [_checksum(tensor, factors) for tensor in tensors]]
     return content_key([(str(tensor.dtype), tensor.shape) for tensor in tensors], sums)
 
 

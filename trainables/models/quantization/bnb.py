@@ -51,6 +51,34 @@ class FourBitLinear(QuantizedLayer, bnb.nn.Linear4bit):  # type: ignore[misc]
         dense: Tensor = bnb.functional.dequantize_4bit(self.weight.data, self.weight.quant_state)
         return dense
 
+    def dequantize_slices(self, count: int, chosen: Tensor) -> Tensor:
+        state = self.weight.quant_state
+        if state.shape.numel() // count % state.blocksize:  # a block would span two slices
+            return super().dequantize_slices(count, chosen)
+        scales = state.absmax
+        if state.nested:
+            scales = bnb.functional.dequantize_blockwise(scales, state.state2) + state.offset
+        rows, width = state.shape[0] // count, state.shape[1]
+        own = bnb.functional.QuantState(
+            scales.view(count, -1)[chosen].flatten(),
+            torch.Size((len(chosen) * rows, width)),
+            state.code,
+            state.blocksize,
+            state.quant_type,
+            state.dtype,
+        )
+        dense: Tensor = bnb.functional.dequantize_4bit(
+            self.weight.data.view(count, -1)[chosen].view(-1, 1), own
+        )
+        return dense.view(len(chosen), rows, width)
+
+    def dense_product(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        if not input.is_cuda:
+            return super().dense_product(input, bias)
+        # It fuses the dequantization for few tokens, and builds the matrix itself for many.
+        output: Tensor = bnb.matmul_4bit(input.detach(), self.weight.data, self.weight.quant_state, bias=bias)
+        return output
+
     def stored(self) -> Stored:
         state = self.weight.quant_state
         stored = {"codes": self.weight.data, "scales": state.absmax, "levels": state.code}
@@ -90,6 +118,11 @@ class Int8Linear(QuantizedLayer, bnb.nn.Linear8bitLt):  # type: ignore[misc]
     def dequantize(self) -> Tensor:
         dense: Tensor = bnb.functional.int8_vectorwise_dequant(self.weight.data, self.state.SCB)
         return dense.to(self.compute_dtype)
+
+    def dequantize_slices(self, count: int, chosen: Tensor) -> Tensor:
+        codes, scales = (t.unflatten(0, (count, -1))[chosen] for t in (self.weight.data, self.state.SCB))
+        dense: Tensor = bnb.functional.int8_vectorwise_dequant(codes.flatten(0, 1), scales.flatten())
+        return dense.to(self.compute_dtype).view(codes.shape)
 
     def stored(self) -> Stored:
         return {"codes": self.weight.data, "scales": self.state.SCB}

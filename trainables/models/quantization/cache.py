@@ -15,9 +15,11 @@ from torch import Tensor
 
 from trainables.errors import InputError
 from trainables.hardware.devices import CPU
+from trainables.models.loading import four_bit_settings, from_config, load_stock
+from trainables.models.quantization.bnb_import import import_bitsandbytes
 from trainables.models.quantization.checkpoint import stored_dtype, weights_identity
 from trainables.models.quantization.formats import layer_class
-from trainables.models.quantization.layer import dense_matrices, dense_name, drop_dense
+from trainables.models.quantization.layer import block_layers, dense_matrices, dense_name, drop_dense
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
 from trainables.models.streaming import Block, hollow, load_by_blocks
@@ -37,6 +39,8 @@ def quantized_weights(
     source: ModelSource, quantization: Quantization, dtype: torch.dtype, device: torch.device
 ) -> tuple[Manifest, dict[str, Tensor]]:
     """Every tensor of the quantized model, on the CPU. A machine's first caller quantizes, on its GPU."""
+    if four_bit_settings(source):
+        return _as_stored(source, dtype)
     # These name the tensors and lay out the codes.
     libraries = ["transformers", "bitsandbytes"] if quantization.uses_bitsandbytes else ["transformers"]
     key = {
@@ -93,6 +97,31 @@ def _quantize(
         raise InputError(f"{source.name} has no linear layers to quantize. Use quantization: none.")
     rest, tied = _unquantized(model, dtype)
     return Manifest(shapes, tied, fmean(errors)), tensors | rest
+
+
+def _as_stored(source: ModelSource, dtype: torch.dtype) -> tuple[Manifest, dict[str, Tensor]]:
+    """A bitsandbytes 4-bit checkpoint's own codes. Layers that it left dense stay so."""
+    import_bitsandbytes()
+    import bitsandbytes as bnb
+
+    model = load_stock(source, dtype, device_map="cpu")
+    with torch.device("meta"):
+        in_blocks = block_layers(from_config(source))
+    tensors, shapes = dict[str, Tensor](), {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, bnb.nn.Linear4bit):
+            codes, state = layer.weight.data.view(torch.uint8), layer.weight.quant_state
+            state.dtype = dtype
+            model.set_submodule(name, bare := torch.nn.Module())
+            bare.bias = layer.bias
+            if name in in_blocks:
+                shapes[name] = (layer.out_features, layer.in_features)
+                stored = {"codes": codes, **state.as_dict(packed=True)}
+                tensors |= {f"{name}/{part}": tensor for part, tensor in stored.items()}
+            else:  # in a tower
+                bare.weight = torch.nn.Parameter(bnb.functional.dequantize_4bit(codes, state))
+    rest, tied = _unquantized(model, dtype)
+    return Manifest(shapes, tied, squared_error=0.0), tensors | rest
 
 
 def _unquantized(model: Any, dtype: torch.dtype) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -82,12 +82,22 @@ class FigQuantLinear(QuantizedLayer, nn.Linear):
     def dequantize(self) -> Tensor:
         if self.dense is not None:
             return self.dense
+        weights = self._weights(self.weight, self.scales)
+        return weights[: self.out_features * self.in_features].view(self.out_features, -1)
+
+    def dequantize_slices(self, count: int, chosen: Tensor) -> Tensor:
+        size = self.out_features * self.in_features // count
+        if self.dense is not None or size % self.group_size or size % 2:  # a group would span two slices
+            return super().dequantize_slices(count, chosen)
+        codes, scales = (tensor.view(count, -1)[chosen] for tensor in (self.weight, self.scales))
+        return self._weights(codes.flatten(), scales.view(-1, 1)).view(len(chosen), -1, self.in_features)
+
+    def _weights(self, codes: Tensor, scales: Tensor) -> Tensor:
         # A byte's two levels are read as one integer of twice their width, so one lookup gives both.
         pairs = torch.cartesian_prod(self.levels, self.levels)
         table = pairs.view(torch.int64 if pairs.itemsize == 4 else torch.int32).flatten()
-        values = table.index_select(0, self.weight.int()).view(pairs.dtype)
-        groups = values[: len(self.scales) * self.group_size].view(-1, self.group_size).mul_(self.scales)
-        return groups.flatten()[: self.out_features * self.in_features].view(self.out_features, -1)
+        values = table.index_select(0, codes.int()).view(pairs.dtype)
+        return values[: len(scales) * self.group_size].view(-1, self.group_size).mul_(scales).flatten()
 
     def stored(self) -> Stored:
         return {"codes": self.weight.data, "levels": self.levels, "scales": self.scales}

@@ -18,6 +18,7 @@ Stored = dict[str, Tensor]
 class QuantizedLayer(ABC):
     """Mixed into a frozen `nn.Linear` built from what `quantize` stored. The caller gives it its bias."""
 
+    compute_dtype: torch.dtype
     multiplies_dense = True  # its output is the plain product with `dequantize()`
 
     @abstractmethod
@@ -34,6 +35,20 @@ class QuantizedLayer(ABC):
     @abstractmethod
     def dequantize(self) -> Tensor:
         """The [out, in] matrix that the layer computes with."""
+
+    def dequantize_slices(self, count: int, chosen: Tensor) -> Tensor:
+        """The `chosen` ones of `count` equal slices of its rows, as [chosen, rows, in]: some experts'
+        matrices.
+        """
+        dense: Tensor = self.dequantize().unflatten(0, (count, -1))
+        return dense[chosen]
+
+    def dense_product(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        """The product with `dequantize()`, by a kernel that need not build that matrix.
+
+        It has no gradient.
+        """
+        return nn.functional.linear(input, self.dequantize(), bias)
 
     @abstractmethod
     def stored(self) -> Stored:

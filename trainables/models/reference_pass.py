@@ -1,0 +1,102 @@
+"""A model's own forward pass in fp32, on any card: the common ground on which an export is checked.
+
+Two models that are both computed in 16 bits can differ by a whole small update, since each rounds in its own
+places. In fp32 only their weights differ. No model is ever held in fp32, though: a block stays in its stored
+type, on the GPU if there is room and else on the host, and is widened only while it computes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from trainables.data.examples import Example
+from trainables.hardware.devices import CPU, without_cudnn_attention
+from trainables.models.quantization.layer import QuantizedLayer
+
+_PASS_TOKENS = {"cpu": 512, "cuda": 2048}  # with their padding
+_KEPT_FREE = 8 * 2**30  # bytes of the GPU, for a widened block, a pass's logits and a batch of answers
+
+
+def checking_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else CPU
+
+
+def ready_to_check(model: Any, *, in_fp32: bool = True) -> Any:
+    """Make `model` compute on the checking device. An adapter may be added afterwards."""
+    device, blocks = checking_device(), list(_blocks(model))
+    dtype = torch.float32 if in_fp32 else None
+    inside = {weight for block in blocks for weight in block.parameters()}
+    _move([weight for weight in model.parameters() if weight not in inside], device, dtype)
+    _move(model.buffers(), device, None)
+    for block in blocks:
+        if device != CPU and torch.cuda.mem_get_info(device)[0] > _KEPT_FREE:
+            _move(block.parameters(), device, None)
+        stored: dict[Tensor, Tensor] = {}
+        block.register_forward_pre_hook(partial(_fetch, stored, device, dtype))
+        block.register_forward_hook(partial(_put_back, stored), always_call=True)
+    for layer in model.modules() if in_fp32 else ():
+        if isinstance(layer, QuantizedLayer):
+            _multiply_in_fp32(layer)
+    return model
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost numbered modules."""
+    for name, child in module.named_children():
+        yield from [child] if name.isdigit() else _blocks(child)
+
+
+def _move(tensors: Iterable[Tensor], device: torch.device, dtype: torch.dtype | None) -> None:
+    for tensor in tensors:
+        tensor.data = tensor.data.to(device, dtype if tensor.is_floating_point() else None)
+
+
+def _fetch(
+    stored: dict[Tensor, Tensor], device: torch.device, dtype: torch.dtype | None, block: nn.Module, _: object
+) -> None:
+    stored.update({weight: weight.data for weight in block.parameters()})
+    _move(stored, device, dtype)
+
+
+def _put_back(stored: dict[Tensor, Tensor], *_: object) -> None:
+    for weight, values in stored.items():
+        weight.data = values
+    stored.clear()
+
+
+def _multiply_in_fp32(layer: Any) -> None:
+    narrow = layer.dequantize
+    layer.dequantize = lambda: narrow().float()
+    layer.forward = lambda input: functional.linear(input, layer.dequantize(), layer.bias)
+
+
+@torch.no_grad()
+def token_losses(model: Any, examples: Sequence[Example]) -> list[NDArray[np.float64]]:
+    """The loss of each supervised token, by example. It shares no code with the training loop."""
+    device, found = checking_device(), {}
+    waiting = sorted(range(len(examples)), key=lambda row: -len(examples[row].ids))
+    while waiting:
+        count = max(1, _PASS_TOKENS[device.type] // len(examples[waiting[0]].ids))
+        rows, waiting = waiting[:count], waiting[count:]
+        # No token looks to its right, so padding there needs no mask.
+        ids = pad_sequence([torch.from_numpy(examples[row].ids) for row in rows], batch_first=True).to(device)
+        with without_cudnn_attention():
+            logits = model(input_ids=ids[:, :-1], use_cache=False).logits
+        for row, own, of_row in zip(rows, ids, logits, strict=True):
+            places = torch.from_numpy(np.flatnonzero(examples[row].supervised[1:])).to(device)
+            losses = functional.cross_entropy(of_row[places].float(), own[places + 1], reduction="none")
+            found[row] = losses.cpu().double().numpy()
+    return [found[row] for row in range(len(examples))]
+
+
+def mean_loss(losses: Sequence[NDArray[np.float64]], examples: Sequence[Example]) -> float:
+    """As `eval_loss` weighs the tokens. There may be more `losses` than `examples`."""
+    pairs = list(zip(losses, examples, strict=False))
+    return float(sum(own.sum() for own, _ in pairs) / sum(one.counts_as or len(own) for own, one in pairs))
