@@ -22,20 +22,22 @@ def main() -> None:
     sweep = {
         "model": given.model,
         "data": data | {"prompt": "Request: {text}\nIntent:", "completion": " {category}"},
-        "train": {"steps": 40, "batch_size": 8, "max_length": 128, "precision": "bf16"},
+        "train": {"steps": 40, "batch_size": 8, "max_length": 128},
         "arms": {"full": {"method": "full"}},
     }
     for rate in given.rates:
-        for held in ("fp32", "bf16"):
+        for computed, held in (("fp32", "fp32"), ("bf16", "fp32"), ("bf16", "bf16")):
             trials = []
             for seed in range(given.seeds):
                 settings = {"train.lr": rate, "train.seed": seed, "train.weight_precision": held}
+                settings["train.precision"] = computed
                 with tempfile.TemporaryDirectory() as out:
                     trials += sweeps.train(sweep, settings, out=out, quiet=True).raise_for_status().trials
             losses = [trial.metrics["eval_loss"] for trial in trials]
             spread = f"{statistics.mean(losses):.4f} ± {statistics.stdev(losses):.4f}"
             each, peak = " ".join(f"{loss:.4f}" for loss in losses), trials[-1].metrics["peak_memory_mb"]
-            print(f"lr {rate:g}, {held}: eval_loss {spread} ({each}), peak {peak:,.0f} MiB", flush=True)
+            name = f"lr {rate:g}, precision {computed}, weight_precision {held}"
+            print(f"{name}: eval_loss {spread} ({each}), peak {peak:,.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":

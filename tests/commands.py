@@ -22,7 +22,7 @@ def write_sweep(folder, source, **sections):
     content = {
         "name": "tiny",
         "model": str(source.path),
-        "data": {"train": write_intents(folder / "intents.csv").name, "eval": 0.2, **TEMPLATES},
+        "data": {"train": write_intents(folder / "intents.csv").name, "eval": 0.2, "test": None, **TEMPLATES},
         "train": {"steps": 12, "batch_size": 4, "max_length": 64, "precision": "fp32"},
         "arms": {"lora": {"lr": 3e-3, "rank": 4}},
         "search": {"seeds": 0},

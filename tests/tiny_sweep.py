@@ -10,6 +10,7 @@ def tiny_sweep(model, **train):
         "data": {
             "train": str(recipe_path("quickstart").with_name("support-requests.csv")),
             "eval": 0.04,
+            "test": None,
             "prompt": "Request: {text}\nIntent:",
             "completion": " {category}",
         },

@@ -3,9 +3,9 @@
 Logged models name this module and `_load_pyfunc`, so neither can move.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trainables.data.answer_frame import AnswerFrame
 from trainables.data.finetune.few_shot import FewShot
@@ -20,8 +20,14 @@ from trainables.models.files import find_again
 from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 
+if TYPE_CHECKING:
+    from trainables.scoring.generation import Written
+
 SERVING = "serving.json"
 _BATCH = 16
+_FIRST_TOKENS = (
+    256  # few answers take more, and a batch must leave each of its rows the room that it may take
+)
 _INVALID_PARAMETER_VALUE = 1000  # MLflow's code, for which its server answers 400
 
 
@@ -57,13 +63,13 @@ class Request(NamedTuple):
 class Completer:
     """Computes as the trial did: on the same quantized base, in its precision, with the same decoding."""
 
-    def __init__(self, serving: Serving, saved: Path) -> None:
+    def __init__(self, serving: Serving, saved: Path, asked: str = "auto") -> None:
         import torch
 
-        from trainables.hardware.devices import DTYPES, available_devices
+        from trainables.hardware.devices import DTYPES, device_for
         from trainables.models import reloading
 
-        self._serving, device = serving, torch.device(available_devices()[0])
+        self._serving, device = serving, torch.device(device_for(asked))
         note, remote_code = reloading.read_note(saved), bool(serving.base and serving.base.trust_remote_code)
         self._dtype = DTYPES[note.precision]
         self._saved = ModelSource(name=str(saved), path=saved, trust_remote_code=remote_code)
@@ -96,9 +102,8 @@ class Completer:
         return found if params.get("probabilities") else [row["answer"] for row in found]
 
     def answers(self, requests: list[Request], max_new_tokens: int | None = None) -> list[dict[str, Any]]:
-        """Each one's `prompt` and `answer`; with labels, its `confidence` and `probabilities` too."""
+        """Each one's `prompt`, `answer` and `finish_reason`; with labels, their probabilities too."""
         from trainables.hardware.devices import autocast
-        from trainables.scoring.generation import generate
         from trainables.scoring.label_choice import label_probabilities
 
         serving, encoded = self._serving, list(map(self._encoded, requests))
@@ -108,17 +113,35 @@ class Completer:
                 found = label_probabilities(self.model, ids, serving.labels, _BATCH)
                 return list(map(_likeliest, prompts, found))
             room = serving.max_new_tokens if max_new_tokens is None else max_new_tokens
-            stops = self._prompt.stop if self._prompt else ()
-            texts = generate(
-                self.model, self.tokenizer, ids, serving.stop_ids, room, _BATCH, stop_texts=stops
-            )
+            written = self._written(ids, room)
         return [
             {
                 "prompt": prompt,
-                "answer": text if isinstance(content, str) else serving.frame.answer(prompt, text),
+                "answer": one.text if isinstance(content, str) else serving.frame.answer(prompt, one.text),
+                "finish_reason": "length" if one.is_cut else "stop",
             }
-            for (_, content), prompt, text in zip(requests, prompts, texts, strict=True)
+            for (_, content), prompt, one in zip(requests, prompts, written, strict=True)
         ]
+
+    def _written(self, prompts: list[list[int]], room: int) -> "list[Written]":
+        from trainables.scoring.generation import write_answers
+
+        write = partial(
+            write_answers,
+            self.model,
+            self.tokenizer,
+            stop_ids=self._serving.stop_ids,
+            batch_size=_BATCH,
+            stop_texts=self._prompt.stop if self._prompt else (),
+        )
+        found = write(prompts, max_new_tokens=min(room, _FIRST_TOKENS))
+        going = [row for row, one in enumerate(found) if one.is_cut and room > _FIRST_TOKENS]
+        whole = write(
+            [prompts[row] for row in going], max_new_tokens=room, begun=[found[row].ids for row in going]
+        )
+        for row, one in zip(going, whole, strict=True):
+            found[row] = one
+        return found
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -157,7 +180,13 @@ class Completer:
 
 def _likeliest(prompt: str, probabilities: dict[str, float]) -> dict[str, Any]:
     answer, confidence = next(iter(probabilities.items()))
-    return {"prompt": prompt, "answer": answer, "confidence": confidence, "probabilities": probabilities}
+    return {
+        "prompt": prompt,
+        "answer": answer,
+        "finish_reason": "stop",
+        "confidence": confidence,
+        "probabilities": probabilities,
+    }
 
 
 def _load_pyfunc(data_path: str) -> Completer:

@@ -185,7 +185,9 @@ def predict(
     trial: Annotated[
         str | None, typer.Option(metavar="ID", help="Or an arm's name. [default: the best]")
     ] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(metavar="N", help="[default: the sweep's]")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="[default: the sweep's, or 2048]")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Answer new rows with a trial's model and the sweep's own template."""

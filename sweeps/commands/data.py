@@ -5,6 +5,7 @@ from typing import Any
 from sweeps.config.overrides import Overrides
 from sweeps.config.sweep_file import SweepSource
 from sweeps.drafting.sources import read_or_draft
+from sweeps.preflight.defaults import with_defaults
 from sweeps.preflight.inputs import find_models, tokenize, within_context
 from sweeps.preflight.labels import find_labels
 from trainables.errors import InputError
@@ -23,10 +24,12 @@ def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dic
         )
     models = find_models(file, None, weights=False)
     configs = {name: empty_model(source).config for name, source in models.items()}
-    checked = within_context(file.sweep, configs)
+    compared = {name: config for name, config in configs.items() if name != file.sweep.proxy_model}
+    filled, _, on_defaults = with_defaults(file, models, compared)
+    checked = within_context(filled, configs)
     name, folder = next(iter(tokenize(checked, file.base, models).items()))
     tokens, max_length = TASKS[checked.task].open(folder), max(checked.values_of("max_length"))
     found = tokens.describe(rows, max_length, checked.values_of("loss_on")[0])
     labels = find_labels(checked, {name: tokens}, models, configs)
-    notes = [*file.document.warnings, *found["notes"], *labels.cautions, *labels.advice]
+    notes = [*file.document.warnings, *on_defaults, *found["notes"], *labels.cautions, *labels.advice]
     return found | {"notes": notes, "labels": labels.names}

@@ -72,7 +72,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
 
     try:
         if not scheduler.is_done:
-            recorder.reopen()
+            recorder.reopen(conclude)
         if not scheduler.is_done and not scheduler.must_halt:
             # Ray's start is mostly waiting, and Tune imports MLflow whether or not we track.
             with ThreadPoolExecutor(1) as meanwhile:
@@ -95,6 +95,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
     try:
         note_tracking()
         recorder.close(status or (None if scheduler.is_done else "stopped"), conclude)
+        storage.fetch_predictions()
         write_files(storage.folder, storage.uri)
         write_experiment(recorder.results, storage.folder)
     finally:

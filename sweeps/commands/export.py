@@ -2,16 +2,15 @@
 
 import shlex
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
+from sweeps.exports.delivery import deliver, refuse_taken, staging
 from sweeps.exports.formats import EXPORT_FORMATS
 from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.loss_check import LossCheck
 from sweeps.exports.model_card import model_card
+from sweeps.exports.paths import remove_paths
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
 from sweeps.folder.manifest import load_manifest
@@ -21,7 +20,6 @@ from sweeps.folder.storage import load_results, open_storage
 from sweeps.verdict.advice import warning_on
 from trainables.errors import InputError, SweepError, suggestion
 from trainables.settings import Precision
-from trainables.storage.files import new_folder
 from trainables.storage.remote import is_uri
 
 
@@ -80,32 +78,33 @@ def export(
     if reason := chosen.refusal(saved):
         raise InputError(reason)
     alone = chosen.only_file if to.suffix == Path(chosen.only_file or "").suffix and not to.is_dir() else None
-    _refuse_taken(to)
+    refuse_taken(to)
     for needed in (*[str(saved.trial.model_dir)] * (not is_config), "tokens", "models"):
         storage.fetch(needed)
     check, cost, widened = None, None, list[str]()
-    # An empty folder is filled, not replaced: it may be the working directory, or a mount.
-    with _new_file(to, alone) if alone else new_folder(to / "export" if to.exists() else to) as written:
+    with staging(to) as written:
         if isinstance(chosen, ModelFormat):
-            chosen, check, widened = _write_checked(chosen, saved, written, quantize)
-            cost = chosen.quantize(saved, written, check)
+            from trainables.models.reference_pass import checking_on
+
+            with checking_on(saved.manifest.sweep.resources.asked_device):
+                chosen, check, widened = _write_checked(chosen, saved, written, quantize)
+                cost = chosen.quantize(saved, written, check)
             card = model_card(saved, chosen, check, cost, widened)
             (written / "README.md").write_text(card, encoding="utf-8")
         else:
             chosen.write(saved, written)
-        filling = to.exists()
-    if filling:
-        for path in list((to / "export").iterdir()):
-            path.rename(to / path.name)
-        (to / "export").rmdir()
+        notes = [*widened, *chosen.notes(saved), *remove_paths(saved, written, to)]
+        path = deliver(written / alone if alone else written, to)
+    if path != to:
+        notes.append(f"{to} was taken while the export was written, so the export is {path}.")
     return Exported(
-        path=to,
+        path=path,
         trial=saved.trial.id,
         format=format,
         check=check,
         quantization=cost,
-        notes=[*widened, *chosen.notes(saved), *filter(None, [warning_on(results, saved.trial)])],
-        next_command=chosen.next_command(saved, to),
+        notes=[*notes, *filter(None, [warning_on(results, saved.trial)])],
+        next_command=chosen.next_command(saved, path),
     )
 
 
@@ -141,15 +140,6 @@ def _write_checked(
         folder.mkdir()
 
 
-@contextmanager
-def _new_file(to: Path, name: str) -> Iterator[Path]:
-    """A folder to fill, of which only the file `name` is kept, as `to`."""
-    to.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{to.name}.", suffix=".partial", dir=to.parent) as folder:
-        yield Path(folder)
-        Path(folder, name).rename(to)
-
-
 def _precision(dtype: str | None) -> Precision | None:
     for short, full in TORCH_TYPES.items():
         if dtype and dtype.lower() in (short, full):
@@ -180,10 +170,3 @@ def trial_with_model(results: Results, wanted: str | None, folder: str) -> Trial
             f"To train it again: sweepwright train {shlex.quote(folder)} --trial {trial.id}"
         )
     return trial
-
-
-def _refuse_taken(to: Path) -> None:
-    if (to.exists() or to.is_symlink()) and not (to.is_dir() and not any(to.iterdir())):
-        raise InputError(f"--to {to} already exists. Give a folder that is new, or empty.")
-    if not (above := next(path for path in to.absolute().parents if path.exists())).is_dir():
-        raise InputError(f"--to {to}: {above} is a file.")

@@ -21,6 +21,7 @@ from sweeps.tracking.store import follow_move
 from sweeps.tracking.team import mirroring
 from sweeps.tracking.writer import writers_for
 from sweeps.verdict.headline import headline
+from trainables.errors import InputError
 
 
 def finish(
@@ -54,10 +55,24 @@ def finish_in(
     for note in notes:
         terminal.note(note)
     storage = open_storage(out or _beside(source))
+    _refuse_another_trial(file, storage)
     resources = file.sweep.resources
     if resources.workers > 1 or cluster_address(resources) or storage.uri or file.sweep.search.time_limit:
         return run_file(terminal, file, storage, started_at)
     return _train_here(terminal, file, storage)
+
+
+def _refuse_another_trial(file: SweepFile, storage: Storage) -> None:
+    """Its checkpoint and its name would pass for this one's. A run that got nowhere is begun anew."""
+    earlier = begun_sweep(storage)
+    if not earlier or not earlier.finishes or not file.final or earlier.finishes == file.final.trial:
+        return
+    trials = load_results(storage.to_read().folder).trials if storage.has("results.json") else []
+    if earlier.command == "run" or any(t.model_dir or storage.latest_checkpoint(t.folder) for t in trials):
+        raise InputError(
+            f"{storage} holds the final run of {earlier.finishes}, not of {file.final.trial}. "
+            f"Give --trial {earlier.finishes} for that one, or choose another folder with --out."
+        )
 
 
 def _beside(source: Storage) -> str:

@@ -32,7 +32,7 @@ def predict(
     *,
     max_new_tokens: int | None = None,
 ) -> list[dict[str, Any]]:
-    """The `prompt` and `answer` of each row, by the best trial unless `trial` names one, or an arm.
+    """Each row's `prompt`, `answer` and `finish_reason`, by the best trial, or by `trial`: an id or an arm.
 
     `rows` is a file, a pandas table, or a list of rows, texts or conversations. With the sweep's `labels`,
     each answer also has its `confidence` and all the labels' `probabilities`.
@@ -60,6 +60,7 @@ def predict_in(folder: str, file: str | None, trial: str | None, room: int | Non
             found = predictor.answers(requests)
         if not as_json:
             print(*(_line(row) for row in found), sep="\n")
+            _tell_of_cuts(found, terminal)
     if as_json:
         print(json.dumps(found, indent=1))
 
@@ -85,14 +86,14 @@ class _Predictor:
         manifest = load_manifest(storage.folder)
         self._serving = serving_of(manifest, self.trial, storage.folder)
         self._encoding, self._max_new_tokens = manifest.sweep.data_spec.encoding, max_new_tokens
-        self.rows = self._serving.rows
+        self.rows, self._device = self._serving.rows, manifest.sweep.resources.asked_device
 
     @cached_property
     def completer(self) -> Completer:
         import transformers
 
         transformers.utils.logging.disable_progress_bar()
-        return Completer(self._serving, self._storage.folder / str(self.trial.model_dir))
+        return Completer(self._serving, self._storage.folder / str(self.trial.model_dir), self._device)
 
     def request(self, location: str, given: object) -> Request:
         return Request.of(location, given, self.rows)
@@ -151,7 +152,16 @@ def _converse(predictor: _Predictor, terminal: Terminal, *, shows: bool) -> list
         else:
             if shows:
                 print(_line(found[-1], between_lines="\n"), flush=True)
+                _tell_of_cuts(found[-1:], terminal)
     return found
+
+
+def _tell_of_cuts(found: list[dict[str, Any]], terminal: Terminal) -> None:
+    if cut := sum(row["finish_reason"] == "length" for row in found):
+        terminal.note(
+            f"The limit of tokens cut {counted(cut, 'answer')} short. "
+            "--max-new-tokens sets it, within the model's context."
+        )
 
 
 def _line(row: dict[str, Any], between_lines: str = "\\n") -> str:

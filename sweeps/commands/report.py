@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from sweeps.folder import predictions
+from sweeps.folder.own_files import PREDICTIONS, REPORT, TRIALS, place_for
 from sweeps.folder.storage import open_storage
 from sweeps.report.write import write_files
 
@@ -11,7 +12,8 @@ def write_report(folder: str | Path) -> Path:
     """Write `report.html` and the CSV files again, also while it runs. Returns the report's path."""
     storage = open_storage(folder).to_read()
     predictions.fetch_rows(storage)
+    storage.fetch_predictions()
     path = write_files(storage.folder, storage.uri)
-    for name in ("trials.csv", predictions.FILE, "report.html"):
-        storage.store(name)
+    for name in (TRIALS, PREDICTIONS, REPORT):
+        storage.store(place_for(name, storage.folder).name)
     return path

@@ -5,6 +5,7 @@ from pathlib import Path
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Mirrored
 from sweeps.folder.storage import load_results, open_storage
+from sweeps.report.write import renew_report
 from sweeps.tracking.mirror import Mirror
 from sweeps.tracking.store import check_store, describe_failure, follow_move, public_uri, store_uri
 from sweeps.tracking.team import for_team
@@ -27,6 +28,7 @@ def sync(folder: str | Path, to: str | None = None) -> str:
         follow_move(storage.folder)
         if given:
             check_store(uri, "--to" if to else "The sweep's store", "Name another with --to.")
+        renew_report(storage.folder, storage.uri)
         is_team_store = bool(manifest.team_store and manifest.team_store.uri == public_uri(uri))
         try:
             mirror = Mirror(uri, for_team(manifest) if is_team_store else manifest, storage)

@@ -172,7 +172,7 @@ def train_once(
         def take(record: Record) -> None:
             recorder, log = opened()
             if record.interrupted != "time_limit":  # else it has saved a checkpoint, and can be resumed
-                recorder.take(trial, record)
+                recorder.take(trial, record, conclude)
                 log.show(record)
 
         outbox = _Recording(job, take)
@@ -185,7 +185,9 @@ def train_once(
                 scoring = Trial(id="untrained/1", arm="", settings=untrained_point(recorder, model))
                 job = manifest.job(scoring.point, folder.absolute(), scoring.id)
                 job = job.model_copy(update={"saves_model": False, "scores_test": True})
-                run_job(job, _Recording(job, partial(recorder.take_untrained, scoring)), models)
+                run_job(
+                    job, _Recording(job, partial(recorder.take_untrained, scoring, conclude=conclude)), models
+                )
     return load_results(folder)
 
 
@@ -209,7 +211,7 @@ def _open(
         manifest = manifest.model_copy(update={"id": earlier.id})
     manifest = settle(manifest, storage)
     recorder = Recorder(manifest, storage, {trial.arm: coverage_of(manifest, trial.arm)})
-    recorder.reopen(keep_trials=False)
+    recorder.reopen(conclude, keep_trials=False)
     recorder.add(trial)
     file = stack.enter_context((folder / LOG).open("a", encoding="utf-8"))
     log = TrainingLog(terminal, file, trial, folder, manifest.placement)

@@ -84,6 +84,7 @@ class Search(Checked):
     seed: Seed = 0
     min_difference: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)] = 0.01
     require: Annotated[dict[str, Requirement], BeforeValidator(_without_nulls)] = Field(default_factory=dict)
+    keep_likelihood: bool = True  # of the chosen answers, for preferences
     keep_models: Literal["best", "all"] = "best"
     time_limit: _Duration = None  # of a start
     finish_in: _Duration = None
@@ -131,6 +132,11 @@ class Resources(Checked):
     retries: Whole = 3
     fork_workers: bool = True
     max_memory: Annotated[str | None, BeforeValidator(_size)] = None
+
+    @property
+    def asked_device(self) -> str:
+        """For what uses the sweep's models later."""
+        return "cpu" if self.gpus == 0 and self.device == "auto" else self.device
 
     @property
     def max_memory_mb(self) -> float | None:

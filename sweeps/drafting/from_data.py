@@ -12,13 +12,14 @@ from sweeps.config.overrides import ALTERNATIVES
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import read_sweep
 from sweeps.drafting import preferences
-from sweeps.drafting.answers import AnswerKind, kind_of
 from sweeps.drafting.columns import Columns, choose_columns
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
-from sweeps.drafting.lengths import LONGEST, suited_length
+from sweeps.folder.manifest import SweepManifest
+from sweeps.preflight.answers import AnswerKind, kind_among
+from sweeps.preflight.held_out import FEWEST_ROWS, eval_share, verdict_share
+from sweeps.preflight.lengths import LONGEST, suited_length
 from sweeps.preflight.tuned_models import find_starting_model
 from sweeps.verdict.wording import counted, listed
-from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.preferences import refuse_pairs
 from trainables.data.finetune.shapes import (
     Cells,
@@ -56,10 +57,10 @@ _MOST_ROWS = {"train": 4000, "eval": 300, "test": 1000}
 _MOST_LONG_ANSWERS = {"eval": 200, "test": 400}  # each is generated, for every trial
 
 
-def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]) -> Draft:
+def from_data(path: Path, request: Request, begun: Callable[[str], SweepManifest | None]) -> Draft:
     """With all the arms that suit the data. What the overrides say of the model and the rows is heeded.
 
-    `task_of` gives the task with which a sweep of that name began, if one has.
+    `begun` gives the sweep of that name, if one has begun. Its task and its splits are kept.
     """
     draft = Draft(f"A sweep on {path.name}. To run it: sweepwright run sweep.yaml", request)
     draft.set("name", path.name.partition(".")[0][:100] or "sweep")
@@ -69,7 +70,8 @@ def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]
     given, encoder, context = _as_overridden(draft), None, math.inf
     arms = _ARMS
     count, rows, first_line = _sample(path, given.data_spec)
-    task = given.task if request.sets("task") else task_of(given.name)
+    earlier = begun(given.name)
+    task = given.task if request.sets("task") else earlier and earlier.sweep.task
     names_columns = bool(request.inputs or request.answer)
     is_found = not (task or names_columns) and preferences.holds_preferences(rows, given.data_spec)
     if prefers := is_found or task == PREFERENCE.name:
@@ -98,16 +100,14 @@ def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]
         samples = _samples(path, rows, _as_overridden(draft).data_spec)
     if encoder and _thinks_in_vain(encoder, samples):
         draft.set("data.template_options", {"enable_thinking": False}, "the answers have no reasoning")
-    answers = [answer for sample in samples if (answer := _answer_of(sample))]
-    kind = kind_of(answers) if 2 * len(answers) > len(samples) and not prefers else None
+    kind = None if prefers else kind_among(samples)
 
-    epochs = 3 if _hold_out(draft, count, kind) < _FEW_ROWS else 1
+    epochs = 3 if _hold_out(draft, count, kind, earlier.sweep.data if earlier else None) < _FEW_ROWS else 1
     draft.set("train.epochs", epochs)
     draft.assume(f"A trial trains for {counted(epochs, 'epoch')}.", *(f"train.{n}" for n in ALTERNATIVES[0]))
     labels = kind.labels if kind else ()
-    # Any label may follow a prompt. A token has at least one byte.
-    room = context - max((len(label.encode()) + 2 for label in labels), default=0)
-    max_length, reason = suited_length(samples, encoder, room)
+    room = context - (kind.label_room if kind else 0)
+    max_length, reason, _ = suited_length(samples, encoder, room)
     draft.set("train.max_length", max_length, reason)
     draft.assume(f"max_length is {max_length}: {reason}.", "train.max_length")
     if prefers:
@@ -126,9 +126,16 @@ def from_data(path: Path, request: Request, task_of: Callable[[str], str | None]
     return draft
 
 
-def _hold_out(draft: Draft, count: int, kind: AnswerKind | None) -> int:
+def _hold_out(draft: Draft, count: int, kind: AnswerKind | None, began_with: DataSpec | None) -> int:
     """Returns about how many rows are left to train on."""
-    shares = {"eval": 0.15, "test": 0.2} if count < _FEW_ROWS else {"eval": 0.1, "test": 0.1}
+    shares = {"eval": eval_share(count), "test": verdict_share(count)}
+    if count < FEWEST_ROWS:
+        shares = {"eval": 0.15, "test": 0.2}
+    for split in shares:
+        if not draft.request.sets(f"data.{split}") and isinstance(
+            was := getattr(began_with, split, 0), float
+        ):
+            shares[split] = was
     draft.set("data.eval", shares["eval"], "steers the search")
     draft.set("data.test", shares["test"], "only the verdict sees these")
     held_out = listed(f"{share:.0%} for {split}" for split, share in shares.items())
@@ -270,13 +277,6 @@ def _samples(path: Path, rows: list[Row], spec: DataSpec) -> list[Sample]:
     if not samples:
         raise InputError(f"{path} has no usable rows: {problem.rstrip('.')}.")
     return samples
-
-
-def _answer_of(sample: Sample) -> str:
-    """Empty for plain text, and for a tool call."""
-    if isinstance(sample, Plain):
-        return sample.completion.strip() if sample.prompt else ""
-    return str(next(filter(is_answer, reversed(sample.turns)))["content"]).strip()
 
 
 def _thinks_in_vain(encoder: Encoder, samples: list[Sample]) -> bool:

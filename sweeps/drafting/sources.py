@@ -82,7 +82,7 @@ def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Dr
     from sweeps.drafting.arms import unsuited_arms
     from sweeps.drafting.from_data import from_data
 
-    draft = from_data(path.absolute(), request, lambda name: one.sweep.task if (one := begun(name)) else None)
+    draft = from_data(path.absolute(), request, begun)
     if not request.sets("model"):
         draft.notes.append("With no model named, no arm was checked against this machine's memory.")
         return draft

@@ -8,6 +8,8 @@ import yaml
 
 from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.loss_check import LossCheck
+from sweeps.exports.paths import without_folders
+from sweeps.exports.prompting import system_prompt_of
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import SavedTrial
 from sweeps.folder.selection import evidence_for, losses_compare, task_of, training_helped
@@ -51,7 +53,7 @@ def model_card(
         ),
         "data_fingerprint": results.data_fingerprint,
         "steps_trained": trial.steps,
-        "settings": json.loads(json.dumps(trial.settings)),
+        "settings": json.loads(json.dumps(trial.settings | trial.adjusted)),
         "versions": results.versions,
     }
     sections = [
@@ -105,8 +107,13 @@ def _verdict(saved: SavedTrial) -> list[str]:
     results = saved.results
     # An earlier release kept the notes on its data with the tokens alone.
     notes = dict.fromkeys([*cautions(results), *(() if results.notes else saved.data.held_out_notes)])
+    for warning in (text for text, cause in results.causes.items() if cause.kind == "mirroring"):
+        notes.pop(warning, None)  # it names the team's server, and says nothing of the model
     is_alone = saved.manifest.command == "train" and training_helped(results) is not False
-    lines = [*[headline(results), *reasons(results)] * (not is_alone), *(f"- {note}" for note in notes)]
+    lines = [
+        *[headline(results), *reasons(results)] * (not is_alone),
+        *(f"- {without_folders(note)}" for note in notes),
+    ]
     return ["## Verdict and cautions", _block("text", "\n".join(map(printable, lines)))] if lines else []
 
 
@@ -114,12 +121,14 @@ def _prompting(saved: SavedTrial) -> str:
     data, options = saved.data, saved.manifest.sweep.data_spec.template_options
     tokenizer = Decoder(data.tokenizer_dir).tokenizer
     facts = {
+        "system": system_prompt_of(saved),
         "thinking": data.thinking,
         "template_options": options,
         "stop_tokens": [tokenizer.decode([token], skip_special_tokens=False) for token in data.stop_ids],
         "stop_ids": data.stop_ids,
     }
     said = "`generation_config.json` names the tokens that end an answer."
+    said += " It was trained with this system prompt." * bool(facts["system"])
     said += " The options that it was trained with are the defaults of its chat template." * bool(options)
     return f"{said}\n\n" + _block("yaml", _yaml({name: value for name, value in facts.items() if value}))
 

@@ -8,11 +8,15 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sweeps.exports.saved_trial import SavedTrial
 from trainables.data.examples import Question
+from trainables.data.finetune.chat.template import REFUSALS
 from trainables.data.finetune.conversations import Turn, is_answer
 from trainables.data.finetune.shapes import Cells, Chat, Plain, Sample, shape_of
 from trainables.data.finetune.tokens import Encoder
@@ -23,6 +27,7 @@ from trainables.models.source import ModelSource
 
 _SYSTEM, _FIRST, _ANSWER, _SECOND, _DATE = (f"{mark}7c2e" for mark in ("Sys", "One", "Said", "Two", "Date"))
 _CHECKED_ROWS = 500
+_BETWEEN = "\n\n"
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,50 @@ def prompting_of(saved: SavedTrial, encoder: Encoder) -> Prompting:
             before_system=layout.before_system.removeprefix(bos),
         )
     return Prompting(layout, system, message, adds_bos, tool_template, notes)
+
+
+def system_prompt_of(saved: SavedTrial) -> str:
+    """The one that all rows had, if they were chats."""
+    if not saved.data.has_questions:
+        return ""
+    spec, questions = saved.manifest.sweep.data_spec, saved.data.questions("eval")[:_CHECKED_ROWS]
+    if not isinstance(_sample(questions[0].row, spec), Chat):
+        return ""
+    prompts = {_asked(question.row, spec, is_chat=True).system for question in questions}
+    return prompts.pop() if len(prompts) == 1 else ""
+
+
+def default_to_system_prompt(saved: SavedTrial, folder: Path) -> None:
+    """Make the chat template in `folder` take training's system prompt when it is sent none."""
+    if not (system := system_prompt_of(saved)):
+        return
+    encoder, opening = encoder_of(saved), {"role": "system", "content": system}
+    asked, said = {"role": "user", "content": _FIRST}, {"role": "assistant", "content": _ANSWER}
+    trained_on = encoder.answers(Chat([opening, asked, said], []))[-1].prompt
+    # The second is for a template that has no system turn, where training put it before the first message.
+    joined = (
+        f"[dict(messages[0], content={_literal(system + _BETWEEN)} + messages[0]['content'])] + messages[1:]"
+    )
+    for messages in (f"[{{'role': 'system', 'content': {_literal(system)}}}] + messages", joined):
+        default = (
+            f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {messages} %}}{{% endif %}}\n"
+        )
+        template = default + encoder.tokenizer.get_chat_template()
+        with suppress(*REFUSALS):
+            render = partial(
+                encoder.tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True
+            )
+            if render([asked], chat_template=template) == trained_on:
+                for file in [
+                    *folder.glob("chat_template.jinja"),
+                    *folder.glob("additional_chat_templates/*"),
+                ]:
+                    file.write_bytes(default.encode() + file.read_bytes())
+                return
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def encoder_of(saved: SavedTrial) -> Encoder:

@@ -1,6 +1,8 @@
 """A trial whose weights were kept, with all that an export needs of its sweep."""
 
+import shutil
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from trainables.models.files import find_again, write_generation_config
 from trainables.models.loading import auto_class
 from trainables.models.source import ModelSource
 from trainables.settings import Precision, Settings
+from trainables.storage.files import RECORD, files_in, recorded_in
 from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.trial_files import SplitScores, read_scores
 
@@ -34,7 +37,7 @@ class SavedTrial:
     @cached_property
     def settings(self) -> Settings:
         """Those that it ran with, after any change to fit in memory."""
-        return Settings(**self.trial.settings | self.trial.adjusted)
+        return self.manifest.settings(self.trial.ran_with)
 
     @property
     def precision(self) -> Precision:
@@ -94,7 +97,16 @@ class SavedTrial:
         return str(auto_class(self.architecture).__name__)
 
     def write_generation_config(self, folder: Path) -> None:
-        write_generation_config(self.architecture, self.data.stop_ids, folder)
+        write_generation_config(self.architecture, self.data.stop_ids, folder, self.max_new_tokens)
+
+    def copy_files(self, folder: Path, *left_out: str) -> None:
+        """Those that the trial saved, but for these patterns. What the user put beside them stays there."""
+        record = self.weights / RECORD
+        ours = record.exists() and recorded_in(self.weights, record.read_bytes())
+        for name in ours or files_in(self.weights):
+            if not any(fnmatch(name, pattern) for pattern in (RECORD, *left_out)):
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.weights / name, folder / name)
 
     def wider_than(self, dtype: Precision) -> Precision | None:
         """The next type that keeps more of an update. fp16 is as small as bf16, and has three more bits."""

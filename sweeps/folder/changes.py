@@ -23,10 +23,11 @@ _MAY_CHANGE: dict[str, Any] = {
         "min_difference",
         "require",
         "keep_models",
+        "keep_likelihood",
         "time_limit",
         "finish_in",
     },
-    "data": {"train", "eval", "test", "retain"},  # compared by content, so the files may move
+    "data": {"train", "eval", "test", "retain", "show"},  # sources are compared by content, so they may move
 }
 _MAY_GROW = {"train": True, "arms": True, "metrics": True, "search": _MAY_CHANGE["search"] | {"objective"}}
 # Not even their ranges may change within an arm.

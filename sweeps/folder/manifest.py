@@ -1,5 +1,7 @@
 """`sweep.json`: a sweep with its models pinned and its data tokenized, from which any trial can be made."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,6 +9,7 @@ from pydantic import Field, model_validator
 
 from search_spaces.space import Point
 from sweeps.config.sweep import Sweep
+from sweeps.folder.migrations import migrated
 from sweeps.folder.stored import load_stored
 from sweeps.resources.placement import Placement
 from trainables.data.examples import RowSizes, TrialData
@@ -17,7 +20,6 @@ from trainables.estimates.workload import Workload, can_shard
 from trainables.fields import Checked
 from trainables.forward.passes import MOST_GENERATION_TOKENS
 from trainables.methods.priors import Prior
-from trainables.models.families.llama import LLAMA
 from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 from trainables.scoring.metrics import COSTS
@@ -29,9 +31,10 @@ from trainables.tasks import TASKS
 from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.job import Job
 
-FORMAT = 2
+FORMAT = 3
 PRUNER = 2
 _CROWDING = 0.75
+_LOOKS = 10
 
 
 class TeamStore(Checked):
@@ -49,6 +52,8 @@ class SweepManifest(Checked):
     command: Literal["run", "train"] = "run"
     finishes: str | None = None  # the trial, of another sweep, that this one trains on all the data
     sweep: Sweep
+    # By dotted key: what the first start chose where the sweep file was silent. Later starts keep it.
+    implied: dict[str, Any] = Field(default_factory=dict)
     base: Path
     models: dict[str, ModelSource]
     model_fingerprints: dict[str, str]
@@ -81,14 +86,8 @@ class SweepManifest(Checked):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_format_1(cls, stored: Any) -> Any:
-        """It named no family, and estimated all packed models like Llama. Resuming finds the real one."""
-        if not isinstance(stored, dict) or stored.get("format") != 1:
-            return stored
-        shapes = stored.get("anatomies", {}).items()
-        named = {model: shape | {"family": LLAMA.name if shape["packed"] else ""} for model, shape in shapes}
-        models = {name: source | {"layout": 1} for name, source in stored.get("models", {}).items()}
-        return stored | {"format": FORMAT, "anatomies": named, "models": models, "reading": 1}
+    def _migrate(cls, stored: Any) -> Any:
+        return migrated(stored) if isinstance(stored, dict) else stored
 
     @property
     def memory_limit_mb(self) -> float | None:
@@ -102,7 +101,12 @@ class SweepManifest(Checked):
         shards = workers > 1 and self.sweep.resources.parallel != "ddp"
         is_sharded = shards and can_shard(settings, frozen_base=self._shards_base(settings))
         room = self.memory_limit_mb and most_predicted(self.memory_limit_mb, self.placement.device)
-        return Workload(settings, shape, sizes, workers, is_sharded, room)
+        work = Workload(settings, shape, sizes, workers, is_sharded, room)
+        if settings.end_on != "best" or settings.eval_every or "train.eval_every" in self.implied:
+            return work
+        # It would have nothing to choose from.
+        looking = settings.model_copy(update={"eval_every": max(1, math.ceil(work.steps / _LOOKS))})
+        return replace(work, settings=looking)
 
     def _shards_base(self, settings: Settings) -> bool:
         """Copies of a frozen base are faster, if they leave room to train."""
@@ -113,6 +117,10 @@ class SweepManifest(Checked):
     def footprint(self, point: Point) -> Footprint:
         return footprint(self.workload(point), self.placement.device, generates=bool(self.sweep.metrics))
 
+    def settings(self, point: Point) -> Settings:
+        """With those that follow from the data."""
+        return self.workload(point).settings if self.row_sizes else Settings.of(point)
+
     def job(self, point: Point, root: Path, folder: str) -> Job:
         """A trial of the sweep in `root` that runs to its end and saves its model."""
         sweep, model = self.sweep, point.get("model") or FROM_SCRATCH
@@ -120,7 +128,7 @@ class SweepManifest(Checked):
         measured = dict.fromkeys([*sweep.search.objective, *(metric.name for metric in sweep.metrics)])
         return Job(
             task=sweep.task,
-            settings=Settings.of(point),
+            settings=self.settings(point),
             source=self.source(model, root) if model in self.models else None,
             data_dir=root / self.data_dirs[model] if self.data_dirs else None,
             retain_dir=root / self.retain_dirs[model] if self.retain_dirs else None,

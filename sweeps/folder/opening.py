@@ -2,19 +2,20 @@
 
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from sweeps.folder.changes import changes
 from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.own_files import PREDICTIONS, REPORT, TRIALS, place_for
 from sweeps.folder.results import Results, read_results
 from sweeps.folder.storage import LOG, Storage
 from sweeps.resources.ray_job import refuse_within_upload
 from trainables.errors import InputError
-from trainables.storage.files import link_or_copy, new_folder
+from trainables.storage.files import RECORD, link_or_copy, new_folder
 from trainables.storage.remote import RemoteError
 
-_RESULTS = ("results.json", "trials", "untrained", "tokens", "report.html", "trials.csv", "predictions.csv")
-_OWN_NAMES = (*_RESULTS, "mlflow.db", LOG)
+_OWN_NAMES = ("results.json", "trials", "untrained", "tokens", REPORT, TRIALS, PREDICTIONS, "mlflow.db", LOG)
 
 
 def default_folder(name: str) -> Path:
@@ -63,8 +64,21 @@ def clear_unbegun(now: SweepManifest, storage: Storage) -> SweepManifest:
         return now
     if earlier.command == now.command and earlier.code == now.code and not changes(earlier, now):
         return now.model_copy(update={"id": earlier.id})
-    for name in (*_RESULTS, "models"):
-        storage.remove(name)
+    trials = read_results(storage.folder).all_trials if storage.has("results.json") else []
+    tokens = [folder.as_posix() for folder in (*earlier.data_dirs.values(), *earlier.retain_dirs.values())]
+    copies = filter(None, map(earlier.model_copy_dir, earlier.models))
+    in_use = [source.path.resolve() for source in now.models.values()]
+    for name in (*(trial.folder for trial in trials), "untrained", *tokens, *copies):
+        if (storage.folder / name).resolve() not in in_use:
+            storage.remove(name)
+    storage.fetch_predictions()
+    for name in (
+        "results.json",
+        *(place_for(one, storage.folder).name for one in (REPORT, TRIALS, PREDICTIONS)),
+    ):
+        storage.remove_file(name)
+    with suppress(OSError):  # an empty one would pass for a sweep that has begun
+        (storage.folder / "trials").rmdir()
     return now
 
 
@@ -97,13 +111,20 @@ def settle(manifest: SweepManifest, storage: Storage) -> SweepManifest:
         if (name := manifest.model_copy_dir(model)) and (manifest.placement.on_cluster or source.trial):
             copies[name] = source.path
     for name, original in copies.items():
-        if not (folder / name).exists():
-            with new_folder(folder / name) as copy:
+        if not (folder / name / RECORD).exists() and not _holds_all(folder / name, original):
+            with new_folder(folder / name, recorded=True) as copy:
                 # A model's own folders hold a trainer's checkpoints, or other formats.
                 ignore = _subfolders if name.startswith("models/") else None
                 shutil.copytree(original, copy, copy_function=link_or_copy, ignore=ignore, dirs_exist_ok=True)
         storage.store(name)
     return settled
+
+
+def _holds_all(copy: Path, original: Path) -> bool:
+    """A folder may be there for nothing but a file that the user put into an earlier copy."""
+    return copy.exists() and all(
+        (copy / path.name).exists() for path in original.glob("[!.]*") if path.is_file()
+    )
 
 
 def _subfolders(parent: str, names: list[str]) -> list[str]:

@@ -11,9 +11,9 @@ from sweeps.folder.selection import evidence_for, finished, ranked_arms, task_me
 from sweeps.folder.storage import Storage
 from trainables.data.examples import HeldOut
 from trainables.data.finetune.store import stored_questions
+from trainables.data.templates import find_field
 from trainables.training.trial_files import read_scores
 
-FILE = "predictions.csv"
 _OURS = ("row", "split", "trial", "arm", "stage", "model", "seed", "prompt", "reference", "prediction")
 _SPLITS: tuple[HeldOut, ...] = ("test", "eval")
 
@@ -24,10 +24,15 @@ def fetch_rows(storage: Storage) -> None:
 
 
 class HeldOutRows:
-    """The rows as they were prepared, in the order of every trial's predictions."""
+    """The rows as they were prepared, in the order of every trial's predictions.
 
-    def __init__(self, folder: Path) -> None:
-        stored = load_manifest(folder).data_dirs if (folder / "sweep.json").exists() else {}
+    They have only the fields that may leave the sweep's folder, unless `every_field` is asked for.
+    """
+
+    def __init__(self, folder: Path, *, every_field: bool = False) -> None:
+        manifest = load_manifest(folder) if (folder / "sweep.json").exists() else None
+        stored, spec = (manifest.data_dirs, manifest.sweep.data) if manifest else ({}, None)
+        self._shown = None if every_field else spec.fields_to_show if spec else []
         self._folders = {model: folder / tokens for model, tokens in stored.items()}
         self._read: dict[tuple[Path, str], list[dict[str, Any]]] = {}
 
@@ -37,7 +42,10 @@ class HeldOutRows:
         if tokens is None:
             return []
         if (tokens, split) not in self._read:
-            self._read[tokens, split] = stored_questions(tokens, split)
+            self._read[tokens, split] = rows = stored_questions(tokens, split)
+            for stored in rows if self._shown is not None else ():
+                fields = (find_field(name, stored["row"]) for name in self._shown or ())
+                stored["row"] = {field: stored["row"][field] for field in fields if field is not None}
         return self._read[tokens, split]
 
 
@@ -54,8 +62,8 @@ class _Answerer:
 class PredictionTable:
     """Test rows come before eval rows, and the trials behind the verdict before the others."""
 
-    def __init__(self, results: Results, folder: Path) -> None:
-        self._folder, self._held_out = folder, HeldOutRows(folder)
+    def __init__(self, results: Results, folder: Path, *, every_field: bool = False) -> None:
+        self._folder, self._held_out = folder, HeldOutRows(folder, every_field=every_field)
         judged = [trial for arm in ranked_arms(results) for trial in evidence_for(results, arm)]
         trials = {trial.id: trial for trial in finished([*judged, *results.trials])}.values()
         self._answerers = [

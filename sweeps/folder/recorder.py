@@ -27,7 +27,7 @@ from sweeps.folder.results import (
     Widening,
     read_results,
 )
-from sweeps.folder.selection import best_of, trials_of
+from sweeps.folder.selection import RUINOUS_FALL, best_of, likelihood_lost, trials_of
 from sweeps.folder.storage import Storage
 from sweeps.folder.stored_answers import Answers, charge_raised, drop_from_curves
 from sweeps.folder.widened import widened
@@ -49,6 +49,7 @@ _LIBRARIES = (
     "mlflow",
 )
 _SAVE_SECONDS = 1.0
+Conclude = Callable[[Results, Path, float], Conclusion]
 
 
 def library_versions() -> dict[str, str]:
@@ -91,6 +92,7 @@ class Recorder:
         if self.coverages:
             self.results.notes = [*manifest.data_notes, *manifest.arm_notes]
             self.results.trained_on = manifest.trained_on
+            self.results.keeps_likelihood = manifest.sweep.search.keep_likelihood
             self.results.require = dict(manifest.sweep.search.require)
             self.results.own_metrics = {
                 m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in
@@ -130,15 +132,18 @@ class Recorder:
     def track_to(self, uri: str | None) -> None:
         self.results.tracking_uri = uri
 
-    def reopen(self, *, keep_trials: bool = True) -> None:
+    def reopen(self, conclude: Conclude, *, keep_trials: bool = True) -> None:
         results = self.results
         results.status, results.ended_at, results.halted_by = "running", None, None
-        results.verdict, results.pareto = None, []
         results.warnings = list(dict.fromkeys([*self.manifest.warnings, *results.warnings]))
         if not keep_trials:
-            results.trials, results.best = [], None
+            results.trials, results.finishes = [], self.manifest.finishes
+            results.arms = {name: arm for name, arm in results.arms.items() if name in self.coverages}
+            for arm in self.coverages:
+                self._review(arm)
             results.untrained, results.untrained_dirs, results.untrained_raised = {}, {}, {}
             self._withdraw("untrained", "raised")
+        self.decide(conclude)
         self.save()
 
     def halt(self, reason: Halt) -> None:
@@ -148,21 +153,27 @@ class Recorder:
         self.results.status = self.results.as_left().status
         self.save()
 
-    def close(
-        self, status: SweepStatus | None, conclude: Callable[[Results, Path, float], Conclusion]
-    ) -> None:
+    def close(self, status: SweepStatus | None, conclude: Conclude) -> None:
         results = self.results
         any_finished = any(trial.status == "finished" for trial in results.trials)
         results.status = status or ("finished" if any_finished else "failed")
         results.ended_at = results.ended_at or time.time()
         for warning, cause in code_warnings(self.manifest, results):
             self.warn(warning, cause)
-        results.verdict, results.pareto, results.best = conclude(
-            results, self.folder, self.manifest.sweep.search.min_difference
-        )
+        self.decide(conclude)
         self.save()
 
-    def revise(self, revised: Iterable[tuple[Answers, SplitScores]], metrics: Sequence[MetricSpec]) -> None:
+    def decide(self, conclude: Conclude) -> None:
+        """After anything that bears on the choice, so that it holds whenever the sweep is read or killed."""
+        results, least = self.results, self.manifest.sweep.search.min_difference
+        results.verdict, results.pareto, results.best = conclude(results, self.folder, least)
+
+    def revise(
+        self,
+        revised: Iterable[tuple[Answers, SplitScores]],
+        metrics: Sequence[MetricSpec],
+        conclude: Conclude,
+    ) -> None:
         """Take new scores of the stored answers, and forget all that the earlier ones said."""
         results, names = self.results, [metric.name for metric in metrics]
         for answers, scores in revised:
@@ -176,10 +187,16 @@ class Recorder:
                 trial.metrics = {name: value for name, value in trial.metrics.items() if name not in names}
             if results.objectives[0].metric in names:
                 trial.rungs = {}
-        results.verdict, results.pareto = None, []
+        self.decide(conclude)
         self.save()
 
-    def grow(self, set_aside: Mapping[str, str], objectives: list[Objective], metrics: list[str]) -> None:
+    def grow(
+        self,
+        set_aside: Mapping[str, str],
+        objectives: list[Objective],
+        metrics: list[str],
+        conclude: Conclude,
+    ) -> None:
         """Follow a changed sweep file. `set_aside` gives, by search trial, why it does not count now."""
         results, stored = self.results, self.results.model_dump()
         trials, first = sorted(results.all_trials, key=lambda trial: trial.started_at), objectives[0].metric
@@ -200,8 +217,7 @@ class Recorder:
             self._review(arm)
         if results.model_dump() != stored:
             results.status = "stopped" if results.status == "finished" else results.status
-            results.verdict, results.pareto = None, []
-            self._choose_best()
+            self.decide(conclude)
             self.save()
 
     def plan_time(self, plan: TimePlan | None) -> None:
@@ -269,7 +285,7 @@ class Recorder:
         trial.status, trial.error, trial.ended_at = "running", None, None
         trial.retries, trial.adjusted = [], {}
 
-    def take(self, trial: Trial, record: Record) -> None:
+    def take(self, trial: Trial, record: Record, conclude: Conclude) -> None:
         folder = self.folder / trial.folder
         folder.mkdir(parents=True, exist_ok=True)
         if trial.id not in self._heard_from and record.total_steps is not None:
@@ -296,14 +312,14 @@ class Recorder:
         if record.status == "finished":
             self.storage.fetch(trial.folder, "scores-*")
         if record.status != "running":
-            self._end(trial, record.status, record.error)
+            self._end(trial, record.status, record.error, conclude)
         elif record.before_checkpoint:
             self.save()
         else:
             self._changed = True
             self.save_if_due()
 
-    def take_untrained(self, scoring: Trial, record: Record) -> None:
+    def take_untrained(self, scoring: Trial, record: Record, conclude: Conclude) -> None:
         model = scoring.settings["model"]
         if record.status == "finished":
             scores = {*self.manifest.sweep.directions()} - {*COSTS}
@@ -315,12 +331,15 @@ class Recorder:
             self.results.untrained_dirs[model] = scoring.id
             self.storage.fetch(scoring.id)
             self._charge_raised(scoring.id)
+            for arm in self.coverages:
+                self._review(arm)
+            self.decide(conclude)
         elif record.status != "running":
             cause = Cause(kind="untrained", error=str(record.error))
             self.warn(f"The untrained {model} could not be scored: {cause.error}", cause)
         self.save()
 
-    def _end(self, trial: Trial, status: TrialStatus, error: str | None) -> None:
+    def _end(self, trial: Trial, status: TrialStatus, error: str | None, conclude: Conclude) -> None:
         trial.status, trial.error, trial.ended_at = status, error, time.time()
         if status not in ("finished", "pruned"):
             # An earlier evaluation describes weights that no longer exist.
@@ -329,8 +348,8 @@ class Recorder:
         if status == "finished":
             self._charge_raised(trial.folder)
         self._review(trial.arm)
-        self._choose_best()
         surplus = self._surplus_models(trial.arm)
+        self.decide(conclude)
         # After a full disk or a lost worker, `train --resume PATH` can still go on from a checkpoint.
         if self.manifest.command == "run" and not trial.has_failed:
             surplus.append(f"{trial.folder}/checkpoints")
@@ -338,11 +357,6 @@ class Recorder:
         # Only now, so that the results never name weights that are gone.
         for name in surplus:
             self.storage.remove(name)
-
-    def _choose_best(self) -> None:
-        results = self.results
-        leader = self.leader([results.trial(arm.finalist) for arm in results.arms.values() if arm.finalist])
-        results.best = leader.id if leader and not leader.stands_for else None
 
     def _charge_raised(self, newest: str) -> None:
         charge_raised(self.results, self.manifest.sweep.metrics, self.storage, newest)
@@ -361,6 +375,10 @@ class Recorder:
         self._review(arm)
 
     def _review(self, arm: str) -> None:
+        results = self.results
+        for trial in (trial for trial in results.trials if trial.arm == arm):
+            lost = likelihood_lost(results, [trial]) if results.keeps_likelihood else None
+            trial.ruined = (lost or 0) > RUINOUS_FALL
         coverage, search = self.coverages[arm], self.trials(arm, "search")
         finalist = self.leader(search)
         searched = coverage.searched(finalist.point if finalist else None)

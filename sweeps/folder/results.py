@@ -57,6 +57,7 @@ class Trial(Stored):
     baseline: bool = False
     repeats: str | None = None  # the finalist that a confirm trial trains again
     outdated: bool = False  # a confirm trial that lacks a metric added since, and no longer counts
+    ruined: bool = False  # it has made the chosen answers far less likely, so any other is preferred
     set_aside: str | None = None  # why it no longer belongs to the sweep
     stands_for: dict[str, Any] | None = None  # of a trial on `search.proxy`: the real settings
     rungs: dict[int, float] = {}  # the first objective wherever the trial could have been pruned
@@ -156,6 +157,7 @@ class Verdict(Ranking):
 
     cheapest: str | None = None  # of the tied arms that are fit to recommend
     choice: str | None = None  # the one arm to use, to which `best` belongs
+    ruined: list[str] = []  # the arms that search.keep_likelihood bars from being the choice
     helped: bool | None = None  # whether the leader beats every untrained model; None if none was scored
     is_bounded: bool = False  # whether its intervals keep to the bounds, as earlier releases' did not
     metrics: dict[str, Ranking] = {}  # every other one
@@ -190,6 +192,7 @@ class Results(Stored):
     own_metrics: dict[str, Direction] = {}  # those of them that are the user's
     require: dict[str, Requirement] = {}  # by metric
     arms: dict[str, Arm]
+    keeps_likelihood: bool = False  # search.keep_likelihood
     max_seeds: int | None = None  # under search.seeds: auto
     time_plan: TimePlan | None = None
     untrained_dirs: dict[str, str] = {}  # by model: the folder with its scores and predictions

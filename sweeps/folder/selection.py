@@ -16,6 +16,8 @@ from trainables.tasks import TASKS
 from trainables.tasks.finetune import FINETUNE
 from trainables.tasks.task import Task
 
+RUINOUS_FALL = 0.2  # of the chosen answers' likelihood a token. These losses lower it a little as a rule
+
 
 def task_of(results: Results) -> Task:
     """What decides which metrics the trials have. A trainer's have none of a task's own."""
@@ -61,6 +63,39 @@ def trials_of(results: Results, stage: str, arm: str | None = None) -> list[Tria
 
 
 def judged_trials(results: Results, arm: str | None = None) -> list[Trial]:
+    """Those of the verdict. Finalists that await their seeds join in, if one of them is ahead of the rest."""
+    trials = confirming_trials(results)
+    confirmed = {trial.arm for trial in trials if trial.status in ("finished", "diverged")}
+    finalists = (results.trial(known.finalist) for known in results.arms.values() if known.finalist)
+    waiting = [trial for trial in finalists if trial.arm not in confirmed and not trial.stands_for]
+    if _is_ahead(results, waiting, trials):
+        trials = [*(trial for trial in trials if trial.arm in confirmed), *waiting]
+    return [trial for trial in trials if arm in (None, trial.arm)]
+
+
+def _is_ahead(results: Results, waiting: list[Trial], confirm: list[Trial]) -> bool:
+    """Of the arm that the confirm trials favour, on the eval rows, which are all that they share."""
+    objective, best = results.objectives[0], best_of(waiting, results.objectives[0])
+    by_arm = [finished(trial for trial in confirm if trial.arm == arm) for arm in results.arms]
+
+    def standing(trials: list[Trial], metric: str) -> tuple[bool, int, float]:
+        score = mean_of(trials, metric)
+        diverged = sum(one.status == "diverged" and one.arm == trials[0].arm for one in confirm)
+        return (
+            all(one.ruined for one in trials),
+            diverged,
+            math.inf if score is None else objective.cost(score),
+        )
+
+    if best is None or not any(by_arm):
+        return best is not None and any(trial.status == "diverged" for trial in confirm)
+    tested = on_split(objective.metric, "test")
+    judged_by = tested if any(tested in trial.metrics for trial in confirm) else objective.metric
+    leading = min(filter(None, by_arm), key=lambda trials: standing(trials, judged_by))
+    return standing([best], objective.metric) < standing(leading, objective.metric)
+
+
+def confirming_trials(results: Results, arm: str | None = None) -> list[Trial]:
     """The confirm trials, or the finalists themselves if `search.finish_in` has left no time for one."""
     plan, confirm = results.time_plan, trials_of(results, "confirm")
     if (
@@ -80,9 +115,10 @@ def finished(trials: Iterable[Trial]) -> list[Trial]:
 def best_of(trials: Iterable[Trial], objective: Objective) -> Trial | None:
     scored = [trial for trial in finished(trials) if objective.metric in trial.metrics]
 
-    def standing(trial: Trial) -> tuple[float, float, str]:
+    def standing(trial: Trial) -> tuple[bool, float, float, str]:
         # A share of right answers often ties, and the loss still tells those trials apart.
         return (
+            trial.ruined,
             objective.cost(trial.metrics[objective.metric]),
             trial.metrics.get(BITS_PER_BYTE.name, trial.metrics.get(CHOSEN_LOSS.name, 0)),
             trial.id,
@@ -176,11 +212,33 @@ def training_helped(results: Results) -> bool | None:
     return beats_untrained(results, score, "eval")
 
 
+def likelihood_lost(results: Results, trials: Sequence[Trial], split: str = "eval") -> float | None:
+    """The share by which a token of a chosen answer has become less likely. None but for preferences."""
+    name = on_split(CHOSEN_LOSS.name, split)
+    if task_of(results).answer_loss is not CHOSEN_LOSS or not trials:
+        return None
+    before = results.untrained.get(trials[0].settings.get("model") or "", {}).get(name)
+    after = mean_of(trials, name)
+    return None if before is None or after is None else -math.expm1(min(before - after, 0))
+
+
+def is_barred(results: Results, trial: Trial) -> bool:
+    """By `search.keep_likelihood`. The verdict speaks for a whole arm."""
+    verdict = results.verdict
+    return (
+        trial.arm in verdict.ruined if verdict and trial in evidence_for(results, trial.arm) else trial.ruined
+    )
+
+
 def recommended_trial(results: Results) -> Trial | None:
     """`best`, unless there is nothing worth using: training did not help, or no finalist held up."""
     if results.best and results.verdict and results.verdict.recommended:  # it is good enough all the same
         return results.trial(results.best)
-    if not results.best or training_helped(results) is False:
+    if (
+        not results.best
+        or training_helped(results) is False
+        or is_barred(results, results.trial(results.best))
+    ):
         return None
     confirm = trials_of(results, "confirm")
     all_diverged = bool(confirm) and all(trial.status == "diverged" for trial in confirm)

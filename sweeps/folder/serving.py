@@ -11,6 +11,8 @@ from trainables.serving import Serving
 from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.trial_files import read_scores
 
+_SERVED_TOKENS = 2048  # an answer ends when the model ends it. This only stops one that never would
+
 
 def serving_of(manifest: SweepManifest, trial: Trial, folder: Path) -> Serving:
     name = trial.settings.get("model", FROM_SCRATCH)
@@ -18,12 +20,14 @@ def serving_of(manifest: SweepManifest, trial: Trial, folder: Path) -> Serving:
     max_length = trial.settings.get("max_length") or max(manifest.sweep.values_of("max_length"))
     scored = filter(None, (read_scores(folder / trial.folder, split) for split in SPLITS))
     longest = max((max(scores.answer_losses.weights) for scores in scored), default=max_length)
+    # Running text has no end for the model to stop at.
+    room = max(_SERVED_TOKENS, max_length) if data.has_questions else answer_room(longest)
     return Serving(
         base=manifest.source(name, folder) if name in manifest.models else None,
         base_fingerprint=manifest.model_fingerprints.get(name),
         first_id=int(data.scoring("eval", max_length)[0].ids[0]),
         stop_ids=data.stop_ids,
-        max_new_tokens=manifest.sweep.max_new_tokens or answer_room(longest),
+        max_new_tokens=manifest.sweep.max_new_tokens or room,
         rows=RowFormat.of(manifest.sweep.data_spec, data),
         frame=data.frame,
         labels=manifest.labels_of(name),

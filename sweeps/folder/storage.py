@@ -5,7 +5,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,14 @@ from filelock import FileLock, Timeout
 
 from sweeps.folder.lease import CLAIMS, Lease
 from sweeps.folder.manifest import SweepManifest, load_manifest
+from sweeps.folder.own_files import PREDICTIONS, written_among
 from sweeps.folder.results import Results, read_results
 from trainables.errors import InputError
 from trainables.storage.cache import cache_root
+from trainables.storage.files import files_in, replace_text
 from trainables.storage.remote import Remote, RemoteError, is_uri
 from trainables.storage.replica import EVERYTHING, Replica
-from trainables.training.checkpoints import saved_checkpoints
+from trainables.training.checkpoints import is_checkpoint, saved_checkpoints
 
 Value = TypeVar("Value")
 LOG = "sweep.log"
@@ -34,11 +36,12 @@ _PUBLISHED = (
     "trials.csv",
     "predictions.csv",
     "report.html",
+    "*.sweepwright.*",
     "trials/*/result.json",
     "experiment_state-*.json",
 )
 _LARGE = (
-    "predictions.csv",
+    "predictions*.csv",
     "tokens/*",
     "models/*",
     "trials/*/model/*",
@@ -89,6 +92,9 @@ class Storage:
     def fetch(self, name: str, files: str = "*") -> None:
         """Bring a folder within the sweep's to this machine, or its `files` that match a pattern."""
 
+    def fetch_predictions(self) -> None:
+        """Before they are written again, since the file of that name may be the user's."""
+
     def store(self, name: str) -> None:
         """Keep a file, or a folder that never changes, which was written on this machine."""
 
@@ -96,10 +102,23 @@ class Storage:
         """Keep what the driver has written, at once or within a few seconds."""
 
     def remove(self, name: str) -> None:
-        """A file or a folder."""
-        if (self.folder / name).is_file():
-            (self.folder / name).unlink()
-        shutil.rmtree(self.folder / name, ignore_errors=True)
+        """What Sweepwright wrote in that folder. Anything else stays, and so do the folders that hold it."""
+        files = {f"{name}/{file}" for file in files_in(self.folder / name)}
+        ours = [
+            self.folder / one for one in written_among(files, lambda file: (self.folder / file).read_bytes())
+        ]
+        for path in ours:
+            path.unlink(missing_ok=True)
+        held = {
+            parent for path in ours for parent in path.parents if parent.is_relative_to(self.folder / name)
+        }
+        for folder in sorted({*held, self.folder / name}, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+
+    def remove_file(self, name: str) -> None:
+        """One that the caller knows to be Sweepwright's."""
+        (self.folder / name).unlink(missing_ok=True)
 
     def latest_checkpoint(self, trial_folder: str) -> Path | None:
         """Relative to the sweep's folder."""
@@ -185,12 +204,16 @@ class RemoteStorage(Storage):
     def _fetch_small_files(self) -> None:
         # First, so that all that it names is there. And always, since S3 dates files to the second.
         results = self._remote.read("results.json")
-        self._replica.pull("", lambda name: not any(fnmatch(name, big) for big in _LARGE))
+        self._replica.pull("", lambda name: not any(fnmatch(name, big) for big in ("results.json", *_LARGE)))
         if results is not None:
-            (self.folder / "results.json").write_bytes(results)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            replace_text(self.folder / "results.json", results.decode(errors="replace"))
 
     def fetch(self, name: str, files: str = "*") -> None:
         self._patiently(lambda: self._replica.pull(name, lambda file: fnmatch(file, f"{name}/{files}")))
+
+    def fetch_predictions(self) -> None:
+        self._patiently(lambda: self._replica.pull(PREDICTIONS))
 
     def store(self, name: str) -> None:
         if (self.folder / name).is_dir():
@@ -211,14 +234,18 @@ class RemoteStorage(Storage):
         self._published_at = time.monotonic()
 
     def remove(self, name: str) -> None:
-        is_file = (self.folder / name).is_file()
         super().remove(name)
-        for file in [name] if is_file else self._patiently(partial(self._remote.list, name)):
-            self._patiently(partial(self._remote.remove, file))
+        files = self._patiently(partial(self._remote.list, name))
+        for file in written_among(files, lambda one: self._patiently(partial(self._remote.read, one)) or b""):
+            self.remove_file(file)
+
+    def remove_file(self, name: str) -> None:
+        super().remove_file(name)
+        self._patiently(partial(self._remote.remove, name))
 
     def latest_checkpoint(self, trial_folder: str) -> Path | None:
         files = self._patiently(partial(self._remote.list, f"{trial_folder}/checkpoints"))
-        saved = [name for name in files if fnmatch(name, "*/step-*.pt")]
+        saved = [name for name in files if is_checkpoint(Path(name).name)]
         return Path(max(saved)) if saved else None
 
     @contextmanager

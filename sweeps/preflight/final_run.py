@@ -14,6 +14,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.single_trial import within_arm
+from sweeps.verdict.advice import warning_on
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.models.files import find_again, find_model
@@ -132,6 +133,7 @@ def _account(winner: Trial, file: SweepFile, rows: int, *, with_eval: bool) -> s
 
 def _cautions(stored: SweepManifest, results: Results, winner: Trial) -> list[str]:
     notes = [f"{name} has changed since {winner.id} ran." for name in edited(stored, code_of(stored))]
+    notes += filter(None, [warning_on(results, winner)])
     if results.status != "finished":
         notes.append(f"The sweep's status is {results.status}, so its best trial may yet change.")
     if not stored.has_test:

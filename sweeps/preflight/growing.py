@@ -10,6 +10,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import finished, trials_of
 from sweeps.folder.storage import Storage
 from sweeps.preflight.fitting import coverage_of
+from sweeps.verdict.conclude import conclude
 from sweeps.verdict.wording import counted, listed
 from trainables.errors import InputError
 from trainables.scoring.metrics import COSTS
@@ -29,13 +30,16 @@ def steering_metric(objectives: list[Objective]) -> str:
     return next((goal for goal in objectives if goal.metric not in COSTS), Objective()).metric
 
 
-def chose_its_checkpoint(trial: Trial) -> bool:
-    return bool(trial.settings.get("end_on") == "best" and trial.settings.get("eval_every") and trial.steps)
+def chose_its_checkpoint(manifest: SweepManifest, trial: Trial) -> bool:
+    is_best = trial.settings.get("end_on") == "best" and trial.steps
+    return bool(is_best and manifest.settings(trial.ran_with).eval_every)
 
 
 def refuse_other_steering(results: Results, now: SweepManifest, storage: Storage) -> None:
     was, is_now = steering_metric(results.objectives), steering_metric(now.sweep.objectives())
-    if was != is_now and (trial := next(filter(chose_its_checkpoint, results.all_trials), None)):
+    if was != is_now and (
+        trial := next((t for t in results.all_trials if chose_its_checkpoint(now, t)), None)
+    ):
         raise InputError(
             f"{storage} holds a different sweep: search.objective was {was} and is now {is_now}, and {was} "
             f"chose the checkpoint of {trial.id} (end_on: best). Choose another folder with --out."
@@ -66,7 +70,7 @@ def grow(earlier: SweepManifest, now: SweepManifest, storage: Storage) -> list[s
     reasons = {t.id: why for t in results.all_trials if t.stage == "search" and (why := objection(t))}
     before = {trial.id for trial in results.trials}
     finalists = {arm: known.finalist for arm, known in results.arms.items()}
-    recorder.grow(reasons, objectives, metrics)
+    recorder.grow(reasons, objectives, metrics, conclude)
     if not has_grown(earlier, now) and before == {trial.id for trial in results.trials}:
         return []
     return [*_on_trials(results, before), *_on_arms(results, moved, finalists), *_on_metrics(results, now)]

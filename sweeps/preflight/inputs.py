@@ -13,7 +13,9 @@ from sweeps.preflight.tuned_models import find_starting_model
 from trainables.data.examples import HeldOut, TrialData
 from trainables.data.finetune.splits import sources_of
 from trainables.data.readers.folders import file_format
+from trainables.data.readers.reading import listed
 from trainables.data.readers.sources import READERS, digest_of_files
+from trainables.data.templates import find_field
 from trainables.errors import InputError, MissingFileError
 from trainables.methods.targets import target_names
 from trainables.models.source import ModelSource
@@ -106,6 +108,10 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
                 f"The models are scored on different bytes of the {split} rows ({each}), "
                 "so their bits_per_byte do not compare exactly."
             )
+    if (shown := sweep.data_spec.show) and first.has_questions:
+        fields = dict.fromkeys(name for question in first.questions("eval") for name in question.row)
+        if missing := next((name for name in shown if find_field(name, fields) is None), None):
+            raise InputError(f'data.show: the rows have no field "{missing}". They have: {listed(fields)}.')
     if sweep.metrics and not first.has_questions:
         raise InputError(
             f"metrics: {sweep.metrics[0].name} needs prompts to answer, and the data is plain text."

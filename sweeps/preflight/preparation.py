@@ -12,6 +12,7 @@ from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import PRUNER, SweepManifest
 from sweeps.folder.own_code import code_of
 from sweeps.folder.storage import Storage
+from sweeps.preflight.defaults import with_defaults
 from sweeps.preflight.evidence import overlap_warnings, too_few, trainers_overlap
 from sweeps.preflight.fitting import (
     auto_precision,
@@ -91,12 +92,15 @@ def prepare(
     models = find_models(file, earlier or resumed, weights=False)
     shapes = {name: empty_model(source) for name, source in models.items()}
     configs = {name: shape.config for name, shape in shapes.items()}
-    sweep = within_context(file.sweep, {n: c for n, c in configs.items() if n != file.sweep.proxy_model})
+    compared = {name: config for name, config in configs.items() if name != file.sweep.proxy_model}
+    sweep, implied, on_defaults = with_defaults(file, models, compared, earlier or resumed)
+    sweep = within_context(sweep, compared)
     sweep = with_stored_quantization(sweep, models, shapes)
     check_context(sweep, configs)
     manifest = SweepManifest(
         id=earlier.id if earlier else uuid.uuid4().hex,
         sweep=sweep,
+        implied=implied,
         pruner=earlier.pruner if earlier else PRUNER,
         base=file.base,
         models=models,
@@ -114,7 +118,7 @@ def prepare(
     corners = _coverages(manifest, file)
     by_arm = {arm: on_both_models(coverage.points, sweep) for arm, coverage in corners.items()}
     tried = try_parts(file, by_arm, models, device)
-    notes = [*file.document.warnings, *tried.notes]
+    notes = [*file.document.warnings, *on_defaults, *tried.notes]
     if resources.gpu and not planned_for:
         notes.append(f"resources.gpu is {card_named(resources.gpu).name}, which only plan reads.")
     if not sweep.trainer:

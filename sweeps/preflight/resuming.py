@@ -14,6 +14,7 @@ from sweeps.folder.results import Results, read_results
 from sweeps.folder.storage import LOG, Storage
 from sweeps.folder.stored_answers import answers_in, scored_again
 from sweeps.preflight.growing import chose_its_checkpoint, grow, refuse_other_steering, steering_metric
+from sweeps.verdict.conclude import conclude
 from sweeps.verdict.wording import listed
 from trainables.errors import InputError
 from trainables.scoring.spec import MetricSpec
@@ -71,14 +72,14 @@ def _score_by(added: Sequence[MetricSpec], now: SweepManifest, storage: Storage)
             revised = scored_again(recorder.results, now, added, storage.folder)
     except ValueError as error:
         raise InputError(f"metrics: the answers in {storage} cannot be scored: {error}") from error
-    recorder.revise(revised, added)
+    recorder.revise(revised, added, conclude)
 
 
 def _score_again(
     earlier: SweepManifest, now: SweepManifest, metrics: Sequence[MetricSpec], storage: Storage
 ) -> None:
     recorder, functions = Recorder(now, storage), [str(metric.function) for metric in metrics]
-    if reason := _steered_by(recorder.results, metrics):
+    if reason := _steered_by(now, recorder.results, metrics):
         raise _refusal(storage, functions, reason)
     try:
         with _logging_to(storage.folder / LOG):
@@ -90,7 +91,7 @@ def _score_again(
         storage.folder
     )
     storage.store("sweep.json")
-    recorder.revise(revised, metrics)
+    recorder.revise(revised, metrics, conclude)
 
 
 @contextmanager
@@ -105,13 +106,13 @@ def _logging_to(path: Path) -> Iterator[None]:
             logger.removeHandler(handler)
 
 
-def _steered_by(results: Results, metrics: Sequence[MetricSpec]) -> str | None:
+def _steered_by(now: SweepManifest, results: Results, metrics: Sequence[MetricSpec]) -> str | None:
     """What the earlier scores decided that cannot be decided again."""
     steering = steering_metric(results.objectives)
     for trial in results.all_trials if steering in [metric.name for metric in metrics] else ():
         if trial.status == "pruned":
             return f"{trial.id} was pruned by the earlier scores."
-        if chose_its_checkpoint(trial):
+        if chose_its_checkpoint(now, trial):
             return f"The earlier scores chose the checkpoint of {trial.id} (end_on: best)."
     return None
 

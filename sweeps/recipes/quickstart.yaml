@@ -3,7 +3,6 @@ name: quickstart
 model: distilbert/distilgpt2
 data:
   train: support-requests.csv   # model-written and model-labelled: shipping, refund or account
-  eval: 0.3
   prompt: "Request: {text}\nIntent:"
   completion: " {category}"
 train:

@@ -4,6 +4,7 @@ task: pretrain
 data:
   train: input.txt              # set data.train to Tiny Shakespeare, from karpathy/char-rnn
   eval: 0.1
+  test: null                    # nanoGPT's split, so that the losses compare
   tokenizer: char
 train:
   layers: 4

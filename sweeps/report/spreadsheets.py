@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
-from sweeps.folder.predictions import FILE, PredictionTable
+from sweeps.folder.own_files import PREDICTIONS, TRIALS, place_for
+from sweeps.folder.predictions import PredictionTable
 from sweeps.folder.results import Results
 from trainables.storage.files import replacing
 
@@ -17,16 +18,16 @@ _FORMULA = re.compile(r"(?!\s*-\d+(\.\d+)?\s*\Z)\s*[=+@-]")  # a negative number
 def write_trials(results: Results, folder: Path) -> None:
     columns = results.columns()
     rows = ([row.get(name) for name in columns] for row in results.table())
-    _write(folder / "trials.csv", chain([columns], rows), "utf-8")
+    _write(place_for(TRIALS, folder), chain([columns], rows), "utf-8")
 
 
 def write_predictions(results: Results, folder: Path) -> None:
     """Nothing, for a sweep that stored no answers."""
-    table = PredictionTable(results, folder)
+    table = PredictionTable(results, folder, every_field=True)
     rows = iter(table)
     if first := next(rows, None):
         # Without the byte order mark, Excel reads UTF-8 as the system's code page.
-        _write(folder / FILE, chain([table.columns, first], rows), "utf-8-sig")
+        _write(place_for(PREDICTIONS, folder), chain([table.columns, first], rows), "utf-8-sig")
 
 
 def _write(path: Path, rows: Iterable[Sequence[object]], encoding: str) -> None:

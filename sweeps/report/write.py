@@ -7,6 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from sweeps.folder.own_files import REPORT, place_for
 from sweeps.folder.results import Results
 from sweeps.folder.selection import common_score, losses_compare, ranked_arms, recommended_trial
 from sweeps.folder.storage import load_results
@@ -35,8 +36,17 @@ def write_files(folder: Path, uri: str | None = None) -> Path:
     results = load_results(folder)
     write_trials(results, folder)
     write_predictions(results, folder)
-    replace_text(folder / "report.html", _page(results, folder, uri))
-    return folder / "report.html"
+    replace_text(path := place_for(REPORT, folder), _page(results, folder, uri))
+    return path
+
+
+def renew_report(folder: Path, uri: str | None) -> None:
+    """Before it goes to MLflow. One without the mark may hold fields that are not to leave the folder."""
+    if (path := place_for(REPORT, folder)).exists():
+        with path.open("rb") as file:
+            is_marked = b'<meta name="generator"' in file.read(1024)
+        if not is_marked:
+            replace_text(path, _page(load_results(folder), folder, uri))
 
 
 def _page(results: Results, folder: Path, uri: str | None) -> str:

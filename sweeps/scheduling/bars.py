@@ -43,6 +43,7 @@ def rungs_for(trial: Trial, manifest: SweepManifest) -> tuple[int, ...] | None:
 def bars_for(trial: Trial, others: Iterable[Trial], manifest: SweepManifest) -> Bars:
     # A pace set by a trial that later blew up is no reason to stop one that has not.
     peers = [o for o in others if o is not trial and o.status in ("running", "finished", "pruned")]
+    peers = [peer for peer in peers if not peer.ruined]
     # Fewer rows are expected to do worse, and their score is what was asked for.
     peers = [peer for peer in peers if peer.settings.get("train_rows") == trial.settings.get("train_rows")]
     objective, reported = manifest.sweep.objectives()[0], bool(manifest.sweep.trainer)

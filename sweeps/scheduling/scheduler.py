@@ -19,6 +19,7 @@ from sweeps.scheduling.retries import retry_for, what_fitted
 from sweeps.scheduling.seeds import Seeds
 from sweeps.scheduling.untrained import untrained_point
 from sweeps.scheduling.widening import widenings
+from sweeps.verdict.conclude import conclude
 from sweeps.verdict.wording import duration
 from trainables.methods import METHODS
 from trainables.models.quantization.spec import Quantization
@@ -266,7 +267,7 @@ class Scheduler:
             "times_answers": trial.stage == "confirm",
             "measures_lengths": trial.stage != "search",
             "saves_model": not trial.stands_for or self._search.keep_models == "all",
-            "to_beat": leader.metrics[objective] if leader and selective else None,
+            "to_beat": leader.metrics[objective] if leader and selective and not leader.ruined else None,
         }
 
     def _is_prunable(self, trial: Trial) -> bool:
@@ -283,9 +284,9 @@ class Scheduler:
         trial = self._untrained.get(key) or self._results.trial(key)
         if not self._put_back(trial, record):
             if key in self._untrained:
-                self._recorder.take_untrained(trial, record)
+                self._recorder.take_untrained(trial, record, conclude)
             else:
-                self._recorder.take(trial, record)
+                self._recorder.take(trial, record, conclude)
                 self._teach(trial)
         if record.status != "running":
             del self._out[key]
@@ -323,12 +324,16 @@ class Scheduler:
         return bars_for(trial, self._recorder.trials(trial.arm, "search"), self._manifest)
 
     def _teach(self, trial: Trial) -> None:
-        if trial.stage != "search" or trial.status in ("running", "failed"):
+        if (
+            trial.stage != "search" or trial.status == "running" or trial.has_failed
+        ):  # that says nothing of a score
             return
         if trial.set_aside and not self._lies_beside_range(trial):
             return
         study, point = self._studies[trial.arm], self._recorder.coverages[trial.arm].as_proposed(trial.point)
-        if trial.status == "finished":
+        if trial.ruined:
+            study.learn(point, None)
+        elif trial.status == "finished":
             costs = [o.cost(trial.metrics.get(o.metric, 0.0)) for o in self._objectives]
             rungs = {rung: self._objectives[0].cost(value) for rung, value in trial.rungs.items()}
             study.learn(point, costs, rungs=rungs)

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
+from sweeps.folder.own_files import REPORT, place_for
 from sweeps.folder.results import Results
 from sweeps.folder.selection import recommended_trial, trains
 from sweeps.folder.storage import LOG, Storage
@@ -107,7 +108,7 @@ def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:
             "write a model that transformers loads"
         )
     terminal.line()
-    terminal.line(f"Report: {storage}/report.html")
+    terminal.line(f"Report: {storage}/{place_for(REPORT, storage.folder).name}")
     if recommended and recommended.model_dir:
         terminal.line(f"Best model: {storage}/{recommended.model_dir}")
     if tracking_uri and tracking_uri.startswith("http") and results.mlflow_experiment_id:

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.predictions import FILE, PredictionTable, fetch_rows
+from sweeps.folder.own_files import PREDICTIONS, REPORT, TRIALS, place_for
+from sweeps.folder.predictions import PredictionTable, fetch_rows
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import Storage
 from sweeps.tracking.description import describe
 from sweeps.tracking.model import fill_model, model_of, register
 from sweeps.tracking.store import link_artifacts, patience_for
-from sweeps.tracking.view import confirm_key, runs_link
+from sweeps.tracking.view import model_link
 from sweeps.verdict.comparison import comparison
 from trainables.training.trial_files import read_scores
 
@@ -33,17 +34,20 @@ def log_artifacts(
     model = best and model_of(client, run_ids[best.id], best)
     links = {}
     if model and recommended_trial(results):
-        links[f"The model of {results.best}"] = f"#/experiments/{experiment}/models/{model.model_id}"
-    if results.verdict:
-        links["The confirm trials, by arm"] = runs_link("", experiment, confirm_key(manifest.id))
+        links[f"The model of {results.best}"] = model_link(experiment, model.model_id)
     describe(client, parent, table, links)  # first, as it may read what was logged before
     client.set_tag(parent, "verdict", table.headline[:5000])
     client.log_dict(parent, {"columns": table.columns, "data": table.rows}, "arms.json")
     has_predictions = has_ended and _log_all_predictions(client, parent, results, storage)
     _tag_tables(client, parent, ["arms.json", *[_PREDICTIONS] * has_predictions])
-    for name in ("sweep.json", "results.json", "report.html", "trials.csv"):
-        if (folder / name).exists():
-            client.log_artifact(parent, str(folder / name))
+    files = (
+        folder / "sweep.json",
+        folder / "results.json",
+        place_for(REPORT, folder),
+        place_for(TRIALS, folder),
+    )
+    for file in filter(Path.exists, files):
+        client.log_artifact(parent, str(file))
     for trial in kept:
         _log_weights(client, run_ids[trial.id], trial, storage)
         _log_predictions(client, run_ids[trial.id], trial, results, folder)  # again, as scores may change
@@ -92,7 +96,7 @@ def _log_predictions(client: Any, run_id: str, trial: Trial, results: Results, f
 
 
 def _log_all_predictions(client: Any, run_id: str, results: Results, storage: Storage) -> bool:
-    """The table of predictions.csv, as far as MLflow's page can open it. False if there is none."""
+    """predictions.csv without the unused fields, as far as MLflow's page can open it. False if empty."""
     fetch_rows(storage)
     table, rows, room = PredictionTable(results, storage.folder), [], _TABLE_CHARACTERS
     for row in table:
@@ -103,7 +107,7 @@ def _log_all_predictions(client: Any, run_id: str, results: Results, storage: St
     if not rows:
         return False
     client.log_text(run_id, json.dumps({"columns": table.columns, "data": rows}), _PREDICTIONS)
-    held = f"the first {len(rows):,} rows of {FILE} in the sweep's folder" if room < 0 else "all"
+    held = f"the first {len(rows):,} rows of {PREDICTIONS} in the sweep's folder" if room < 0 else "all"
     client.set_tag(run_id, "predictions", held)
     return True
 

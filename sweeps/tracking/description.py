@@ -27,7 +27,7 @@ def describe(client: Any, run_id: str, table: Comparison, links: Mapping[str, st
     linked = [" · ".join(f"[{_plain(name)}]({link})" for name, link in links.items()), ""] * bool(links)
     lines = _lines(table.headline, table.columns, table.rows, table.notes, _GAP)
     reasons = [line for reason in table.reasons for line in (_plain(reason), "")]
-    ours = _fitted([*lines[:2], *reasons, *linked, *lines[2:]], _ROOM - len(before + after))
+    ours = _fitted([*lines[:2], *linked, *reasons, *lines[2:]], _ROOM - len(before + after))
     if ours and _fingerprint(ours) != last:
         # In one batch, so that the two cannot disagree.
         written = {_DESCRIPTION: before + ours + after, _OURS: _fingerprint(ours)}

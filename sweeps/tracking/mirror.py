@@ -1,6 +1,7 @@
 """Bringing an MLflow store up to date with a sweep's folder. Doing it again adds nothing twice."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,17 +9,19 @@ from typing import Any
 
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import evidence_for, mean_of
+from sweeps.folder.selection import evidence_for, mean_of, ranked_arms
 from sweeps.folder.storage import Storage, load_results
+from sweeps.tracking.arm_runs import figures_of, tags_of
 from sweeps.tracking.artifacts import log_artifacts
 from sweeps.tracking.experiment import NAME_TAG, experiment_name, find_experiment, refuse_deleted, runs_of
 from sweeps.tracking.store import artifact_root, client_for, create_own_store, own_store
-from sweeps.tracking.view import SWEEP_TAG, save_views, standings
+from sweeps.tracking.view import SWEEP_TAG, arm_key, save_view, standings
 from trainables.settings import flat
 from trainables.training.trial_files import read_points
 
 _STATUS = {"running": "RUNNING", "finished": "FINISHED", "pruned": "KILLED", "stopped": "KILLED"}
 _TRIAL_TAG = "sweepwright.trial"
+_ARM_TAG = "sweepwright.arm"
 _BATCH = 1000
 
 
@@ -34,7 +37,7 @@ class _Run:
 
 
 class Mirror:
-    """A parent run for the sweep and a child for each trial, found again by their tags."""
+    """A parent run for the sweep, a child for each trial and a run for each arm, found by their tags."""
 
     def __init__(self, uri: str, manifest: SweepManifest, storage: Storage) -> None:
         self._uri, self._manifest, self._storage, self._folder = uri, manifest, storage, storage.folder
@@ -53,7 +56,7 @@ class Mirror:
             status = "deleted" if run.info.lifecycle_stage == "deleted" else tags.get("status", "running")
             if run.info.status == "RUNNING" and status != "deleted":
                 status = "running"
-            self._runs[tags.get(_TRIAL_TAG, "")] = _Run(
+            self._runs[arm_key(tags[_ARM_TAG]) if _ARM_TAG in tags else tags.get(_TRIAL_TAG, "")] = _Run(
                 run.info.run_id, status, dict(tags), dict(run.data.metrics), dict(run.data.params)
             )
 
@@ -70,7 +73,7 @@ class Mirror:
             return
         facts = {f"version.{name}": version for name, version in results.versions.items()}
         facts["data_fingerprint"] = results.data_fingerprint
-        save_views(self._client, experiment, self._manifest.id, results)
+        save_view(self._client, experiment, results)
         if not parent.described:
             self._describe_sweep(parent, facts)
         for trial in results.all_trials:
@@ -78,11 +81,15 @@ class Mirror:
             is_left = results.status != "running" or trial.set_aside
             status = "stopped" if trial.status == "running" and is_left else trial.status
             tags = {"mlflow.parentRunId": parent.id, "arm": trial.arm, "stage": trial.stage}
+            tags[_TRIAL_TAG] = trial.id
             run = self._run(trial.id, trial.id, trial.started_at, tags)
             rescored = trial.status != "running" and not trial.metrics.items() <= run.metrics.items()
             if run.status != "deleted" and (status == "running" or status != run.status or rescored):
                 self._update_trial(run, trial, facts)
                 self._set_status(run, status, trial.ended_at)
+        if self._manifest.command == "run" and not results.finishes:
+            for arm in reversed(ranked_arms(results)):  # MLflow lists the newest first
+                self._update_arm(arm, results)
         self._set_status(parent, results.status, results.ended_at)
         if results.status != "running" and artifacts:
             self._log(parent, self._summary(parent, results), {}, {"best": results.best or "none"})
@@ -99,7 +106,6 @@ class Mirror:
                 "status": "running",
                 "mlflow.source.name": "sweepwright",
             }
-            tags |= {_TRIAL_TAG: key} if key else {}
             created = self._client.create_run(self.experiment_id, int(started_at * 1000), tags, name)
             self._runs[key] = _Run(created.info.run_id, tags=tags, last_steps={})
         return self._runs[key]
@@ -140,6 +146,21 @@ class Mirror:
         if len(results.untrained) == 1:
             found |= {f"untrained.{k}": v for scores in results.untrained.values() for k, v in scores.items()}
         return [(k, v, 0, time.time()) for k, v in found.items() if parent.metrics.get(k) != v]
+
+    def _update_arm(self, arm: str, results: Results) -> None:
+        """Not a child of the sweep's run, since the table hides those until they are opened."""
+        run = self._run(
+            arm_key(arm), arm, results.started_at, {_ARM_TAG: arm, "arm": arm, "stage": "verdict"}
+        )
+        if run.status == "deleted":
+            return
+        # MLflow cannot remove a metric, so one that no longer holds is blanked.
+        figures = dict.fromkeys(run.metrics, math.nan) | figures_of(results, arm)
+        changed = [
+            (k, v, 0, time.time()) for k, v in figures.items() if repr(run.metrics.get(k)) != repr(float(v))
+        ]
+        self._log(run, [(k, float(v), step, at) for k, v, step, at in changed], {}, tags_of(results, arm))
+        self._set_status(run, results.status, results.ended_at)
 
     def _update_trial(self, run: _Run, trial: Trial, facts: dict[str, str]) -> None:
         if run.last_steps is None:

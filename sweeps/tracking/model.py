@@ -35,6 +35,7 @@ def fill_model(client: Any, model: Any, manifest: SweepManifest, trial: Trial, f
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*An input example")  # MLflow would load the model to try it
             described = _describe(Path(scratch), model, serving_of(manifest, trial, folder))
+            _count_in(folder / str(trial.model_dir), described)
             client.log_model_artifacts(model.model_id, str(described))
         if not link_artifacts(folder, str(trial.model_dir), model.artifact_location, _WEIGHTS):
             with patience_for(weights := folder / str(trial.model_dir)):
@@ -87,6 +88,15 @@ def _describe(scratch: Path, model: Any, settings: serving.Serving) -> Path:
         mlflow_model=Model(run_id=model.source_run_id, model_id=model.model_id),
     )
     return described
+
+
+def _count_in(weights: Path, described: Path) -> None:
+    """MLflow measured the model before its weights were added."""
+    from mlflow.models import Model
+
+    model = Model.load(str(described))
+    model.model_size_bytes += sum(file.stat().st_size for file in weights.rglob("*") if file.is_file())
+    model.save(str(described / "MLmodel"))
 
 
 def register(client: Any, name: str, model: Any, last: str = "") -> str:

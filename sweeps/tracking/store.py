@@ -37,17 +37,6 @@ def own_store(folder: Path) -> str:
     return _SQLITE + str(folder.resolve() / "mlflow.db").replace("%", "%25").replace("?", "%3F")
 
 
-def server_settings(folder: Path) -> dict[str, str]:
-    """The environment in which `mlflow server` would run its app on the folder's own store."""
-    return {
-        "_MLFLOW_SERVER_FILE_STORE": own_store(folder),
-        "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
-        "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
-        "_MLFLOW_SERVER_ARTIFACT_DESTINATION": "./mlartifacts",
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-    }
-
-
 def store_uri(given: str | None, storage: Storage, base: Path, key: str) -> str:
     if given is None:
         return own_store(storage.folder)

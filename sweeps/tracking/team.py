@@ -1,5 +1,6 @@
 """The team's MLflow, which the environment names. A sweep is mirrored there, beside its own store."""
 
+import json
 import os
 import urllib.request
 from contextlib import suppress
@@ -63,6 +64,12 @@ def _is_a_sweeps_store(uri: str, storage: Storage) -> bool:
         return file.name == "mlflow.db" and is_sweep
     if uri.startswith(("http://127.0.0.1:", "http://localhost:")):  # perhaps `sweepwright ui`
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with suppress(OSError, ValueError), direct.open(uri, timeout=_ASKING_SECONDS) as page:
-            return b"sweepwright-columns" in page.read()
+        search = f"{uri.rstrip('/')}/api/2.0/mlflow/experiments/search?max_results=10"
+        with suppress(OSError, ValueError, KeyError), direct.open(search, timeout=_ASKING_SECONDS) as answer:
+            places = [unquote(one["artifact_location"]) for one in json.load(answer)["experiments"]]
+            return any(
+                Path(place.removeprefix("file://")).with_name("sweep.json").exists()
+                for place in places
+                if place.startswith("file://")
+            )
     return False

@@ -2,7 +2,6 @@
 
 import json
 from typing import Any
-from urllib.parse import quote, urlencode
 
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import evidence_for, ranked_arms, task_of
@@ -10,11 +9,17 @@ from sweeps.verdict.wording import judged_metric
 
 SWEEP_TAG, VIEW_TAG = "sweepwright.sweep", "mlflow.sharedViewState."
 ALL_TRIALS = "sweepwright"
+_MODE = "workflowType=machine_learning"  # without it the UI opens on its GenAI view, which is empty
 View = dict[str, Any]
 
 
+def arm_key(arm: str) -> str:
+    """Tells an arm's run from a trial's, which goes by the trial's id."""
+    return f"arm {arm}"
+
+
 def standings(results: Results) -> dict[str, dict[str, str]]:
-    """The tags that the views sort and filter on, by trial. The parent's are under the empty name."""
+    """The tags to sort and filter on, by run. The parent's are under the empty name."""
     objective, arms = results.objectives[0], ranked_arms(results)
     counted = {trial.id for arm in arms for trial in evidence_for(results, arm)} if results.verdict else set()
 
@@ -31,9 +36,10 @@ def standings(results: Results) -> dict[str, dict[str, str]]:
     # MLflow sorts tags as text.
     places = {
         trial.id: {"place": f"{place:04d}", "in_verdict": str(trial.id in counted).lower()}
-        for place, trial in enumerate(sorted(results.all_trials, key=standing), start=1)
+        for place, trial in enumerate(sorted(results.all_trials, key=standing), start=len(arms) + 1)
     }
-    return {"": {"place": "0000"}} | places
+    places |= {arm_key(arm): {"place": f"{place:04d}"} for place, arm in enumerate(arms)}
+    return places | {"": {"place": f"{len(arms):04d}"}}
 
 
 def all_trials(results: Results) -> View:
@@ -43,6 +49,7 @@ def all_trials(results: Results) -> View:
     columns = [
         *(f"metrics.`{name}`" for name in dict.fromkeys([*scores, "peak_memory_mb", "train_seconds"])),
         *(f"params.`{name}`" for name in ["arm", *searched]),
+        "tags.`settings`",
         "tags.`status`",
     ]
     # Trials get their places when the sweep ends.
@@ -51,45 +58,26 @@ def all_trials(results: Results) -> View:
         "orderByKey": "tags.`place`" if placed else f"metrics.`{objective.metric}`",
         "orderByAsc": placed or objective.direction == "min",
         "selectedColumns": columns,
+        "groupBy": None,  # or the browser's last would average trials of all kinds
     }
 
 
-def confirm_key(sweep_id: str) -> str:
-    return f"{ALL_TRIALS}-confirm-{sweep_id}"
-
-
-def save_views(client: Any, experiment: Any, sweep_id: str, results: Results) -> None:
+def save_view(client: Any, experiment: Any, results: Results) -> None:
     """The UI takes columns from a saved view, which is a tag of the experiment, and not from a link."""
-    views = {ALL_TRIALS: ("All trials", all_trials(results))}
-    if results.verdict:
-        by_arm = {"aggregateFunction": "average", "groupByKeys": [{"mode": "param", "groupByData": "arm"}]}
-        confirm = {
-            "searchFilter": f"tags.in_verdict = 'true' AND tags.`{SWEEP_TAG}` = '{sweep_id}'",
-            "groupBy": by_arm,
-        }
-        views[confirm_key(sweep_id)] = (f"Confirm trials of {results.name}", all_trials(results) | confirm)
-    for key, (name, view) in views.items():
-        stored = json.loads(experiment.tags.get(VIEW_TAG + key, "{}"))
-        # The UI sets updatedAt when a user changes the view, which is then theirs.
-        if "updatedAt" not in stored and stored.get("state") != json.dumps(view):
-            saved = {"name": name, "createdAt": int(results.started_at * 1000), "state": json.dumps(view)}
-            client.set_experiment_tag(experiment.experiment_id, VIEW_TAG + key, json.dumps(saved))
-
-
-def runs_link(server: str, experiment_id: str, key: str = ALL_TRIALS) -> str:
-    """To a saved view. With no `server`, from one page of the UI to another."""
-    return _link(server, experiment_id, viewStateShareKey=key)
-
-
-def sorted_link(server: str, experiment_id: str, view: View) -> str:
-    """To the view's order, with the columns that the browser remembers."""
-    return _link(
-        server, experiment_id, orderByKey=view["orderByKey"], orderByAsc=json.dumps(view["orderByAsc"])
+    state, stored = (
+        json.dumps(all_trials(results)),
+        json.loads(experiment.tags.get(VIEW_TAG + ALL_TRIALS, "{}")),
     )
+    # The UI sets updatedAt when a user changes the view, which is then theirs.
+    if "updatedAt" not in stored and stored.get("state") != state:
+        saved = {"name": "Arms and trials", "createdAt": int(results.started_at * 1000), "state": state}
+        client.set_experiment_tag(experiment.experiment_id, VIEW_TAG + ALL_TRIALS, json.dumps(saved))
 
 
-def _link(server: str, experiment_id: str, **query: str) -> str:
-    # Without workflowType the UI opens on its GenAI view, which is empty.
-    options = urlencode({"workflowType": "machine_learning"} | query, quote_via=quote)
-    root = server and f"{server.rstrip('/')}/"
-    return f"{root}#/experiments/{experiment_id}/runs?{options}"
+def runs_link(server: str, experiment_id: str) -> str:
+    return f"{server.rstrip('/')}/#/experiments/{experiment_id}/runs?{_MODE}&viewStateShareKey={ALL_TRIALS}"
+
+
+def model_link(experiment_id: str, model_id: str) -> str:
+    """From one page of the UI to another."""
+    return f"#/experiments/{experiment_id}/models/{model_id}?{_MODE}"

@@ -3,10 +3,19 @@
 from collections.abc import Iterator
 
 from sweeps.folder.results import ArmVerdict, Interval, Ranking, Results, Shortfall, Trial, Verdict
-from sweeps.folder.selection import evidence_for, mean_of, recommended_trial, task_metrics, trains
+from sweeps.folder.selection import (
+    beats_untrained,
+    best_untrained,
+    evidence_for,
+    is_barred,
+    mean_of,
+    recommended_trial,
+    task_metrics,
+    trains,
+)
 from sweeps.verdict.doubts import spoiled
 from sweeps.verdict.wording import counted, listed, memory, named, number, with_margin
-from trainables.scoring.metrics import COSTS
+from trainables.scoring.metrics import COSTS, on_split
 from trainables.scoring.metrics.costs import (
     ANSWERS_PER_SECOND,
     SERVING_SIZE,
@@ -100,9 +109,21 @@ def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
 
 
 def warning_on(results: Results, trial: Trial) -> str | None:
-    """For a command that hands over `trial`, if its arm is not good enough."""
-    verdict = results.verdict
-    if verdict is None or not verdict.require or trial.arm in verdict.meeting:
+    """For a command that hands over `trial`, if it is not worth using or not good enough."""
+    verdict, objective = results.verdict, results.objectives[0]
+    if is_barred(results, trial):
+        return f"{trial.id} has made the chosen answers far less likely, so it may well write badly."
+    is_judged = verdict and verdict.arms[trial.arm].mean is not None and trial.stage == "confirm"
+    split = verdict.split if verdict and is_judged else "eval"
+    score = verdict.arms[trial.arm].mean if verdict and is_judged else trial.metrics.get(objective.metric)
+    is_shown = verdict is not None and trial.arm in verdict.meeting
+    if not is_shown and not trial.stands_for and beats_untrained(results, score, split) is False:
+        _, before = best_untrained(results, split) or ("", None)
+        return (
+            f"Training did not help: {trial.id} is of {trial.arm}, with {on_split(objective.metric, split)} "
+            f"{number(score)}, and the untrained model has {number(before)}."
+        )
+    if verdict is None or not verdict.require or is_shown:
         return None
     required = listed(_required(verdict, metric) for metric in verdict.require)
     instead = f"{verdict.recommended} is." if verdict.recommended else "No arm is."

@@ -1,4 +1,4 @@
-"""What the task metrics found besides their scores: answers that are no label, and each field's score."""
+"""What the task metrics found besides scores: answers that are cut or no label, and each field's score."""
 
 from collections.abc import Iterator
 
@@ -6,21 +6,32 @@ from sweeps.folder.results import Results
 from sweeps.folder.selection import evidence_for, mean_of, ranked_arms
 from sweeps.verdict.wording import number
 from trainables.scoring.metrics import on_split
-from trainables.scoring.metrics.diagnostics import NO_LABEL
+from trainables.scoring.metrics.diagnostics import CUT_ANSWERS, NO_LABEL
 
 _FIELDS_SHOWN = 8
 
 
 def no_label(results: Results) -> Iterator[str]:
-    split = _split(results)
-    counts = {
-        arm: mean_of(evidence_for(results, arm), on_split(NO_LABEL.name, split)) for arm in results.arms
-    }
-    if not results.trainer and (each := [f"{arm} {number(n, 3)}" for arm, n in counts.items() if n]):
+    if each := _counts(results, NO_LABEL.name):
         yield (
-            f"Some answers are no label, and count as wrong. In a trial's {split} rows: {', '.join(each)}. "
+            f"Some answers are no label, and count as wrong. {each} "
             "labels: auto restricts answers to the labels."
         )
+
+
+def cut_answers(results: Results) -> Iterator[str]:
+    if each := _counts(results, CUT_ANSWERS.name):
+        yield (
+            f"Some answers reached their limit of tokens, and were scored as far as they got. {each} "
+            "max_new_tokens sets the limit, which is otherwise a quarter above the longest right answer."
+        )
+
+
+def _counts(results: Results, name: str) -> str:
+    split = _split(results)
+    counts = {arm: mean_of(evidence_for(results, arm), on_split(name, split)) for arm in results.arms}
+    each = [f"{arm} {number(n, 3)}" for arm, n in counts.items() if n]
+    return f"In a trial's {split} rows: {', '.join(each)}." if each and not results.trainer else ""
 
 
 def by_field(results: Results) -> Iterator[str]:

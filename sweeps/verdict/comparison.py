@@ -58,7 +58,7 @@ class Comparison:
 
 def comparison(results: Results) -> Comparison:
     arms = ranked_arms(results)
-    table = [("arm", arms), ("settings", [_settings(results, arm) for arm in arms])]
+    table = [("arm", arms), ("settings", [settings_of(results, arm) for arm in arms])]
     table += _objective_columns(results, arms) + _quality_columns(results, arms)
     scores, costs = (
         [(title, cells) for title, cells in columns if any(cell != MISSING for cell in cells)]
@@ -72,11 +72,11 @@ def comparison(results: Results) -> Comparison:
         costs_from=len(scores),
         rows=[[printable(cells[index]) for _, cells in kept] for index in range(len(arms))],
         notes=[printable(note) for note in cautions(results) + context(results)],
-        marks=[_mark(results, arm) for arm in arms],
+        marks=[mark_of(results, arm) for arm in arms],
     )
 
 
-def _mark(results: Results, arm: str) -> str:
+def mark_of(results: Results, arm: str) -> str:
     verdict, trial = results.verdict, recommended_trial(results)
     if verdict is None or verdict.leader is None or trial is None:
         return ""
@@ -89,7 +89,7 @@ def _mark(results: Results, arm: str) -> str:
     return "tied" if arm in verdict.tied else ""
 
 
-def _settings(results: Results, arm: str) -> str:
+def settings_of(results: Results, arm: str) -> str:
     finalist = finalist_of(results, arm)
     if finalist is None:
         return "no finished trial"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sweeps.folder.results import ArmVerdict, Conclusion, Ranking, Results, Verdict
+from sweeps.folder.results import Conclusion, Ranking, Results, Verdict
 from sweeps.folder.selection import (
     beats_untrained,
     best_of,
@@ -42,47 +42,43 @@ def conclude(results: Results, folder: Path, min_difference: float) -> Conclusio
 
 def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
     objective, evidence = results.objectives[0], Evidence(results, folder)
-    before = results.verdict  # still there only if nothing has been trained or scored since
-    # A finished sweep that is run again as it was keeps the symmetric intervals of an earlier release.
-    if before and not before.is_bounded and not results.require and before.min_difference == min_difference:
-        kept = before.arms
-    else:
-        kept = {}
-    ranking = _ranking(results, evidence.by(objective.metric), objective, min_difference, kept)
-    verdict = Verdict(**dict(ranking), is_bounded=not kept)
+    verdict = Verdict(
+        **dict(_ranking(results, evidence.by(objective.metric), objective, min_difference)), is_bounded=True
+    )
+    results = results.model_copy(update={"verdict": verdict})  # nothing below may see an earlier one
     for name, arm in verdict.arms.items():
         arm.at_range_edge = [edge.setting for edge in range_edges(results, name)]
     for other in _other_metrics(results):
         found = evidence.by(other.metric)
         if any(sample.values for sample in found.samples.values()):
-            verdict.metrics[other.metric] = _ranking(results, found, other, min_difference, {})
+            verdict.metrics[other.metric] = _ranking(results, found, other, min_difference)
     leader = verdict.leader
     verdict.helped = beats_untrained(results, verdict.arms[leader].mean if leader else None, verdict.split)
-    if verdict.helped is False:
+    if results.keeps_likelihood:
+        verdict.ruined = [name for name in verdict.arms if is_ruined(results, name)]
+    if verdict.helped is False or leader in verdict.ruined:
         verdict.winner = None
-    else:
+    if verdict.helped is not False:
         _choose(results, verdict)
     if results.require:
-        _recommend(verdict, Requirements(results, evidence, verdict.arms))
+        sound = {name: arm for name, arm in verdict.arms.items() if name not in verdict.ruined}
+        _recommend(verdict, Requirements(results, evidence, sound))
         verdict.require = results.require
     return verdict
 
 
-def _ranking(
-    results: Results, found: Confirmed, by: Objective, min_difference: float, kept: dict[str, ArmVerdict]
-) -> Ranking:
+def _ranking(results: Results, found: Confirmed, by: Objective, min_difference: float) -> Ranking:
     arms = rank(found.samples, found.diverged, by, results.max_seeds)
     for name, arm in arms.items():
         arm.raised = found.raised[name]
-        if name in kept and kept[name].n == arm.n:
-            arm.low, arm.high, arm.behind_leader = kept[name].low, kept[name].high, kept[name].behind_leader
     # An arm with a finalist stays in the race until it is measured. One without never entered.
     entered = {n: arm for n, arm in arms.items() if arm.n or arm.diverged or finalist_of(results, n)}
     standing = contenders(entered, min_difference, by.direction) if entered else []
     leader = standing[0] if standing else None
     # The preflight has seen to it that the arms compare on the objective.
     compares = found.same_scale or by == results.objectives[0]
-    decides = compares and not spoiled(results, found.split, by.metric)
+    is_provisional = len({trial.stage for trial in judged_trials(results)}) > 1
+    decides = compares and not is_provisional and not spoiled(results, found.split, by.metric)
     if leader and not decides:
         standing = list(entered)
     return Ranking(
@@ -123,10 +119,8 @@ def _choose(results: Results, verdict: Verdict) -> None:
         len(costs_of(results, fit, name)) == len(fit) for name, _ in IN_A_TIE
     ):
         verdict.cheapest, verdict.dearer = cheapest(results, fit, IN_A_TIE)
-    # A finished sweep that is run again keeps its choice, which earlier releases gave to the leader.
-    before = results.verdict
-    earlier = results.trial(results.best).arm if before and not before.require and results.best else None
-    verdict.choice = earlier if earlier in fit else verdict.cheapest or verdict.leader
+    sound = (name for name, arm in verdict.arms.items() if arm.n and name not in verdict.ruined)
+    verdict.choice = verdict.cheapest or next(sound, None)
 
 
 def _recommend(verdict: Verdict, requirements: Requirements) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sweeps.folder.results import Results
-from sweeps.folder.selection import judged_trials, trials_of
+from sweeps.folder.selection import confirming_trials, trials_of
 from sweeps.verdict.wording import counted, duration, listed, setting
 
 
@@ -19,7 +19,7 @@ def time_chosen(results: Results) -> Iterator[str]:
 
 
 def unconfirmed(results: Results) -> Iterator[str]:
-    if any(trial.stage == "search" for trial in judged_trials(results)):
+    if any(trial.stage == "search" for trial in confirming_trials(results)):
         yield "search.finish_in left no time for a fresh seed, so the verdict compares search trials."
 
 

@@ -1,11 +1,12 @@
 """The verdict in a sentence, and the reasons that follow it."""
 
-from sweeps.folder.results import Results, Verdict
+from sweeps.folder.results import Results, Trial, Verdict
 from sweeps.folder.selection import (
     beats_untrained,
     best_of,
     best_untrained,
     evidence_for,
+    judged_trials,
     mean_of,
     task_metrics,
     training_helped,
@@ -63,7 +64,7 @@ def _disagreement(results: Results, verdict: Verdict) -> str:
 
 
 def _ruin(results: Results) -> str:
-    arms = preference_notes.ruined(results)
+    arms = [] if results.verdict and results.verdict.ruined else preference_notes.ruined(results)
     return f" Warning: the chosen answers have become far less likely under {listed(arms)}." if arms else ""
 
 
@@ -109,6 +110,16 @@ def _judged(results: Results, verdict: Verdict, leader: str) -> str:
         return f"{sentence} {listed(better)} did better, but diverged on more seeds." if better else sentence
     if reason := spoiled(results, verdict.split):
         sentence = f"There is no winner: {reason}. {leader} leads on {judged_metric(results)}."
+    elif leader in verdict.ruined:
+        sentence = f"{leader} leads on {judged_metric(results)}, but ruins the chosen answers' likelihood. "
+        return sentence + (
+            f"Take {verdict.choice}, which keeps it." if verdict.choice else "No arm keeps it, so ship none."
+        )
+    elif awaited := [trial.arm for trial in judged_trials(results) if _awaits_seeds(results, trial)]:
+        sentence = (
+            f"{leader} leads on {judged_metric(results)}, but {listed(awaited)} finished no confirm trial. "
+            f"{_advice(results, verdict, leader)}"
+        )
     elif verdict.winner:
         sentence = _won(results, verdict, leader)
     else:
@@ -117,6 +128,10 @@ def _judged(results: Results, verdict: Verdict, leader: str) -> str:
     if lost := arms[leader].diverged:
         sentence += f" {leader} diverged on {lost} of {counted(arms[leader].n + lost, 'seed')}."
     return sentence
+
+
+def _awaits_seeds(results: Results, trial: Trial) -> bool:
+    return trial.stage == "search" and any(other.stage == "confirm" for other in judged_trials(results))
 
 
 def _won(results: Results, verdict: Verdict, winner: str) -> str:

@@ -39,6 +39,7 @@ def cautions(results: Results) -> list[str]:
         *_hardware(results),
         *_split(results),
         *answer_notes.no_label(results),
+        *answer_notes.cut_answers(results),
     ]
 
 
@@ -125,7 +126,9 @@ def _split(results: Results) -> Iterator[str]:
     verdict = results.verdict
     if verdict is None or verdict.leader is None or verdict.metric in COSTS:
         return
-    if verdict.split == "eval":
+    if verdict.split == "eval" and any("test_loss" in trial.metrics for trial in results.trials):
+        yield "Until every finalist is confirmed, the verdict uses the eval split, which flatters them."
+    elif verdict.split == "eval":
         remedy = (
             f"Have the trainer return {on_split(verdict.metric, 'test')} too,"
             if results.trainer

@@ -4,12 +4,10 @@ import math
 from collections.abc import Iterator
 
 from sweeps.folder.results import Results
-from sweeps.folder.selection import evidence_for, mean_of, ranked_arms, task_of
+from sweeps.folder.selection import RUINOUS_FALL, evidence_for, likelihood_lost, mean_of, ranked_arms, task_of
 from sweeps.verdict.wording import listed, number, percent
 from trainables.scoring.metrics import on_split
 from trainables.scoring.metrics.preferences import Ranking
-
-RUINOUS_FALL = 0.2  # of the chosen answers' likelihood a token. These losses lower it a little as a rule
 
 
 def accuracies(results: Results) -> list[Ranking]:
@@ -41,10 +39,12 @@ def ruin(results: Results) -> Iterator[str]:
         return
     measured = (arm for arm in ranked_arms(results) if _fall(results, arm) is not None)
     sound = next((arm for arm in measured if not is_ruined(results, arm)), None)
+    is_passed_over = results.verdict and results.verdict.ruined and results.verdict.choice
+    advice = "so it is not the choice. Try" if is_passed_over else "so read its answers, and try"
     yield (
         f"The chosen answers' likelihood is ruined. By {_on_split(results, name)}, each of their tokens has "
-        f"become {listed(each)}. Such a model may rank answers well and write badly. Read its answers, and "
-        "try a lower lr." + (f" The best arm that keeps the likelihood is {sound}." if sound else "")
+        f"become {listed(each)}. Such a model may rank answers well and write badly, {advice} "
+        "a lower lr." + (f" The best arm that keeps the likelihood is {sound}." if sound else "")
     )
 
 
@@ -84,19 +84,12 @@ def _leaders(results: Results, metric: Ranking) -> list[str]:
 
 
 def _fall(results: Results, arm: str, split: str | None = None) -> float | None:
-    """Only for a task that ranks answers: a model can rank them better as it writes them worse."""
-    name = task_of(results).answer_loss.name
-    losses = accuracies(results) and _before_and_after(results, arm, name, split)
-    return -math.expm1(min(losses[0] - losses[1], 0)) if losses else None
+    trials = [trial for trial in evidence_for(results, arm) if not trial.stands_for]
+    return likelihood_lost(results, trials, split or (results.verdict.split if results.verdict else "eval"))
 
 
-def _before_and_after(
-    results: Results, arm: str, metric: str, split: str | None = None
-) -> tuple[float, float] | None:
-    trials, name = (
-        evidence_for(results, arm),
-        on_split(metric, split) if split else _on_split(results, metric),
-    )
+def _before_and_after(results: Results, arm: str, metric: str) -> tuple[float, float] | None:
+    trials, name = evidence_for(results, arm), _on_split(results, metric)
     if not trials or trials[0].stands_for:
         return None
     before = results.untrained.get(trials[0].settings.get("model") or "", {}).get(name)

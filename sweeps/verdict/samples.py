@@ -1,7 +1,7 @@
 """What the confirm trials have shown so far: each arm's scores by seed and by row."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,9 +32,11 @@ class Confirmed:
 class Evidence:
     """Reads a trial's scores once, however many metrics are asked for."""
 
-    def __init__(self, results: Results, folder: Path) -> None:
+    def __init__(
+        self, results: Results, folder: Path, trials: Callable[[Results, str], list[Trial]] = judged_trials
+    ) -> None:
         self._results, self._folder = results, folder
-        self._trials = {arm: judged_trials(results, arm) for arm in results.arms}
+        self._trials = {arm: trials(results, arm) for arm in results.arms}
         self._once = {
             arm for arm, own in self._trials.items() if len(own) == 1 and is_scored_once(results, arm)
         }
@@ -44,6 +46,7 @@ class Evidence:
         done = finished(trial for own in self._trials.values() for trial in own)
         names = {name for trial in done for name in trial.metrics}
         is_tested = any(name.startswith("test_") for name in names) and on_split(metric, "test") in names
+        is_tested &= all(trial.stage == "confirm" for trial in done)
         is_retain = metric == RETAIN_LOSS.name and metric not in self._results.own_metrics
         if is_retain and metric != self._results.objectives[0].metric:  # its rows are of neither split
             is_tested = False

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sweeps.folder.results import Results
-from sweeps.folder.selection import best_untrained
+from sweeps.folder.selection import best_untrained, confirming_trials
 from sweeps.verdict.doubts import FEWEST_ROWS, spoiled
 from sweeps.verdict.good_enough import Requirements
 from sweeps.verdict.intervals import FEWEST_SEEDS, Sample, largest_gap, may_cross, row_margin
@@ -14,7 +14,7 @@ from trainables.scoring.spec import Objective
 
 
 def unsettled_arms(results: Results, folder: Path, min_difference: float, max_seeds: int) -> list[str]:
-    evidence = Evidence(results, folder)
+    evidence = Evidence(results, folder, confirming_trials)
     found = evidence.by(results.objectives[0].metric)
     arms = _for_the_winner(results, found, min_difference, max_seeds)
     if results.require and results.status != "finished":  # a finished sweep is only judged anew

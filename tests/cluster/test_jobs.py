@@ -144,7 +144,7 @@ def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking,
     history = store.get_metric_history(moved["mlflow_run_id"], "loss")
     assert sorted((point.step, point.value) for point in history) == curve(tmp_path / "again", moved["id"])
     runs = store.search_runs([results["mlflow_experiment_id"]])
-    assert [run.info.status for run in runs] == ["FINISHED"] * 9
+    assert [run.info.status for run in runs] == ["FINISHED"] * (9 + len(results["arms"]))
     assert "best_model" in store.get_run(results["mlflow_run_id"]).data.tags
 
     own_lines = log.partition("Running entrypoint")[2].partition("\n-----")[0]
@@ -167,7 +167,9 @@ def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking,
     viewer = start("ui", uri, "--port", 5055, cwd=tmp_path, env={})
     try:
         experiment = re.search(r"experiments/(\d+)", viewer.stdout.readline())[1]
-        assert len(mlflow.MlflowClient("http://127.0.0.1:5055").search_runs([experiment])) == 9
+        assert len(mlflow.MlflowClient("http://127.0.0.1:5055").search_runs([experiment])) == 9 + len(
+            results["arms"]
+        )
     finally:
         viewer.terminate()
         viewer.communicate()

@@ -95,7 +95,7 @@ def test_a_sweep_that_is_stopped_then_killed_then_extended_loses_nothing(tmp_pat
     assert curve(folder, stopped_trial) == curve(tmp_path / "unbroken", stopped_trial)
     assert tune_table(folder) == our_table(folder)
     store, found = runs()
-    assert [run.info.status for run in found] == ["FINISHED"] * 6
+    assert [run.info.status for run in found] == ["FINISHED"] * 7
     for trial in after.values():
         steps = sorted(point.step for point in store.get_metric_history(trial["mlflow_run_id"], "loss"))
         assert steps == list(range(1, STEPS + 1))
@@ -137,7 +137,7 @@ def test_kill_9_at_any_moment_and_ctrl_c_cost_no_finished_trial(tmp_path, orphan
     assert sorted(finished) == ["lora-01", "lora-02", "lora-03", "lora-s1", "lora-s2"]
     store = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
     runs = store.search_runs([results["mlflow_experiment_id"]])
-    assert [run.info.status for run in runs] == ["FINISHED"] * 6
+    assert [run.info.status for run in runs] == ["FINISHED"] * 7
     assert "best_model" in store.get_run(results["mlflow_run_id"]).data.tags
     for trial in results["trials"]:
         assert [step for step, _ in curve(folder, trial["id"])] == list(range(1, 31))

@@ -64,7 +64,7 @@ def test_an_interrupted_sweep_and_then_the_example(kernel, tiny_model, tmp_path)
     for store, experiment in (("team.db", "of the team"), ("first/mlflow.db", "tiny")):
         client = client_for(f"sqlite:///{tmp_path / store}")
         runs = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
-        assert sorted(run.info.run_name for run in runs) == [*begun, "tiny"]
+        assert sorted(run.info.run_name for run in runs) == ["one", *begun, "tiny"]
     assert client.get_run(results_in(tmp_path / "first")["mlflow_run_id"]).info.run_name == "tiny"
 
     kernel.run("mlflow.set_tracking_uri('sqlite:///first/mlflow.db')")

@@ -47,7 +47,7 @@ def test_training_goes_on_without_mlflow_and_everything_arrives_later(tmp_path):
         results = results_in(folder)
         assert sweeps.sync(folder) == results["mlflow_run_id"]
         assert results["warnings"] == []
-        assert [run.info.status for run in client.search_runs([experiment])] == ["FINISHED"] * 13
+        assert [run.info.status for run in client.search_runs([experiment])] == ["FINISHED"] * 14
         for trial in results["trials"]:
             history = client.get_metric_history(trial["mlflow_run_id"], "loss")
             assert sorted((point.step, point.value) for point in history) == curve(folder, trial["id"])
@@ -55,7 +55,7 @@ def test_training_goes_on_without_mlflow_and_everything_arrives_later(tmp_path):
 
     other = f"sqlite:///{tmp_path}/other.db"
     parent = mlflow.MlflowClient(other).get_run(sweeps.sync(folder, other))
-    assert len(mlflow.MlflowClient(other).search_runs([parent.info.experiment_id])) == 13
+    assert len(mlflow.MlflowClient(other).search_runs([parent.info.experiment_id])) == 14
     assert results_in(folder) == results
     stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     assert "open-sesame" not in output + errors + refusal + stored.decode(errors="replace")

@@ -123,7 +123,9 @@ def test_it_grows_by_an_arm_a_range_and_an_objective_and_mlflow_follows(bowl, tm
     store = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
     runs = {run.info.run_id: run for run in store.search_runs([results.mlflow_experiment_id])}
     assert runs.pop(bowl.results.mlflow_run_id).data.tags["objective"] == "eval_loss, accuracy"
-    assert set(runs) == {trial.mlflow_run_id for trial in results.all_trials}
+    for trial in results.all_trials:
+        del runs[trial.mlflow_run_id]
+    assert sorted(run.info.run_name for run in runs.values()) == sorted(results.arms)
 
 
 def test_ray_train_without_the_fork_server_gives_the_same_trials_while_the_driver_stalls(bowl, tmp_path):

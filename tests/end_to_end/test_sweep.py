@@ -62,7 +62,7 @@ def sweep(tmp_path_factory, tiny_model):
         "pathlib.Path(__file__).with_name('parent.txt').write_text(parent)\n"
         "def multiply(a, b):\n    assert a.shape[1] < 64, 'too wide'\n    return a @ b\n"
     )
-    search = {"trials": 5, "seeds": 2}
+    search = {"trials": 5, "seeds": 2, "objective": "eval_loss"}
     file = write_sweep(work, tiny_model("gpt2"), data=data, arms=ARMS, metrics=["token_f1"], search=search)
     process = start("run", file, cwd=work, env={"HOME": str(home), "TMPDIR": str(long_temp)})
     output, processes, addresses = watch(process)
@@ -145,7 +145,9 @@ def test_mlflow_mirrors_every_trial(sweep):
     assert list(logged.columns) == list(written.columns)
     for column in ("trial", "split", "row", "prompt"):
         assert logged[column].tolist() == written[column].tolist()
-    assert set(runs) == {trial["mlflow_run_id"] for trial in sweep.trials.values()}
+    of_arms = {key for key, run in runs.items() if run.data.tags["stage"] == "verdict"}
+    assert {runs[key].info.run_name for key in of_arms} == set(ARMS)
+    assert set(runs) - of_arms == {trial["mlflow_run_id"] for trial in sweep.trials.values()}
     for trial in sweep.trials.values():
         run = runs[trial["mlflow_run_id"]]
         tags = run.data.tags
@@ -245,7 +247,10 @@ def test_ray_train_gives_the_losses_of_the_warm_runner_and_prunes_too(sweep, tmp
 def test_running_a_finished_sweep_again_changes_nothing(sweep):
     results = sweeps.run(sweep.file, out=sweep.folder, quiet=True)
     assert results_in(sweep.folder) == sweep.results
-    assert len(store_of(sweep.folder).search_runs([results.mlflow_experiment_id])) == len(sweep.trials) + 1
+    assert (
+        len(store_of(sweep.folder).search_runs([results.mlflow_experiment_id]))
+        == len(sweep.trials) + len(ARMS) + 1
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import os
 import shlex
 import shutil
@@ -20,13 +21,15 @@ from playwright.sync_api import expect, sync_playwright
 
 import sweeps
 from sweeps.folder.manifest import load_manifest
-from sweeps.folder.storage import Storage
+from sweeps.folder.storage import Storage, writer_lock
 from sweeps.tracking.store import patience_for
+from sweeps.tracking.team import mirroring
 from sweeps.tracking.writer import Writer
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
-from tests.commands import start
+from tests.commands import alive, family, start, sweepwright, wait_until
 from tests.mlflow_server import mlflow_server
+from tests.released.conftest import RELEASES
 
 NOTE = "mlflow.note.content"
 EXTENT_OF_TEXT = """cell => {
@@ -118,7 +121,7 @@ def test_both_remedies_for_a_deleted_experiment_work(sweep, remedy):
         sweep.track_to("anew")
     parent = sweep.client.get_run(sweep.sync())
     assert (parent.info.run_id == sweep.parent) == (remedy == "restore")
-    assert len(sweep.client.search_runs([parent.info.experiment_id])) == len(sweep.results.trials) + 1
+    assert len(sweep.client.search_runs([parent.info.experiment_id])) == len(sweep.results.trials) + 3
 
 
 def test_the_parent_and_the_model_hold_the_scores_once_and_follow_a_new_score(sweep):
@@ -140,7 +143,7 @@ def test_the_parent_and_the_model_hold_the_scores_once_and_follow_a_new_score(sw
         parent = client.get_run(sweep.parent).data.metrics
         assert parent["accuracy"] == fmean(trial.metrics["accuracy"] for trial in seeds)
         assert parent["test_loss"] == pytest.approx(sweep.results.verdict.arms[best.arm].mean)
-    assert f"/models/{model.model_id})" in sweep.description
+    assert f"/models/{model.model_id}?workflowType=machine_learning)" in sweep.description
     before = points()
     sweep.sync()
     assert points() == before
@@ -177,51 +180,127 @@ def test_only_the_upload_of_weights_waits_for_minutes(released, tmp_path, monkey
         assert MLFLOW_HTTP_REQUEST_TIMEOUT.get() > 40 * 60
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_ui_keeps_its_columns_and_groups_the_arms_as_the_verdict_does(sweep):
-    sweep.results.trial("lora-02").status = "pruned"
-    sweep.results.trial("lora-02").metrics["eval_loss"] = 99.0
-    sweep.results.save(sweep.folder)
-    server = start("ui", sweep.folder, cwd=sweep.folder, env={})
-    try:
-        link = server.stdout.readline().strip()
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = browser.new_page(viewport={"width": 2200, "height": 1000})
-            page.route(lambda url: "//127.0.0.1" not in url, lambda route: route.abort())
-            page.set_default_timeout(90_000)
+def arm_runs(client, experiment):
+    return {run.info.run_name: run for run in client.search_runs([experiment], "tags.stage = 'verdict'")}
 
-            def score(row, column):
-                cell = page.locator(f".ag-row[row-index='{row}'] [col-id*='{column}']").first
-                return float(cell.inner_text().removesuffix(" (average)"))
 
-            def check_table():
-                for column in ("eval_loss", "test_loss", "peak_memory_mb", "train_seconds"):
-                    assert score(0, column) > 0
-                expect(page.locator(".ag-row[row-index='0']").get_by_role("link")).to_have_text("finished")
+def test_each_arm_has_a_run_with_the_verdicts_figures_and_none_that_is_stale(sweep):
+    sweep.sync()
+    for name, run in arm_runs(sweep.client, sweep.experiment).items():
+        arm, figures = sweep.results.verdict.arms[name], run.data.metrics
+        assert [figures[f"test_loss{end}"] for end in ("", ".low", ".high")] == [arm.mean, arm.low, arm.high]
+        assert (figures["behind_leader"], "mlflow.parentRunId" in run.data.tags) == (
+            arm.behind_leader.mean,
+            False,
+        )
+    sweep.results.trials = [t for t in sweep.results.trials if (t.arm, t.stage) != ("full", "confirm")]
+    sweep.conclude()
+    sweep.sync()
+    runs = arm_runs(sweep.client, sweep.experiment)
+    assert {name: math.isnan(run.data.metrics["test_loss"]) for name, run in runs.items()} == {
+        "lora": False,
+        "full": True,
+    }
 
-            page.goto(link)
-            check_table()
-            page.reload()
-            check_table()
-            page.locator(".ag-row").get_by_role("link", name="finished").click()
-            page.get_by_text("Show more").click()
-            shown = page.get_by_role("row").filter(has_text="rank=4").get_by_role("cell").all()
-            words = [word.evaluate(EXTENT_OF_TEXT) for word in shown]
-            assert len(words) > 5
-            assert all(left["right"] + 6 < right["left"] for left, right in pairwise(words))
-            confirm = page.get_by_role("link", name="The confirm trials").evaluate("link => link.href")
-            page.go_back()
-            check_table()
 
-            page.goto(confirm)
-            page.get_by_text("Group: full").wait_for()
-            for row, (name, arm) in zip((0, 3), sweep.results.verdict.arms.items(), strict=True):
-                assert f"Group: {name}" in "".join(
-                    page.locator(f".ag-row[row-index='{row}']").all_inner_texts()
-                )
-                assert score(row, "test_loss") == pytest.approx(arm.mean)
-                assert score(row, "eval_loss") < 6
-    finally:
+def test_a_users_note_stays_through_a_new_verdict_of_the_real_command(sweep):
+    sweep.client.set_tag(sweep.parent, NOTE, f"{sweep.description}\n\nAsk Ann.")
+    sweepwright("run", "finished.yaml", "search.require.eval_loss=<9", cwd=sweep.folder.parent.parent)
+    headline = comparison(sweeps.load_results(sweep.folder)).headline
+    assert headline != comparison(sweep.results).headline
+    assert html.unescape(sweep.description).startswith(f"**{headline}**")
+    assert (sweep.description.endswith("\n\nAsk Ann."), sweep.description.count("| arm")) == (True, 1)
+
+
+def is_taken(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def ui():
+    """`ui(folder)` gives the command's process, its link and its port."""
+    started = []
+
+    def serve(folder):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        started.append(server := start("ui", folder, "--port", port, cwd=folder, env={}))
+        return server, server.stdout.readline().strip(), port
+
+    yield serve
+    for server in started:
         server.send_signal(signal.SIGTERM)
         server.communicate(timeout=60)
+
+
+only_once = pytest.mark.parametrize("released", RELEASES[-1:], indirect=True, ids=["newest"])
+
+
+@only_once
+def test_the_ui_serves_a_running_sweep_and_ends_with_its_terminal(sweep, ui, monkeypatch):
+    sweep.sync()
+    before = (sweep.folder / "results.json").read_bytes()
+    with Storage(sweep.folder).claimed(), writer_lock(sweep.folder):  # as a running sweep holds them
+        server, link, port = ui(sweep.folder)
+        assert f"/experiments/{sweep.experiment}/runs" in link
+        sweep.client.set_tag(sweep.parent, "written", "since")
+        assert (
+            mlflow.MlflowClient(f"http://127.0.0.1:{port}").get_run(sweep.parent).data.tags["written"]
+            == "since"
+        )
+    assert (sweep.folder / "results.json").read_bytes() == before
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    assert "a sweep's own store" in mirroring(load_manifest(sweep.folder), None, Storage(sweep.folder)).note
+    processes = family(server)
+    server.send_signal(signal.SIGHUP)
+    wait_until(lambda: not is_taken(port) and not alive(processes), seconds=60)
+
+
+@only_once
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_a_rebuilt_store_shows_the_verdict_in_a_browser_with_or_without_its_view(released, ui):
+    folder = released / "runs" / "finished"
+    (folder / "mlflow.db").unlink()
+    shutil.rmtree(folder / "mlartifacts")
+    _, link, _ = ui(folder)
+    sweep = Sweep(folder)
+    assert (
+        sweep.client.get_run(sweep.results.trials[0].mlflow_run_id).data.tags["mlflow.parentRunId"]
+        == sweep.parent
+    )
+    (described,) = folder.rglob("MLmodel")
+    weights = sum(
+        file.stat().st_size for file in (folder / sweep.results.trial(sweep.results.best).model_dir).iterdir()
+    )
+    assert weights < mlflow.models.Model.load(str(described)).model_size_bytes < 2 * weights
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 2200, "height": 1000})
+        page.route(lambda url: "//127.0.0.1" not in url, lambda route: route.abort())
+        page.set_default_timeout(90_000)
+
+        def check_table(*, scores):
+            for row, (name, arm) in enumerate(sweep.results.verdict.arms.items()):
+                cells = page.locator(f".ag-row[row-index='{row}']")
+                expect(cells.get_by_role("link").first).to_have_text(name, timeout=90_000)
+                if scores:
+                    shown = cells.locator("[col-id*='test_loss']").first.inner_text()
+                    assert float(shown) == pytest.approx(arm.mean)
+
+        page.goto(link)
+        check_table(scores=True)
+        page.reload()
+        check_table(scores=False)
+        page.locator(".ag-row").get_by_role("link", name="finished", exact=True).click()
+        winner = page.get_by_role("link", name="The model of")
+        expect(winner).to_be_in_viewport(ratio=1, timeout=90_000)
+        assert "workflowType=machine_learning" in winner.get_attribute("href")
+        page.get_by_text("Show more").click()
+        shown = page.get_by_role("row").filter(has_text="rank=4").get_by_role("cell").all()
+        words = [word.evaluate(EXTENT_OF_TEXT) for word in shown]
+        assert len(words) > 5
+        assert all(left["right"] + 6 < right["left"] for left, right in pairwise(words))
+        page.go_back()
+        check_table(scores=False)

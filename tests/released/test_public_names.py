@@ -109,8 +109,8 @@ def test_every_key_of_the_sweep_file_is_still_taken(released):
 def test_the_python_names_work(released):
     results = sweeps.run("finished.yaml", {"search.trials": 2}, out="runs/finished", quiet=True)
     assert isinstance(results, sweeps.Results)
-    best = results.trial(results.best)
-    assert (best.settings["method"], results.verdict.leader) == ("lora", "lora")
+    assert (results.trial(results.best).arm, results.verdict.leader) == (results.verdict.choice, "lora")
+    best = results.trial(results.arms["lora"].finalist)
     again = sweeps.train("runs/finished", ["train.steps=2"], trial=best.id, out="again", quiet=True)
     assert sweeps.load_results("again").trial(again.best).steps == 2
     sweep = yaml.safe_load((released / "finished.yaml").read_text())

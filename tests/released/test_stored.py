@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import mlflow
 import pytest
@@ -11,6 +12,7 @@ import sweeps
 from sweeps.folder.manifest import load_manifest
 from tests.commands import curve, our_table, results_in, sweepwright, tune_table
 from tests.served import answers_without_sweepwright, in_new_python, stored_answers
+from tests.sweeps.played import opened, play
 
 # The fixtures come from another processor, which may round otherwise.
 CLOSE = {"rel": 1e-3}
@@ -59,16 +61,20 @@ def test_a_stopped_sweep_goes_on_from_its_checkpoint_to_the_losses_that_the_rele
     assert tune_table(folder) == our_table(folder)
     assert manifest.keys() <= json.loads((folder / "sweep.json").read_text()).keys()
     runs = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_runs([results["mlflow_experiment_id"]])
-    assert {run.info.run_id: run.info.status for run in runs} == {
+    assert {run.info.run_id: run.info.status for run in runs if run.info.run_name != "lora"} == {
         stored["mlflow_run_id"]: "FINISHED" for stored in [before, *before["trials"]]
     }
 
 
-def test_a_finished_sweep_is_left_as_it_was(released):
+def test_a_finished_sweep_keeps_its_trials_and_is_judged_by_them(released):
     folder = released / "runs" / "finished"
     before = results_in(folder)
-    sweeps.run("finished.yaml", quiet=True)
+    results = sweeps.run("finished.yaml", quiet=True)
+    means = {name: arm["mean"] for name, arm in before.pop("verdict")["arms"].items()}
+    del before["best"]
     assert holds(results_in(folder), before)
+    assert {name: arm.mean for name, arm in results.verdict.arms.items()} == pytest.approx(means)
+    assert results.trial(results.best).arm == results.verdict.choice
 
 
 @pytest.mark.parametrize("name", ["chat", "story"])
@@ -104,7 +110,8 @@ def test_predict_gives_the_answers_that_the_release_stored(released):
         found = sweeps.predict(folder, [question.row for question in questions])
         assert [row["prompt"] for row in found] == [question.prompt for question in questions]
         if name == "finished":
-            assert [row["answer"] for row in found] == stored_answers(folder / trial.folder)[1]
+            stored = stored_answers(folder / trial.folder)[1]  # which scoring may have cut
+            assert all(row["answer"].startswith(one) for row, one in zip(found, stored, strict=True))
     assert sweeps.predict("runs/story", ["Once"], max_new_tokens=4)[0]["answer"]
 
 
@@ -113,7 +120,9 @@ def test_the_store_keeps_its_runs_and_its_model_is_served(released):
     results, store = sweeps.load_results(folder), f"sqlite:///{folder}/mlflow.db"
     assert sweeps.sync(folder) == results.mlflow_run_id
     client = mlflow.MlflowClient(store)
-    assert len(client.search_runs([results.mlflow_experiment_id])) == len(results.trials) + 1
+    assert (
+        len(client.search_runs([results.mlflow_experiment_id])) == len(results.trials) + len(results.arms) + 1
+    )
     (version,) = client.search_model_versions()
     prompts, expected = stored_answers(folder / "trials" / results.best)
     assert answers_without_sweepwright(version.source, prompts) == expected
@@ -130,7 +139,10 @@ def test_the_store_keeps_its_runs_and_its_model_is_served(released):
 def test_a_stored_warning_that_mlflow_is_behind_goes_once_it_has_caught_up(released):
     folder = released / "runs" / "stopped"
     warnings = ["MLflow is behind: the store gave timed out.", "Another warning."]
-    (folder / "results.json").write_text(json.dumps(results_in(folder) | {"warnings": warnings}))
+    stored = results_in(folder) | {"warnings": warnings}
+    if "causes" in stored:
+        stored["causes"] = {warnings[0]: {"kind": "tracking"}}
+    (folder / "results.json").write_text(json.dumps(stored))
     sweeps.sync(folder)
     assert results_in(folder)["warnings"] == warnings[1:]
 
@@ -139,3 +151,18 @@ def test_a_manifest_of_an_earlier_format_predicts_the_memory_that_it_did(release
     (before,) = [trial for trial in sweeps.load_results("runs/stopped").trials if trial.status == "finished"]
     (again,) = sweeps.train("runs/stopped", trial=before.id, out="again", quiet=True).trials
     assert again.metrics["predicted_memory_mb"] == before.metrics["predicted_memory_mb"]
+
+
+@pytest.mark.parametrize(
+    "released", [Path(__file__).with_name("format-2.tar.xz")], indirect=True, ids=["format-2"]
+)
+def test_a_sweep_goes_on_with_the_defaults_that_it_began_with(released):
+    folder = released / "runs" / "defaults"
+    (before,), tokens = results_in(folder)["trials"], token_files(folder)
+    for trials in (2, 3):  # the second start reads what the first has written
+        results = play(opened(folder, "defaults.yaml", [f"search.trials={trials}"])[0])
+        assert (len(results.trials), results.objectives[0].metric) == (trials, "eval_loss")
+        assert results.trials[-1].settings["max_length"] == before["settings"]["max_length"]
+        assert token_files(folder) == tokens
+    fresh = opened(released / "fresh", "defaults.yaml")[0]
+    assert (fresh.manifest.has_test, fresh.results.objectives[0].metric) == (True, "accuracy")

@@ -1,6 +1,6 @@
 """Has a release write everything that users store, and packs it for the tests beside this file.
 
-    cd CHECKOUT_OF_THE_RELEASE && PYTHONPATH=. python THIS_FILE format-N.tar.xz
+    cd CHECKOUT_OF_THE_RELEASE && PYTHONPATH=$PWD python THIS_FILE format-N.tar.xz
 
 The paths in the archive exist on no machine that runs the tests, like those of a folder that was copied.
 """
@@ -51,6 +51,20 @@ arms:
   lora: {rank: 4, lr: {grid: [1e-3, 3e-3]}}
 search: {seeds: 0}
 """,
+    # It leaves out every key whose default depends on the data, and its rows have near-copies.
+    "defaults.yaml": """\
+model: tests/tiny
+data:
+  train: copies.csv
+  prompt: "Request: {text}\\nIntent:"
+  completion: " {label}"
+resources: {device: cpu, cpus: 1, at_once: 1}
+train: {steps: 4, batch_size: 4, precision: fp32}
+arms:
+  lora: {rank: 4}
+metrics: [accuracy]
+search: {trials: 1, seeds: 0}
+""",
     "chat.yaml": """\
 model: model
 data: {train: chat.jsonl}
@@ -78,6 +92,8 @@ def write_inputs():
     for name, text in FILES.items():
         (ROOT / name).write_text(text)
     write_intents(ROOT / "intents.csv")
+    copies = [f"order {n}{end},{('refund', 'track')[n % 2]}\n" for n in range(50) for end in ("", "!")]
+    (ROOT / "copies.csv").write_text("".join(["text,label\n", *copies]))
     turns = [[("user", f"hélp {n}"), ("assistant", "refund " * (1 + n % 3))] for n in range(30)]
     rows = [{"messages": [{"role": role, "content": text} for role, text in row]} for row in turns]
     (ROOT / "chat.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -108,6 +124,7 @@ def main(archive):
     os.chdir(ROOT)
     write_inputs()
     sweeps.run("finished.yaml")
+    sweeps.run("defaults.yaml")
     write_stopped_sweep()
     sweeps.train("chat.yaml", out="runs/chat")
     sweeps.train("story.yaml", out="runs/story")

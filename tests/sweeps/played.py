@@ -31,11 +31,11 @@ def opened(folder, content, overrides=()):
     ), notes
 
 
-def play(recorder, score=None, most=1000):
+def play(recorder, score=None, most=1000, after_each=lambda: None):
     """`score` gives a trial's metrics, or None if it diverges. Without it the real loop runs."""
     scheduler = Scheduler(recorder)
     if not scheduler.is_done:
-        recorder.reopen()
+        recorder.reopen(conclude)
     for _ in range(most):
         if not (assignment := scheduler.next()):
             break
@@ -47,6 +47,7 @@ def play(recorder, score=None, most=1000):
             records = run_trial(job_for(assignment, recorder.manifest, recorder.storage, None))
         for record in records:
             scheduler.take(assignment.trial.id, record)
+        after_each()
     recorder.close(None if scheduler.is_done else "stopped", conclude)
     return recorder.results
 

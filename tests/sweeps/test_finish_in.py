@@ -61,7 +61,7 @@ def timed(tmp_path, monkeypatch):
         deadline = deadline_of(recorder.manifest.sweep.search, began)
         scheduler, coming = Scheduler(recorder, deadline), []
         if not scheduler.is_done:
-            recorder.reopen()
+            recorder.reopen(conclude)
             clock[0] += STARTING
         while not scheduler.is_done and not scheduler.must_halt:
             while len({key for _, key, _ in coming}) < lanes and (dealt := scheduler.next()):

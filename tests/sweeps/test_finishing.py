@@ -10,6 +10,7 @@ from sweeps.folder.storage import Storage
 from sweeps.preflight.final_run import final_run_of
 from sweeps.preflight.preparation import prepare
 from sweeps.scheduling.scheduler import Scheduler
+from tests.sweeps.played import opened, play
 from tests.tiny_sweep import tiny_sweep
 from trainables.data.decoder import Decoder
 from trainables.data.finetune.store import Dataset
@@ -137,3 +138,30 @@ def test_a_sweep_that_used_all_its_rows_needs_only_its_folder(tiny_model, tmp_pa
 def test_an_override_that_would_change_the_held_out_rows_is_refused(run, override, message):
     with pytest.raises(sweeps.InputError, match=message):
         sweeps.finish(run, [override])
+
+
+@pytest.mark.parametrize("saved_checkpoint", [False, True])
+def test_another_trial_after_an_interruption_is_never_taken_for_the_first(
+    tiny_model, tmp_path, monkeypatch, saved_checkpoint
+):
+    sweep = tiny_sweep(tiny_model(), rank=2, checkpoint_every=2 if saved_checkpoint else None)
+    sweep |= {"arms": {"one": {}, "two": {"lr": 0.01}}, "search": {"trials": 1, "seeds": 0}}
+    play(opened(tmp_path / "run", sweep)[0])
+    take = Recorder.take
+
+    def interrupted(recorder, trial, record, *more):
+        if record.status != "running":
+            raise KeyboardInterrupt
+        take(recorder, trial, record, *more)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Recorder, "take", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            sweeps.finish(tmp_path / "run", trial="one", quiet=True)
+    if saved_checkpoint:
+        with pytest.raises(sweeps.InputError, match="holds the final run of one-01, not of two-01"):
+            sweeps.finish(tmp_path / "run", trial="two", quiet=True)
+    else:
+        shutil.rmtree(tmp_path / "run-final" / "trials" / "one-01" / "checkpoints", ignore_errors=True)
+        results = sweeps.finish(tmp_path / "run", trial="two", quiet=True)
+        assert (results.finishes, [*results.arms], results.best) == ("two-01", ["two"], "two-01")

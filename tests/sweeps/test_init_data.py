@@ -10,9 +10,9 @@ import yaml
 
 import sweeps
 from sweeps.config.sweep_file import read_sweep
-from sweeps.drafting.answers import kind_of
 from sweeps.drafting.columns import choose_columns
 from sweeps.drafting.sources import read_or_draft
+from sweeps.preflight.answers import kind_of
 from sweeps.resources.placement import Machine
 from tests.tiny import save_tiny_model
 from trainables.errors import InputError
@@ -144,7 +144,7 @@ def test_init_writes_the_sweep_that_run_takes_and_overwrites_nothing(tiny_model,
     assert sweep.model_dump(exclude={"data": {"train"}}) == direct.model_dump(exclude={"data": {"train"}})
     assert (sweep.search.objective, sweep.labels) == (("accuracy",), "auto")
     splits = sweeps.data(written)["splits"]
-    assert [split["rows"] for split in splits.values()] == [39, 9, 12]
+    assert [split["rows"] for split in splits.values()] == [24, 12, 24]
     longest = max(split["lengths"]["max"] for split in splits.values())
     assert longest <= sweep.train["max_length"] < longest + 80
 

@@ -39,12 +39,14 @@ def test_the_answers_are_those_that_the_trial_stored(tmp_path, chat, arm):
     )
     save_tokenizer(tmp_path / "m", TEMPLATE, ["<|eos|>"])
     sweep["arms"], sweep["train"]["max_length"] = {"one": arm}, 256
+    sweep["max_new_tokens"] = 8  # random weights never end an answer
     if chat:
         sweep["data"] |= {"system": "Route.", "template_options": {"enable_thinking": False}}
     rows, stored = trained(sweep, tmp_path / "out")
     assert len({row.prediction for row in stored}) > 1
     assert sweeps.predict(tmp_path / "out", rows) == [
-        {"prompt": r.prompt, "answer": r.prediction} for r in stored
+        {"prompt": r.prompt, "answer": r.prediction, "finish_reason": "length" if r.is_cut else "stop"}
+        for r in stored
     ]
 
 

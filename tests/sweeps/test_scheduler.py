@@ -13,6 +13,7 @@ from sweeps.folder.recorder import Recorder
 from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.preparation import prepare
 from sweeps.scheduling.scheduler import Scheduler
+from sweeps.verdict.conclude import conclude
 from tests.commands import curve
 from tests.sweeps.played import opened
 from tests.tiny_sweep import tiny_sweep
@@ -74,7 +75,7 @@ def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_mod
 
     for folder in ("cut", "whole"):
         recorder = recorder_in(tmp_path / folder, content)
-        recorder.reopen()
+        recorder.reopen(conclude)
         scheduler, starts = Scheduler(recorder), []
         while dealt := next_job(scheduler):
             starts.append(dealt[1].resume_from and dealt[1].resume_from.name)

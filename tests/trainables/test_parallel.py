@@ -41,9 +41,9 @@ distributed.barrier()
 os._exit(0)
 """
 WORKER = """
-records, asked, generate = {}, {}, evaluation.generate
+records, asked, generate = {}, {}, evaluation.write_answers
 for name, job in jobs.items():
-    evaluation.generate = lambda *a, **more: asked.update({name: len(a[2])}) or generate(*a, **more)
+    evaluation.write_answers = lambda *a, **more: asked.update({name: len(a[2])}) or generate(*a, **more)
     records[name] = list(run_trial(job, cache, group))
 (folder / f"records-{rank}").write_bytes(pickle.dumps((records, asked)))
 """

@@ -1,7 +1,7 @@
 """The `data` section of a sweep file. Importing this loads no heavy library."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from trainables.data.templates import checked_template
+from trainables.data.templates import checked_template, fields_of
 from trainables.fields import Checked, Count, Seed
 
 
@@ -49,6 +49,10 @@ def _none_as_null(value: object) -> object:
     return None if str(value).lower() == "none" else value
 
 
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value or []
+
+
 def _text_encoding(name: str) -> str:
     try:
         "a".encode(name)
@@ -72,7 +76,7 @@ def _template_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def _is_unset(value: object) -> bool:
     """Such a key is left out of the dump, by which stored sweeps are recognised and which a trainer gets."""
-    return value is None
+    return value in (None, ())
 
 
 Source = Annotated[str | HubSource, WrapValidator(_source)]
@@ -94,6 +98,9 @@ class DataSpec(Checked):
     retain: Annotated[Source | None, BeforeValidator(_none_as_null)] = Field(  # or auto
         default=None, exclude_if=_is_unset
     )
+    group: str | None = Field(default=None, exclude_if=_is_unset)
+    copies: Literal["near", "exact"] = Field(default="near", exclude_if=lambda copies: copies == "near")
+    show: Annotated[tuple[str, ...], BeforeValidator(_as_list)] = Field(default=(), exclude_if=_is_unset)
     prompt: Template | None = None
     completion: Template | None = None
     rejected: Template | None = Field(default=None, exclude_if=_is_unset)  # preferences only
@@ -108,6 +115,12 @@ class DataSpec(Checked):
     # Pretraining only.
     tokenizer: str | None = None
     vocab_size: Count | None = None
+
+    @property
+    def fields_to_show(self) -> list[str]:
+        """Those that may leave the sweep's folder. A row's other fields are the user's own."""
+        templates = filter(None, (self.system, self.prompt, self.completion, self.rejected))
+        return [*self.show, *(name for template in templates for name in fields_of(template))]
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

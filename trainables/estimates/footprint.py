@@ -230,7 +230,9 @@ def _scratch(work: Workload, device: Device, tokens: float) -> float:
     # A head that learns has a second gradient, until that is added to the first. In a step of one pass on the
     # CPU's packed path, only its 16-bit copy is made.
     once = device == "cpu" and model.packed and tokens >= work.batch_rows * work.mean_length
-    return logits + unpacked * largest + (2 * (size == 2) if once else 4) * head * full
+    # The two are never held together, but the CPU's heap keeps the room of both.
+    passing = logits + unpacked * largest if device == "cpu" else max(logits, unpacked * largest)
+    return passing + (2 * (size == 2) if once else 4) * head * full
 
 
 def _generating(work: Workload, device: Device) -> float:

@@ -25,6 +25,12 @@ def available_devices() -> list[Device]:
     return [device for device, present in found.items() if present]
 
 
+def device_for(asked: str) -> Device:
+    """The one that a sweep asked for, if this machine has it, and else its best."""
+    found = available_devices()
+    return next((device for device in found if device == asked), found[0])
+
+
 def native_precision(device: Device) -> Precision:
     """What `precision: auto` means here. Emulated bf16 is slower than the types it would replace."""
     if device == "cuda":

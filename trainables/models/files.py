@@ -98,8 +98,13 @@ def empty_model(source: ModelSource) -> Any:
     return model
 
 
-def write_generation_config(origin: ModelSource, stop_ids: list[int], folder: Path) -> None:
-    """A chat template may end an answer with a token at which the base model would not stop."""
+def write_generation_config(
+    origin: ModelSource, stop_ids: list[int], folder: Path, room: int | None = None
+) -> None:
+    """A chat template may end an answer with a token at which the base model would not stop.
+
+    `room` is the tokens that an answer may take. Told nothing, transformers cuts it at 20.
+    """
     from transformers import GenerationConfig
 
     if (origin.path / "generation_config.json").exists():
@@ -110,6 +115,11 @@ def write_generation_config(origin: ModelSource, stop_ids: list[int], folder: Pa
     own = [own] if isinstance(own, int) else own or []
     if not set(stop_ids) <= set(own):
         generation.eos_token_id = list(dict.fromkeys([*stop_ids, *own]))
+    context = getattr(origin.config().get_text_config(), "max_position_embeddings", None)
+    if room and context and context < 2 * room:
+        generation.max_length, generation.max_new_tokens = context, None
+    elif room:
+        generation.max_length, generation.max_new_tokens = None, room
     # Not save_pretrained, which refuses the contradictory settings that some published models have.
     generation.to_json_file(folder / "generation_config.json")
 

@@ -6,6 +6,8 @@ type, on the GPU if there is room and else on the host, and is widened only whil
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -24,8 +26,21 @@ _PASS_TOKENS = {"cpu": 512, "cuda": 2048}  # with their padding
 _KEPT_FREE = 8 * 2**30  # bytes of the GPU, for a widened block, a pass's logits and a batch of answers
 
 
+_ASKED = ContextVar("device", default="auto")
+
+
+@contextmanager
+def checking_on(asked: str) -> Iterator[None]:
+    """A sweep that was kept off the GPU has its exports checked off it too."""
+    token = _ASKED.set(asked)
+    try:
+        yield
+    finally:
+        _ASKED.reset(token)
+
+
 def checking_device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else CPU
+    return torch.device("cuda", 0) if torch.cuda.is_available() and _ASKED.get() != "cpu" else CPU
 
 
 def ready_to_check(model: Any, *, in_fp32: bool = True) -> Any:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,8 +18,19 @@ from trainables.scoring.decoding import Decoding, Reader, TokenBudget, context_o
 _SAMPLE_TEMPERATURE = 0.8
 
 
+class Written(NamedTuple):
+    text: str
+    ids: list[int]
+    is_cut: bool  # it ran out of room before the model ended it
+
+
+def generate(*arguments: Any, **options: Any) -> list[str]:
+    """The texts of `write_answers`."""
+    return [answer.text for answer in write_answers(*arguments, **options)]
+
+
 @torch.no_grad()
-def generate(
+def write_answers(
     model: Any,
     tokenizer: Any,
     prompts: Sequence[list[int]],
@@ -31,7 +42,7 @@ def generate(
     reader: Reader | None = None,
     budget: TokenBudget | None = None,
     stop_texts: Sequence[str] = (),
-) -> list[str]:
+) -> list[Written]:
     """Each prompt's greedy answer, up to a stop token, `max_new_tokens` or the end of the model's context.
 
     `begun` holds the tokens with which each answer is known to begin. `reader` reads the prompts faster.
@@ -78,7 +89,14 @@ def generate(
             for row, ids in zip(batch, found, strict=True):
                 answers[row] += ids
             del waiting[: len(batch)]
-    return [_before(text_of(ids), stop_texts) for ids in answers]
+    return [
+        Written(
+            _before(text_of(ids), stop_texts),
+            ids,
+            is_cut=len(ids) >= min(max_new_tokens, context - len(prompts[row])) and not has_ended(row, []),
+        )
+        for row, ids in enumerate(answers)
+    ]
 
 
 def _before(text: str, stop_texts: Sequence[str]) -> str:

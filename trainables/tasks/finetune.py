@@ -12,6 +12,7 @@ from trainables.tasks.task import Task
 
 if TYPE_CHECKING:
     from trainables.data.examples import Example, TrialData
+    from trainables.data.finetune.splits import SampleReader
     from trainables.data.finetune.store import Dataset
 
 
@@ -54,6 +55,11 @@ class Finetune(Task):
 
         names = folder_names(spec, base, list(models.values()), max_length, recipe)
         return dict(zip(models, names, strict=True))
+
+    def reader(self, spec: DataSpec) -> "SampleReader":
+        from trainables.data.finetune.splits import SampleReader
+
+        return SampleReader(spec)
 
     def open(self, folder: Path) -> "TrialData":
         from trainables.data.finetune.store import Dataset

@@ -19,6 +19,7 @@ from trainables.tasks.criterion import Criterion
 
 if TYPE_CHECKING:
     from trainables.data.examples import TrialData
+    from trainables.data.finetune.splits import RowReader
 
 FROM_SCRATCH = ""  # stands for the model's name in a task that starts from none
 
@@ -65,6 +66,10 @@ class Task(ABC):
             raise InputError(f"task: {self.name} cannot train on its eval split. Leave --with-eval out.")
         unlimited = spec.model_copy(update={"limit": spec.limit.model_copy(update={"train": None})})
         return self.prepare(unlimited, base, models, max_length)
+
+    def reader(self, spec: DataSpec) -> "RowReader[Any] | None":
+        """None for a task whose data is running text, and not rows."""
+        return None
 
     @abstractmethod
     def open(self, folder: Path) -> "TrialData":

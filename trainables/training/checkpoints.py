@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,7 +23,11 @@ def best_path(trial_folder: Path) -> Path:
 
 def saved_checkpoints(trial_folder: Path) -> list[Path]:
     """Oldest first."""
-    return sorted((trial_folder / "checkpoints").glob("step-*.pt"))
+    return sorted(path for path in (trial_folder / "checkpoints").glob("*") if is_checkpoint(path.name))
+
+
+def is_checkpoint(name: str) -> bool:
+    return re.fullmatch(r"step-\d{8,}\.pt", name) is not None
 
 
 def step_of(path: Path) -> int:

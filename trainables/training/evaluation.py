@@ -17,10 +17,11 @@ from trainables.forward.paths import PackedForward
 from trainables.forward.router_loss import router_loss
 from trainables.hardware.sharing import WholeDevice
 from trainables.scoring.decoding import Reader, TokenBudget
-from trainables.scoring.generation import generate, sample_text
+from trainables.scoring.generation import Written, sample_text, write_answers
 from trainables.scoring.label_choice import label_probabilities
 from trainables.scoring.metrics import on_split
 from trainables.scoring.metrics.costs import ANSWERS_PER_SECOND, TOKENS_PER_ROW
+from trainables.scoring.metrics.diagnostics import CUT_ANSWERS
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import MetricSpec
 from trainables.tasks import TASKS
@@ -166,6 +167,7 @@ class Evaluator:
                 for one in questions
             ]
             scores.predictions = self._generated(questions, max(scores.answer_losses.weights), begun)
+            scores.details[CUT_ANSWERS.name] = sum(answer.is_cut for answer in scores.predictions)
 
         def graded() -> SplitScores:
             for metric in metrics:
@@ -193,14 +195,13 @@ class Evaluator:
         return list(map(Prediction.of_labels, questions, found))
 
     def _answer_lengths(self, questions: list[Question], most_tokens: int) -> list[int]:
-        texts = self._texts(questions, most_tokens, begun=[[] for _ in questions])
-        return list(map(len, texts))
+        return [len(one.text) for one in self._written(questions, most_tokens, begun=[[] for _ in questions])]
 
-    def _texts(self, questions: list[Question], most_tokens: int, begun: list[list[int]]) -> list[str]:
+    def _written(self, questions: list[Question], most_tokens: int, begun: list[list[int]]) -> list[Written]:
         job, trial_model = self._job, self._trial_model
         return self._inference.dealt(
             len(questions),
-            lambda rows: generate(
+            lambda rows: write_answers(
                 trial_model.model,
                 trial_model.tokenizer,
                 [questions[row].prompt_ids for row in rows],
@@ -218,7 +219,8 @@ class Evaluator:
         self, questions: list[Question], longest: float, begun: list[list[int]]
     ) -> list[Prediction]:
         """`longest` is the tokens of the split's longest reference."""
-        texts = self._texts(questions, self._job.max_new_tokens or answer_room(longest), begun)
+        written = self._written(questions, self._job.max_new_tokens or answer_room(longest), begun)
+        texts = [one.text for one in written]
         answers = [
             self._data.frame.answer(asked.prompt, text) for asked, text in zip(questions, texts, strict=True)
         ]
@@ -228,6 +230,7 @@ class Evaluator:
                 reference=question.reference,
                 prediction=answer,
                 generated=None if texts[row] == answer else texts[row],
+                is_cut=written[row].is_cut,
             )
             for row, (question, answer) in enumerate(zip(questions, answers, strict=True))
         ]

@@ -42,6 +42,7 @@ class Prediction(BaseModel):
     reference: str
     prediction: str
     generated: str | None = None  # with its reasoning and the template's marks, if it had any
+    is_cut: bool = False  # at its limit of tokens
     scores: dict[str, float | None] = {}
     # Only where `labels` restricts the answer:
     probabilities: dict[str, float] = {}  # of the ten likeliest labels, likeliest first

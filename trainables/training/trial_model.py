@@ -180,7 +180,7 @@ class TrialModel:
             "revision": job.source and job.source.revision,
             "quantization": Quantization.of(job.settings).model_dump(mode="json"),
         }
-        with new_folder(path) as folder:
+        with new_folder(path, recorded=True) as folder:
             if isinstance(self._data, PromptedData):
                 self._data.prompt.save(folder)
             elif self._adapted:

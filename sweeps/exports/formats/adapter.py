@@ -1,11 +1,11 @@
 """The adapter alone, for peft."""
 
 import json
-import shutil
 from pathlib import Path
 
 from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
 from sweeps.exports.loss_check import LossCheck, check_loss
+from sweeps.exports.prompting import default_to_system_prompt
 from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
 from trainables.models.experts import expert_stacks
 from trainables.models.files import empty_model
@@ -30,7 +30,8 @@ class Adapter(ModelFormat):
         return None
 
     def write(self, saved: SavedTrial, folder: Path) -> None:
-        shutil.copytree(saved.weights, folder, dirs_exist_ok=True)
+        saved.copy_files(folder)
+        default_to_system_prompt(saved, folder)
         # A worker of a cluster knew a model from a folder by a path of its own.
         config = folder / "adapter_config.json"
         base: dict[str, str | None] = {"base_model_name_or_path": saved.base.base_name}

@@ -1,11 +1,11 @@
 """A whole model for transformers, with any adapter merged into its base."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 
 from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
 from sweeps.exports.loss_check import LossCheck, check_loss
+from sweeps.exports.prompting import default_to_system_prompt
 from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
 from trainables.settings import Precision
 
@@ -33,8 +33,9 @@ class Merged(ModelFormat):
         elif dtype != _as_saved(saved):
             rewrite_by_blocks(saved.architecture, folder, dtype)
             written += ["model*.safetensors*", "config.json"]
-        shutil.copytree(saved.weights, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(*written))
+        saved.copy_files(folder, *written)
         saved.write_generation_config(folder)
+        default_to_system_prompt(saved, folder)
 
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         from trainables.models import reloading

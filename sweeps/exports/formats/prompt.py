@@ -1,6 +1,5 @@
 """The prompt of a trial that trained nothing. It goes with the base model, so it holds no weights."""
 
-import shutil
 from pathlib import Path
 
 from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
@@ -17,7 +16,12 @@ def answer(text):
     examples = ["".join(turn["content"] for turn in turns) for turns in prompt["examples"]]
     parts = [part for part in [prompt["system"], *examples] if part]
     inputs = tokenizer(prompt["separator"].join([*parts, text]), return_tensors="pt")
-    ids = model.generate(**inputs, do_sample=False, max_new_tokens=64)[0, inputs.input_ids.shape[1] :]
+    start = inputs.input_ids.shape[1]
+
+    def has_ended(ids, *_, **__):
+        return any(stop in tokenizer.decode(ids[0, start:]).lstrip() for stop in prompt["stop"])
+
+    ids = model.generate(**inputs, do_sample=False, stopping_criteria=[has_ended])[0, start:]
     said = tokenizer.decode(ids, skip_special_tokens=True).strip()
     return min((said.split(stop)[0] for stop in prompt["stop"]), key=len).strip()"""
 _CHAT = """
@@ -28,7 +32,7 @@ def answer(turns):
     turns = [turn for some in [*prompt["examples"], turns] for turn in some if turn["role"] != "system"]
     turns = [{"role": "system", "content": system}] * bool(system) + turns
     inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-    ids = model.generate(**inputs, do_sample=False, max_new_tokens=64)[0, inputs.input_ids.shape[1] :]
+    ids = model.generate(**inputs, do_sample=False)[0, inputs.input_ids.shape[1] :]
     return tokenizer.decode(ids, skip_special_tokens=True).strip()"""
 
 
@@ -38,7 +42,7 @@ class PromptFormat(ModelFormat):
     is_trained = False
 
     def write(self, saved: SavedTrial, folder: Path) -> None:
-        shutil.copytree(saved.weights, folder, dirs_exist_ok=True)
+        saved.copy_files(folder)
         saved.write_generation_config(folder)
 
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:

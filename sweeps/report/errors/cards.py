@@ -1,4 +1,4 @@
-"""One held-out row as the page shows it: its prompt, the user's own columns, and who answered what."""
+"""One held-out row as the page shows it: its prompt, the columns of `data.show`, and who answered what."""
 
 import math
 from collections.abc import Sequence

@@ -152,6 +152,7 @@ def test_every_prediction_has_its_own_rows_columns_in_the_csv(tiny_model, tmp_pa
         tmp_path / "run",
     )
     sweep["data"] |= {"train": str(tmp_path / "rows.jsonl"), "eval": 0.2, "test": 0.4, "limit": {"test": 15}}
+    sweep["data"]["show"] = ["id", "=note"]
     results = sweeps.train(sweep, out=out, quiet=True)
     page = sweeps.write_report(out).read_text()
     with (out / "predictions.csv").open(encoding="utf-8-sig", newline="") as file:

@@ -173,6 +173,12 @@ def test_an_arm_with_no_finished_trial_is_listed_last_and_blocks_nothing(judge):
 @pytest.mark.parametrize("scores", [[], ["running"], ["failed"] * 5])
 def test_a_finalist_that_was_not_measured_is_not_beaten(judge, scores):
     _, verdict, text = judge(a=GOOD, b=scores)
+    assert (verdict.winner, verdict.leader, verdict.choice) == (None, "b", "b")  # its finalist is far ahead
+    assert "b finished no confirm trial" in text.headline
+    results = sweep()
+    add_arm(results, "b", scores)
+    results.trial("b-00").metrics["eval_loss"] = 9
+    _, verdict, text = judge(results, a=GOOD)
     assert (verdict.winner, verdict.leader) == (None, "a")
     assert "b finished no confirm trial" in text.headline
 

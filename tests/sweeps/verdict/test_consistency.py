@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from sweeps.folder.selection import recommended_trial
+from sweeps.folder.selection import judged_trials, recommended_trial
 from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
@@ -59,6 +59,10 @@ def check(results, scores, rows):
     """Returns the kind of verdict."""
     verdict, text, cost = results.verdict, comparison(results), results.objectives[0].cost
     said, chosen = text.headline, recommended_trial(results)
+    if any(trial.stage == "search" for trial in judged_trials(results)):
+        assert verdict.winner is None
+        assert chosen is None or chosen.arm == verdict.choice
+        return "unconfirmed"
     if verdict is None or not scores:
         assert not any(text.marks)
         assert "wins" not in said

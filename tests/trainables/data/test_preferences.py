@@ -185,7 +185,7 @@ def test_a_prompt_never_lands_in_two_splits(preferences):
         ([{"prompt": "a", "completion": "b", "label": True}], "rows of the train split are labelled true"),
         ([*pairs(1), {"prompt": "a", "chosen": "b"}], 'train.jsonl:2: no field "rejected"'),
         ([{"query": "Sky?", "chosen": "It is blue", "rejected": "I cannot"}], 'prompt: "{query}"'),
-        (pairs(2, 900), "No row of the eval split is left: an earlier split has the same prompt"),
+        (pairs(2, 900), "No row of the eval split is left: the train split has the same prompt"),
         ([{"prompt": "a " * 300, **WORDS}], "every prompt fills max_length"),
     ],
 )

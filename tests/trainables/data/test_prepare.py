@@ -69,7 +69,7 @@ def test_a_tiny_file_gives_eval_one_row_and_a_single_row_is_refused(prepared):
 
 def test_rows_that_were_trained_on_are_left_out_and_shared_prompts_are_counted(prepared, tmp_path):
     write(tmp_path / "held.json", [row(1, 1), row(2, 9), row(7, 1)])
-    data = prepared([row(1, 1), row(2, 1), row(3, 1)], eval="held.json")
+    data = prepared([row(1, 1), row(2, 1), row(3, 1)], eval="held.json", copies="exact")
     assert [(asked.prompt, asked.reference) for asked in data.questions("eval")] == [
         ("xx", "y" * 9),
         ("x" * 7, "y"),

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from trainables.data.finetune.splits import Content, Split
+from trainables.data.finetune.splits import Content, Split, copies_of, grouped_with
 from trainables.data.readers.reading import Row
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Joined(Split[Content]):
     more: Split[Content]
 
@@ -22,21 +22,17 @@ class _Joined(Split[Content]):
 def with_all_rows(splits: dict[str, Split[Content]], *, with_eval: bool) -> dict[str, Split[Content]]:
     """No row is added that a split which stays held out has too."""
     train, held_out = splits["train"], ("test",) if with_eval else ("eval", "test")
-    barred = [_digests(splits[name])[splits[name].pool] for name in held_out if name in splits]
+    barred = [(splits[name].spool, splits[name].pool) for name in held_out if name in splits]
 
     def free(split: Split[Content]) -> NDArray[np.bool_]:
         chosen = np.zeros_like(split.chosen)
         chosen[split.pool] = True
-        for digests in barred:
-            chosen &= ~np.isin(_digests(split), digests)
+        for rows in barred:
+            chosen &= ~(copies_of(split.spool, *rows) | grouped_with(split.spool, *rows))
         return chosen
 
     whole = replace(train, chosen=train.chosen | free(train))
     if with_eval:
         more = replace(splits["eval"], chosen=free(splits["eval"]))
-        whole = _Joined(whole.spool, whole.chosen, whole.pool, whole.dropped, more)
+        whole = _Joined(whole.spool, whole.chosen, whole.pool, whole.dropped, more=more)
     return splits | {"train": whole}
-
-
-def _digests(split: Split[Content]) -> NDArray[np.uint64]:
-    return np.frombuffer(split.spool.digests, np.uint64)

@@ -16,6 +16,7 @@ from trainables.data.examples import TokenizerSource
 from trainables.data.finetune.all_rows import with_all_rows
 from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.conversations import is_answer
+from trainables.data.finetune.copies import digest
 from trainables.data.finetune.scored_spans import same_text
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.splits import (
@@ -23,7 +24,6 @@ from trainables.data.finetune.splits import (
     RowReader,
     SampleReader,
     Split,
-    digest,
     make_splits,
     sources_of,
 )
@@ -91,7 +91,7 @@ def prepare_with(
 ) -> list[Path]:
     """`prepare_data`, for any task that reads rows."""
     spec = reader.spec
-    contents = _contents(spec, base)
+    contents = contents_of(spec, base)
     keys = _keys(spec, contents, models, max_length, Recipe())
     keys = [content_key(key, reader.kind) for key in keys] if reader.kind else keys
     keys = [content_key(key, "samples") for key in keys] if prompts else keys
@@ -101,7 +101,7 @@ def prepare_with(
     def fill(folders: dict[str, Path]) -> None:
         with ExitStack() as stack:
             splits = make_splits(reader, base, cache_root() / "data", stack)
-            if _contents(spec, base) != contents:
+            if contents_of(spec, base) != contents:
                 raise InputError("The data changed while it was being read. Run the command again.")
             splits = with_all_rows(splits, with_eval=with_eval) if all_rows else splits
             writers = [
@@ -121,7 +121,7 @@ def prepare_with(
 def folder_names(
     spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int, recipe: Recipe
 ) -> list[str]:
-    return _keys(spec, _contents(spec, base, recipe.reading), models, max_length, recipe)
+    return _keys(spec, contents_of(spec, base, recipe.reading), models, max_length, recipe)
 
 
 def _keys(
@@ -134,7 +134,8 @@ def _keys(
     """Stored sweeps are recognised by these, so an earlier recipe must go on giving the same."""
     tokenizers = tokenizer_keys(models, recipe)
     # Which held-out rows are kept depends on every tokenizer in the sweep.
-    settings = spec.model_dump(exclude={*contents, "retain", "tokenizer", "vocab_size"})
+    settings = spec.model_dump(exclude={*contents, "retain", "tokenizer", "vocab_size", "show", "copies"})
+    settings |= {"copies": spec.copies} if spec.copies != "exact" else {}
     settings["limit"].pop("retain", None)
     if not spec.template_options:
         del settings["template_options"]
@@ -142,7 +143,7 @@ def _keys(
     return [content_key(key, tokenizer) for tokenizer in tokenizers]
 
 
-def _contents(spec: DataSpec, base: Path, reading: int = READING) -> dict[str, str]:
+def contents_of(spec: DataSpec, base: Path, reading: int = READING) -> dict[str, str]:
     return {split: content_digest(source, base, split, reading) for split, source in sources_of(spec).items()}
 
 
@@ -209,6 +210,7 @@ def write_manifests(
         facts[name] = SplitFacts(
             available=len(split.pool),
             dropped=split.dropped,
+            is_trained_on=split.is_trained_on,
             same_rows={other: _shared(kept.rows, theirs.rows) for other, theirs in written.items()},
             same_prompts={other: _shared(kept.prompts, theirs.prompts) for other, theirs in written.items()},
         )

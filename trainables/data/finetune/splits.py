@@ -1,11 +1,10 @@
 """Read the sources once, and deal their rows to train, eval and test by seed. No tokenizer is involved."""
 
-import hashlib
 import pickle
 import tempfile
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,14 @@ from typing import IO, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from trainables.data.finetune.copies import (
+    NO_GROUP,
+    Digests,
+    copy_keys,
+    digest,
+    families,
+    near_digests,
+)
 from trainables.data.finetune.preferences import drop_if_labelled_bad, refuse_pairs
 from trainables.data.finetune.shapes import (
     Cells,
@@ -23,11 +30,11 @@ from trainables.data.finetune.shapes import (
     recognise,
     shape_of,
 )
-from trainables.data.finetune.store import TRAINED_ON
+from trainables.data.finetune.store import SAME_PROMPT, SAME_ROW, seen_in
 from trainables.data.readers.reading import BrokenRow, Reading, Row, listed
 from trainables.data.readers.sources import read_rows
 from trainables.data.spec import DataSpec, HubSource
-from trainables.data.templates import folded
+from trainables.data.templates import as_text, find_field, folded
 from trainables.errors import InputError
 
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target")
@@ -38,7 +45,6 @@ class RowReader(ABC, Generic[Content]):
     """What a task makes of a row."""
 
     kind = ""  # sets its folders apart in the cache
-    seen = TRAINED_ON  # why a held-out row is dropped, if the train split has its `key`
     keeps_splits_apart = False  # even where that leaves a split with no rows, which is then refused
 
     def __init__(self, spec: DataSpec) -> None:
@@ -55,9 +61,13 @@ class RowReader(ABC, Generic[Content]):
     def read(self, cells: Cells) -> Content:
         """Raises `Unusable` or `BrokenRow`."""
 
-    def key(self, sample: Content) -> object:
-        """Rows with the same key go to the same split."""
-        return sample
+    @abstractmethod
+    def samples(self, content: Content) -> Sequence[Sample]:
+        """Each of its answers, with the prompt."""
+
+    @abstractmethod
+    def digests(self, content: Content) -> tuple[bytes, bytes]:
+        """The first is that of its copies too. The second tells rows apart where many share the first."""
 
 
 class SampleReader(RowReader[Sample]):
@@ -77,6 +87,12 @@ class SampleReader(RowReader[Sample]):
         drop_if_labelled_bad(cells, sample, self._shape.name)
         return sample
 
+    def samples(self, content: Sample) -> Sequence[Sample]:
+        return [content]
+
+    def digests(self, content: Sample) -> tuple[bytes, bytes]:
+        return near_digests(content) if self.spec.copies == "near" else (digest(content), NO_GROUP)
+
 
 @dataclass
 class Spool:
@@ -84,10 +100,24 @@ class Spool:
 
     file: IO[bytes]
     rows: int = 0
-    digests: bytearray = field(default_factory=bytearray)  # one for each row
+    digests: bytearray = field(default_factory=bytearray)  # for each row: the reader's two, and its group's
+    keys: Digests = field(default_factory=lambda: np.zeros(0, np.uint64))  # shared by copies
     dropped: Counter[str] = field(default_factory=Counter)
     shapes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def column(self, number: int) -> Digests:
+        return np.frombuffer(self.digests, np.uint64)[number::3]
+
+    @property
+    def wholes(self) -> Digests:
+        """Of the prompt with its answer."""
+        return self.column(0) * np.uint64(3) + self.column(1)
+
+    @property
+    def groups(self) -> Digests:
+        """0 for a row with none."""
+        return self.column(2)
 
 
 @dataclass
@@ -97,6 +127,7 @@ class Split(Generic[Content]):
     # The rows that the split has before its limit, and those of its own source that were unusable.
     pool: NDArray[np.int64]
     dropped: Counter[str]
+    is_trained_on: bool = False  # all of it
 
     def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
         self.spool.file.seek(0)
@@ -108,9 +139,14 @@ class Split(Generic[Content]):
                 self.spool.file.seek(size, 1)
 
 
-def digest(content: object) -> bytes:
-    """Eight bytes that stand for a sample, or a prompt."""
-    return hashlib.blake2b(ascii(content).encode(), digest_size=8).digest()
+def copies_of(spool: Spool, other: Spool, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """For each row of `spool`, whether it is a copy of one of those `rows` of `other`."""
+    return np.isin(spool.keys, other.keys[rows])
+
+
+def grouped_with(spool: Spool, other: Spool, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+    theirs = other.groups[rows]
+    return np.isin(spool.groups, theirs[theirs != 0])
 
 
 def sources_of(spec: DataSpec) -> dict[str, str | HubSource]:
@@ -128,8 +164,10 @@ def make_splits(
         fill_spool(spools[split], split, source, base, reader)
         # NumPy keeps RandomState's stream the same in every version.
         pools[split] = np.random.RandomState(spec.seed).permutation(spools[split].rows)
-    digests = {split: np.frombuffer(spool.digests, np.uint64) for split, spool in spools.items()}
-    total = spools["train"].rows
+    prompts, answers = ([spool.column(number) for spool in spools.values()] for number in (0, 1))
+    for spool, keys in zip(spools.values(), copy_keys(prompts, answers), strict=True):
+        spool.keys = keys
+    total, together = spools["train"].rows, families(spools["train"].keys, spools["train"].groups)
     for split, share in (("eval", spec.eval), ("test", spec.test)):
         if isinstance(share, float):
             count, order = max(1, round(share * total)), pools["train"]
@@ -140,31 +178,50 @@ def make_splits(
                 )
             # From opposite ends, so that neither held-out split depends on the other.
             way = 1 if split == "eval" else -1
-            pools[split] = _share(order[::way], count, digests["train"])
+            pools[split] = _share(order[::way], count, together)
             pools["train"] = order[~np.isin(order, pools[split])]
-    earlier = digests["train"][pools["train"][: spec.limit.train]]
     splits: dict[str, Split[Content]] = {}
-    for split in (name for name in ("train", "eval", "test") if name in pools):
-        spool, pool = spools.get(split, spools["train"]), pools[split]
-        dropped = Counter(spool.dropped if split in spools else {})
-        if split != "train":
-            seen = np.isin(digests.get(split, digests["train"])[pool], earlier)
-            if seen.all() and reader.keeps_splits_apart:
-                raise InputError(
-                    f"No row of the {split} split is left: {reader.seen}, for each of its {len(pool):,}. "
-                    f"Give data.{split} rows with prompts of their own."
-                )
-            if seen.any() and not seen.all():  # with none left they stay, and the verdict names no winner
-                pool, dropped[reader.seen] = pool[~seen], int(seen.sum())
-            if reader.keeps_splits_apart:
-                earlier = np.append(earlier, digests.get(split, digests["train"])[pool[: spec.limit.eval]])
-        chosen = np.zeros(spool.rows, dtype=np.bool_)
-        chosen[pool[: getattr(spec.limit, split)]] = True
-        splits[split] = Split(spool, chosen, pool, dropped)
+    for name in (name for name in ("train", "eval", "test") if name in pools):
+        spool = spools.get(name, spools["train"])
+        dropped = Counter(spool.dropped if name in spools else {})
+        split_rows = Split[Content](spool, np.zeros(spool.rows, dtype=np.bool_), pools[name], dropped)
+        _leave_out_seen(name, split_rows, splits, reader)
+        split_rows.chosen[split_rows.pool[: getattr(spec.limit, name)]] = True
+        splits[name] = split_rows
     return splits
 
 
-def _share(order: NDArray[np.int64], count: int, digests: NDArray[np.uint64]) -> NDArray[np.int64]:
+def _leave_out_seen(
+    name: str, split: Split[Content], earlier: dict[str, Split[Content]], reader: RowReader[Content]
+) -> None:
+    """Drops the rows that were trained on, or chose the finalists. If that is all of them, they stay."""
+    is_exact = reader.spec.copies == "exact" and not reader.keeps_splits_apart
+    for other, theirs in list(earlier.items())[: 1 if is_exact else None]:
+        rows = np.flatnonzero(theirs.chosen)
+        copied = copies_of(split.spool, theirs.spool, rows)[split.pool]
+        seen = copied | grouped_with(split.spool, theirs.spool, rows)[split.pool]
+        if not seen.all():
+            whole = np.isin(split.spool.wholes[split.pool], theirs.spool.wholes[rows])
+            whole &= not reader.keeps_splits_apart
+            kinds = (SAME_ROW, whole), (SAME_PROMPT, copied & ~whole), (reader.spec.group, seen & ~copied)
+            split.dropped += Counter({seen_in(other, same): int(found.sum()) for same, found in kinds})
+            split.pool = split.pool[~seen]
+        elif not copied.all() and other == "train":
+            raise InputError(
+                f"No row of the {name} split is left: the train split has the same {reader.spec.group}, "
+                f"for each of its {len(seen):,}. Give data.{name} other groups, or remove data.group."
+            )
+        elif reader.keeps_splits_apart:
+            raise InputError(
+                f"No row of the {name} split is left: the {other} split has the same prompt, for each of "
+                f"its {len(seen):,}. Give data.{name} rows with prompts of their own."
+            )
+        elif other == "train":  # as in a smoke test. The verdict then names no winner
+            split.is_trained_on = True
+            return
+
+
+def _share(order: NDArray[np.int64], count: int, digests: NDArray[np.integer]) -> NDArray[np.int64]:
     """About the first `count` rows of `order`, each with all its copies."""
     _, first_copies, groups, sizes = np.unique(
         digests, return_index=True, return_inverse=True, return_counts=True
@@ -188,7 +245,7 @@ def fill_spool(
     spec = reader.spec
     reading = Reading(spec.encoding, spec.skip_broken, reader.expects, spool.notes)
     unused, unused_in_turns, empty = dict[str, None](), set[str](), Counter[str]()
-    file = None
+    file, fields = None, dict[str, None]()
     for location, row in read_rows(source, base, reading, split):
         first = file != location.rpartition(":")[0]
         if first:
@@ -212,18 +269,29 @@ def fill_spool(
         record = pickle.dumps((location, cells.row, sample))
         spool.file.write(len(record).to_bytes(4) + record)
         spool.rows += 1
-        spool.digests += digest(reader.key(sample))
+        spool.digests += b"".join([*reader.digests(sample), group_of(row, spec.group)])
+        fields |= dict.fromkeys(row)
     if reading.skipped:
         spool.dropped["broken"] = reading.skipped
     if not spool.rows:
         reasons = [f"Dropped, {reason}: {count:,}." for reason, count in spool.dropped.items()]
         raise InputError(" ".join([f"data.{split}: {source} has no usable rows.", *reasons, *reading.notes]))
+    if spec.group and split == "train" and find_field(spec.group, fields) is None:
+        raise InputError(f'data.group: the rows have no field "{spec.group}". They have: {listed(fields)}.')
     for name, count in sorted(empty.items()):
         reading.note(f'data.{split}: "{name}" is empty in {count:,} of the rows that were kept.')
     if unused_in_turns:
         reading.note(f"In the turns, these are not trained on: {listed(sorted(unused_in_turns))}.")
     if unused:
         reading.note(_unused_note(list(unused), spool.shapes))
+
+
+def group_of(row: Row, name: str | None) -> bytes:
+    found = name and find_field(name, row)
+    value = row[found] if found else None
+    # A spreadsheet writes the id 7 as 7.0 once its column has a gap.
+    text = as_text(value).strip().casefold().removesuffix(".0")
+    return digest(text) if text else NO_GROUP
 
 
 def _unused_note(fields: list[str], shapes: list[str]) -> str:

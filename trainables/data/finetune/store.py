@@ -33,9 +33,14 @@ INDEX = np.dtype(
     ]
 )
 NO_ROOM = "the prompt fills max_length"
-TRAINED_ON = "the train split has the same prompt and answer"
+SAME_ROW, SAME_PROMPT = "prompt and answer", "prompt"
 _SAMPLED_ROWS, _QUANTILES = 2000, 32
 Item = TypeVar("Item")
+
+
+def seen_in(split: str, same: str | None) -> str:
+    """Why a held-out row was dropped."""
+    return f"the {split} split has the same {same}"
 
 
 class SplitFacts(BaseModel):
@@ -44,6 +49,7 @@ class SplitFacts(BaseModel):
     # By the other split's name: the rows that are in it too, and those whose prompt is.
     same_rows: dict[str, int] = {}
     same_prompts: dict[str, int] = {}
+    is_trained_on: bool = False  # the train split has a copy or a near-copy of every row
 
 
 class Manifest(BaseModel):
@@ -123,7 +129,7 @@ class Dataset:
         return [
             split
             for split, facts in self.manifest.splits.items()
-            if facts.same_rows.get("train") == self.count(split)
+            if facts.is_trained_on or facts.same_rows.get("train") == self.count(split)
         ]
 
     def count(self, split: str) -> int:
@@ -214,7 +220,8 @@ class Dataset:
             lengths = index["uncut_length"]
             distinct, places = np.unique(numbers, return_inverse=True)
             shown = int(np.searchsorted(places, rows))
-            unscored = {"train": dropped.get(TRAINED_ON, 0)}
+            copies = {other: dropped.get(seen_in(other, SAME_ROW), 0) for other in facts.same_rows}
+            alike = {other: dropped.get(seen_in(other, SAME_PROMPT), 0) for other in facts.same_rows}
             splits[split] = {
                 "rows": len(distinct),
                 "pieces": len(examples),
@@ -228,8 +235,8 @@ class Dataset:
                 },
                 "overlap": {
                     other: {
-                        "rows": count + unscored.get(other, 0),
-                        "prompts": facts.same_prompts[other] + unscored.get(other, 0),
+                        "rows": count + copies[other],
+                        "prompts": facts.same_prompts[other] + copies[other] + alike[other],
                     }
                     for other, count in facts.same_rows.items()
                 },

@@ -2,16 +2,16 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from trainables.data.finetune.conversations import Turn, as_turns, is_answer, parsed
+from trainables.data.finetune.conversations import as_turns, is_answer, parsed
+from trainables.data.finetune.copies import NO_GROUP, digest, near_digest, prompt_of
 from trainables.data.finetune.shapes import (
     CONVERSATION,
     SHAPES,
     Cells,
     Chat,
-    Plain,
     Sample,
     Shape,
     Unusable,
@@ -61,7 +61,6 @@ class PreferenceReader(RowReader[Judged]):
     """Makes each answer a fine-tuning row. The chosen answer's stays in `cells`, and metrics get that."""
 
     kind = "preference"
-    seen = "an earlier split has the same prompt"
     keeps_splits_apart = True
 
     def expects(self, fields: Collection[str]) -> bool:
@@ -103,8 +102,13 @@ class PreferenceReader(RowReader[Judged]):
             raise Unusable(EQUAL)
         return judged
 
-    def key(self, sample: Judged) -> object:
-        return prompt_of(next(filter(None, sample)))
+    def samples(self, content: Judged) -> Sequence[Sample]:
+        return [sample for sample in content if sample]
+
+    def digests(self, content: Judged) -> tuple[bytes, bytes]:
+        """The pairs of one prompt share answers, so nothing tells them apart."""
+        prompt = prompt_of(self.samples(content)[0])
+        return (near_digest if self.spec.copies == "near" else digest)(prompt), NO_GROUP
 
     def _labelled(self, cells: Cells) -> Judged:
         label = cells.required(*LABEL)
@@ -204,12 +208,6 @@ def _refuse_unknown_prompt(location: str, row: Row) -> None:
             f"{location}: no field is known as the prompt, and the answers have little or none in common. "
             f'Say which it is, for example:\ndata:\n  prompt: "{name}"\n  completion: " {{chosen}}"'
         )
-
-
-def prompt_of(sample: Sample) -> str | list[Turn]:
-    if isinstance(sample, Plain):
-        return sample.prompt
-    return sample.turns[: next(n for n, turn in enumerate(sample.turns) if is_answer(turn))]
 
 
 def common_start(chosen: str, rejected: str) -> str:

@@ -30,7 +30,7 @@ def prepare_retain(
     assert source is not None
     content = content_digest(source, base, SPLIT)
     spec, tokenizers = _suited_to(source, spec, base), tokenizer_keys(models, Recipe())
-    settings = spec.model_dump(exclude={"train", "eval", "test", "retain", "limit"})
+    settings = spec.model_dump(exclude={"train", "eval", "test", "retain", "limit", "show", "copies"})
     shared = content_key(READING, content, settings, most, sorted(set(tokenizers)), max_length)
     keys = [content_key(shared, tokenizer) for tokenizer in tokenizers]
     by_key = dict(zip(keys, models, strict=True))
@@ -59,7 +59,7 @@ def prepare_retain(
 def _suited_to(source: str | HubSource, spec: DataSpec, base: Path) -> DataSpec:
     """The sweep's templates are for rows that have their fields. Other rows are read by their own shape."""
 
-    spec = spec.model_copy(update={"rejected": None})
+    spec = spec.model_copy(update={"rejected": None, "group": None})
 
     def suited(fields: list[str]) -> DataSpec | None:
         bare = spec.model_copy(update={"prompt": None, "completion": None, "system": None})

@@ -11,3 +11,6 @@ QUANTIZATION_ERROR = Metric("quantization_error")
 BACKEND_PRODUCTS = Metric("backend_products")
 ROUTER_LOSS = Metric("router_loss")
 NO_LABEL = Metric("eval_no_label", reserved=True)  # a count of answers
+CUT_ANSWERS = Metric(
+    "eval_cut_answers", reserved=True
+)  # a count, of those that reached their limit of tokens

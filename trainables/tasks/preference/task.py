@@ -18,6 +18,7 @@ from trainables.tasks.task import Task
 
 if TYPE_CHECKING:
     from trainables.data.examples import TrialData
+    from trainables.data.preference.shapes import PreferenceReader
     from trainables.data.preference.store import Preference, PreferenceData
 
 _OF_SOME_LOSSES = frozenset[str]().union(*(loss.uses for loss in PREFERENCE_LOSSES.values()))
@@ -67,6 +68,11 @@ class PreferenceTask(Task):
             spec, base, [*models.values()], max_length, all_rows=True, with_eval=with_eval
         )
         return dict(zip(models, folders, strict=True))
+
+    def reader(self, spec: DataSpec) -> "PreferenceReader":
+        from trainables.data.preference.shapes import PreferenceReader
+
+        return PreferenceReader(spec)
 
     def open(self, folder: Path) -> "TrialData":
         from trainables.data.preference.store import PreferenceData

@@ -8,7 +8,8 @@ from statistics import median
 from typing import NamedTuple
 
 from sweeps.preflight.labels import are_labels
-from trainables.data.finetune.conversations import parsed
+from trainables.data.finetune.conversations import is_answer, parsed
+from trainables.data.finetune.shapes import Plain, Sample
 
 _NUMBER = re.compile(r"[-+]?[$€£]?[\d.,]*\d%?")
 _SQL = re.compile(
@@ -26,12 +27,30 @@ class AnswerKind(NamedTuple):
     labels: tuple[str, ...] = ()
 
     @property
+    def label_room(self) -> int:
+        """The tokens to keep free, since any label may follow a prompt. A token has at least one byte."""
+        return max((len(label.encode()) + 2 for label in self.labels), default=0)
+
+    @property
     def alike_labels(self) -> list[str]:
         """The first that differ only in letter case, the form of a character, or a closing full stop."""
         spellings = defaultdict(list)
         for label in self.labels:
             spellings[unicodedata.normalize("NFKC", label).casefold().removesuffix(".")].append(label)
         return next((alike for alike in spellings.values() if len(alike) > 1), [])
+
+
+def kind_among(samples: Sequence[Sample]) -> AnswerKind | None:
+    """None unless most have an answer in words."""
+    answers = [answer for sample in samples if (answer := _answer_of(sample))]
+    return kind_of(answers) if 2 * len(answers) > len(samples) else None
+
+
+def _answer_of(sample: Sample) -> str:
+    """Empty for plain text, and for a tool call."""
+    if isinstance(sample, Plain):
+        return sample.completion.strip() if sample.prompt else ""
+    return str(next(filter(is_answer, reversed(sample.turns)))["content"]).strip()
 
 
 def kind_of(answers: Sequence[str]) -> AnswerKind:

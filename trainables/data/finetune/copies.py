@@ -1,0 +1,90 @@
+"""Which rows must stay in one split: copies, near-copies, and the rows of one `data.group`."""
+
+import hashlib
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainables.data.finetune.conversations import Turn, is_answer
+from trainables.data.finetune.shapes import Plain, Sample
+
+Digests = NDArray[np.uint64]
+NO_GROUP = bytes(8)
+# A prompt with this share of the rows and this many answers is a standing request, such as "Write a poem".
+_STANDING_SHARE, _STANDING_ANSWERS = 0.05, 5
+_NUMBERS = re.compile(r"-?\d(?:[\W_]*\d)*")
+_NUMBER_PARTS = re.compile(r"\d+|\S")
+
+
+class _WithoutMarks(dict[int, int | None]):
+    """For `str.translate`: it deletes spaces, invisible characters and punctuation."""
+
+    def __missing__(self, code: int) -> int | None:
+        kind = unicodedata.category(chr(code))
+        self[code] = None if kind[0] in "PZ" or kind in ("Cc", "Cf") else code
+        return self[code]
+
+
+_WITHOUT_MARKS = _WithoutMarks()
+
+
+def digest(content: object) -> bytes:
+    """Eight bytes that stand for a sample, or a prompt."""
+    return hashlib.blake2b(ascii(content).encode(), digest_size=8).digest()
+
+
+def prompt_of(sample: Sample) -> str | list[Turn]:
+    """All that comes before the first answer."""
+    if isinstance(sample, Plain):
+        return sample.prompt
+    return sample.turns[: next(n for n, turn in enumerate(sample.turns) if is_answer(turn))]
+
+
+def near_digest(content: str | Sequence[Turn]) -> bytes:
+    """The same whatever the case, spacing and punctuation. Within numbers those count: 1.5 is not 15."""
+    text = content if isinstance(content, str) else "\nturn\n".join(map(_said, content))
+    text = unicodedata.normalize("NFKC", text).casefold()
+    numbers = [_NUMBER_PARTS.findall(run) for run in _NUMBERS.findall(text)]
+    return digest((text.translate(_WITHOUT_MARKS), numbers))
+
+
+def _said(turn: Turn) -> str:
+    return f"{turn['content']}{turn.get('tool_calls') or ''}"
+
+
+def near_digests(sample: Sample) -> tuple[bytes, bytes]:
+    """Of its prompt, and of the rest. Text with no prompt is its own."""
+    prompt = prompt_of(sample)
+    rest = sample.completion if isinstance(sample, Plain) else sample.turns[len(prompt) :]
+    answer = near_digest(rest)
+    return near_digest(prompt) if prompt else answer, answer
+
+
+def copy_keys(prompts: Sequence[Digests], answers: Sequence[Digests]) -> list[Digests]:
+    """For each source, a key for each row, which its copies share. The train source comes first."""
+    known, rows = np.unique(prompts[0], return_counts=True)
+    common = known[rows > _STANDING_SHARE * len(prompts[0])]
+    standing = [one for one in common if len(np.unique(answers[0][prompts[0] == one])) >= _STANDING_ANSWERS]
+    return [
+        np.where(np.isin(asked, np.array(standing, np.uint64)), asked ^ said, asked)
+        for asked, said in zip(prompts, answers, strict=True)
+    ]
+
+
+def families(keys: Digests, groups: Digests) -> NDArray[np.integer]:
+    """A number for each row, which those share that a chain of copies and groups links to it."""
+    if not groups.any():
+        return keys
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    _, by_key = np.unique(keys, return_inverse=True)
+    _, by_group = np.unique(np.where(groups != 0, groups, keys), return_inverse=True)
+    rows = len(keys)
+    links = coo_array((np.ones(rows), (by_key, rows + by_group)), shape=(2 * rows, 2 * rows))
+    linked: NDArray[np.integer] = connected_components(links, directed=False)[1][by_key]
+    # A "thank you" from every customer links them all. Then the groups decide, and such rows are not scored.
+    return by_group if np.bincount(linked).max() > rows / 2 else linked
