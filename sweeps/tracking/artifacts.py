@@ -55,7 +55,8 @@ def log_artifacts(
         for needed in (best.model_dir, "tokens"):
             storage.fetch(str(needed))
         fill_model(client, model, manifest, best, folder)
-        named = manifest.sweep.tracking.register
+        # A new version is what `models:/NAME/latest` serves, so one that is not worth using gets none.
+        named = manifest.sweep.tracking.register if recommended_trial(results) else None
         last = client.get_run(parent).data.tags.get("best_model", "")
         uri = register(client, named, model, last) if named else model.model_uri
         client.set_tag(parent, "best_model", uri)

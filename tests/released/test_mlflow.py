@@ -155,6 +155,9 @@ def test_no_model_is_linked_when_training_did_not_help(sweep):
     sweep.sync()
     assert html.unescape(sweep.description).startswith(f"**{comparison(sweep.results).headline}**")
     assert "/models/" not in sweep.description
+    other = f"sqlite:///{sweep.folder.parent}/other.db"
+    sweeps.sync(sweep.folder, other)
+    assert not mlflow.MlflowClient(other).search_model_versions()
 
 
 def test_only_the_upload_of_weights_waits_for_minutes(released, tmp_path, monkeypatch):
