@@ -3,7 +3,8 @@
     python -m benchmarks.pruning DATA
 
 DATA holds `searches/nmt_lora_curves.jsonl` (Zhang and Duh, 2024). A search takes curves of one grid in a
-random order, one at a time, under the product's own rungs and bars. The loss is the log of the perplexity.
+random order, one at a time, under the product's own rungs and thresholds. The loss is the log of the
+perplexity.
 """
 
 import argparse
@@ -27,10 +28,11 @@ from search_spaces.space import Space
 from search_spaces.study import Study
 from sweeps.config.rules import SettingRules
 from sweeps.folder.results import Trial
-from sweeps.scheduling.bars import SIXTHS, THIRDS, TWELFTHS, bars_among, median_bars
+from sweeps.scheduling.pruning import SIXTHS, TWELFTHS, thresholds_among
 from trainables.scoring.spec import Objective
 from trainables.settings import Settings
 from trainables.training.job import Job, Outbox
+from trainables.training.pruning import THIRDS
 from trainables.training.schedules import first_pruning_step, next_reported_rung, rung_places, rung_steps
 
 # Each model once, and both languages. The other six grids had no part in choosing the rule.
@@ -85,13 +87,12 @@ def seed_noise(grid: list[Curve], end_on: str) -> float:
 
 
 def _played(
-    curve: Curve, earlier: list[Trial], end_on: str, *, reported: bool, rungs: tuple[int, ...] | None
+    curve: Curve, earlier: list[Trial], end_on: str, *, reported: bool, rungs: tuple[int, ...]
 ) -> Trial:
-    """Without `rungs`, by the rule of older sweeps. If it finishes, its `steps` are one past its curve."""
+    """If it finishes, its `steps` are one past its curve."""
     length, outbox = len(curve.losses), Outbox(_JOB)
-    choose = median_bars if rungs is None else partial(bars_among, paced=True)
-    outbox.bars = choose(earlier, Objective(), reported=reported)
-    by_step = _reported_rungs(length, rungs) if reported else rung_steps(Settings(), length, rungs)
+    outbox.thresholds = thresholds_among(earlier, Objective(), reported=reported, paced=True)
+    by_step = _reported_rungs(length) if reported else rung_steps(length, rungs)
     outbox.curve.places = {} if reported else rung_places(by_step, length)
     earliest = 1 if reported else first_pruning_step(Settings(), length)
     trial = Trial(id=str(len(earlier)), arm="", settings={}, status="finished", steps=length + 1)
@@ -130,7 +131,7 @@ def with_sampler(grid: list[Curve], count: int, seed: int, end_on: str, **rule: 
         yield curves[cell(point)], trial.steps
 
 
-def _reported_rungs(length: int, rungs: tuple[int, ...] | None) -> dict[int, int]:
+def _reported_rungs(length: int) -> dict[int, int]:
     found = [1]
     while (rung := next_reported_rung(found[-1], rungs)) <= length:
         found.append(rung)
@@ -153,14 +154,12 @@ def halving(grid: list[Curve], count: int, seed: int, end_on: str) -> Search:
 
 REPORTED: dict[str, Pruner] = {
     "ours": partial(ours, reported=True, rungs=()),
-    "older sweeps": partial(ours, reported=True, rungs=None),
     "successive halving": halving,
 }
 BUILT_IN: dict[str, Pruner] = {
     "ours, 10 rungs": partial(ours, reported=False, rungs=TWELFTHS),
     "ours, 5 rungs": partial(ours, reported=False, rungs=SIXTHS),
     "ours, 2 rungs": partial(ours, reported=False, rungs=THIRDS),
-    "older sweeps": partial(ours, reported=False, rungs=None),
     "successive halving": halving,
 }
 

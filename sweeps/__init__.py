@@ -64,6 +64,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'sweeps' has no attribute {name!r}")
+    import_module("sweeps.summary.notebook")
     return getattr(import_module(_HOMES[name]), name)
 
 

@@ -1,6 +1,6 @@
 """A search played on the recorded curves, with a simulated clock and as many workers as cores.
 
-The searches are the real ones: the product's `Study`, rungs and bars, and Optuna's own.
+The searches are the real ones: the product's `Study`, rungs and thresholds, and Optuna's own.
 """
 
 import heapq
@@ -19,7 +19,7 @@ from search_spaces.space import Space
 from search_spaces.study import Study
 from sweeps.config.rules import SettingRules
 from sweeps.folder.results import Trial
-from sweeps.scheduling.bars import THIRDS, bars_among
+from sweeps.scheduling.pruning import THIRDS, thresholds_among
 from trainables.scoring.spec import Objective
 from trainables.settings import Settings
 from trainables.training.pruning import Curve
@@ -86,7 +86,7 @@ class ProductSearch:
             Settings().model_dump(exclude={"options"}),
         )
         self._arm, self._study = arm, Study(arm, Coverage(space, lambda _: None, budget), 1, seed)
-        self._rungs = rung_steps(Settings(), STEPS, THIRDS)  # its evaluations cost too much for more
+        self._rungs = rung_steps(STEPS, THIRDS)  # its evaluations cost too much for more
         self.evaluated_at = [*self._rungs, STEPS]
         self.trials: list[Played] = []
 
@@ -96,8 +96,8 @@ class ProductSearch:
     def prunes(self, trial: Played) -> bool:
         peers = [self._recorded(t) for t in self.trials if t is not trial and t.status != "diverged"]
         rung = self._rungs[trial.step]
-        bar = bars_among(peers, Objective(), reported=False, paced=True).get(rung)
-        return bool(bar and bar.stops(Curve(self._recorded(trial).rungs), rung, math.inf))
+        threshold = thresholds_among(peers, Objective(), reported=False, paced=True).get(rung)
+        return bool(threshold and threshold.stops(Curve(self._recorded(trial).rungs), rung, math.inf))
 
     def _recorded(self, trial: Played) -> Trial:
         rungs = {rung: trial.losses[step] for step, rung in self._rungs.items() if step in trial.losses}

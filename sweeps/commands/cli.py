@@ -317,7 +317,7 @@ def main() -> None:
     try:
         app(_with_resume_value(sys.argv[1:]), prog_name="sweepwright")
     except (InputError, SweepError, OSError) as error:
-        from sweeps.verdict.wording import printable
+        from sweeps.wording import printable
 
         print(*map(printable, without_secrets(str(error)).split("\n")), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

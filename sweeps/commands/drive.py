@@ -49,7 +49,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
             recorder.note_tracking(state)
 
     def stopping() -> bool:
-        scheduler.gives_way = asked.give_way.is_set()
+        scheduler.is_stopping = asked.save_and_stop.is_set()
         if stop.is_set() and recorder.results.status == "running" and not scheduler.is_done:
             # Before Tune winds down, because `ray job stop` may wait no more than three seconds.
             recorder.stop()

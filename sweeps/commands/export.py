@@ -17,7 +17,7 @@ from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Stored, Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import load_results, open_storage
-from sweeps.verdict.advice import warning_on
+from sweeps.summary.advice import warning_on
 from trainables.errors import InputError, SweepError, suggestion
 from trainables.settings import Precision
 from trainables.storage.remote import is_uri
@@ -33,25 +33,18 @@ class Exported(Stored):
     next_command: str | None
 
 
-class _Unsaid(str):
-    """Equal to the released default, yet told from a format that was asked for."""
-
-
-_UNSAID = _Unsaid("merged")
-
-
 def export(
     folder: str | Path,
     to: str | Path,
     *,
     trial: str | None = None,
-    format: str | None = _UNSAID,
+    format: str | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
 ) -> Exported:
     """Write a trial's model, by default the best, to the new folder `to`, with its tokenizer and a card.
 
-    `trial` is an id, or an arm's name for its best trial. `format` is `merged`, a whole model, `adapter`,
+    `trial` is an id, or an arm's name for its best trial. `format` is `merged` (the default), `adapter`,
     `gguf` or `ollama`; a trial that trained nothing has only `prompt`. `axolotl`, `llamafactory` and
     `trl` write the trial's settings as that tool's config, and no model.
 
@@ -67,7 +60,7 @@ def export(
     is_config = format in EXPORT_FORMATS and not isinstance(EXPORT_FORMATS[str(format)], ModelFormat)
     found = (_built_in_trial if is_config else trial_with_model)(results, trial, str(storage))
     saved = SavedTrial(load_manifest(folder), results, found, folder)
-    if not format or format is _UNSAID:
+    if not format:
         format = "merged" if saved.method.trains else "prompt"
     if format not in EXPORT_FORMATS:
         raise InputError(f"--format {format} is not a format. {suggestion(format, EXPORT_FORMATS)}")

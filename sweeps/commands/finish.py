@@ -16,11 +16,11 @@ from sweeps.preflight.final_run import final_run_of
 from sweeps.preflight.single_trial import first_of_arm
 from sweeps.report.write import write_files
 from sweeps.resources.ray_job import cluster_address, explaining_missing_files
+from sweeps.summary.headline import headline
 from sweeps.terminal.console import Terminal
 from sweeps.tracking.store import follow_move
 from sweeps.tracking.team import mirroring
 from sweeps.tracking.writer import writers_for
-from sweeps.verdict.headline import headline
 from trainables.errors import InputError
 
 

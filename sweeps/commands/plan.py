@@ -15,7 +15,7 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.preparation import prepare
 from sweeps.resources.placement import Machine
 from sweeps.scheduling.proxy import proxy_point
-from sweeps.verdict.wording import memory
+from sweeps.wording import memory
 from trainables.errors import InputError
 from trainables.estimates.footprint import host_footprint_mb
 from trainables.estimates.speed import LAUNCH_SECONDS, CardSpeed, Speed

@@ -14,9 +14,9 @@ from sweeps.commands.export import trial_with_model
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.serving import serving_of
 from sweeps.folder.storage import load_results, open_storage
+from sweeps.summary.advice import warning_on
 from sweeps.terminal.console import Terminal
-from sweeps.verdict.advice import warning_on
-from sweeps.verdict.wording import counted, printable
+from sweeps.wording import counted, printable
 from trainables.data.finetune.given_inputs import plain_values
 from trainables.data.readers.reading import Reading
 from trainables.data.readers.sources import read_rows

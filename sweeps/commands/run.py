@@ -17,7 +17,7 @@ from sweeps.folder.storage import LOG, Storage, load_results, open_storage
 from sweeps.preflight.growing import has_grown
 from sweeps.preflight.parts import refuse_unimportable
 from sweeps.preflight.preparation import prepare
-from sweeps.preflight.resuming import bring_up_to_date, with_its_seeds
+from sweeps.preflight.resuming import bring_up_to_date
 from sweeps.resources.cluster import Workers, surveyed
 from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.scheduling.halting import deadline_of, too_short
@@ -57,7 +57,6 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
     earlier = begun_sweep(storage)
     if (finish_in := file.sweep.search.finish_in) and deadline and deadline < time.time():
         raise InputError(too_short(finish_in, "starting and closing alone take longer"))
-    file = with_its_seeds(file, earlier)
     uri, notes = tracking_uri(file, storage), []
     with ExitStack() as stack:
         driver = stack.enter_context(waiting_driver("sweeps.commands.drive:drive", file.sweep))

@@ -176,7 +176,7 @@ def train_once(
                 log.show(record)
 
         outbox = _Recording(job, take)
-        with handling(WARNINGS, outbox.give_way):
+        with handling(WARNINGS, outbox.save_and_stop):
             run_job(job, outbox, models)
         if trial.status == "finished":
             recorder, _ = opened()

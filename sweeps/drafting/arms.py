@@ -3,7 +3,7 @@
 from sweeps.config.sweep_file import SweepFile
 from sweeps.preflight.preparation import prepare
 from sweeps.resources.placement import RESERVED_MB, Machine
-from sweeps.verdict.wording import memory
+from sweeps.wording import memory
 from trainables.estimates.footprint import room_for
 
 

@@ -14,7 +14,7 @@ import yaml
 from sweeps.config.document import Document, Quoted
 from sweeps.config.overrides import Overrides, apply_override, as_strings
 from sweeps.config.schema import SCHEMA
-from sweeps.verdict.wording import printable
+from sweeps.wording import printable
 
 ANY_MODEL = "any/model"  # stands in, to check a draft that names none
 _COMMENT_COLUMN = 32

@@ -14,7 +14,7 @@ from sweeps.drafting.tools.data_sets import unresolved
 from sweeps.drafting.tools.llama_factory import OWN_KEYS, LlamaFactory
 from sweeps.drafting.tools.training import write_training
 from sweeps.drafting.tools.trl import Trl
-from sweeps.verdict.wording import setting
+from sweeps.wording import setting
 from trainables.data.readers.sources import READERS
 from trainables.errors import InputError
 from trainables.losses import PREFERENCE_LOSSES

@@ -19,7 +19,7 @@ from sweeps.preflight.answers import AnswerKind, kind_among
 from sweeps.preflight.held_out import FEWEST_ROWS, eval_share, verdict_share
 from sweeps.preflight.lengths import LONGEST, suited_length
 from sweeps.preflight.tuned_models import find_starting_model
-from sweeps.verdict.wording import counted, listed
+from sweeps.wording import counted, listed
 from trainables.data.finetune.preferences import refuse_pairs
 from trainables.data.finetune.shapes import (
     Cells,

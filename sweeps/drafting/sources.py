@@ -11,7 +11,7 @@ from sweeps.drafting.draft import ANY_MODEL, Draft, Request
 from sweeps.folder.manifest import SweepManifest
 from sweeps.resources.placement import Machine
 from sweeps.resources.ray_job import cluster_address
-from sweeps.verdict.wording import listed
+from sweeps.wording import listed
 from trainables.data.readers.folders import file_format
 from trainables.data.readers.sources import READERS
 from trainables.errors import InputError

@@ -48,7 +48,9 @@ class Requests:
     """What the driver is asked while it runs."""
 
     stop: threading.Event = field(default_factory=threading.Event)
-    give_way: threading.Event = field(default_factory=threading.Event)  # stop, but save checkpoints first
+    save_and_stop: threading.Event = field(
+        default_factory=threading.Event
+    )  # stop, but save checkpoints first
 
 
 def main() -> None:
@@ -97,7 +99,7 @@ def _run(start: Start, scratch: Path, asked: Requests) -> None:
 
     def watch_input(descriptor: int) -> None:
         while os.read(descriptor, 1):
-            asked.give_way.set()
+            asked.save_and_stop.set()
         asked.stop.set()
 
     threading.Thread(target=watch_input, args=(os.dup(0),), daemon=True).start()

@@ -16,7 +16,7 @@ from sweeps.scheduling.scheduler import Assignment, Scheduler
 from trainables.runners.train import TrainRunner
 from trainables.runners.warm import WarmRunner
 from trainables.runners.worker import RUNNER_KEY, death_record, job_of, tune_config
-from trainables.training.job import Bars, Job, Record
+from trainables.training.job import Job, Record, Thresholds
 from trainables.training.schedules import rung_steps
 
 
@@ -52,19 +52,21 @@ def _with_missed_rungs(records: list[Record], job: Job) -> Iterator[Record]:
     for record in records:
         yield record
         if job.prunable and job.resume_from and record.total_steps and record.status == "running":
-            rungs = rung_steps(job.settings, record.total_steps, job.rungs)
+            rungs = rung_steps(record.total_steps, job.rungs)
             for point in record.points:
                 if objective in point.metrics and rungs.get(point.step) not in (None, record.rung):
                     yield Record(rung=rungs[point.step], metrics=point.metrics)
 
 
 class _Records(FIFOScheduler):  # type: ignore[misc]
-    """Hands each record to our scheduler, and tells a running trial when the bars for pruning have moved."""
+    """Hands each record to our scheduler, and tells a running trial when the thresholds for pruning have
+    moved.
+    """
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
         self._scheduler = scheduler
-        self._told: dict[str, Bars] = {}
+        self._told: dict[str, Thresholds] = {}
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> Any:
         key = trial.config[RUNNER_KEY]["trial"]
@@ -72,11 +74,11 @@ class _Records(FIFOScheduler):  # type: ignore[misc]
         if not all(self._scheduler.take(key, record) for record in records):
             self._told.pop(key, None)
             return self.STOP
-        if self._scheduler.gives_way:
-            trial.temporary_state.ray_actor.give_way.remote()
-        if (bars := self._scheduler.bars(key)) != self._told.get(key, {}):
-            self._told[key] = bars
-            trial.temporary_state.ray_actor.set_bars.remote(bars)
+        if self._scheduler.is_stopping:
+            trial.temporary_state.ray_actor.save_and_stop.remote()
+        if (thresholds := self._scheduler.thresholds(key)) != self._told.get(key, {}):
+            self._told[key] = thresholds
+            trial.temporary_state.ray_actor.set_thresholds.remote(thresholds)
         return self.CONTINUE
 
 

@@ -13,9 +13,10 @@ from sweeps.exports.prompting import system_prompt_of
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import SavedTrial
 from sweeps.folder.selection import evidence_for, losses_compare, task_of, training_helped
-from sweeps.verdict.headline import headline, reasons
-from sweeps.verdict.notes import cautions
-from sweeps.verdict.wording import listed, named, printable, with_margin
+from sweeps.summary.figures import named, with_margin
+from sweeps.summary.headline import headline, reasons
+from sweeps.summary.notes import cautions
+from sweeps.wording import listed, printable
 from trainables.data.decoder import Decoder
 from trainables.scoring.metrics import COSTS, on_split
 

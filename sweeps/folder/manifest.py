@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from search_spaces.space import Point
 from sweeps.config.sweep import Sweep
-from sweeps.folder.migrations import migrated
-from sweeps.folder.stored import load_stored
+from sweeps.folder.migrations import load_stored, migrate_manifest
 from sweeps.resources.placement import Placement
 from trainables.data.examples import RowSizes, TrialData
 from trainables.data.readers.reading import READING
@@ -32,7 +31,6 @@ from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.job import Job
 
 FORMAT = 3
-PRUNER = 2
 _CROWDING = 0.75
 _LOOKS = 10
 
@@ -65,7 +63,6 @@ class SweepManifest(Checked):
     retain_fingerprints: dict[str, str] = Field(default_factory=dict)  # by model
     reading: int = READING  # the version of the code that made the tokens
     proxy_rates: dict[str, dict[str, float]] = Field(default_factory=dict)  # factors, by arm and method
-    pruner: int = 1  # the version of the pruning rule with which the sweep began
     warnings: list[str] = Field(default_factory=list)
     data_notes: list[str] = Field(default_factory=list)  # on the rows that are scored
     arm_notes: list[str] = Field(default_factory=list)  # on how the arms are compared
@@ -81,13 +78,7 @@ class SweepManifest(Checked):
     gpu_memory_mb: float | None = None
     # By arm and `prior_name`, as they were first made.
     priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)
-    widens: bool = False  # whether preset ranges widen by themselves. In earlier sweeps they did not
     team_store: TeamStore | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, stored: Any) -> Any:
-        return migrated(stored) if isinstance(stored, dict) else stored
 
     @property
     def memory_limit_mb(self) -> float | None:
@@ -176,4 +167,4 @@ class SweepManifest(Checked):
 
 
 def load_manifest(folder: Path) -> SweepManifest:
-    return load_stored(SweepManifest, folder / "sweep.json", FORMAT)
+    return load_stored(SweepManifest, folder / "sweep.json", FORMAT, migrate_manifest)

@@ -1,44 +1,91 @@
-"""Turns a stored `sweep.json` of each released format into today's."""
+"""Opening the JSON files of a sweep's folder, whichever release wrote them.
 
-from typing import Any
+Each released format is turned into today's as it is read, here and nowhere else. The rest of the code sees
+one format, and judges an old sweep by today's rules. Nothing is written back until the sweep is started
+again.
+"""
 
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from trainables.errors import InputError
 from trainables.models.families.llama import LLAMA
 from trainables.tasks import TASKS
 
-Stored = dict[str, Any]
+Json = dict[str, Any]
 
 
-def migrated(stored: Stored) -> Stored:
-    for version, step in enumerate((_from_format_1, _from_format_2), 1):
+def migrate_manifest(stored: Json, folder: Path) -> Json:
+    for version, step in enumerate((_manifest_from_1, _manifest_from_2), 1):
         if stored.get("format") == version:
             stored = step(stored) | {"format": version + 1}
     return stored
 
 
-def _from_format_1(stored: Stored) -> Stored:
-    """It named no family, and estimated all packed models like Llama. Resuming finds the real one."""
+def _manifest_from_1(stored: Json) -> Json:
+    """Format 1 named no family, and estimated all packed models like Llama. Resuming finds the real one."""
     shapes = stored.get("anatomies", {}).items()
     named = {model: shape | {"family": LLAMA.name if shape["packed"] else ""} for model, shape in shapes}
     models = {name: source | {"layout": 1} for name, source in stored.get("models", {}).items()}
     return stored | {"anatomies": named, "models": models, "reading": 1}
 
 
-def _from_format_2(stored: Stored) -> Stored:
-    """No default depended on the data. The sweep keeps those that it began with."""
-    sweep = stored.get("sweep")
-    task = TASKS.get(sweep.get("task", "finetune")) if isinstance(sweep, dict) else None
-    if not sweep or task is None or sweep.get("trainer") or not sweep.get("data"):
-        return stored
-    implied = {
-        "data.eval": 0.1,
-        "data.test": None,
-        "train.max_length": None,
-        "train.eval_every": None,
-        "search.objective": task.objective,
-        "search.keep_likelihood": False,
+def _manifest_from_2(stored: Json) -> Json:
+    """No default of format 2 depended on the data. The sweep keeps those that it began with."""
+    sweep, implied = stored["sweep"], dict[str, Any]()
+    task, search = TASKS[sweep["task"]], sweep["search"]
+    if search["seeds"] == 5:  # the default before `auto`
+        implied["search.seeds"] = 5
+    if not sweep.get("trainer"):
+        implied |= {"data.eval": 0.1, "data.test": None, "train.max_length": None, "train.eval_every": None}
+        implied |= {"search.objective": task.objective, "search.keep_likelihood": False}
+        search["keep_likelihood"] = False
+        if task.starts_from_model:
+            implied["data.copies"] = sweep["data"]["copies"] = "exact"
+    return {key: value for key, value in stored.items() if key not in ("pruner", "widens")} | {
+        "implied": implied
     }
-    sweep = sweep | {"search": sweep.get("search", {}) | {"keep_likelihood": False}}
-    if task.starts_from_model:
-        implied["data.copies"] = "exact"
-        sweep["data"] = sweep["data"] | {"copies": "exact"}
-    return stored | {"sweep": sweep, "implied": implied}
+
+
+def migrate_results(stored: Json, folder: Path) -> Json:
+    """`results.json` has only gained fields, so those that it lacks tell its release."""
+    if "causes" not in stored:
+        behind = [text for text in stored.get("warnings", []) if text.startswith("MLflow is behind")]
+        stored["causes"] = {text: {"kind": "tracking"} for text in behind}
+    if (verdict := stored.get("verdict")) and "choice" not in verdict:
+        verdict["choice"] = next((t["arm"] for t in stored["trials"] if t["id"] == stored["best"]), None)
+    if "keeps_likelihood" not in stored and (folder / "sweep.json").exists():
+        manifest = json.loads((folder / "sweep.json").read_bytes())
+        if manifest["format"] < 3 and manifest.get("pruner", 1) == 1 and not manifest["sweep"].get("trainer"):
+            for trial in [*stored["trials"], *stored.get("set_aside", [])]:  # its rungs were thirds
+                trial["rungs"] = {4 * int(rung): score for rung, score in trial.get("rungs", {}).items()}
+    return stored
+
+
+Content = TypeVar("Content", bound=BaseModel)
+
+
+def load_stored(
+    kind: type[Content], path: Path, version: int, migrate: Callable[[Json, Path], Json]
+) -> Content:
+    """Read a file of any format up to `version`. `migrate` gets its content and its folder."""
+    if not path.is_file():
+        raise InputError(f"{path.parent} is not a sweep's folder: it has no {path.name}.")
+    try:
+        stored = json.loads(path.read_bytes())
+        if isinstance(stored, dict) and stored.get("format", version) not in range(1, version + 1):
+            raise InputError(f"{path} has format {stored['format']}. Upgrade Sweepwright to open it.")
+        return kind.model_validate(migrate(stored, path.parent) if isinstance(stored, dict) else stored)
+    except (
+        json.JSONDecodeError,
+        UnicodeDecodeError,
+        ValidationError,
+        KeyError,
+        TypeError,
+        AttributeError,
+    ) as error:
+        raise InputError(f"{path} is damaged, or not Sweepwright's: {str(error).splitlines()[0]}") from error

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict
 
 from search_spaces.space import Point
 from sweeps.config.require import Requirement
 from sweeps.config.rules import from_json
-from sweeps.folder.stored import load_stored
+from sweeps.folder.migrations import load_stored, migrate_results
 from trainables.errors import InputError, SweepError
 from trainables.scoring.metrics.metric import Direction
 from trainables.scoring.spec import Objective
@@ -159,7 +159,7 @@ class Verdict(Ranking):
     choice: str | None = None  # the one arm to use, to which `best` belongs
     ruined: list[str] = []  # the arms that search.keep_likelihood bars from being the choice
     helped: bool | None = None  # whether the leader beats every untrained model; None if none was scored
-    is_bounded: bool = False  # whether its intervals keep to the bounds, as earlier releases' did not
+    is_bounded: bool = False  # whether its intervals keep to the metrics' bounds
     metrics: dict[str, Ranking] = {}  # every other one
     require: dict[str, Requirement] = {}  # by metric
     meeting: list[str] = []  # the arms that are shown to meet all of `require`
@@ -177,7 +177,7 @@ class Results(Stored):
 
     format: int = FORMAT
     name: str
-    task: str | None = None  # earlier releases kept it in the manifest alone
+    task: str | None = None
     trainer: str | None = None
     finishes: str | None = None  # for `sweepwright finish`: the trial whose settings it trains
     status: SweepStatus = "running"
@@ -210,15 +210,6 @@ class Results(Stored):
     started_at: float = 0.0
     ended_at: float | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _add_causes(cls, stored: Any) -> Any:
-        """The first release kept only the text."""
-        if not isinstance(stored, dict) or "causes" in stored:
-            return stored
-        behind = [text for text in stored.get("warnings", []) if text.startswith("MLflow is behind")]
-        return stored | {"causes": {text: {"kind": "tracking"} for text in behind}}
-
     @property
     def all_trials(self) -> list[Trial]:
         return [*self.trials, *self.set_aside]
@@ -241,12 +232,6 @@ class Results(Stored):
         errors = [trial.error.partition("\n")[0] for trial in self.trials if trial.error]
         causes = dict.fromkeys([*errors[:3], *self.warnings])
         raise SweepError("\n".join([f"The sweep {self.name} failed.", *causes]))
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """Jupyter shows this in place of the fields."""
-        from sweeps.terminal.notebook import shown
-
-        return shown(self)
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each trial, with the columns of trials.csv."""
@@ -279,7 +264,7 @@ class Results(Stored):
 
 
 def read_results(folder: Path) -> Results:
-    return load_stored(Results, folder / "results.json", FORMAT)
+    return load_stored(Results, folder / "results.json", FORMAT, migrate_results)
 
 
 class Conclusion(NamedTuple):

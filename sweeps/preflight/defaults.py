@@ -14,7 +14,7 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.answers import AnswerKind, kind_among
 from sweeps.preflight.held_out import EVAL_SHARE, FEWEST_ROWS, eval_share, verdict_share
 from sweeps.preflight.lengths import LONGEST, suited_length
-from sweeps.verdict.wording import percent
+from sweeps.wording import percent
 from trainables.data.finetune.prepare import contents_of, tokenizer_keys
 from trainables.data.finetune.shapes import Sample
 from trainables.data.finetune.splits import RowReader, sources_of
@@ -49,9 +49,9 @@ def with_defaults(
     The objective follows the sweep file's metrics, unless that would cost the sweep its trials.
     """
     sweep, kept = file.sweep, dict(earlier.implied) if earlier else {}
+    sweep = _with(sweep, {key: value for key, value in kept.items() if _is_left_out(file, key)})
     if sweep.trainer or file.final:
         return sweep, kept, []
-    sweep = _with(sweep, {key: value for key, value in kept.items() if _is_left_out(file, key)})
     wanted = [key for key in _open_keys(sweep) if _is_left_out(file, key) and key not in kept]
     found: Implied = {}
     notes: list[str] = []

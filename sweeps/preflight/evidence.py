@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sweeps.config.sweep import Sweep
 from sweeps.folder.manifest import SweepManifest
-from sweeps.verdict.doubts import FEWEST_ROWS
-from sweeps.verdict.wording import counted
+from sweeps.verdict.caveats import FEWEST_ROWS
+from sweeps.wording import counted
 from trainables.data.examples import HeldOut
 from trainables.data.finetune.splits import sources_of
 from trainables.data.finetune.store import Dataset

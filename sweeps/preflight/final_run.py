@@ -14,7 +14,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.single_trial import within_arm
-from sweeps.verdict.advice import warning_on
+from sweeps.summary.advice import warning_on
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.models.files import find_again, find_model

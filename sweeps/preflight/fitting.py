@@ -11,7 +11,7 @@ from search_spaces.space import Point
 from sweeps.config.rules import SettingRules
 from sweeps.folder.manifest import SweepManifest
 from sweeps.resources.placement import Machine, Needs
-from sweeps.verdict.wording import memory
+from sweeps.wording import memory
 from trainables.backends.spec import is_outside
 from trainables.estimates.footprint import host_footprint_mb, room_for
 from trainables.estimates.workload import Workload

@@ -11,7 +11,7 @@ from sweeps.folder.selection import finished, trials_of
 from sweeps.folder.storage import Storage
 from sweeps.preflight.fitting import coverage_of
 from sweeps.verdict.conclude import conclude
-from sweeps.verdict.wording import counted, listed
+from sweeps.wording import counted, listed
 from trainables.errors import InputError
 from trainables.scoring.metrics import COSTS
 from trainables.scoring.spec import Objective

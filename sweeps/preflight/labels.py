@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, cast
 
 from sweeps.config.sweep import Sweep
-from sweeps.verdict.wording import counted, printable
+from sweeps.wording import counted, printable
 from trainables.data.examples import HeldOut, TrialData
 from trainables.data.finetune.answer_set import answer_tokens, training_answers
 from trainables.errors import InputError

@@ -9,7 +9,7 @@ from typing import Any
 from search_spaces.coverage import Coverage, SpaceError
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
-from sweeps.folder.manifest import PRUNER, SweepManifest
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_code import code_of
 from sweeps.folder.storage import Storage
 from sweeps.preflight.defaults import with_defaults
@@ -101,7 +101,6 @@ def prepare(
         id=earlier.id if earlier else uuid.uuid4().hex,
         sweep=sweep,
         implied=implied,
-        pruner=earlier.pruner if earlier else PRUNER,
         base=file.base,
         models=models,
         model_fingerprints={},
@@ -113,7 +112,6 @@ def prepare(
         if earlier
         else auto_precision(gpu.precision if gpu else native_precision(device), configs),
         placement=first,
-        widens=earlier.widens if earlier else True,
     )
     corners = _coverages(manifest, file)
     by_arm = {arm: on_both_models(coverage.points, sweep) for arm, coverage in corners.items()}

@@ -3,10 +3,8 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_code import edited, own_parts, trained_with
 from sweeps.folder.recorder import Recorder
@@ -15,19 +13,10 @@ from sweeps.folder.storage import LOG, Storage
 from sweeps.folder.stored_answers import answers_in, scored_again
 from sweeps.preflight.growing import chose_its_checkpoint, grow, refuse_other_steering, steering_metric
 from sweeps.verdict.conclude import conclude
-from sweeps.verdict.wording import listed
+from sweeps.wording import listed
 from trainables.errors import InputError
 from trainables.scoring.spec import MetricSpec
 from trainables.training.trial_files import read_points
-
-
-def with_its_seeds(file: SweepFile, earlier: SweepManifest | None) -> SweepFile:
-    """`auto` is the default for new sweeps only. One that began with that many exact seeds keeps them."""
-    search = file.sweep.search
-    if not earlier or "seeds" in search.model_fields_set or earlier.sweep.search.seeds != search.max_seeds:
-        return file
-    search = search.model_copy(update={"seeds": search.max_seeds})
-    return replace(file, sweep=file.sweep.model_copy(update={"search": search}))
 
 
 def bring_up_to_date(earlier: SweepManifest, now: SweepManifest, storage: Storage) -> list[str]:

@@ -5,7 +5,8 @@ from typing import Any
 from sweeps.folder.results import Interval, Results
 from sweeps.folder.selection import evidence_for
 from sweeps.report.figure import MUTED, Figure, arm_colours, axis, figure, label, trace
-from sweeps.verdict.wording import judged_metric, number, with_margin
+from sweeps.summary.figures import judged_metric, with_margin
+from sweeps.wording import number
 
 
 def interval_charts(results: Results) -> list[Figure]:

@@ -6,7 +6,7 @@ from itertools import cycle
 from typing import Any
 
 from sweeps.folder.results import Results, Trial
-from sweeps.verdict.wording import named_setting, number, printable
+from sweeps.wording import named_setting, number, printable
 
 Figure = dict[str, Any]
 MUTED = "#858c98"  # like the arms' colours, it shows on both themes; report.css colours text and grids

@@ -13,7 +13,7 @@ from sweeps.folder.selection import best_of, finished, trials_of
 from sweeps.report.figure import Figure, arm_colours, axis, figure, hover, label, trace
 from sweeps.verdict.intervals import ERROR, FEWEST_SEEDS, paired_interval
 from sweeps.verdict.samples import Evidence
-from sweeps.verdict.wording import counted, number
+from sweeps.wording import counted, number
 from trainables.scoring.metrics import COSTS
 from trainables.scoring.spec import Objective
 

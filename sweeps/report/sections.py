@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import finalist_of, ranked_arms, trials_of
 from sweeps.report.figure import searched_settings
-from sweeps.verdict.units import durations, memories
-from sweeps.verdict.wording import counted, duration, number
+from sweeps.summary.figures import durations, memories
+from sweeps.wording import counted, duration, number
 
 _UNEXPLAINED = {"diverged": "The loss diverged.", "out_of_memory": "Out of memory.", "failed": "No message."}
 

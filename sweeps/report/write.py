@@ -7,6 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
+from sweeps import wording
 from sweeps.folder.own_files import REPORT, place_for
 from sweeps.folder.results import Results
 from sweeps.folder.selection import common_score, losses_compare, ranked_arms, recommended_trial
@@ -20,9 +21,8 @@ from sweeps.report.importance import effects
 from sweeps.report.more_data import more_data
 from sweeps.report.search_charts import cost_charts, rate_chart
 from sweeps.report.spreadsheets import write_predictions, write_trials
-from sweeps.verdict import wording
-from sweeps.verdict.comparison import comparison
-from sweeps.verdict.notes import cautions
+from sweeps.summary.comparison import comparison
+from sweeps.summary.notes import cautions
 from trainables.storage.files import replace_text
 
 _PARTS = ("report", "errors")  # each has a style sheet and a script

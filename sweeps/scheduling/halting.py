@@ -6,7 +6,7 @@ from statistics import median
 
 from sweeps.config.sweep import Search
 from sweeps.folder.results import Results, Trial
-from sweeps.verdict.wording import duration
+from sweeps.wording import duration
 
 FEWEST_FAILURES = 3
 # For trials to save a checkpoint, or to finish their last evaluation.

@@ -11,21 +11,21 @@ from search_spaces.study import Study
 from sweeps.folder.changes import outside
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Cause, Trial
-from sweeps.scheduling.bars import bars_for, rungs_for
 from sweeps.scheduling.halting import all_fail_alike, grace_of, too_short, would_overrun
 from sweeps.scheduling.pacing import Pacer
 from sweeps.scheduling.proxy import proxy_point
+from sweeps.scheduling.pruning import rungs_for, thresholds_for
 from sweeps.scheduling.retries import retry_for, what_fitted
 from sweeps.scheduling.seeds import Seeds
 from sweeps.scheduling.untrained import untrained_point
 from sweeps.scheduling.widening import widenings
 from sweeps.verdict.conclude import conclude
-from sweeps.verdict.wording import duration
+from sweeps.wording import duration
 from trainables.methods import METHODS
 from trainables.models.quantization.spec import Quantization
 from trainables.scoring.metrics import COSTS
 from trainables.settings import Settings, nested
-from trainables.training.job import Bars, Record
+from trainables.training.job import Record, Thresholds
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,9 @@ class Scheduler:
         self._seeds = Seeds(recorder)
         self._held: object = None  # the base that the free worker holds: that of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
-        self.gives_way = False  # the machine is about to be taken away, so trials save a checkpoint and stop
+        self.is_stopping = (
+            False  # the machine is about to be taken away, so trials save a checkpoint and stop
+        )
         self._deadline, self._since = deadline, time.time()
         self._out: dict[str, bool] = {}  # what was assigned and has not ended, and whether it has begun
         self._revive_failed_sweep()
@@ -156,7 +158,7 @@ class Scheduler:
                 self._recorder.halt("time_limit")
                 if self._pacer:
                     self._halt_unless_one_trial_fits(self._pacer, is_late=True)
-        return self._results.halted_by is not None or (self.gives_way and not self.has_begun)
+        return self._results.halted_by is not None or (self.is_stopping and not self.has_begun)
 
     @property
     def _out_of_time(self) -> bool:
@@ -170,7 +172,7 @@ class Scheduler:
 
     def next(self) -> Assignment | None:
         """None when nothing can start now."""
-        if self._results.halted_by or self.gives_way or self._out_of_time:
+        if self._results.halted_by or self.is_stopping or self._out_of_time:
             return None
         if self._untrained_waiting:
             scoring = self._untrained[self._untrained_waiting.pop(0)]
@@ -262,7 +264,7 @@ class Scheduler:
             "prunable": self._is_prunable(trial),
             "rungs": rungs_for(trial, self._manifest),
             "passed": trial.rungs,
-            "bars": self.bars(trial.id),
+            "thresholds": self.thresholds(trial.id),
             "scores_test": (trial.stage == "confirm" or bool(self._manifest.finishes)) and self._tests,
             "times_answers": trial.stage == "confirm",
             "measures_lengths": trial.stage != "search",
@@ -315,13 +317,13 @@ class Scheduler:
             self._recorder.begin(trial)
         return True
 
-    def bars(self, key: str) -> Bars:
+    def thresholds(self, key: str) -> Thresholds:
         """What that trial must stay under, by its arm's others so far. It prunes itself, and never waits."""
         trial = self._untrained.get(key) or self._results.trial(key)
         # The gain over a baseline is reported, which needs its final score.
         if key in self._untrained or trial.baseline or not self._is_prunable(trial):
             return {}
-        return bars_for(trial, self._recorder.trials(trial.arm, "search"), self._manifest)
+        return thresholds_for(trial, self._recorder.trials(trial.arm, "search"), self._manifest)
 
     def _teach(self, trial: Trial) -> None:
         if (

@@ -15,7 +15,7 @@ def widenings(recorder: Recorder, arm: str) -> Iterator[Widening]:
     """Ranges that the user wrote never widen, and one best trial widens a range only once."""
     known, space = recorder.results.arms[arm], recorder.coverages[arm].space
     trials = recorder.trials(arm, "search")
-    if not recorder.manifest.widens or not known.finalist or len(trials) >= recorder.most_trials:
+    if not known.finalist or len(trials) >= recorder.most_trials:
         return
     best = recorder.results.trial(known.finalist).point
     if not METHODS[best["method"]].trains:  # the preflight has found how many examples fit

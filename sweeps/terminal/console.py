@@ -14,7 +14,7 @@ from rich.text import Text
 from sweeps.folder.heartbeat import heartbeat
 from sweeps.folder.results import Results
 from sweeps.scheduling.halting import kind_of_error
-from sweeps.verdict.wording import printable
+from sweeps.wording import printable
 
 # The longest that a wait goes without a line: at its start, and from then on.
 FIRST_SILENCE_SECONDS, SILENCE_SECONDS = 10.0, 30.0

@@ -4,7 +4,7 @@ from typing import Any
 
 from sweeps.resources.placement import Placement
 from sweeps.terminal.console import Terminal, table
-from sweeps.verdict.wording import duration, memory
+from sweeps.wording import duration, memory
 from trainables.estimates.footprint import Footprint
 from trainables.settings import flat
 

@@ -13,9 +13,9 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Retry, Trial
 from sweeps.folder.selection import trials_of
 from sweeps.folder.storage import load_results
+from sweeps.summary.search_notes import time_chosen
 from sweeps.terminal.console import Terminal, clock, table
-from sweeps.verdict.course import time_chosen
-from sweeps.verdict.wording import duration, memory, named_setting, number, printable, setting
+from sweeps.wording import duration, memory, named_setting, number, printable, setting
 
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
 _BAR = 12

@@ -10,10 +10,10 @@ from sweeps.folder.selection import recommended_trial, trains
 from sweeps.folder.storage import LOG, Storage
 from sweeps.preflight.preparation import Preparation
 from sweeps.scheduling.halting import kind_of_error
+from sweeps.summary.comparison import Comparison, comparison
 from sweeps.terminal.console import Terminal, table
 from sweeps.tracking.view import runs_link
-from sweeps.verdict.comparison import Comparison, comparison
-from sweeps.verdict.wording import counted, duration, printable
+from sweeps.wording import counted, duration, printable
 
 _MOST_CAUSES = 3
 _FIRST_COLUMNS = 4  # the arm, its settings, its score and its distance from the leader

@@ -8,9 +8,9 @@ from typing import TextIO
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import training_helped
 from sweeps.resources.placement import Placement
+from sweeps.summary.headline import headline
 from sweeps.terminal.console import Terminal, clock
-from sweeps.verdict.headline import headline
-from sweeps.verdict.wording import duration, memory, number, printable, setting
+from sweeps.wording import duration, memory, number, printable, setting
 from trainables.methods import METHODS
 from trainables.training.job import Record
 

@@ -2,8 +2,8 @@
 
 from sweeps.folder.results import Results
 from sweeps.folder.selection import evidence_for, finalist_of, mean_of
-from sweeps.verdict.comparison import mark_of, settings_of
-from sweeps.verdict.wording import named
+from sweeps.summary.comparison import mark_of, settings_of
+from sweeps.summary.figures import named
 
 
 def figures_of(results: Results, arm: str) -> dict[str, float]:

@@ -10,11 +10,11 @@ from sweeps.folder.predictions import PredictionTable, fetch_rows
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import Storage
+from sweeps.summary.comparison import comparison
 from sweeps.tracking.description import describe
 from sweeps.tracking.model import fill_model, model_of, register
 from sweeps.tracking.store import link_artifacts, patience_for
 from sweeps.tracking.view import model_link
-from sweeps.verdict.comparison import comparison
 from trainables.training.trial_files import read_scores
 
 _LOGGED = "sweepwright.artifacts"

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from sweeps.summary.comparison import Comparison
 from sweeps.tracking.experiment import artifact_text
-from sweeps.verdict.comparison import Comparison
 
 _DESCRIPTION = "mlflow.note.content"
 _OURS = "sweepwright.description"  # the length and hash of the part that we wrote

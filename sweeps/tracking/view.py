@@ -5,7 +5,7 @@ from typing import Any
 
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import evidence_for, ranked_arms, task_of
-from sweeps.verdict.wording import judged_metric
+from sweeps.summary.figures import judged_metric
 
 SWEEP_TAG, VIEW_TAG = "sweepwright.sweep", "mlflow.sharedViewState."
 ALL_TRIALS = "sweepwright"

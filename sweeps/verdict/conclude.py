@@ -15,11 +15,10 @@ from sweeps.folder.selection import (
     task_of,
     trials_of,
 )
+from sweeps.verdict.caveats import eligible_arms, is_ruined, why_invalid
 from sweeps.verdict.cheapest import IN_A_TIE, cheapest, costs_of
-from sweeps.verdict.doubts import spoiled, stand_ins
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.good_enough import Requirements
-from sweeps.verdict.preference_notes import is_ruined
 from sweeps.verdict.rule import contenders, rank
 from sweeps.verdict.samples import Confirmed, Evidence
 from trainables.scoring.metrics import COSTS, METRICS
@@ -78,7 +77,7 @@ def _ranking(results: Results, found: Confirmed, by: Objective, min_difference: 
     # The preflight has seen to it that the arms compare on the objective.
     compares = found.same_scale or by == results.objectives[0]
     is_provisional = len({trial.stage for trial in judged_trials(results)}) > 1
-    decides = compares and not is_provisional and not spoiled(results, found.split, by.metric)
+    decides = compares and not is_provisional and not why_invalid(results, found.split, by.metric)
     if leader and not decides:
         standing = list(entered)
     return Ranking(
@@ -113,7 +112,7 @@ def _other_metrics(results: Results) -> list[Objective]:
 
 def _choose(results: Results, verdict: Verdict) -> None:
     """Without regard to `search.require`."""
-    fit = [] if spoiled(results, verdict.split) else stand_ins(results, verdict)
+    fit = [] if why_invalid(results, verdict.split) else eligible_arms(results, verdict)
     replaces_leader = fit and is_ruined(results, verdict.tied[0], verdict.split)
     if (len(fit) > 1 or replaces_leader) and any(
         len(costs_of(results, fit, name)) == len(fit) for name, _ in IN_A_TIE

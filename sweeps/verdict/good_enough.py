@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from sweeps.config.require import Requirement
 from sweeps.folder.results import Interval, Results, Shortfall
+from sweeps.verdict.caveats import why_invalid
 from sweeps.verdict.cheapest import Cheapest, cheapest, counted_order
-from sweeps.verdict.doubts import spoiled
 from sweeps.verdict.intervals import FEWEST_SEEDS, Sample, mean_interval, spread_of
 from sweeps.verdict.rule import error_at
 from sweeps.verdict.samples import Confirmed, Evidence
@@ -24,11 +24,11 @@ class Requirements:
         self._results, self._required = results, results.require
         self._found: Mapping[str, Confirmed] = {metric: evidence.by(metric) for metric in results.require}
         found = self._found.items()
-        is_spoiled = any(spoiled(results, one.split, metric) for metric, one in found)
+        is_invalid = any(why_invalid(results, one.split, metric) for metric, one in found)
         # The scores of an arm that diverged leave those seeds out.
         steady = [arm for arm in arms if not any(one.diverged[arm] for _, one in found)]
         scored = [arm for arm in steady if all(one.samples[arm].values for _, one in found)]
-        self._arms = scored if self._required and not is_spoiled else []
+        self._arms = scored if self._required and not is_invalid else []
 
     def meeting(self) -> list[str]:
         return [arm for arm in self._arms if not self._unmet(arm)]

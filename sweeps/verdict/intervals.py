@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv, stdtrit
 
 from sweeps.folder.results import Interval
-from sweeps.verdict.doubts import FEWEST_ROWS
+from sweeps.verdict.caveats import FEWEST_ROWS
 
 Floats = NDArray[np.float64]
 Bounds = tuple[float, float]

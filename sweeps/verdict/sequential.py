@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sweeps.folder.results import Results
 from sweeps.folder.selection import best_untrained, confirming_trials
-from sweeps.verdict.doubts import FEWEST_ROWS, spoiled
+from sweeps.verdict.caveats import FEWEST_ROWS, why_invalid
 from sweeps.verdict.good_enough import Requirements
 from sweeps.verdict.intervals import FEWEST_SEEDS, Sample, largest_gap, may_cross, row_margin
 from sweeps.verdict.rule import contenders, rank
@@ -26,7 +26,7 @@ def unsettled_arms(results: Results, folder: Path, min_difference: float, max_se
 def _for_the_winner(results: Results, found: Confirmed, min_difference: float, max_seeds: int) -> list[str]:
     samples = {arm: sample for arm, sample in found.samples.items() if results.arms[arm].finalist}
     rows = min((sample.rows for sample in samples.values() if sample.rows), default=FEWEST_ROWS)
-    if rows < FEWEST_ROWS or spoiled(results, found.split):  # no number of seeds names a winner
+    if rows < FEWEST_ROWS or why_invalid(results, found.split):  # no number of seeds names a winner
         return [arm for arm, sample in samples.items() if not sample.has_tried(FEWEST_SEEDS)]
     _, untrained = best_untrained(results, found.split) or ("", None)
     return unsettled(samples, found.diverged, results.objectives[0], min_difference, max_seeds, untrained)

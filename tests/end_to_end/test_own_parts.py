@@ -7,7 +7,7 @@ import transformers
 
 import sweeps
 from sweeps.folder.manifest import load_manifest
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from tests.commands import ROOT, curve, our_table, results_in, sweepwright, tune_table, write_sweep
 from tests.jobs import stock_eval_loss
 from trainables.models.adapters import with_saved_adapter

@@ -22,10 +22,10 @@ from playwright.sync_api import expect, sync_playwright
 import sweeps
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.storage import Storage, writer_lock
+from sweeps.summary.comparison import comparison
 from sweeps.tracking.store import patience_for
 from sweeps.tracking.team import mirroring
 from sweeps.tracking.writer import Writer
-from sweeps.verdict.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.commands import alive, family, start, sweepwright, wait_until
 from tests.mlflow_server import mlflow_server

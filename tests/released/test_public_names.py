@@ -17,7 +17,7 @@ SIGNATURES = {
     "train": "sweep, overrides=(), *, arm=None, trial=None, out=None, resume=False, quiet=False",
     "plan": "sweep, overrides=()",
     "data": "sweep, overrides=(), *, rows=3",
-    "export": "folder, to, *, trial=None, format='merged'",
+    "export": "folder, to, *, trial=None, format=None",
     "sync": "folder, to=None",
     "load_results": "folder",
 }

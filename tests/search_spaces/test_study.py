@@ -10,10 +10,10 @@ import pytest
 
 from search_spaces.coverage import Coverage, SpaceError
 from search_spaces.distributions import Distribution
-from search_spaces.pruning import bar
 from search_spaces.space import Space
 from search_spaces.study import Study
 from sweeps.config.rules import SettingRules
+from sweeps.scheduling.pruning import bar
 from trainables.settings import Settings
 from trainables.training.refusals import refusal
 

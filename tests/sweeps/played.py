@@ -7,7 +7,7 @@ from sweeps.folder.recorder import Recorder
 from sweeps.folder.storage import Storage
 from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.preparation import prepare
-from sweeps.preflight.resuming import bring_up_to_date, with_its_seeds
+from sweeps.preflight.resuming import bring_up_to_date
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.verdict.conclude import conclude
 from trainables.training.job import Record
@@ -21,7 +21,7 @@ def opened(folder, content, overrides=()):
     folder.mkdir(exist_ok=True)
     storage = Storage(folder)
     earlier = begun_sweep(storage)
-    manifest, notes = prepare(with_its_seeds(read_sweep(content, overrides), earlier), earlier).manifest, []
+    manifest, notes = prepare(read_sweep(content, overrides), earlier).manifest, []
     if earlier:
         refuse_changes(earlier, manifest, storage)
         notes = bring_up_to_date(earlier, manifest, storage)

@@ -9,8 +9,8 @@ import pytest
 import sweeps
 from sweeps.folder.selection import recommended_trial
 from sweeps.scheduling.scheduler import Scheduler
+from sweeps.summary.headline import headline
 from sweeps.verdict.conclude import conclude
-from sweeps.verdict.headline import headline
 from tests.sweeps.played import opened, play
 from tests.sweeps.test_preference_sweeps import PAIRS, sweep_on  # noqa: F401
 from tests.tiny_sweep import tiny_sweep

@@ -13,7 +13,7 @@ from sweeps.folder.storage import Storage
 from sweeps.report.write import write_files
 from sweeps.scheduling.halting import deadline_of
 from sweeps.scheduling.scheduler import Scheduler
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.played import OWN, counts, opened
 from trainables.errors import InputError

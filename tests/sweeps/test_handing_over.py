@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import sweeps
 from sweeps.commands.cli import app
-from sweeps.verdict.notes import cautions
+from sweeps.summary.notes import cautions
 from tests.compatibility.templates import save_tokenizer
 from tests.lookalikes import TEMPLATES
 from tests.tiny import save_tiny_model

@@ -8,7 +8,7 @@ import sweeps
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.changes import changes
 from sweeps.preflight.preparation import prepare
-from sweeps.verdict.notes import cautions
+from sweeps.summary.notes import cautions
 from tests.compatibility.templates import save_tokenizer
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep

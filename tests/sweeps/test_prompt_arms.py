@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import sweeps
-from sweeps.verdict.notes import cautions
+from sweeps.summary.notes import cautions
 from tests.sweeps.played import counts, opened, play
 from tests.tiny_sweep import tiny_sweep
 from trainables.training.trial_files import read_scores

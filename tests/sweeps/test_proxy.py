@@ -7,7 +7,7 @@ from sweeps.config.sweep_file import read_sweep
 from sweeps.preflight.preparation import prepare
 from sweeps.preflight.single_trial import repeat_of
 from sweeps.scheduling.proxy import proxy_point
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from tests.sweeps.played import OWN, opened, play
 from tests.tiny_sweep import tiny_sweep
 from trainables.errors import InputError

@@ -1,13 +1,17 @@
-"""Which trials are pruned, and where: the scheduler's bars with the real loop, and with a user's reports."""
+"""Which trials are pruned, and where: the scheduler's thresholds with the real loop, and with a user's
+reports.
+"""
 
 import json
+import tarfile
 
 import pytest
 
 from sweeps.driver.jobs import job_for
-from sweeps.folder.results import Trial
-from sweeps.scheduling.bars import SIXTHS, THIRDS, TWELFTHS, bars_among
+from sweeps.folder.results import Trial, read_results
+from sweeps.scheduling.pruning import SIXTHS, THIRDS, TWELFTHS, thresholds_among
 from sweeps.scheduling.scheduler import Scheduler
+from tests.released.conftest import RELEASES
 from tests.sweeps.played import OWN, opened, play
 from tests.tiny_sweep import tiny_sweep
 from trainables.runners.record_queue import RecordQueue
@@ -35,11 +39,11 @@ def pruned_at(curve, peers, objective=LOSS, *, end_on="last", **terms):
         )
         for number, scores in enumerate(peers)
     ]
-    bars = bars_among(trials, objective, reported=False, paced=objective is LOSS, **terms)
+    thresholds = thresholds_among(trials, objective, reported=False, paced=objective is LOSS, **terms)
     costs = list(map(objective.cost, curve))
-    for rung in sorted(bars):
+    for rung in sorted(thresholds):
         kept = min(costs[:rung]) if end_on == "best" else float("inf")
-        if bars[rung].stops(Curve(dict(enumerate(costs[:rung], 1))), rung, kept):
+        if thresholds[rung].stops(Curve(dict(enumerate(costs[:rung], 1))), rung, kept):
             return rung
     return None
 
@@ -107,17 +111,14 @@ def test_a_resumed_trial_is_pruned_at_the_step_of_an_unbroken_one(tiny_model, tm
     assert (resumed.status, resumed.steps, resumed.rungs) == ("pruned", 10, whole.rungs)
 
 
-def test_a_sweep_begun_under_the_earlier_rule_keeps_it(tiny_model, tmp_path):
-    content = grid_sweep(tiny_model(), [2e-2, 1e-6, 2e-6], steps=12)
-    play(opened(tmp_path, content)[0], most=1)
-    recorder, _ = opened(tmp_path, content)
-    Scheduler(recorder).next()
-    recorder.save()
-    stored = json.loads((tmp_path / "sweep.json").read_text())
-    del stored["pruner"]
-    (tmp_path / "sweep.json").write_text(json.dumps(stored))
-    first, second, _ = play(opened(tmp_path, content)[0]).trials
-    assert (list(first.rungs), second.status) == ([1, 2], "finished")  # it needs two peers
+def test_the_first_releases_rungs_are_read_as_the_thirds_that_they_were(tmp_path):
+    with tarfile.open(RELEASES[0]) as archive:
+        archive.extractall(tmp_path, filter="data")
+    stored = json.loads((path := tmp_path / "runs/stopped/results.json").read_text())
+    stored["trials"][0]["rungs"] = {"1": 5.0, "2": 4.0}
+    path.write_text(json.dumps(stored))
+    (results := read_results(path.parent)).save(path.parent)
+    assert results.trials[0].rungs == read_results(path.parent).trials[0].rungs == {4: 5.0, 8: 4.0}
 
 
 @pytest.mark.parametrize(("returns", "status"), [("min", "finished"), ("last", "pruned")])

@@ -8,7 +8,7 @@ from scipy import stats
 from benchmarks.seeds import SHARE, lucky_rows, normal, right_or_wrong, simulate
 from sweeps.config.sweep_file import read_sweep
 from sweeps.scheduling.scheduler import Scheduler
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from tests.sweeps.played import OWN, counts, opened, play
 from trainables.errors import InputError
 from trainables.training.job import Record
@@ -89,10 +89,10 @@ def test_free_workers_take_no_seed_that_a_running_trial_may_make_needless(tmp_pa
     assert (rounds, scheduler.is_done) == ([2, 4, 2, 2, 2], True)
 
 
-def test_a_number_stays_exact_and_a_sweep_that_began_with_five_keeps_them(tmp_path):
+def test_a_number_stays_exact_when_a_sweep_is_resumed(tmp_path):
     content = sweep_of(a=1.0, b=2.0)
     play(opened(tmp_path, content, ["search.seeds=5"])[0], noisy(1e-4), most=3)
-    results = play(opened(tmp_path, content)[0], noisy(1e-4))
+    results = play(opened(tmp_path, content, ["search.seeds=5"])[0], noisy(1e-4))
     scores = [[t.metrics["eval_loss"] for t in results.trials[2:] if t.arm == arm] for arm in "ba"]
     assert (counts(results, "confirm"), results.max_seeds) == ({"a": 5, "b": 5}, None)
     gap = results.verdict.arms["b"].behind_leader

@@ -9,7 +9,7 @@ import sweeps
 from sweeps.folder.results import Arm
 from sweeps.report.more_data import more_data
 from sweeps.report.write import write_files
-from sweeps.scheduling.bars import bars_for
+from sweeps.scheduling.pruning import thresholds_for
 from tests.jobs import make_job
 from tests.sweeps.played import opened, play
 from tests.sweeps.verdict.synthetic import add_trial, score_rows, sweep
@@ -73,7 +73,7 @@ def test_a_sample_is_pruned_only_by_its_own_size_and_the_report_draws_each(tiny_
         trial.rungs = dict.fromkeys((4, 8), trial.metrics["eval_loss"])
     (drawn,) = more_data(results, tmp_path).chart["data"]
     assert (drawn["x"], drawn["y"]) == ([10, 40, 144], [1, 10 / 40, 10 / 144])
-    assert bars_for(search[0], search, recorder.manifest)[8].leader.final == 1
+    assert thresholds_for(search[0], search, recorder.manifest)[8].leader.final == 1
     assert "from 40 to 144 rows" in write_files(tmp_path).read_text()
 
 

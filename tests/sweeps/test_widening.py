@@ -5,9 +5,8 @@ import math
 import pytest
 
 from search_spaces.distributions import Distribution
-from sweeps.folder.manifest import load_manifest
 from sweeps.folder.widened import wider
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from tests.sweeps.played import OWN, counts, opened, play
 
 RATES = OWN | {"train": {"rank": 8}, "arms": {"a": {}}, "search": {"trials": 8, "seeds": 2}}
@@ -50,15 +49,12 @@ def test_a_list_grows_while_its_last_value_wins_and_trials_are_left(tmp_path):
     ]
 
 
-def test_a_valley_inside_a_written_range_or_an_earlier_sweep_widens_nothing(tmp_path):
+def test_a_valley_inside_a_written_range_widens_nothing(tmp_path):
     written = preset(tmp_path, RATES, "lr")
     low, high = written["loguniform"]
-    play(opened(tmp_path / "earlier", RATES)[0], valley("lr", 4 * high), most=1)
-    load_manifest(tmp_path / "earlier").model_copy(update={"widens": False}).save(tmp_path / "earlier")
     for name, content, best in (
         ("inside", RATES, math.sqrt(low * high)),
         ("written", RATES | {"arms": {"a": {"lr": written}}}, 4 * high),
-        ("earlier", RATES, 4 * high),
     ):
         arm = play(opened(tmp_path / name, content)[0], valley("lr", best)).arms["a"]
         assert (arm.widened, arm.searched["lr"]) == ([], written)

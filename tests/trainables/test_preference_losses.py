@@ -221,7 +221,7 @@ def test_trials_at_once_divide_the_rows(tiny_model, tmp_path, monkeypatch):
     assert sorted(one[str(row)] for row in range(16)) == [1] * 8 + [2] * 8
 
 
-@pytest.mark.parametrize("order", ["give_way", "stop"])
+@pytest.mark.parametrize("order", ["save_and_stop", "stop"])
 def test_a_trial_tells_of_its_reference_and_can_be_stopped_there(tiny_model, tmp_path, monkeypatch, order):
     job = preference_job(tiny_model("llama"), tmp_path, steps=5)
     monkeypatch.setenv("SWEEPWRIGHT_CACHE", str(tmp_path / "cache"))
@@ -232,10 +232,12 @@ def test_a_trial_tells_of_its_reference_and_can_be_stopped_there(tiny_model, tmp
         return outbox.take()
 
     early = RecordQueue(job)
-    early.before_put = early.give_way if order == "give_way" else lambda: setattr(early, "stopped", True)
+    early.before_put = (
+        early.save_and_stop if order == "save_and_stop" else lambda: setattr(early, "stopped", True)
+    )
     told, *rest = run(early)
     assert (told.reference_rows, told.total_steps) == (8, None)
-    assert [record.interrupted for record in rest] == ["time_limit"] * (order == "give_way")
+    assert [record.interrupted for record in rest] == ["time_limit"] * (order == "save_and_stop")
 
     later = run(RecordQueue(job))
     assert [record.reference_rows for record in later[:5]] == [16, 24, 32, 40, None]  # 24 train and 16 eval

@@ -9,11 +9,12 @@ from trainables.runners.worker import RUNNER_KEY, job_of, tune_config, tune_resu
 from trainables.training.checkpoints import checkpoint_path
 from trainables.training.job import Outbox, Record
 from trainables.training.loop import run_trial
+from trainables.training.pruning import Threshold
 
 
 def test_to_tune_a_trials_config_is_its_settings_and_its_result_its_metrics(tiny_model, tmp_path):
     job = make_job(tiny_model(), tmp_path, targets=("c_attn",), options={"d": 0.1})
-    job = job.model_copy(update={"bars": {1: 2.5}})
+    job = job.model_copy(update={"thresholds": {4: Threshold(ceiling=2.5)}})
     config = json.loads(json.dumps(tune_config(job, trial="a-01")))
     assert (config["lr"], config["rank"], config["options"]) == (3e-3, 4, {"d": 0.1})
     assert job_of(config) == job
@@ -21,13 +22,15 @@ def test_to_tune_a_trials_config_is_its_settings_and_its_result_its_metrics(tiny
     assert last.metrics.items() <= tune_result([last]).items()
 
 
-def test_a_trial_prunes_itself_by_the_bars_that_it_has_at_that_moment(tiny_model, tmp_path):
-    job = make_job(tiny_model(), tmp_path, steps=12).model_copy(update={"prunable": True, "bars": {1: 99.0}})
+def test_a_trial_prunes_itself_by_the_thresholds_that_it_has_at_that_moment(tiny_model, tmp_path):
+    job = make_job(tiny_model(), tmp_path, steps=12).model_copy(
+        update={"prunable": True, "thresholds": {4: Threshold(ceiling=99)}}
+    )
     outbox = Outbox(job)
     for record in run_trial(job, outbox=outbox):
-        if record.rung == 1:
-            outbox.bars = {1: 0.0, 2: 0.0}
-    assert (record.status, record.step, record.rung) == ("pruned", 8, 2)
+        if record.rung == 4:
+            outbox.thresholds = dict.fromkeys((4, 8), Threshold(ceiling=0))
+    assert (record.status, record.step, record.rung) == ("pruned", 8, 8)
 
 
 def test_a_checkpoint_holds_the_part_of_the_curve_that_the_driver_has_not_stored(tiny_model, tmp_path):

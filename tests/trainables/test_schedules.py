@@ -2,8 +2,11 @@ import pytest
 import torch
 import transformers
 
+from tests.jobs import make_job
 from trainables.settings import Settings
-from trainables.training.schedules import lr_factor, rung_steps, warmup_steps
+from trainables.training.loop import run_trial
+from trainables.training.pruning import Threshold
+from trainables.training.schedules import lr_factor, warmup_steps
 
 
 @pytest.mark.parametrize(
@@ -34,8 +37,12 @@ def test_warmup_is_a_share_below_one_and_steps_from_there():
     ]
 
 
-@pytest.mark.parametrize("warmup", [0, 0.1, 0.3, 0.5, 0.9, 4, 100])
-def test_no_rung_lies_in_the_warmup_or_at_the_end(warmup):
-    settings = Settings(warmup=warmup)
-    for total in range(200):
-        assert all(warmup_steps(settings, total) < step < total for step in rung_steps(settings, total))
+@pytest.mark.parametrize(("warmup", "pruned_at"), [(0, 2), (3, 6), (0.25, 12), (12, None)])
+def test_a_hopeless_trial_gets_its_warmup_twice_over_and_is_never_pruned_at_the_end(
+    tiny_model, tmp_path, warmup, pruned_at
+):
+    rungs = tuple(range(1, 13))
+    hopeless = {"prunable": True, "rungs": rungs, "thresholds": dict.fromkeys(rungs, Threshold(ceiling=0))}
+    job = make_job(tiny_model(), tmp_path, steps=24, warmup=warmup, lr=1e-12).model_copy(update=hopeless)
+    *_, last = run_trial(job)
+    assert (last.status, last.step) == (("pruned", pruned_at) if pruned_at else ("finished", 24))

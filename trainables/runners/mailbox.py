@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-# Any other order is a job, or the bars with which the present one goes on.
+# Any other order is a job, or the thresholds with which the present one goes on.
 END, GIVE_WAY = "end", "give way"
 
 

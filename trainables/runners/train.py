@@ -15,7 +15,7 @@ from ray.train.backend import Backend, BackendConfig
 from trainables.runners.mailbox import END, GIVE_WAY, Mailbox, open_queues
 from trainables.runners.train_worker import breaks_group, serve
 from trainables.runners.worker import RUNNER_KEY, death_record, job_of, tune_result
-from trainables.training.job import Bars, Record
+from trainables.training.job import Record, Thresholds
 
 _STEP_SECONDS = 0.5  # Tune can stop an actor only between its steps
 _LEAVING_SECONDS = 30
@@ -88,7 +88,7 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
             self._runs.append(_TrainRun(self._queues, config[RUNNER_KEY]))
         job = job_of(config)
         self._runs[-1].orders.put(job)
-        self._config, self._bars = config, job.bars
+        self._config, self._thresholds = config, job.thresholds
         self._last, self._waiting, self._lead_waits = None, None, False
 
     def step(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
             self._start(config, fresh=broken or not self._runs or not self._runs[-1].is_alive())
         run = self._runs[-1]
         if self._lead_waits:
-            run.orders.put(GIVE_WAY if self._gives_way else self._bars)
+            run.orders.put(GIVE_WAY if self._gives_way else self._thresholds)
         ended = not run.is_alive()
         records = run.records.get(_STEP_SECONDS) or []
         self._lead_waits = bool(records)
@@ -109,10 +109,10 @@ class TrainRunner(tune.Trainable):  # type: ignore[misc]
             self._last = records[-1]
         return tune_result(records)
 
-    def set_bars(self, bars: Bars) -> None:
-        self._bars = bars
+    def set_thresholds(self, thresholds: Thresholds) -> None:
+        self._thresholds = thresholds
 
-    def give_way(self) -> None:
+    def save_and_stop(self) -> None:
         self._gives_way = True
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

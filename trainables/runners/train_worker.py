@@ -60,9 +60,9 @@ def _deliver(queue: RecordQueue, orders: Mailbox, records: Mailbox, workers: int
                 break
             order = orders.get(None if taken[-1].status == "running" else IDLE_SECONDS)
             if order == GIVE_WAY:
-                queue.give_way()
+                queue.save_and_stop()
             elif isinstance(order, dict):
-                queue.bars = order
+                queue.thresholds = order
             else:
                 return order
         return None

@@ -7,7 +7,7 @@ from ray import tune
 
 from trainables.runners.record_queue import RecordQueue
 from trainables.runners.worker import enter_worker, job_of, tune_result
-from trainables.training.job import Bars, Record
+from trainables.training.job import Record, Thresholds
 
 
 class WarmRunner(tune.Trainable):  # type: ignore[misc]
@@ -38,11 +38,11 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
             _check_device(records[-1])
         return tune_result(records)
 
-    def set_bars(self, bars: Bars) -> None:
-        self._queue.bars = bars
+    def set_thresholds(self, thresholds: Thresholds) -> None:
+        self._queue.thresholds = thresholds
 
-    def give_way(self) -> None:
-        self._queue.give_way()
+    def save_and_stop(self) -> None:
+        self._queue.save_and_stop()
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._queue.stopped = True

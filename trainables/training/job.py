@@ -21,11 +21,11 @@ from trainables.scoring.spec import MetricSpec, Objective
 from trainables.settings import Device, Settings
 from trainables.storage.remote import RemoteError
 from trainables.tasks import TASKS
-from trainables.training.pruning import Bar, Curve
+from trainables.training.pruning import THIRDS, Curve, Threshold
 from trainables.training.trial_files import CurvePoint
 
 Status = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
-Bars = dict[int, Bar | float]  # by rung. A number prunes a trial whose objective costs more there
+Thresholds = dict[int, Threshold]  # by rung
 Interruption = Literal["lost", "disk_full", "time_limit"]
 
 
@@ -56,9 +56,9 @@ class Job(Checked):
     labels: Labels = Labels()
     objective: Objective = Objective()  # a score of the eval split: decides pruning and `end_on: best`
     prunable: bool = False
-    rungs: tuple[int, ...] | None = None  # in twelfths of its steps. None: the thirds of older sweeps
+    rungs: tuple[int, ...] = THIRDS  # in twelfths of its steps
     passed: dict[int, float] = Field(default_factory=dict)  # its objective at the rungs of an earlier try
-    bars: Bars = Field(default_factory=dict)
+    thresholds: Thresholds = Field(default_factory=dict)
     scores_test: bool = False
     times_answers: bool = False
     measures_lengths: bool = True  # of generated answers, if the task compares them with its reference's
@@ -102,12 +102,12 @@ class Outbox:
     """
 
     def __init__(self, job: Job) -> None:
-        self.bars = job.bars
+        self.thresholds = job.thresholds
         self.curve = Curve({rung: job.objective.cost(score) for rung, score in job.passed.items()})
         self.stopped = False  # nobody takes records any more
         self.deadline = job.deadline
 
-    def give_way(self) -> None:
+    def save_and_stop(self) -> None:
         """Have the trial save a checkpoint and stop, as at its deadline."""
         self.deadline = -math.inf
 
@@ -125,8 +125,7 @@ class Outbox:
     def is_behind(self, rung: int, cost: float, kept: float = math.inf) -> bool:
         """`kept` is the cost of an earlier checkpoint on which the trial may still end."""
         self.curve.costs[rung] = cost
-        bar = self.bars.get(rung, math.inf)
-        return bar.stops(self.curve, rung, kept) if isinstance(bar, Bar) else cost > bar
+        return rung in self.thresholds and self.thresholds[rung].stops(self.curve, rung, kept)
 
 
 def last_record(before: Record, error: BaseException) -> Record:

@@ -88,7 +88,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
     """Train to the last step, yielding a record every second or two and at each evaluation."""
     job, settings, group = trainer.job, trainer.settings, trainer.group
     outbox = outbox or Outbox(job)
-    rungs = rung_steps(settings, trainer.total_steps, job.rungs) if job.prunable else {}
+    rungs = rung_steps(trainer.total_steps, job.rungs) if job.prunable else {}
     outbox.curve.places = rung_places(rungs, trainer.total_steps)
     for point in trainer.recovered_points:  # rungs of which the driver never heard
         if point.step in rungs and job.objective.metric in point.metrics:
@@ -101,7 +101,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
         at_end, rung = trainer.step == trainer.total_steps, rungs.get(trainer.step)
         evaluates = _every(settings.eval_every, trainer.step) and not at_end
         # The workers' clocks differ, so the lead's counts.
-        reports, saves, gives_way, stopped = group.from_lead(partial(_due, trainer, saved_at, outbox))
+        reports, saves, is_stopping, stopped = group.from_lead(partial(_due, trainer, saved_at, outbox))
         if stopped:
             return
         if not (reports or saves or evaluates or at_end or rung):
@@ -128,7 +128,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
         if saves:
             trainer.save_checkpoint(outbox.unstored_points())
             saved_at = time.monotonic()
-            if gives_way:
+            if is_stopping:
                 yield _record(trainer, []).model_copy(
                     update={"status": "failed", "interrupted": "time_limit"}
                 )
@@ -149,11 +149,11 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
 def _due(trainer: Trainer, saved_at: float, outbox: Outbox) -> tuple[bool, bool, bool, bool]:
     """Whether it is time for a record, for a checkpoint, to give way to the time limit, and to stop."""
     at_end, period = trainer.step == trainer.total_steps, trainer.settings.checkpoint_every
-    gives_way = not at_end and outbox.is_late
+    is_stopping = not at_end and outbox.is_late
     saves = (
         at_end or _every(period, trainer.step) if period else time.monotonic() - saved_at > CHECKPOINT_SECONDS
     )
-    return trainer.meter.unread_seconds > RECORD_SECONDS, saves or gives_way, gives_way, outbox.stopped
+    return trainer.meter.unread_seconds > RECORD_SECONDS, saves or is_stopping, is_stopping, outbox.stopped
 
 
 def _every(period: int | None, step: int) -> bool:

@@ -1,4 +1,4 @@
-"""How a running trial judges itself at a rung, from its own curve and a bar that its arm's others set."""
+"""How a running trial judges itself at a rung, from its own curve and the threshold that it was sent."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from trainables.fields import Checked
 
 PARTS = 12  # the built-in loop numbers its rungs in twelfths of its steps
+THIRDS = (4, 8)
 # The share of its present pace that a trial is taken to keep up to the end.
 SLOWING, SPEEDING_UP = 0.5, 2.0
 
@@ -37,7 +38,7 @@ class Leader(Checked):
     decays_late: bool = False  # the rate stays high until near the end, so a stall says little
 
 
-class Bar(Checked):
+class Threshold(Checked):
     """What a trial must reach at one rung."""
 
     ceiling: float | None = None  # above this it is far behind its peers

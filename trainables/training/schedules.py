@@ -10,8 +10,6 @@ from numpy.typing import NDArray
 from trainables.settings import Settings
 from trainables.training.pruning import PARTS
 
-RUNGS = (1 / 3, 2 / 3)
-
 # From the share of the steps after warm-up that has passed to the share of the decay that is left.
 _SHAPES: dict[str, Callable[[float, Settings], float]] = {
     "constant": lambda passed, _: 1.0,
@@ -41,12 +39,10 @@ def first_pruning_step(settings: Settings, total_steps: int) -> int:
     return max(2 * warmup_steps(settings, total_steps), 1)
 
 
-def rung_steps(settings: Settings, total_steps: int, rungs: Sequence[int] | None = None) -> dict[int, int]:
-    """Rung by step. `rungs` are a `Job`'s; the earliest of them only measure the trial's pace."""
-    shares = dict(enumerate(RUNGS, 1)) if rungs is None else {rung: rung / PARTS for rung in rungs}
-    earliest = first_pruning_step(settings, total_steps) if rungs is None else 1
-    steps = {round(share * total_steps): rung for rung, share in shares.items()}
-    return {step: rung for step, rung in steps.items() if earliest <= step < total_steps}
+def rung_steps(total_steps: int, rungs: Sequence[int]) -> dict[int, int]:
+    """Map each step that is a rung to its number. The earliest rungs only measure the trial's pace."""
+    steps = {round(rung / PARTS * total_steps): rung for rung in rungs}
+    return {step: rung for step, rung in steps.items() if 1 <= step < total_steps}
 
 
 def rung_places(rungs: dict[int, int], total_steps: int) -> dict[int, float]:
@@ -54,9 +50,12 @@ def rung_places(rungs: dict[int, int], total_steps: int) -> dict[int, float]:
     return {rung: PARTS * step / total_steps for step, rung in rungs.items()}
 
 
-def next_reported_rung(rung: int, rungs: Sequence[int] | None) -> int:
-    """For a user's trainer, whose length is unknown. Older sweeps, without `rungs`, take larger strides."""
-    return max(rung + 1, round((1.4 if rungs is None else 1.05) * rung))
+def next_reported_rung(rung: int) -> int:
+    """The rung that follows, for a user's trainer.
+
+    Its length is unknown, so the rungs thin out as it goes.
+    """
+    return max(rung + 1, round(1.05 * rung))
 
 
 def steps_per_epoch(rows: int, batch_size: int) -> int:

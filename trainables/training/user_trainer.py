@@ -124,7 +124,7 @@ class _Report:
             raise TrialEnded("This trial has diverged.")
         self._evaluations += objective.metric in metrics
         if job.prunable and self._evaluations == self._next_rung:
-            rung, self._next_rung = self._next_rung, next_reported_rung(self._next_rung, job.rungs)
+            rung, self._next_rung = self._next_rung, next_reported_rung(self._next_rung)
         if objective.metric in metrics:  # it may return its best
             self._least = min(self._least, objective.cost(self._metrics[objective.metric]))
         if rung and self._outbox.is_behind(

@@ -5,7 +5,7 @@ from pathlib import Path
 from sweeps.exports.formats.export_format import ModelFormat, card_code, trust_argument
 from sweeps.exports.loss_check import LossCheck, check_loss
 from sweeps.exports.saved_trial import SavedTrial
-from sweeps.verdict.wording import counted
+from sweeps.wording import counted
 from trainables.data.finetune.few_shot import PROMPT_FILE, FewShot
 from trainables.data.finetune.prompted import PromptedData, Prompter
 from trainables.data.finetune.store import Dataset

@@ -18,7 +18,7 @@ from sweeps.config.tool_defaults import Tool
 from sweeps.exports.formats.export_format import ExportFormat
 from sweeps.exports.saved_trial import SavedTrial
 from sweeps.exports.token_rows import Rows, token_rows
-from sweeps.verdict.wording import printable, setting
+from sweeps.wording import printable, setting
 from trainables.forward.passes import pass_tokens
 from trainables.methods.lora import LORA, Lora
 from trainables.methods.targets import listed_targets, target_names, target_stacks

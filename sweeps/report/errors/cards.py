@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sweeps.report.errors.answers import Answers, Runs, mean_of_known
-from sweeps.verdict.wording import number
+from sweeps.wording import number
 
 _MOST_ANSWERS, _MOST_COLUMNS = 5, 6  # for each arm, and of the user's
 _LONGEST_PROMPT, _LONGEST_ANSWER, _LONGEST_COLUMN = 1000, 600, 80

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 
 from sweeps.folder.storage import load_results
 from sweeps.report.write import write_files
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.report.made_up_answers import intents
 from tests.sweeps.report.made_up_sweep import write_sweep

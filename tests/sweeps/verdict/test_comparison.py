@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from sweeps.folder.results import Arm, Interval
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
+from sweeps.summary.figures import with_margin
 from sweeps.verdict.conclude import conclude
-from sweeps.verdict.wording import with_margin
 from tests.sweeps.verdict.synthetic import LR_RANGE, add_arm, add_trial, sweep
 
 COSTS = {"peak_memory_mb": 2210, "train_seconds": 29.04, "weights_mb": 312.5, "bits_per_weight": 32}

@@ -6,7 +6,7 @@ import pytest
 from sweeps.folder.selection import recommended_trial, trial_named
 from sweeps.folder.storage import Storage, load_results
 from sweeps.folder.stored_answers import charge_raised
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, score_rows, sweep
 from trainables.scoring.spec import MetricSpec

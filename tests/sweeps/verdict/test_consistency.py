@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sweeps.folder.selection import judged_trials, recommended_trial
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
 from trainables.training.trial_files import RowScores, SplitScores

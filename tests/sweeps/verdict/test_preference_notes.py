@@ -3,7 +3,7 @@ import math
 import pytest
 
 from sweeps.report.search_charts import rate_chart
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
 

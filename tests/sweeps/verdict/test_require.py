@@ -10,8 +10,8 @@ from sweeps.config.require import Requirement
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import load_results
-from sweeps.verdict.advice import warning_on
-from sweeps.verdict.comparison import comparison
+from sweeps.summary.advice import warning_on
+from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.played import OWN, counts, opened, play
 from tests.sweeps.verdict.synthetic import add_arm, sweep

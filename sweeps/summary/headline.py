@@ -12,9 +12,10 @@ from sweeps.folder.selection import (
     training_helped,
     trials_of,
 )
-from sweeps.verdict import advice, preference_notes
-from sweeps.verdict.doubts import FEWEST_ROWS, spoiled, stand_ins
-from sweeps.verdict.wording import counted, duration, judged_metric, listed, memory, named, number, percent
+from sweeps.summary import advice, preference_notes
+from sweeps.summary.figures import judged_metric, named
+from sweeps.verdict.caveats import FEWEST_ROWS, eligible_arms
+from sweeps.wording import counted, duration, listed, memory, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.losses import BITS_PER_BYTE, EVAL_LOSS
 
@@ -108,7 +109,7 @@ def _judged(results: Results, verdict: Verdict, leader: str) -> str:
         )
         better = [name for name, arm in arms.items() if beats_untrained(results, arm.mean, verdict.split)]
         return f"{sentence} {listed(better)} did better, but diverged on more seeds." if better else sentence
-    if reason := spoiled(results, verdict.split):
+    if reason := advice.invalidity(results, verdict.split):
         sentence = f"There is no winner: {reason}. {leader} leads on {judged_metric(results)}."
     elif leader in verdict.ruined:
         sentence = f"{leader} leads on {judged_metric(results)}, but ruins the chosen answers' likelihood. "
@@ -179,8 +180,7 @@ def _tied(results: Results, verdict: Verdict) -> str:
 
 
 def _advice(results: Results, verdict: Verdict, leader: str) -> str:
-    """Earlier releases stored a cheapest arm, yet took `best` from the leader."""
-    if verdict.cheapest is None or results.trial(results.best or "").arm != verdict.cheapest:
+    if verdict.cheapest is None or verdict.choice != verdict.cheapest:
         return f"On this evidence, take {leader}."
     trials = evidence_for(results, verdict.cheapest)
     costs = [
@@ -188,9 +188,9 @@ def _advice(results: Results, verdict: Verdict, leader: str) -> str:
         for spell, name in ((memory, "peak_memory_mb"), (duration, "train_seconds"))
         if (value := mean_of(trials, name)) is not None
     ]
-    fit = stand_ins(results, verdict)
+    fit = eligible_arms(results, verdict)
     passed_over = [name for name in verdict.tied if name not in fit and verdict.cheapest in fit]
     among = f"Leaving {listed(passed_over)} aside, the" if passed_over else "The"
-    if to_serve := "; ".join(advice.against_dearer(results, verdict, verdict.cheapest)):
+    if to_serve := "; ".join(advice.against_more_expensive(results, verdict, verdict.cheapest)):
         return f"{among} cheapest is {verdict.cheapest}: {to_serve}."
     return f"{among} cheapest is {verdict.cheapest} ({', '.join(costs)})."

@@ -14,18 +14,10 @@ from sweeps.folder.selection import (
     task_of,
     trains,
 )
-from sweeps.verdict.headline import headline, reasons
-from sweeps.verdict.notes import cautions, context
-from sweeps.verdict.units import Column, durations, memories
-from sweeps.verdict.wording import (
-    MISSING,
-    counted,
-    judged_metric,
-    named_setting,
-    number,
-    printable,
-    with_margin,
-)
+from sweeps.summary.figures import Column, durations, judged_metric, memories, with_margin
+from sweeps.summary.headline import headline, reasons
+from sweeps.summary.notes import cautions, context
+from sweeps.wording import MISSING, counted, named_setting, number, printable
 from trainables.scoring.metrics import COSTS, on_split
 from trainables.scoring.metrics.costs import (
     ANSWERS_PER_SECOND,

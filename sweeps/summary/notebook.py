@@ -1,9 +1,10 @@
-"""Results as a notebook shows them: the verdict and the table of arms."""
+"""Results as a notebook shows them: the verdict and the table of arms.
 
-from jinja2 import Template
+`Results` is plain data and knows nothing of the summary, so importing this module gives it the method that
+Jupyter looks for. The package does that for every public name.
+"""
 
 from sweeps.folder.results import Results
-from sweeps.verdict.comparison import comparison
 
 # MathJax would set what stands between two of a user's dollar signs.
 _PAGE = """<div class="tex2jax_ignore mathjax_ignore"><p><strong>{{ found.headline }}</strong></p>
@@ -13,6 +14,13 @@ _PAGE = """<div class="tex2jax_ignore mathjax_ignore"><p><strong>{{ found.headli
 <ul>{% for note in found.notes %}<li>{{ note }}</li>{% endfor %}</ul></div>"""
 
 
-def shown(results: Results) -> dict[str, str]:
+def shown(results: Results, **_: object) -> dict[str, str]:
+    from jinja2 import Template
+
+    from sweeps.summary.comparison import comparison
+
     found = comparison(results)
     return {"text/html": Template(_PAGE, autoescape=True).render(found=found), "text/plain": found.headline}
+
+
+Results._repr_mimebundle_ = shown  # type: ignore[attr-defined]

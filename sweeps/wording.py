@@ -1,10 +1,6 @@
 """Numbers, settings and lists as people read them."""
 
-import math
 from collections.abc import Iterable
-
-from sweeps.folder.results import Interval, Ranking, Results
-from trainables.scoring.metrics import on_split
 
 MISSING = "-"
 
@@ -38,25 +34,6 @@ def named_setting(name: str, value: object) -> str:
     return f"{name}={setting(value)}"
 
 
-def with_margin(interval: Interval, sign: str = "") -> str:
-    """`0.412 ± 0.013`, or `0.95 (0.78 to 1)` if lopsided: the margin to two digits, and all to match."""
-    mean, low, high = interval.mean, interval.low, interval.high
-    if mean is None or low is None or high is None or high - low <= 2e-6 * abs(mean):
-        return (sign if mean and mean > 0 else "") + number(mean)
-    margin = (high - low) / 2
-    places = max(0, 1 - math.floor(math.log10(margin)))
-
-    def spelled(value: float, sign: str = "") -> str:
-        is_lost = value and not round(value, places)  # a loss above 0 must not read as 0
-        if places > 6 or abs(mean) >= 1e9 or is_lost:
-            return f"{value:{sign}.{1 if is_lost else 3}g}"
-        return f"{value:.0f}" if value in (0, 1) and places and not sign else f"{value:{sign},.{places}f}"
-
-    if abs((high - mean) - (mean - low)) < 10**-places / 2:
-        return f"{spelled(mean, sign)} ± {f'{margin:.2g}' if places > 6 else spelled(margin)}"
-    return f"{spelled(mean, sign)} ({spelled(low)} to {spelled(high)})"
-
-
 def memory(mebibytes: float | None) -> str:
     if mebibytes is None:
         return MISSING
@@ -82,15 +59,6 @@ def listed(names: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def judged_metric(results: Results) -> str:
-    """The first objective, named for the split that the arms are compared on."""
-    return on_split(results.objectives[0].metric, results.verdict.split if results.verdict else "eval")
-
-
-def named(ranking: Ranking) -> str:
-    return on_split(ranking.metric, ranking.split)
 
 
 def printable(text: str) -> str:

@@ -4,19 +4,15 @@ import math
 from collections.abc import Iterator
 
 from sweeps.folder.results import Results
-from sweeps.folder.selection import RUINOUS_FALL, evidence_for, likelihood_lost, mean_of, ranked_arms, task_of
-from sweeps.verdict.wording import listed, number, percent
+from sweeps.folder.selection import evidence_for, mean_of, ranked_arms, task_of
+from sweeps.verdict.caveats import is_ruined, likelihood_fall
+from sweeps.wording import listed, number, percent
 from trainables.scoring.metrics import on_split
 from trainables.scoring.metrics.preferences import Ranking
 
 
 def accuracies(results: Results) -> list[Ranking]:
     return [metric for metric in task_of(results).metrics if isinstance(metric, Ranking)]
-
-
-def is_ruined(results: Results, arm: str, split: str | None = None) -> bool:
-    """By default on the split of the verdict."""
-    return (_fall(results, arm, split) or 0) > RUINOUS_FALL
 
 
 def ruined(results: Results) -> list[str]:
@@ -33,11 +29,11 @@ def ruin(results: Results) -> Iterator[str]:
     name, each = task_of(results).answer_loss.name, []
     for arm in ruined(results):
         before, after = _before_and_after(results, arm, name) or (None, None)
-        fall = percent(_fall(results, arm) or 0)
+        fall = percent(likelihood_fall(results, arm) or 0)
         each.append(f"{fall} less likely under {arm} ({number(before)} to {number(after)})")
     if not each:
         return
-    measured = (arm for arm in ranked_arms(results) if _fall(results, arm) is not None)
+    measured = (arm for arm in ranked_arms(results) if likelihood_fall(results, arm) is not None)
     sound = next((arm for arm in measured if not is_ruined(results, arm)), None)
     is_passed_over = results.verdict and results.verdict.ruined and results.verdict.choice
     advice = "so it is not the choice. Try" if is_passed_over else "so read its answers, and try"
@@ -81,11 +77,6 @@ def _leaders(results: Results, metric: Ranking) -> list[str]:
     means = {arm: mean_of(evidence_for(results, arm), name) for arm in ranked_arms(results)}
     known = {arm: mean for arm, mean in means.items() if mean is not None}
     return [arm for arm, mean in known.items() if math.isclose(mean, max(known.values()))]
-
-
-def _fall(results: Results, arm: str, split: str | None = None) -> float | None:
-    trials = [trial for trial in evidence_for(results, arm) if not trial.stands_for]
-    return likelihood_lost(results, trials, split or (results.verdict.split if results.verdict else "eval"))
 
 
 def _before_and_after(results: Results, arm: str, metric: str) -> tuple[float, float] | None:

@@ -13,12 +13,15 @@ from sweeps.folder.selection import (
     task_of,
     trials_of,
 )
-from sweeps.verdict import answer_notes, course, preference_notes
+from sweeps.summary import preference_notes, search_notes
+from sweeps.summary.figures import judged_metric
+from sweeps.summary.search_notes import proxy_cautions
+from sweeps.verdict.caveats import is_ruined
 from sweeps.verdict.edges import range_edges
-from sweeps.verdict.proxy import proxy_cautions
-from sweeps.verdict.wording import counted, judged_metric, listed, number, percent, setting
+from sweeps.wording import counted, listed, number, percent, setting
 from trainables.methods import METHODS
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
+from trainables.scoring.metrics.diagnostics import CUT_ANSWERS, NO_LABEL
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.scoring.spec import Objective
 
@@ -34,12 +37,12 @@ def cautions(results: Results) -> list[str]:
         *_lost_trials(results),
         *_edges(results),
         *_budgets(results),
-        *course.set_aside(results),
-        *course.unconfirmed(results),
+        *search_notes.set_aside(results),
+        *search_notes.unconfirmed(results),
         *_hardware(results),
         *_split(results),
-        *answer_notes.no_label(results),
-        *answer_notes.cut_answers(results),
+        *no_label(results),
+        *cut_answers(results),
     ]
 
 
@@ -49,10 +52,10 @@ def context(results: Results) -> list[str]:
         *_over_untrained(results),
         *_forgetting(results),
         *_over_baselines(results),
-        *answer_notes.by_field(results),
-        *course.time_chosen(results),
-        *course.widenings(results),
-        *course.early_stops(results),
+        *by_field(results),
+        *search_notes.time_chosen(results),
+        *search_notes.widenings(results),
+        *search_notes.early_stops(results),
         *_scope(results),
     ]
 
@@ -81,7 +84,7 @@ def _lost_trials(results: Results) -> Iterator[str]:
 def _edges(results: Results) -> Iterator[str]:
     for arm in ranked_arms(results):
         for edge in range_edges(results, arm):
-            if edge.setting == "lr" and edge.side > 0 and preference_notes.is_ruined(results, arm):
+            if edge.setting == "lr" and edge.side > 0 and is_ruined(results, arm):
                 continue  # a higher rate would ruin it further
             yield (
                 f"{arm}: the best {edge.setting}, {setting(edge.value)}, is at the "
@@ -232,3 +235,46 @@ def _scope(results: Results) -> Iterator[str]:
     if once := [name for name, arm in verdict.arms.items() if arm.once]:
         yield f"Nothing is random in {listed(once)}, so one score stands for every seed."
     yield "The verdict compares the settings that were found, not the best that each method could reach."
+
+
+_FIELDS_SHOWN = 8
+
+
+def no_label(results: Results) -> Iterator[str]:
+    if each := _counts(results, NO_LABEL.name):
+        yield (
+            f"Some answers are no label, and count as wrong. {each} "
+            "labels: auto restricts answers to the labels."
+        )
+
+
+def cut_answers(results: Results) -> Iterator[str]:
+    if each := _counts(results, CUT_ANSWERS.name):
+        yield (
+            f"Some answers reached their limit of tokens, and were scored as far as they got. {each} "
+            "max_new_tokens sets the limit, which is otherwise a quarter above the longest right answer."
+        )
+
+
+def _counts(results: Results, name: str) -> str:
+    split = _judged_split(results)
+    counts = {arm: mean_of(evidence_for(results, arm), on_split(name, split)) for arm in results.arms}
+    each = [f"{arm} {number(n, 3)}" for arm, n in counts.items() if n]
+    return f"In a trial's {split} rows: {', '.join(each)}." if each and not results.trainer else ""
+
+
+def by_field(results: Results) -> Iterator[str]:
+    """For the leading arm."""
+    for arm in [] if results.trainer else ranked_arms(results)[:1]:
+        trials = evidence_for(results, arm)
+        for metric in results.metrics:
+            prefix = on_split(metric, _judged_split(results)) + "."
+            names = {name for trial in trials for name in trial.metrics if name.startswith(prefix)}
+            scores = sorted((mean_of(trials, name) or 0.0, name.removeprefix(prefix)) for name in names)
+            if each := [f"{field} {number(score, 3)}" for score, field in scores[:_FIELDS_SHOWN]]:
+                more = f", and {len(scores) - len(each)} more" * (len(scores) > len(each))
+                yield f"{metric} of {arm} by field, worst first: {', '.join(each)}{more}."
+
+
+def _judged_split(results: Results) -> str:
+    return results.verdict.split if results.verdict else "eval"

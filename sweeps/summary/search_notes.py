@@ -1,11 +1,11 @@
-"""Notes on what a sweep decided as it went: its trials and seeds, its ranges, and what it set aside."""
+"""Notes on how the search went: its trials and seeds, its ranges, its proxy, and what it set aside."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from sweeps.folder.results import Results
-from sweeps.folder.selection import confirming_trials, trials_of
-from sweeps.verdict.wording import counted, duration, listed, setting
+from sweeps.folder.results import Results, Trial
+from sweeps.folder.selection import confirming_trials, finalist_of, trials_of
+from sweeps.wording import counted, duration, listed, setting
 
 
 def time_chosen(results: Results) -> Iterator[str]:
@@ -48,3 +48,37 @@ def early_stops(results: Results) -> Iterator[str]:
     }
     if early := [f"{arm} got {count}" for arm, count in seeds.items() if 0 < count < most]:
         yield f"Of up to {most} seeds, {listed(early)}: more were not expected to change the verdict."
+
+
+# From `python -m benchmarks.proxy`. docs/proxy.md has the method.
+_LOSES = (
+    "On published grids, a proxy's choice lost up to 0.8% of the loss on average, and 3% at worst. "
+    "In a run of 30 steps, from SmolLM2-135M to 360M, it lost 16%."
+)
+
+
+def proxy_cautions(results: Results) -> Iterator[str]:
+    proxies = [trial for trial in trials_of(results, "search") if trial.stands_for]
+    if not proxies:
+        return
+    kinds = "; ".join(dict.fromkeys(map(_described, proxies)))
+    yield (
+        f"The search ran on a proxy ({kinds}), so the scores, times and charts of search trials are the "
+        f"proxy's. Only confirm trials are the real thing. {_LOSES}"
+    )
+    finalists = [trial for arm in results.arms if (trial := finalist_of(results, arm)) and trial.stands_for]
+    carried = [
+        f"{setting(trial.ran_with['lr'])} to {setting(trial.point['lr'])} for {trial.arm}"
+        for trial in finalists
+        if trial.ran_with["lr"] != trial.point["lr"]
+    ]
+    if carried:
+        yield f"The proxy's best lr was carried over by the presets' rules: {listed(carried)}."
+
+
+def _described(trial: Trial) -> str:
+    small, real = trial.ran_with, trial.point
+    model = [small["model"]] if small.get("model") != real.get("model") else []
+    return ", ".join(
+        model + [counted(small.get("steps", 0), "step")] * (small.get("steps") != real.get("steps"))
+    )

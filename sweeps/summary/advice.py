@@ -13,8 +13,9 @@ from sweeps.folder.selection import (
     task_metrics,
     trains,
 )
-from sweeps.verdict.doubts import spoiled
-from sweeps.verdict.wording import counted, listed, memory, named, number, with_margin
+from sweeps.summary.figures import named, with_margin
+from sweeps.verdict.caveats import why_invalid
+from sweeps.wording import counted, listed, memory, number
 from trainables.scoring.metrics import COSTS, on_split
 from trainables.scoring.metrics.costs import (
     ANSWERS_PER_SECOND,
@@ -26,6 +27,15 @@ from trainables.scoring.metrics.costs import (
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 
 _SIGNS = {">=": "≥", "<=": "≤"}
+
+
+def invalidity(results: Results, split: str, metric: str | None = None) -> str | None:
+    """`why_invalid` as a clause."""
+    clauses = {
+        "changed_code": "your code changed while the sweep ran",
+        "trained_on": f"every {split} row was trained on",
+    }
+    return clauses.get(why_invalid(results, split, metric) or "")
 
 
 def on_requirements(verdict: Verdict) -> str:
@@ -52,7 +62,7 @@ def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
     sure = ": the whole 95% interval is good enough" * any(metric not in COSTS for metric in verdict.require)
     yield f"{arm}{what} has {listed(scores)}{sure}." + f" To serve: {serving}." * bool(serving)
     if others := [name for name in verdict.meeting if name != arm]:
-        said = [*against_dearer(results, verdict, arm)]
+        said = [*against_more_expensive(results, verdict, arm)]
         if same := [name for name in others if name not in verdict.dearer]:
             said.append(f"it ranks above {listed(same)}, at about the same cost")
         also = f"{listed(others)} {'is' if len(others) == 1 else 'are'} good enough too"
@@ -61,7 +71,7 @@ def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
         yield "search.require has only costs, so this says nothing of how well that arm answers."
 
 
-def against_dearer(results: Results, verdict: Verdict, arm: str) -> Iterator[str]:
+def against_more_expensive(results: Results, verdict: Verdict, arm: str) -> Iterator[str]:
     """A clause for each cost that decided for `arm`, with the next best figure."""
     for cost in dict.fromkeys(verdict.dearer.values()):
         dearer = {
@@ -86,7 +96,7 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
     of_answers = [name for name in names if name in task_metrics(results)]
     by = next(filter(None, map(verdict.by, [*of_answers, verdict.metric])))
     kinds = {name: trains(evidence_for(results, name)[0]) for name, arm in by.arms.items() if arm.n}
-    if len({*kinds.values()}) < 2 or by.metric in COSTS or spoiled(results, by.split, by.metric):
+    if len({*kinds.values()}) < 2 or by.metric in COSTS or why_invalid(results, by.split, by.metric):
         return
     first = next(iter(kinds))
     second = next(name for name in kinds if kinds[name] != kinds[first])
@@ -157,7 +167,7 @@ def _why_none(results: Results, verdict: Verdict) -> Iterator[str]:
                 yield f"{arm} has {named(by)} {with_margin(own)}{_how_far(verdict, by, own, shortfall)}"
     elif missing := [metric for metric in verdict.require if not verdict.by(metric)]:
         yield f"No confirm trial has recorded {listed(missing)}."
-    elif reasons := [why for m in verdict.require if (why := spoiled(results, verdict.split, m))]:
+    elif reasons := [why for m in verdict.require if (why := invalidity(results, verdict.split, m))]:
         yield f"The scores cannot show it: {reasons[0]}."
     else:
         yield "Every arm diverged on some seed, or finished none."

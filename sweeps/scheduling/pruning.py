@@ -1,18 +1,47 @@
-"""Where a search trial is evaluated for pruning, and what it must reach there."""
+"""The rungs at which a search trial is evaluated, and the threshold that it must meet at each.
+
+The scheduler works out a trial's thresholds from the other trials of its arm, and sends them to the worker.
+The trial compares itself with them (`trainables/training/pruning.py`), so it never waits for the driver.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
+from statistics import median
 
-from search_spaces.pruning import MARGIN, WIDE_MARGIN, bar, near_zero
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Trial
 from sweeps.folder.selection import best_of, finished
 from trainables.scoring.metrics import LOSSES
 from trainables.scoring.spec import Objective
-from trainables.training.job import Bars
-from trainables.training.pruning import PARTS, Bar, Leader
+from trainables.training.job import Thresholds
+from trainables.training.pruning import PARTS, THIRDS, Leader, Threshold
 
-THIRDS, SIXTHS, TWELFTHS = (4, 8), (2, 4, 6, 8, 10), tuple(range(1, 11))
+FEWEST_PEERS = 2
+MARGIN = 0.15  # at 5%, the high rates that start slowly and end best were lost in one search in twelve
+WIDE_MARGIN = 0.5  # where a trial's own pace is judged too, so that only the hopeless need be caught early
+_NEAR_ZERO, _NEAR_ZERO_SHARE = 0.05, 0.25
+
+
+def threshold(peers: Sequence[float], margin: float = MARGIN) -> float:
+    """The cost above which a trial is weak: past the median of its peers at a rung, and far from their best.
+
+    Costs are lower when better. The margin spares a trial in a field so tight that its order is noise.
+    """
+    if len(peers) < FEWEST_PEERS:
+        return math.inf
+    return max(median(peers), min(peers) + margin * abs(min(peers)))
+
+
+def near_zero(scores: Sequence[float], best_final: float | None) -> bool:
+    """Whether a score that should rise has yet to take off for all, so that a few lucky rows order them.
+
+    The share of the best final score serves a metric on any scale.
+    """
+    floor = max(_NEAR_ZERO, _NEAR_ZERO_SHARE * (best_final or 0))
+    return all(0 <= score < floor for score in scores)
+
+
+SIXTHS, TWELFTHS = (2, 4, 6, 8, 10), tuple(range(1, 11))
 # Rungs save more than they cost while one evaluation takes at most this share of a trial's training.
 _WORTH_IT = {TWELFTHS: 0.015, SIXTHS: 0.06}
 _PACE_FROM, _CEILING_FROM, _UNTIL = 0.2, 1 / 3, 5 / 6  # shares of a trial's length
@@ -25,10 +54,8 @@ def _is_paced(manifest: SweepManifest) -> bool:
     return is_loss and not others
 
 
-def rungs_for(trial: Trial, manifest: SweepManifest) -> tuple[int, ...] | None:
+def rungs_for(trial: Trial, manifest: SweepManifest) -> tuple[int, ...]:
     """As many as are cheap beside its training. A trainer's follow its reports."""
-    if manifest.pruner == 1:
-        return None
     if manifest.sweep.trainer:
         return ()
     if not _is_paced(manifest):
@@ -40,22 +67,22 @@ def rungs_for(trial: Trial, manifest: SweepManifest) -> tuple[int, ...] | None:
     return next((rungs for rungs in worth if work.steps >= 2 * len(rungs) + 2), THIRDS)
 
 
-def bars_for(trial: Trial, others: Iterable[Trial], manifest: SweepManifest) -> Bars:
+def thresholds_for(trial: Trial, others: Iterable[Trial], manifest: SweepManifest) -> Thresholds:
     # A pace set by a trial that later blew up is no reason to stop one that has not.
     peers = [o for o in others if o is not trial and o.status in ("running", "finished", "pruned")]
     peers = [peer for peer in peers if not peer.ruined]
     # Fewer rows are expected to do worse, and their score is what was asked for.
     peers = [peer for peer in peers if peer.settings.get("train_rows") == trial.settings.get("train_rows")]
     objective, reported = manifest.sweep.objectives()[0], bool(manifest.sweep.trainer)
-    if manifest.pruner == 1:
-        return median_bars(peers, objective, reported=reported)
     decays_late = trial.settings.get("schedule") == "wsd"
-    return bars_among(peers, objective, reported=reported, paced=_is_paced(manifest), decays_late=decays_late)
+    return thresholds_among(
+        peers, objective, reported=reported, paced=_is_paced(manifest), decays_late=decays_late
+    )
 
 
-def bars_among(
+def thresholds_among(
     peers: Sequence[Trial], objective: Objective, *, reported: bool, paced: bool, decays_late: bool = False
-) -> Bars:
+) -> Thresholds:
     """With `reported`, rungs count a trainer's reports, and only a finished trial tells how long one is."""
     cost, best = objective.cost, best_of(peers, objective)
     length = max((rung for peer in finished(peers) for rung in peer.rungs), default=0) if reported else PARTS
@@ -64,34 +91,21 @@ def bars_among(
         cost(peer.metrics[objective.metric]) > min(map(cost, peer.rungs.values()), default=math.inf)
         for peer in finished(peers)
     )
-    bars: Bars = {}
+    thresholds: Thresholds = {}
     for rung in {
         rung for peer in peers for rung in peer.rungs if _PACE_FROM * length <= rung <= _UNTIL * length
     }:
         scores = [peer.rungs[rung] for peer in peers if rung in peer.rungs]
         ceiling, leader = math.inf, None
         if rung >= _CEILING_FROM * length and not (objective.direction == "max" and near_zero(scores, final)):
-            ceiling = bar(list(map(cost, scores)), WIDE_MARGIN if paced else MARGIN)
+            ceiling = threshold(list(map(cost, scores)), WIDE_MARGIN if paced else MARGIN)
         if paced and best and final is not None and (passed := [r for r in best.rungs if r <= rung]):
             # What a trainer returns may be measured otherwise than what it reports.
             end = max(cost(final), min(map(cost, best.rungs.values()))) if reported else cost(final)
             gain = max(cost(best.rungs[max(passed)]) - end, 0)
             leader = Leader(final=end, gain=gain, length=length, decays_late=decays_late)
         if leader or math.isfinite(ceiling):
-            bars[rung] = Bar(
+            thresholds[rung] = Threshold(
                 ceiling=ceiling if math.isfinite(ceiling) else None, leader=leader, ends_on_last=ends_on_last
             )
-    return bars
-
-
-def median_bars(peers: Sequence[Trial], objective: Objective, *, reported: bool) -> Bars:
-    """The rule with which older sweeps began, and go on."""
-    rungs = {rung for peer in peers for rung in peer.rungs}
-    if reported:
-        last = min((max(peer.rungs, default=0) for peer in finished(peers)), default=0)
-        rungs = {rung for rung in rungs if last / 3 <= rung < last}
-    found = {
-        rung: bar([objective.cost(peer.rungs[rung]) for peer in peers if rung in peer.rungs])
-        for rung in rungs
-    }
-    return {rung: value for rung, value in found.items() if math.isfinite(value)}
+    return thresholds

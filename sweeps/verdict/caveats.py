@@ -1,0 +1,57 @@
+"""When scores, however they fall, support no winner or rule an arm out as the choice."""
+
+from typing import Literal
+
+from sweeps.folder.results import Results, Verdict
+from sweeps.folder.selection import (
+    RUINOUS_FALL,
+    beats_untrained,
+    evidence_for,
+    likelihood_lost,
+)
+from trainables.scoring.metrics import COSTS
+
+Invalidity = Literal["changed_code", "trained_on"]
+FEWEST_ROWS = 3  # one has no spread, and two agree too often by chance to show theirs
+NEAR = 0.1  # of the leader's mean. A tie with an arm that is further behind shows only a lack of evidence
+
+
+def why_invalid(results: Results, split: str, metric: str | None = None) -> Invalidity | None:
+    """Say why the scores on a split cannot name a winner, if they cannot.
+
+    `metric` defaults to the objective.
+    """
+    if any(cause.kind == "changed_code" for cause in results.causes.values()):
+        return "changed_code"
+    if split in results.trained_on and (metric or results.objectives[0].metric) not in COSTS:
+        return "trained_on"
+    return None
+
+
+def eligible_arms(results: Results, verdict: Verdict) -> list[str]:
+    """The tied arms that may be recommended for being cheap."""
+    if not verdict.tied:
+        return []
+    leader = verdict.arms[verdict.tied[0]]
+    best = leader.mean or 0.0
+    return [
+        name
+        for name in verdict.tied
+        if (arm := verdict.arms[name]).mean is not None
+        and arm.behind_leader.low is not None
+        and abs(arm.mean - best) <= max(NEAR, verdict.min_difference) * abs(best)
+        and not arm.diverged
+        and arm.raised <= leader.raised
+        and beats_untrained(results, arm.mean, verdict.split) is not False
+        and not is_ruined(results, name, verdict.split)
+    ]
+
+
+def is_ruined(results: Results, arm: str, split: str | None = None) -> bool:
+    """By default on the split of the verdict."""
+    return (likelihood_fall(results, arm, split) or 0) > RUINOUS_FALL
+
+
+def likelihood_fall(results: Results, arm: str, split: str | None = None) -> float | None:
+    trials = [trial for trial in evidence_for(results, arm) if not trial.stands_for]
+    return likelihood_lost(results, trials, split or (results.verdict.split if results.verdict else "eval"))
