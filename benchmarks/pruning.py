@@ -133,7 +133,7 @@ def with_sampler(grid: list[Curve], count: int, seed: int, end_on: str, **rule: 
 
 def _reported_rungs(length: int) -> dict[int, int]:
     found = [1]
-    while (rung := next_reported_rung(found[-1], rungs)) <= length:
+    while (rung := next_reported_rung(found[-1])) <= length:
         found.append(rung)
     return dict(zip(found, found, strict=True))
 

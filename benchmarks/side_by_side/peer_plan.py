@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from sweeps.config.sweep_file import read_sweep
-from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.preparation import prepare
+from sweeps.scheduling.spaces import coverage_of
 from trainables.data.examples import Example
 from trainables.data.preference.store import Preference
 from trainables.hardware.host_memory import host_memory_mb

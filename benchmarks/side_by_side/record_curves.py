@@ -16,8 +16,8 @@ from benchmarks.side_by_side import curves
 from benchmarks.side_by_side.sizes import USUAL
 from benchmarks.side_by_side.workloads import Workloads
 from sweeps.config.sweep_file import read_sweep
-from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.preparation import prepare
+from sweeps.scheduling.spaces import coverage_of
 from trainables.hardware.devices import device_name
 from trainables.training.loop import run_trial
 from trainables.training.trial_model import ModelCache
@@ -38,9 +38,9 @@ def record(data: Path, scratch: Path) -> Iterator[dict]:
             {
                 "recorded_by": "benchmarks/side_by_side/record_curves.py",
                 "data": "banking77 (PolyAI, CC BY 4.0), every eighth intent",
-                "data_fingerprint": manifest.data_fingerprint,
+                "data_fingerprint": manifest.data.fingerprint,
                 "model": content["model"],
-                "train": content["train"] | {"precision": manifest.native_precision},
+                "train": content["train"] | {"precision": manifest.search.native_precision},
                 "eval_rows": curves.EVAL_ROWS,
                 "processor": device_name("cpu"),
                 "versions": {name: metadata.version(name) for name in ("torch", "transformers", "peft")},

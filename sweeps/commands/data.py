@@ -18,7 +18,7 @@ def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dic
     if rows < 0:
         raise InputError(f"rows is {rows}; it should be 0 or more.")
     file = read_or_draft(sweep, overrides)
-    if file.sweep.trainer:
+    if not file.sweep.kind.is_prepared:
         raise InputError(
             f"{file.sweep.trainer} reads this sweep's data itself, so there are no tokens to show."
         )

@@ -1,4 +1,7 @@
-"""The driver's half of `sweepwright run`: one start, from opening the results to the report."""
+"""The driver's half of `sweepwright run`, in a process of its own.
+
+It drives the sweep with Ray Tune as the executor, keeps MLflow up to date meanwhile, and writes the report.
+"""
 
 import signal
 import sys
@@ -8,27 +11,24 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from sweeps.driver.jobs import job_for
 from sweeps.driver.leftovers import remove_leftovers
 from sweeps.driver.local_ray import ray_for
+from sweeps.driver.loop import drive, job_for
 from sweeps.driver.process import Requests, Start
 from sweeps.driver.ray_start import ray_logs
 from sweeps.driver.tune_experiment import write_experiment
 from sweeps.driver.tuning import run_on_tune
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import SweepStatus
 from sweeps.folder.storage import LOG, Storage, open_storage
-from sweeps.preflight.fitting import coverage_of
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.tracking.store import import_mlflow
 from sweeps.tracking.writer import writers_for
-from sweeps.verdict.conclude import conclude
 from trainables.errors import without_secrets
 from trainables.faults import is_disk_full
 
 
-def drive(start: Start, scratch: Path, asked: Requests) -> None:
+def drive_on_ray(start: Start, scratch: Path, asked: Requests) -> None:
     storage = open_storage(start.where)
     # Ray is left last, when the results are safe and no thread of ours can get in the way of its shutdown.
     with storage.writing(start.claim_token), ExitStack() as ray:
@@ -37,12 +37,11 @@ def drive(start: Start, scratch: Path, asked: Requests) -> None:
 
 def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: ExitStack) -> None:
     manifest = load_manifest(storage.folder)
-    recorder = Recorder(manifest, storage, {arm: coverage_of(manifest, arm) for arm in manifest.sweep.arms})
+    recorder = Recorder(manifest, storage)
     stop, writers = asked.stop, writers_for(manifest, storage, start.tracking_uri, start.mirror_uri)
     recorder.start(writers[0].stored_uri)
     remove_leftovers(recorder.results, storage)
     scheduler = Scheduler(recorder, start.deadline)
-    status: SweepStatus | None = None
 
     def note_tracking() -> None:
         for state in (state for writer in writers for state in writer.news()):
@@ -70,10 +69,8 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
         recorder.save()
         return True
 
-    try:
-        if not scheduler.is_done:
-            recorder.reopen(conclude)
-        if not scheduler.is_done and not scheduler.must_halt:
+    def on_ray(scheduler: Scheduler) -> None:
+        try:
             # Ray's start is mostly waiting, and Tune imports MLflow whether or not we track.
             with ThreadPoolExecutor(1) as meanwhile:
                 meanwhile.submit(import_mlflow)
@@ -81,20 +78,19 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
             signal.signal(signal.SIGTERM, lambda *_: stop.set())  # Ray has just set its own
             jobs = partial(job_for, manifest=manifest, storage=storage, deadline=start.deadline)
             run_on_tune(scheduler, jobs, manifest.placement, scratch, stopping)
-    except Exception as error:
-        status, account = "failed", without_secrets("".join(traceback.format_exception(error)))
-        if is_disk_full(error):
-            recorder.halt("disk_full")
-        recorder.warn(f"The sweep broke off: {account.strip().splitlines()[-1].rstrip('.')}. See {LOG}.")
-        print(ray_logs(scratch), account, sep="\n", file=sys.stderr)
-    if recorder.results.halted_by == "same_failure":
-        status = "failed"
-
-    from sweeps.report.write import write_files
+        except Exception as error:
+            scheduler.break_off()
+            account = without_secrets("".join(traceback.format_exception(error)))
+            if is_disk_full(error):
+                recorder.halt("disk_full")
+            recorder.warn(f"The sweep broke off: {account.strip().splitlines()[-1].rstrip('.')}. See {LOG}.")
+            print(ray_logs(scratch), account, sep="\n", file=sys.stderr)
+        note_tracking()
 
     try:
-        note_tracking()
-        recorder.close(status or (None if scheduler.is_done else "stopped"), conclude)
+        drive(scheduler, on_ray)
+        from sweeps.report.write import write_files
+
         storage.fetch_predictions()
         write_files(storage.folder, storage.uri)
         write_experiment(recorder.results, storage.folder)

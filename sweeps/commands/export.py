@@ -61,12 +61,12 @@ def export(
     found = (_built_in_trial if is_config else trial_with_model)(results, trial, str(storage))
     saved = SavedTrial(load_manifest(folder), results, found, folder)
     if not format:
-        format = "merged" if saved.method.trains else "prompt"
+        format = str(saved.kind.export_format)
     if format not in EXPORT_FORMATS:
         raise InputError(f"--format {format} is not a format. {suggestion(format, EXPORT_FORMATS)}")
     chosen = EXPORT_FORMATS[format].with_options(_precision(dtype), quantize)
-    if chosen.is_trained != saved.method.trains:
-        why = "has weights, and no prompt" if saved.method.trains else "is a prompt, and has no weights"
+    if chosen.is_trained != saved.kind.trains:
+        why = "has weights, and no prompt" if saved.kind.trains else "is a prompt, and has no weights"
         raise InputError(f"--format {format}: {saved.trial.id} {why}. Leave --format out.")
     if reason := chosen.refusal(saved):
         raise InputError(reason)
@@ -146,7 +146,7 @@ def _built_in_trial(results: Results, wanted: str | None, folder: str) -> Trial:
     if not (wanted := wanted or results.best):
         raise InputError(f"No trial in {folder} has finished, so it has no model.")
     trial = trial_named(results, wanted)
-    if results.trainer:
+    if not results.kind_of(trial).export_format:
         raise InputError(
             f"{results.trainer} trained {trial.id}, so what it saved is in {folder}/{trial.folder}/output."
         )

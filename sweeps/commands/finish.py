@@ -4,13 +4,15 @@ import shlex
 import time
 from pathlib import Path
 
+from sweeps.commands.opening import open_sweep
 from sweeps.commands.run import check_tracking, run_file, tracking_uri
 from sweeps.commands.train import refuse_edited, train_once
 from sweeps.config.overrides import Overrides, as_strings
 from sweeps.config.sweep_file import SweepFile
-from sweeps.folder.opening import begun_sweep, refuse_changes
+from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.opening import begun_sweep
 from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import Behind, Results
+from sweeps.folder.results import Behind, Results, Trial
 from sweeps.folder.storage import Storage, load_results, open_storage
 from sweeps.preflight.final_run import final_run_of
 from sweeps.preflight.single_trial import first_of_arm
@@ -19,7 +21,6 @@ from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.summary.headline import headline
 from sweeps.terminal.console import Terminal
 from sweeps.tracking.store import follow_move
-from sweeps.tracking.team import mirroring
 from sweeps.tracking.writer import writers_for
 from trainables.errors import InputError
 
@@ -82,31 +83,28 @@ def _beside(source: Storage) -> str:
 
 def _train_here(terminal: Terminal, file: SweepFile, storage: Storage) -> Results:
     """As `sweepwright train` does, with no Ray. Like a sweep, it also leaves a report and a run in MLflow."""
-    earlier, uri = begun_sweep(storage), tracking_uri(file, storage)
+    uri, trials = tracking_uri(file, storage), list[Trial]()
     check_tracking(file, uri)
-    with terminal.working("Checking the settings"):
-        manifest, trial, notes = first_of_arm(file, None, storage if earlier else None)
-    is_done = bool(earlier and storage.has("results.json") and load_results(storage.folder).best)
-    # An unfinished run may go on with what its checkpoint allows, such as a smaller micro_batch_size.
-    if earlier and (earlier.command != manifest.command or not earlier.finishes or is_done):
-        refuse_changes(earlier, manifest, storage)
-    team = mirroring(manifest, earlier, storage)
-    manifest = manifest.model_copy(update={"team_store": team.store})
-    with storage.claimed():
-        if is_done:
-            terminal.line(headline(results := load_results(storage.folder)), "bold")
-        else:
-            latest = storage.latest_checkpoint(trial.folder)
+
+    def check(earlier: SweepManifest | None) -> tuple[SweepManifest, list[str]]:
+        with terminal.working("Checking the settings"):
+            manifest, trial, notes = first_of_arm(file, None, storage if earlier else None)
+        trials.append(trial)
+        return manifest, notes
+
+    with open_sweep(storage, check) as sweep:
+        if sweep.plan.needs_workers:
+            latest = storage.latest_checkpoint(trials[0].folder)
             checkpoint = latest and (storage.folder / latest).absolute()
-            if earlier and checkpoint:
-                refuse_edited(earlier, manifest, trial, checkpoint)
-            for note in filter(None, [*notes, team.note]):
-                terminal.note(note)
-            results = train_once(terminal, manifest, trial, storage.folder, checkpoint)
+            if sweep.stored and checkpoint:
+                refuse_edited(sweep.stored.manifest, sweep.manifest, trials[0], checkpoint)
+            results = train_once(terminal, sweep, trials[0], checkpoint)
+        else:
+            terminal.line(headline(results := load_results(storage.folder)), "bold")
         if results.best:
             with terminal.working("Writing the report and logging to MLflow"):
                 write_files(storage.folder, None)
-                _log(terminal, storage, uri, team.uri)
+                _log(terminal, storage, uri, sweep.team.uri)
             terminal.line(f"Next: sweepwright export {shlex.quote(str(storage))} --to model", "cyan")
         elif results.status == "stopped":
             terminal.line("Stopped. The same command resumes it.", "bold")

@@ -12,7 +12,7 @@ from sweeps.config.sweep import Resources
 from sweeps.config.sweep_file import SweepSource
 from sweeps.drafting.sources import read_or_draft
 from sweeps.folder.manifest import SweepManifest
-from sweeps.preflight.preparation import prepare
+from sweeps.preflight.preparation import Site, prepare
 from sweeps.resources.placement import Machine
 from sweeps.scheduling.proxy import proxy_point
 from sweeps.wording import memory
@@ -22,7 +22,6 @@ from trainables.estimates.speed import LAUNCH_SECONDS, CardSpeed, Speed
 from trainables.estimates.workload import Workload
 from trainables.hardware.cards import Card, card_named
 from trainables.hardware.gpus import Gpu
-from trainables.methods import METHODS
 from trainables.settings import Device, nested
 
 FORMAT = 1
@@ -44,22 +43,22 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
     absent = bool(card) or (wants_cuda and "cuda" not in machine.devices)
     if absent:
         machine = _imagined(resources, card)
-    preparation = prepare(file, planned_for=machine)
+    preparation = prepare(file, site=Site(planned_for=machine))
     manifest, notes = preparation.manifest, list(preparation.notes)
     placement = manifest.placement
 
     speed = CardSpeed(card) if card else None if absent else Speed(placement.device, placement.threads)
     arms: dict[str, dict[str, Any]] = {}
     for name, coverage in preparation.coverages.items():
-        fits = name not in manifest.left_out
+        fits = name not in manifest.search.left_out
         arm = arms.setdefault(name, {"fits": fits, **dict.fromkeys(_ESTIMATES)})
         arm["trials"], arm["confirm_trials"] = coverage.budget * fits, manifest.sweep.search.most_seeds * fits
         arm |= _search(name, coverage, manifest.sweep.search.seed)
-        if manifest.sweep.trainer:
+        if not manifest.sweep.kind.is_prepared:
             continue
         arm |= _memory(manifest, coverage, fits)
         works = [manifest.workload(point) for point in coverage.points]
-        if not any(METHODS[work.settings.method].is_random(work.settings) for work in works):
+        if not any(manifest.sweep.kind_for(work.settings.method).is_random(work.settings) for work in works):
             arm["confirm_trials"] = min(arm["confirm_trials"], 1)
         arm["flops_per_trial"] = sum(map(_flops, works)) / len(works)
         if fits and speed:
@@ -80,7 +79,7 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
         notes.append(
             "The figures for a trial are the real thing's. The total counts the search on search.proxy."
         )
-    if manifest.sweep.trainer:
+    if not manifest.sweep.kind.is_prepared:
         notes.append("A trainer's memory and time cannot be predicted.")
     elif not speed:
         unchecked = "" if resources.max_memory else "no arm is checked against a card's memory, "
@@ -88,17 +87,20 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
             f"There is no CUDA GPU here, so {unchecked}no time is predicted, and precision: auto is taken "
             "as bf16. Name the card, as in resources.gpu='RTX 4090'."
         )
-    if placement.device != "cpu" and not manifest.sweep.trainer:
+    if placement.device != "cpu" and manifest.sweep.kind.is_prepared:
         notes.append(f"Predictions for {placement.device.upper()} are unverified: none has been measured.")
     # Trials that share a GPU are taken to gain nothing by it.
     lanes = placement.whole_gpus // placement.workers or placement.at_once
-    total, is_timed = sum(arm["seconds"] or 0 for arm in arms.values()), speed and not manifest.sweep.trainer
+    total, is_timed = (
+        sum(arm["seconds"] or 0 for arm in arms.values()),
+        speed and manifest.sweep.kind.is_prepared,
+    )
     return {
         "format": FORMAT,
         "name": manifest.sweep.name,
         "placement": placement.model_dump(),
         "max_memory_mb": manifest.memory_limit_mb,
-        "precision": manifest.native_precision,
+        "precision": manifest.search.native_precision,
         "arms": arms,
         "seconds": total / lanes if is_timed else None,
         "gpu_hours": total * placement.workers / 3600 if is_timed and placement.gpus else None,

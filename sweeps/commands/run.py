@@ -1,31 +1,33 @@
-"""`sweepwright run` and `sweeps.run`."""
+"""`sweepwright run` and `sweeps.run`.
+
+The user's process opens the sweep, hands it to the driver (`drive.py`), and follows the results until that
+ends.
+"""
 
 import time
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
+from sweeps.commands.opening import OpenSweep, open_sweep
 from sweeps.config.overrides import Overrides, displaced_by
 from sweeps.config.sweep_file import SweepFile, SweepSource
 from sweeps.drafting.sources import read_or_draft
 from sweeps.driver.launch import drive_and_follow, waiting_driver
 from sweeps.driver.process import Start
 from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.opening import begun_sweep, clear_unbegun, default_folder, refuse_changes, settle
-from sweeps.folder.own_code import edited
+from sweeps.folder.opening import begun_sweep, default_folder
 from sweeps.folder.results import Results
 from sweeps.folder.storage import LOG, Storage, load_results, open_storage
-from sweeps.preflight.growing import has_grown
 from sweeps.preflight.parts import refuse_unimportable
-from sweeps.preflight.preparation import prepare
-from sweeps.preflight.resuming import bring_up_to_date
+from sweeps.preflight.preparation import Site, prepare
 from sweeps.resources.cluster import Workers, surveyed
 from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.scheduling.halting import deadline_of, too_short
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.progress import following
 from sweeps.terminal.summary import show_start, show_summary
-from sweeps.tracking.store import check_store, follow_move, store_uri
-from sweeps.tracking.team import mirroring
+from sweeps.tracking.store import check_store, store_uri
 from trainables.errors import InputError
 from trainables.settings import flat
 
@@ -54,61 +56,33 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
     deadline = deadline_of(file.sweep.search, started_at)
     address = cluster_address(file.sweep.resources)
     refuse_unimportable(file, on_cluster=bool(address))
-    earlier = begun_sweep(storage)
     if (finish_in := file.sweep.search.finish_in) and deadline and deadline < time.time():
         raise InputError(too_short(finish_in, "starting and closing alone take longer"))
-    uri, notes = tracking_uri(file, storage), []
+    uri = tracking_uri(file, storage)
     with ExitStack() as stack:
-        driver = stack.enter_context(waiting_driver("sweeps.commands.drive:drive", file.sweep))
+        # It imports Ray while the sweep is being checked.
+        driver = stack.enter_context(waiting_driver("sweeps.commands.drive:drive_on_ray", file.sweep))
         with surveyed(address) if address else nullcontext() as cluster:
             workers = None if cluster is None else Workers(deadline, terminal.line)
-            with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
-                check_tracking(file, uri)
-                preparation = prepare(
-                    file,
-                    earlier,
-                    resumed_in=storage if earlier else None,
-                    cluster=cluster,
-                    hardware_on=workers.hardware if workers else None,
-                    on_worker=workers.call if workers else None,
-                )
-                if earlier:
-                    refuse_changes(earlier, preparation.manifest, storage)
-            stack.enter_context(storage.claimed())
-            if workers and not _has_finished(earlier, preparation.manifest, storage):
-                placement = preparation.manifest.placement
-                if earlier:  # a new sweep has waited for a node already
-                    workers.hardware(placement)
-                with storage.marker() as marker:
-                    notes += workers.check_reach(placement, storage.address, marker, uri)
-        preparation.notes.extend([*_shadowed_overrides(file), *notes])
-        manifest = preparation.manifest
-        if now := begun_sweep(storage):  # another start may have come between the check and the claim
-            refuse_changes(now, manifest, storage)
-            # A trial that is set aside may come back, and with it the code that it was trained with.
-            code = (now.code or {}) | (manifest.code or {})
-            kept = {"id": now.id, "native_precision": now.native_precision, "code": code}
-            manifest = manifest.model_copy(update=kept)
-            with terminal.working("Checking the stored trials"):
-                preparation.notes.extend(bring_up_to_date(now, manifest, storage))
-        else:
-            manifest = clear_unbegun(manifest, storage)
-        team = mirroring(manifest, now, storage)
-        if team.note:
-            preparation.notes.append(team.note)
-        if storage.uri and not uri and not team.uri:
-            preparation.notes.append(
+            site = Site(None, cluster, workers.hardware, workers.call) if workers else Site()
+            sweep = stack.enter_context(
+                open_sweep(storage, partial(_check, terminal, file, storage, uri, site))
+            )
+            if workers and sweep.plan.needs_workers:  # asking for one could start a machine
+                _check_workers(workers, sweep, uri)
+        with terminal.working("Checking the stored trials") if sweep.plan.is_resumed else nullcontext():
+            manifest = sweep.write()
+        if storage.uri and not uri and not sweep.team.uri:
+            sweep.notes.append(
                 f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."
             )
-        manifest = settle(manifest.model_copy(update={"team_store": team.store}), storage)
-        follow_move(storage.folder)
-        show_start(terminal, preparation, storage, resumed=now is not None)
+        show_start(terminal, manifest, sweep.notes, storage, resumed=sweep.plan.is_resumed)
         start = Start(
             where=storage.address,
             log=storage.folder.absolute() / LOG,
             claim_token=storage.claim_token,
             tracking_uri=uri,
-            mirror_uri=team.uri,
+            mirror_uri=sweep.team.uri,
             deadline=deadline,
         )
         with following(terminal, manifest, storage.folder) as show:
@@ -122,24 +96,31 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
     return results
 
 
+def _check(
+    terminal: Terminal,
+    file: SweepFile,
+    storage: Storage,
+    uri: str | None,
+    site: Site,
+    earlier: SweepManifest | None,
+) -> tuple[SweepManifest, list[str]]:
+    with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
+        check_tracking(file, uri)
+        preparation = prepare(file, earlier, resumed_in=storage if earlier else None, site=site)
+    return preparation.manifest, [*preparation.notes, *_shadowed_overrides(file)]
+
+
+def _check_workers(workers: Workers, sweep: OpenSweep, uri: str | None) -> None:
+    """Make sure that a cluster's workers can reach the sweep's folder."""
+    storage, placement = sweep.storage, sweep.manifest.placement
+    if sweep.plan.is_resumed:  # a new sweep has waited for a node already
+        workers.hardware(placement)
+    with storage.marker() as marker:
+        sweep.notes.extend(workers.check_reach(placement, storage.address, marker, uri))
+
+
 def _storage(out: str | Path | None, name: str) -> Storage:
     return open_storage(out or default_folder(name))
-
-
-def _has_finished(earlier: SweepManifest | None, manifest: SweepManifest, storage: Storage) -> bool:
-    """Then no worker is needed, and asking for one could start a machine."""
-    if not earlier or not (storage.folder / "results.json").exists():
-        return False
-    if edited(earlier, manifest.code or {}) or has_grown(earlier, manifest):  # there may be new finalists
-        return False
-    then, now = earlier.sweep.search, manifest.sweep.search
-    return (
-        load_results(storage.folder).status == "finished"
-        and now.trials <= then.trials
-        and now.finish_in == then.finish_in
-        and now.most_seeds <= then.most_seeds
-        and ("auto" not in (now.seeds, then.seeds) or now == then)
-    )
 
 
 def tracking_uri(file: SweepFile, storage: Storage) -> str | None:

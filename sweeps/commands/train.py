@@ -1,30 +1,28 @@
 """`sweepwright train` and `sweeps.train`: one trial in this process, with no Ray."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
+from sweeps.commands.opening import OpenSweep, open_sweep
 from sweeps.config.overrides import Overrides, as_strings
 from sweeps.config.sweep_file import SweepSource, read_sweep
+from sweeps.driver.loop import InProcess, drive, job_for
 from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.opening import begun_sweep, clear_unbegun, default_folder, settle
+from sweeps.folder.opening import begun_sweep, default_folder
 from sweeps.folder.own_code import edited, trained_with
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.storage import LOG, Storage, load_results, open_storage
-from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.single_trial import first_of_arm, repeat_of
-from sweeps.resources.signals import WARNINGS, handling
-from sweeps.scheduling.untrained import untrained_point
+from sweeps.scheduling.scheduler import Assignment, Scheduler
 from sweeps.terminal.console import Terminal
 from sweeps.terminal.training import TrainingLog
-from sweeps.verdict.conclude import conclude
 from trainables.errors import InputError
 from trainables.storage.remote import is_uri
 from trainables.training.checkpoints import checkpoint_path, saved_checkpoints, step_of
-from trainables.training.job import Job, Outbox, Record
+from trainables.training.job import Job, Record
 
 Resume = bool | int | str | Path
 
@@ -79,10 +77,8 @@ def train_in(
     checkpoint = _checkpoint_in(folder, resume, manifest, wanted)
     if checkpoint and (source := _resumed_in(checkpoint, name, out)):
         refuse_edited(source.manifest(), manifest, wanted, checkpoint)
-    for note in notes:
-        terminal.note(note)
-    with Storage(folder).claimed():
-        return train_once(terminal, manifest, wanted, folder, checkpoint)
+    with open_sweep(Storage(folder), lambda _: (manifest, notes), mirrors=False) as opened:
+        return train_once(terminal, opened, wanted, checkpoint)
 
 
 def refuse_edited(earlier: SweepManifest, now: SweepManifest, trial: Trial, checkpoint: Path) -> None:
@@ -128,7 +124,7 @@ def _checkpoint_in(folder: Path, resume: Resume, manifest: SweepManifest, trial:
     if earlier and (earlier.command != "train" or resume is False):
         remedy = "Add --resume to go on, or choose" if earlier.command == "train" else "Choose"
         raise InputError(f"{folder} already holds a run. {remedy} another folder with --out.")
-    if manifest.sweep.trainer and resume is not False:
+    if not manifest.sweep.kind.has_checkpoints and resume is not False:
         raise InputError("--resume needs the built-in loop's checkpoints. A trainer keeps its own, if any.")
     return _checkpoint(resume, folder / trial.folder)
 
@@ -151,70 +147,30 @@ def _checkpoint(resume: Resume, trial_folder: Path) -> Path | None:
     return path
 
 
-def _same_settings(earlier: SweepManifest, now: SweepManifest, arm: str) -> bool:
-    return arm in earlier.sweep.arms and earlier.sweep.space(arm) == now.sweep.space(arm)
-
-
-def train_once(
-    terminal: Terminal, manifest: SweepManifest, trial: Trial, folder: Path, checkpoint: Path | None
-) -> Results:
-    from trainables.runners.staging import run_job
-    from trainables.training.trial_model import ModelCache
-
-    tests = manifest.has_test and not manifest.sweep.trainer
-    job = manifest.job(trial.point, folder.absolute(), trial.folder).model_copy(
-        update={"resume_from": checkpoint, "scores_test": tests}
-    )
-    with ExitStack() as stack:
-        # Only at the first record, so that a checkpoint that does not fit changes nothing.
-        opened, models = cache(partial(_open, terminal, manifest, trial, folder, stack)), ModelCache()
-
-        def take(record: Record) -> None:
-            recorder, log = opened()
-            if record.interrupted != "time_limit":  # else it has saved a checkpoint, and can be resumed
-                recorder.take(trial, record, conclude)
-                log.show(record)
-
-        outbox = _Recording(job, take)
-        with handling(WARNINGS, outbox.save_and_stop):
-            run_job(job, outbox, models)
-        if trial.status == "finished":
-            recorder, _ = opened()
-            # After training, so that the trial's time and memory are those of one without a test split.
-            if tests and (model := trial.settings.get("model")):
-                scoring = Trial(id="untrained/1", arm="", settings=untrained_point(recorder, model))
-                job = manifest.job(scoring.point, folder.absolute(), scoring.id)
-                job = job.model_copy(update={"saves_model": False, "scores_test": True})
-                run_job(
-                    job, _Recording(job, partial(recorder.take_untrained, scoring, conclude=conclude)), models
-                )
-    return load_results(folder)
-
-
-class _Recording(Outbox):
-    def __init__(self, job: Job, take: Callable[[Record], None]) -> None:
-        super().__init__(job)
-        self._take = take
-
-    def put(self, record: Record) -> None:
-        self._take(record)
-
-
-def _open(
-    terminal: Terminal, manifest: SweepManifest, trial: Trial, folder: Path, stack: ExitStack
-) -> tuple[Recorder, TrainingLog]:
-    storage = Storage(folder)
-    # MLflow's parameters cannot change, so a run that goes on with other settings is a new one there.
-    if (earlier := begun_sweep(storage)) is None:
-        manifest = clear_unbegun(manifest, storage)
-    elif _same_settings(earlier, manifest, trial.arm):
-        manifest = manifest.model_copy(update={"id": earlier.id})
-    manifest = settle(manifest, storage)
-    recorder = Recorder(manifest, storage, {trial.arm: coverage_of(manifest, trial.arm)})
-    recorder.reopen(conclude, keep_trials=False)
+def train_once(terminal: Terminal, sweep: OpenSweep, trial: Trial, checkpoint: Path | None) -> Results:
+    """Drive a sweep of one trial in this process. The folder changes only once that trial has begun."""
+    manifest, storage = sweep.manifest, sweep.storage
+    for note in sweep.notes:
+        terminal.note(note)
+    recorder = Recorder(manifest, storage, on_first_record=sweep.write)
     recorder.add(trial)
-    file = stack.enter_context((folder / LOG).open("a", encoding="utf-8"))
-    log = TrainingLog(terminal, file, trial, folder, manifest.placement)
-    stack.callback(log.show_outcome, recorder.results)
-    stack.callback(lambda: recorder.close("stopped" if trial.status == "running" else None, conclude))
-    return recorder, log
+
+    def job_of(assignment: Assignment) -> Job:
+        job = job_for(assignment, manifest, storage, None)
+        return job.model_copy(update={"resume_from": checkpoint if assignment.trial is trial else None})
+
+    with ExitStack() as stack:
+
+        @cache
+        def log() -> TrainingLog:
+            file = stack.enter_context((storage.folder / LOG).open("a", encoding="utf-8"))
+            opened = TrainingLog(terminal, file, trial, storage.folder, manifest.placement)
+            stack.callback(opened.show_outcome, recorder.results)
+            return opened
+
+        def show(assignment: Assignment, record: Record) -> None:
+            if assignment.trial is trial and record.interrupted != "time_limit":
+                log().show(record)
+
+        drive(Scheduler(recorder), InProcess(job_of, show))
+    return load_results(storage.folder) if storage.has("results.json") else recorder.results

@@ -15,6 +15,8 @@ from sweeps.config.rules import SettingRules, from_json
 from trainables.data.spec import DataSpec
 from trainables.extensions.user_code import check_name
 from trainables.fields import Checked, Count, NoneByName, Seed, Whole
+from trainables.kinds import kind_of
+from trainables.kinds.kind import TrialKind
 from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.scoring.metrics import COSTS, LOSSES
@@ -237,9 +239,17 @@ class Sweep(Checked):
         return [METHODS[name] for name in [*names, (self.baseline(arm) or {}).get("method")] if name]
 
     @property
-    def prompts(self) -> bool:
-        """Whether some arm answers behind a prompt, in place of training."""
-        return not all(METHODS[name].trains for name in self.values_of("method"))
+    def kind(self) -> TrialKind:
+        """The kind of the sweep as a whole. An arm's method may make its trials another."""
+        return kind_of(None, self.trainer)
+
+    def kind_for(self, method: str) -> TrialKind:
+        return kind_of(method, self.trainer)
+
+    @property
+    def needs_row_text(self) -> bool:
+        """Whether some arm reads the rows as text, as one that prompts does."""
+        return any(self.kind_for(method).needs_row_text for method in self.values_of("method"))
 
     @property
     def first_fresh_seed(self) -> int:

@@ -175,7 +175,7 @@ def _before_and_after(
     from trainables.models import reloading
 
     before, name = None, saved.settings.model or ""
-    if with_before and not saved.method.is_adapter and name in saved.manifest.models:
+    if with_before and not saved.method.is_adapter and name in saved.manifest.models.sources:
         base = saved.manifest.source(name, saved.folder)
         if has_weights(base.path):
             before = rows.losses_of(reloading.stock_model(base.path, base.trust_remote_code))

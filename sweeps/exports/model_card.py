@@ -25,7 +25,7 @@ def model_card(
     saved: SavedTrial, format: ModelFormat, check: LossCheck, cost: QuantizationCost | None, notes: list[str]
 ) -> str:
     sweep, results, trial, settings = saved.manifest.sweep, saved.results, saved.trial, saved.settings
-    base = saved.manifest.models.get(settings.model or "")
+    base = saved.manifest.models.sources.get(settings.model or "")
     header: dict[str, Any] = {
         "library_name": format.library,
         "pipeline_tag": "text-generation",
@@ -35,7 +35,7 @@ def model_card(
         header["base_model"] = base.name
     made = "Trained from scratch." if base is None else f"Fine-tuned with method {settings.method}."
     made += f" Its loss was {settings.loss}, on preferences." if settings.loss else ""
-    made = made if saved.method.trains else f"A prompt for {settings.model}. Nothing was trained."
+    made = made if saved.kind.trains else f"A prompt for {settings.model}. Nothing was trained."
     untrained = results.untrained.get(settings.model or "", {})
     if not losses_compare(results):  # it was scored with another trial's loss
         own = {on_split(name, split) for name in task_of(results).losses for split in ("eval", "test")}

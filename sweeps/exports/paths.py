@@ -22,9 +22,9 @@ def without_folders(text: str) -> str:
 def remove_paths(saved: SavedTrial, folder: Path, to: Path) -> list[str]:
     """From the files in `folder`, which is about to become `to`. Returns notes."""
     manifest, names = saved.manifest, dict[str, str]()
-    for model in manifest.models:
+    for model in manifest.models.sources:
         source = manifest.source(model, saved.folder)
-        for path in {source.name, str(source.path), str(manifest.models[model].path)}:
+        for path in {source.name, str(source.path), str(manifest.models.sources[model].path)}:
             if Path(path).is_absolute() and not source.revision:
                 names[path] = _seen_from(to, Path(path))
     names |= {
@@ -41,7 +41,7 @@ def remove_paths(saved: SavedTrial, folder: Path, to: Path) -> list[str]:
     for file in (file for pattern in _CONFIGS for file in folder.glob(pattern)):
         if (changed := _renamed(content := json.loads(file.read_bytes()), names)) != content:
             file.write_text(json.dumps(changed, indent=2) + "\n", encoding="utf-8")
-    base = manifest.models.get(saved.settings.model or "")
+    base = manifest.models.sources.get(saved.settings.model or "")
     needs_base = not any(folder.glob("model*")) and not (folder / "base").exists()
     if not base or base.revision or not needs_base:
         return []

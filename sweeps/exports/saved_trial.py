@@ -11,6 +11,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.folder.serving import serving_of
 from trainables.data.examples import TrialData
 from trainables.errors import InputError
+from trainables.kinds.kind import TrialKind
 from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.models.families import overflows_fp16
@@ -49,6 +50,10 @@ class SavedTrial:
         return METHODS[self.settings.method]
 
     @property
+    def kind(self) -> TrialKind:
+        return self.results.kind_of(self.trial)
+
+    @property
     def weights(self) -> Path:
         return self.folder / str(self.trial.model_dir)
 
@@ -56,7 +61,7 @@ class SavedTrial:
     def base(self) -> ModelSource:
         """The very weights that an adapter was trained on. They may have to be fetched."""
         name = str(self.settings.model)
-        return find_again(self.manifest.source(name, self.folder), self.manifest.model_fingerprints[name])
+        return find_again(self.manifest.source(name, self.folder), self.manifest.models.fingerprints[name])
 
     @cached_property
     def data(self) -> TrialData:
@@ -77,7 +82,7 @@ class SavedTrial:
     def own_dtype(self) -> Precision:
         """The type in which the base model is stored. With no base at hand, the one that the trial used."""
         name = self.settings.model or ""
-        base = self.manifest.source(name, self.folder) if name in self.manifest.models else None
+        base = self.manifest.source(name, self.folder) if name in self.manifest.models.sources else None
         if not base or not (base.path / "config.json").exists():
             return self.precision
         stored = str(base.config().dtype).removeprefix("torch.")

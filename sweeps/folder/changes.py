@@ -37,7 +37,7 @@ _MODEL_AND_LENGTH = ("model", "steps", "epochs", "tokens", "flops", "max_length"
 def changes(earlier: SweepManifest, now: SweepManifest, *, may_grow: bool = False) -> list[str]:
     """Those that make a different sweep. One that may grow can get other ranges, and new arms and metrics."""
     ignored = dict(_MAY_CHANGE)
-    if now.sweep.trainer:  # its sources may be anything, so only their names can be compared
+    if not now.sweep.kind.is_prepared:  # its sources may be anything, so only their names can be compared
         ignored["data"] = set()
     if may_grow:
         ignored |= _MAY_GROW | ({} if earlier.sweep.metrics else {"max_new_tokens": True, "labels": True})
@@ -113,22 +113,34 @@ def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
     if was != is_now:
         yield f"the largest max_length, at which all trials are scored, was {was} and is now {is_now}"
     outside = {any(map(is_outside, one.sweep.values_of("backend"))) for one in (earlier, now)}
-    if len(outside) > 1 and earlier.native_precision == "bf16" and "auto" in now.sweep.values_of("precision"):
+    if (
+        len(outside) > 1
+        and earlier.search.native_precision == "bf16"
+        and "auto" in now.sweep.values_of("precision")
+    ):
         yield "an outside backend changes what precision: auto is for every arm"
-    if earlier.reading != now.reading and earlier.models.keys() != now.models.keys():
+    if (
+        earlier.data.reading != now.data.reading
+        and earlier.models.sources.keys() != now.models.sources.keys()
+    ):
         yield "its tokens were made by an earlier release, and those of a new model would not compare"
-    for name, source in earlier.models.items():
-        if name in now.models and (best := now.models[name].trial) != source.trial and best and source.trial:
+    for name, source in earlier.models.sources.items():
+        if (
+            name in now.models.sources
+            and (best := now.models.sources[name].trial) != source.trial
+            and best
+            and source.trial
+        ):
             yield f"the best trial of {name}, from which it starts, was {source.trial} and is now {best}"
-    if earlier.data_fingerprint != now.data_fingerprint:
+    if earlier.data.fingerprint != now.data.fingerprint:
         yield "the data's rows or their split have changed"
-    if not earlier.model_fingerprints.items() <= now.model_fingerprints.items():
+    if not earlier.models.fingerprints.items() <= now.models.fingerprints.items():
         yield "the model's weights, configuration, tokenizer or chat template have changed"
-    if not earlier.tokenizer_fingerprints.items() <= now.tokenizer_fingerprints.items():
+    if not earlier.data.tokenizer_fingerprints.items() <= now.data.tokenizer_fingerprints.items():
         yield "the tokenizer has changed"
-    if bool(earlier.retain_dirs) != bool(now.retain_dirs):
-        yield "data.retain is gone" if earlier.retain_dirs else "data.retain was not set"
-    if not earlier.retain_fingerprints.items() <= now.retain_fingerprints.items():
+    if bool(earlier.data.retain_dirs) != bool(now.data.retain_dirs):
+        yield "data.retain is gone" if earlier.data.retain_dirs else "data.retain was not set"
+    if not earlier.data.retain_fingerprints.items() <= now.data.retain_fingerprints.items():
         yield "the rows of data.retain have changed"
 
 

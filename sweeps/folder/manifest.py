@@ -1,9 +1,14 @@
-"""`sweep.json`: a sweep with its models pinned and its data tokenized, from which any trial can be made."""
+"""`sweep.json`: a checked sweep, with its models pinned and its data tokenized.
+
+The preflight makes the manifest, one part at a time: the models, the data, the placement and the search.
+After that it is only read. Any trial's job can be made from it, in any process, without the sweep file or the
+network.
+"""
 
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -42,52 +47,82 @@ class TeamStore(Checked):
     experiment: str
 
 
-class SweepManifest(Checked):
-    """What the preflight found and fixed, once. The driver, the exports and MLflow only read it."""
+class Part(Checked):
+    """A frozen piece of the manifest."""
+
+    def having(self, **changes: Any) -> Self:
+        """Return a copy with these fields replaced."""
+        assert changes.keys() <= type(self).model_fields.keys()
+        return self.model_copy(update=changes)
+
+
+class Models(Part):
+    """The models that trials start from. Each mapping is by the model's name in the sweep file."""
+
+    sources: dict[str, ModelSource] = Field(default_factory=dict)
+    fingerprints: dict[str, str] = Field(default_factory=dict)
+    shapes: dict[str, ModelShape] = Field(default_factory=dict)  # for predicting memory and time
+
+
+class Data(Part):
+    """The tokenized rows. Each mapping is by model, since each has its own tokenizer."""
+
+    dirs: dict[str, Path] = Field(default_factory=dict)  # relative to the sweep's folder once they are in it
+    fingerprint: str = ""  # of the rows and their split
+    tokenizer_fingerprints: dict[str, str] = Field(default_factory=dict)
+    row_sizes: dict[str, RowSizes] = Field(default_factory=dict)
+    labels: dict[str, Labels] = Field(default_factory=dict)  # if the sweep reads them
+    retain_dirs: dict[str, Path] = Field(default_factory=dict)  # like `dirs`, for `data.retain`
+    retain_fingerprints: dict[str, str] = Field(default_factory=dict)
+    reading: int = READING  # the version of the code that made the tokens
+    has_test: bool = False
+    trained_on: list[str] = Field(default_factory=list)  # held-out splits with no row that train lacks
+    notes: list[str] = Field(default_factory=list)  # on the rows that are scored
+
+
+class SearchPlan(Part):
+    """What shapes the arms' spaces besides the sweep file. A later start keeps it, so that trials compare."""
+
+    native_precision: Precision  # what `precision: auto` means
+    gpu_memory_mb: float | None = None  # a trial's share of the card
+    priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)  # by arm and `prior_name`
+    proxy_rates: dict[str, dict[str, float]] = Field(default_factory=dict)  # factors, by arm and method
+    left_out: dict[str, str] = Field(default_factory=dict)  # by arm: why it does not fit in memory
+    notes: list[str] = Field(default_factory=list)  # on how the arms are compared
+
+
+class SweepManifest(Part):
+    """Everything that a sweep's trials depend on."""
 
     format: int = FORMAT
     id: str
-    command: Literal["run", "train"] = "run"
+    command: Literal["run", "train"] = "run"  # `train` is a sweep of one trial
     finishes: str | None = None  # the trial, of another sweep, that this one trains on all the data
     sweep: Sweep
     # By dotted key: what the first start chose where the sweep file was silent. Later starts keep it.
     implied: dict[str, Any] = Field(default_factory=dict)
-    base: Path
-    models: dict[str, ModelSource]
-    model_fingerprints: dict[str, str]
-    data_dirs: dict[str, Path]  # by model; relative to the sweep's folder once they are in it
-    data_fingerprint: str
-    tokenizer_fingerprints: dict[str, str] = Field(default_factory=dict)  # by model
-    labels: dict[str, Labels] = Field(default_factory=dict)  # by model, if the sweep reads them
-    retain_dirs: dict[str, Path] = Field(default_factory=dict)  # like `data_dirs`, for `data.retain`
-    retain_fingerprints: dict[str, str] = Field(default_factory=dict)  # by model
-    reading: int = READING  # the version of the code that made the tokens
-    proxy_rates: dict[str, dict[str, float]] = Field(default_factory=dict)  # factors, by arm and method
-    warnings: list[str] = Field(default_factory=list)
-    data_notes: list[str] = Field(default_factory=list)  # on the rows that are scored
-    arm_notes: list[str] = Field(default_factory=list)  # on how the arms are compared
-    trained_on: list[str] = Field(default_factory=list)  # held-out splits with no row that train lacks
-    code: dict[str, str] | None = None  # a fingerprint by module:function. The first release kept none
-    has_test: bool
-    native_precision: Precision
+    base: Path  # what the sweep file's relative paths start from
+    models: Models
+    data: Data
     placement: Placement
-    anatomies: dict[str, ModelShape] = Field(default_factory=dict)  # by model
-    row_sizes: dict[str, RowSizes] = Field(default_factory=dict)  # by model, once tokenized
-    left_out: dict[str, str] = Field(default_factory=dict)  # by arm: why it does not fit in memory
-    # A trial's share of the card at the first start. It shapes the settings, so later starts keep it.
-    gpu_memory_mb: float | None = None
-    # By arm and `prior_name`, as they were first made.
-    priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)
+    search: SearchPlan
+    code: dict[str, str] | None = None  # a fingerprint of each of the user's functions, if any were taken
+    warnings: list[str] = Field(default_factory=list)
     team_store: TeamStore | None = None
 
     @property
+    def is_single(self) -> bool:
+        """Whether it is one trial with fixed settings, which is never searched, pruned or tried again."""
+        return self.command == "train"
+
+    @property
     def memory_limit_mb(self) -> float | None:
-        return self.sweep.resources.max_memory_mb or self.gpu_memory_mb
+        return self.sweep.resources.max_memory_mb or self.search.gpu_memory_mb
 
     def workload(self, point: Point) -> Workload:
         settings, model = Settings.of(point), point.get("model") or FROM_SCRATCH
-        sizes = self.row_sizes[model]
-        shape = self.anatomies.get(model) or ModelShape.from_scratch(settings, sizes.vocabulary)
+        sizes = self.data.row_sizes[model]
+        shape = self.models.shapes.get(model) or ModelShape.from_scratch(settings, sizes.vocabulary)
         workers = self.placement.workers
         shards = workers > 1 and self.sweep.resources.parallel != "ddp"
         is_sharded = shards and can_shard(settings, frozen_base=self._shards_base(settings))
@@ -101,7 +136,7 @@ class SweepManifest(Checked):
 
     def _shards_base(self, settings: Settings) -> bool:
         """Copies of a frozen base are faster, if they leave room to train."""
-        shape, limit = self.anatomies.get(settings.model or FROM_SCRATCH), self.memory_limit_mb
+        shape, limit = self.models.shapes.get(settings.model or FROM_SCRATCH), self.memory_limit_mb
         crowds = shape and limit and settings.value_bytes * shape.parameters / 2**20 > _CROWDING * limit
         return self.sweep.resources.parallel == "fsdp" or bool(crowds)
 
@@ -110,7 +145,7 @@ class SweepManifest(Checked):
 
     def settings(self, point: Point) -> Settings:
         """With those that follow from the data."""
-        return self.workload(point).settings if self.row_sizes else Settings.of(point)
+        return self.workload(point).settings if self.data.row_sizes else Settings.of(point)
 
     def job(self, point: Point, root: Path, folder: str) -> Job:
         """A trial of the sweep in `root` that runs to its end and saves its model."""
@@ -120,11 +155,11 @@ class SweepManifest(Checked):
         return Job(
             task=sweep.task,
             settings=self.settings(point),
-            source=self.source(model, root) if model in self.models else None,
-            data_dir=root / self.data_dirs[model] if self.data_dirs else None,
-            retain_dir=root / self.retain_dirs[model] if self.retain_dirs else None,
+            source=self.source(model, root) if model in self.models.sources else None,
+            data_dir=root / self.data.dirs[model] if self.data.dirs else None,
+            retain_dir=root / self.data.retain_dirs[model] if self.data.retain_dirs else None,
             trainer=sweep.trainer,
-            data=sweep.data.model_dump(mode="json") if sweep.trainer and sweep.data else None,
+            data=sweep.data.model_dump(mode="json") if sweep.data and not sweep.kind.is_prepared else None,
             expected=tuple(name for name in measured if name != TRAIN_SECONDS.name),
             folder=root / folder,
             device=self.placement.device,
@@ -136,26 +171,26 @@ class SweepManifest(Checked):
             import_from=self.base,
             max_new_tokens=sweep.max_new_tokens,
             generation_tokens=generation_tokens(self.workload(point), self.placement.device)
-            if self.row_sizes
+            if self.data.row_sizes
             else MOST_GENERATION_TOKENS,
             labels=self.labels_of(model),
             objective=quality[0] if quality else Objective(),
         )
 
     def labels_of(self, model: str) -> Labels:
-        return self.labels.get(model, Labels())
+        return self.data.labels.get(model, Labels())
 
     def open_data(self, model: str, folder: Path) -> TrialData:
-        return TASKS[self.sweep.task].open(folder / self.data_dirs[model])
+        return TASKS[self.sweep.task].open(folder / self.data.dirs[model])
 
     def model_copy_dir(self, model: str) -> str | None:
         """Where a sweep keeps another sweep's winner and, on a cluster, any model that is no hub's."""
-        source = self.models.get(model)
-        return f"models/{self.model_fingerprints[model]}" if source and not source.revision else None
+        source = self.models.sources.get(model)
+        return f"models/{self.models.fingerprints[model]}" if source and not source.revision else None
 
     def source(self, model: str, folder: Path) -> ModelSource:
         """The copy in the sweep's `folder`, if it has one: a job's working directory does not last."""
-        source, copy = self.models[model], self.model_copy_dir(model)
+        source, copy = self.models.sources[model], self.model_copy_dir(model)
         if copy and (folder / copy).exists():
             return source.model_copy(update={"path": (folder / copy).absolute()})
         return source

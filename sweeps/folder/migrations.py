@@ -17,6 +17,16 @@ from trainables.models.families.llama import LLAMA
 from trainables.tasks import TASKS
 
 Json = dict[str, Any]
+# Format 2 was flat. These are its fields that stayed where they were, and those that each part took.
+_KEPT = ("id", "command", "finishes", "sweep", "base", "placement", "code", "warnings", "team_store")
+_PARTS = {
+    "models": {"sources": "models", "fingerprints": "model_fingerprints", "shapes": "anatomies"},
+    "data": {"dirs": "data_dirs", "fingerprint": "data_fingerprint", "notes": "data_notes"}
+    | {name: name for name in ("tokenizer_fingerprints", "row_sizes", "labels", "reading", "has_test")}
+    | {name: name for name in ("retain_dirs", "retain_fingerprints", "trained_on")},
+    "search": {"notes": "arm_notes"}
+    | {name: name for name in ("native_precision", "gpu_memory_mb", "priors", "proxy_rates", "left_out")},
+}
 
 
 def migrate_manifest(stored: Json, folder: Path) -> Json:
@@ -46,9 +56,11 @@ def _manifest_from_2(stored: Json) -> Json:
         search["keep_likelihood"] = False
         if task.starts_from_model:
             implied["data.copies"] = sweep["data"]["copies"] = "exact"
-    return {key: value for key, value in stored.items() if key not in ("pruner", "widens")} | {
-        "implied": implied
+    parts = {
+        part: {new: stored[old] for new, old in names.items() if old in stored}
+        for part, names in _PARTS.items()
     }
+    return {key: stored[key] for key in _KEPT if key in stored} | parts | {"implied": implied}
 
 
 def migrate_results(stored: Json, folder: Path) -> Json:

@@ -1,11 +1,11 @@
-"""A sweep's folder: whether a sweep may go on in it, and what it starts with."""
+"""Looking into a sweep's folder before a start, clearing out an empty sweep, and writing the manifest."""
 
 import re
 import shutil
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from sweeps.folder.changes import changes
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_files import PREDICTIONS, REPORT, TRIALS, place_for
 from sweeps.folder.results import Results, read_results
@@ -40,13 +40,28 @@ def earlier_sweep(storage: Storage) -> SweepManifest | None:
     return None
 
 
+@dataclass(frozen=True)
+class StoredSweep:
+    """What a folder holds."""
+
+    manifest: SweepManifest
+    results: Results | None
+    is_empty: bool  # it has no trial, so it has nothing to lose and accepts any change
+
+
+def stored_sweep(storage: Storage) -> StoredSweep | None:
+    if (manifest := earlier_sweep(storage)) is None:
+        return None
+    if not storage.has("results.json"):
+        return StoredSweep(manifest, None, is_empty=not storage.has("trials"))
+    results = read_results(storage.to_read().folder)
+    return StoredSweep(manifest, results, is_empty=not results.all_trials or _was_only_timed(results))
+
+
 def begun_sweep(storage: Storage) -> SweepManifest | None:
-    """The earlier sweep, if it has a trial. One without has nothing to lose, and accepts any change."""
-    earlier = earlier_sweep(storage)
-    if earlier and storage.has("results.json"):
-        results = read_results(storage.to_read().folder)
-        return earlier if results.all_trials and not _was_only_timed(results) else None
-    return earlier if earlier and storage.has("trials") else None
+    """Return the manifest of the sweep in the folder, unless that sweep is empty."""
+    stored = stored_sweep(storage)
+    return stored.manifest if stored and not stored.is_empty else None
 
 
 def _was_only_timed(results: Results) -> bool:
@@ -58,16 +73,14 @@ def _was_only_timed(results: Results) -> bool:
     )
 
 
-def clear_unbegun(now: SweepManifest, storage: Storage) -> SweepManifest:
-    """For a folder with no trial. The same sweep keeps its id, and so its run in MLflow."""
-    if (earlier := earlier_sweep(storage)) is None:
-        return now
-    if earlier.command == now.command and earlier.code == now.code and not changes(earlier, now):
-        return now.model_copy(update={"id": earlier.id})
-    trials = read_results(storage.folder).all_trials if storage.has("results.json") else []
-    tokens = [folder.as_posix() for folder in (*earlier.data_dirs.values(), *earlier.retain_dirs.values())]
-    copies = filter(None, map(earlier.model_copy_dir, earlier.models))
-    in_use = [source.path.resolve() for source in now.models.values()]
+def clear_empty(stored: StoredSweep, now: SweepManifest, storage: Storage) -> None:
+    """Remove the files of an empty sweep, to make way for `now`."""
+    earlier, trials = stored.manifest, stored.results.all_trials if stored.results else []
+    tokens = [
+        folder.as_posix() for folder in (*earlier.data.dirs.values(), *earlier.data.retain_dirs.values())
+    ]
+    copies = filter(None, map(earlier.model_copy_dir, earlier.models.sources))
+    in_use = [source.path.resolve() for source in now.models.sources.values()]
     for name in (*(trial.folder for trial in trials), "untrained", *tokens, *copies):
         if (storage.folder / name).resolve() not in in_use:
             storage.remove(name)
@@ -79,35 +92,20 @@ def clear_unbegun(now: SweepManifest, storage: Storage) -> SweepManifest:
         storage.remove_file(name)
     with suppress(OSError):  # an empty one would pass for a sweep that has begun
         (storage.folder / "trials").rmdir()
-    return now
 
 
-def refuse_changes(earlier: SweepManifest, now: SweepManifest, folder: Storage) -> None:
-    if earlier.command != now.command:
-        raise InputError(
-            f"{folder} was made by sweepwright {earlier.command}. Choose another folder with --out."
-        )
-    if found := changes(earlier, now, may_grow=now.command == "run"):
-        more = f", and {len(found) - 4} more" if len(found) > 4 else ""
-        raise InputError(
-            f"{folder} holds a different sweep: {'; '.join(found[:4])}{more}. "
-            "Choose another folder with --out."
-        )
-
-
-def settle(manifest: SweepManifest, storage: Storage) -> SweepManifest:
+def write_manifest(manifest: SweepManifest, storage: Storage) -> SweepManifest:
     """Save the sweep with its tokens, so that it does not depend on the cache, or on this machine."""
-    folder = storage.folder
-    prepared = {"data_dirs": manifest.data_dirs, "retain_dirs": manifest.retain_dirs}
-    inside = {
-        key: {model: Path("tokens") / tokens.name for model, tokens in folders.items()}
-        for key, folders in prepared.items()
-    }
-    settled = manifest.model_copy(update=inside)
-    settled.save(folder)
+    folder, data = storage.folder, manifest.data
+
+    def inside(folders: dict[str, Path]) -> dict[str, Path]:
+        return {model: Path("tokens") / tokens.name for model, tokens in folders.items()}
+
+    written = manifest.having(data=data.having(dirs=inside(data.dirs), retain_dirs=inside(data.retain_dirs)))
+    written.save(folder)
     storage.store("sweep.json")
-    copies = {f"tokens/{tokens.name}": tokens for folders in prepared.values() for tokens in folders.values()}
-    for model, source in manifest.models.items():
+    copies = {f"tokens/{tokens.name}": tokens for tokens in (*data.dirs.values(), *data.retain_dirs.values())}
+    for model, source in manifest.models.sources.items():
         if (name := manifest.model_copy_dir(model)) and (manifest.placement.on_cluster or source.trial):
             copies[name] = source.path
     for name, original in copies.items():
@@ -117,7 +115,7 @@ def settle(manifest: SweepManifest, storage: Storage) -> SweepManifest:
                 ignore = _subfolders if name.startswith("models/") else None
                 shutil.copytree(original, copy, copy_function=link_or_copy, ignore=ignore, dirs_exist_ok=True)
         storage.store(name)
-    return settled
+    return written
 
 
 def _holds_all(copy: Path, original: Path) -> bool:

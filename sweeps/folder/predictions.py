@@ -31,7 +31,7 @@ class HeldOutRows:
 
     def __init__(self, folder: Path, *, every_field: bool = False) -> None:
         manifest = load_manifest(folder) if (folder / "sweep.json").exists() else None
-        stored, spec = (manifest.data_dirs, manifest.sweep.data) if manifest else ({}, None)
+        stored, spec = (manifest.data.dirs, manifest.sweep.data) if manifest else ({}, None)
         self._shown = None if every_field else spec.fields_to_show if spec else []
         self._folders = {model: folder / tokens for model, tokens in stored.items()}
         self._read: dict[tuple[Path, str], list[dict[str, Any]]] = {}

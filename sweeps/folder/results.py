@@ -10,6 +10,8 @@ from sweeps.config.require import Requirement
 from sweeps.config.rules import from_json
 from sweeps.folder.migrations import load_stored, migrate_results
 from trainables.errors import InputError, SweepError
+from trainables.kinds import kind_of
+from trainables.kinds.kind import TrialKind
 from trainables.scoring.metrics.metric import Direction
 from trainables.scoring.spec import Objective
 from trainables.settings import flat
@@ -213,6 +215,14 @@ class Results(Stored):
     @property
     def all_trials(self) -> list[Trial]:
         return [*self.trials, *self.set_aside]
+
+    @property
+    def kind(self) -> TrialKind:
+        """The kind of the sweep as a whole."""
+        return kind_of(None, self.trainer)
+
+    def kind_of(self, trial: Trial) -> TrialKind:
+        return kind_of(trial.settings.get("method"), self.trainer)
 
     def as_left(self) -> Self:
         """For a reader who knows that the sweep's driver is gone."""

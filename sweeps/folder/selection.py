@@ -6,7 +6,6 @@ from statistics import fmean
 
 from sweeps.folder.results import Results, Trial
 from trainables.errors import InputError
-from trainables.methods import METHODS
 from trainables.scoring.metrics import COSTS, METRICS, TASK_METRICS, on_split
 from trainables.scoring.metrics.losses import BITS_PER_BYTE
 from trainables.scoring.metrics.preferences import CHOSEN_LOSS
@@ -21,7 +20,7 @@ RUINOUS_FALL = 0.2  # of the chosen answers' likelihood a token. These losses lo
 
 def task_of(results: Results) -> Task:
     """What decides which metrics the trials have. A trainer's have none of a task's own."""
-    return TASKS[results.task] if results.task and not results.trainer else FINETUNE
+    return TASKS[results.task] if results.task and results.kind.is_prepared else FINETUNE
 
 
 def losses_compare(results: Results) -> bool:
@@ -44,11 +43,13 @@ def default_objective(results: Results) -> Objective:
 
 def task_metrics(results: Results) -> list[str]:
     """The metrics that grade answers. Older results name them only among their scores."""
-    if results.task and not results.trainer:
+    if results.task and results.kind.is_prepared:
         return results.metrics
     scored = (name for trial in results.trials for name in trial.metrics)
     known = [
-        name for name in scored if name in TASK_METRICS or (name.startswith("test_") and not results.trainer)
+        name
+        for name in scored
+        if name in TASK_METRICS or (name.startswith("test_") and results.kind.is_prepared)
     ]
     known += [name for scores in results.untrained.values() for name in scores]
     unique = dict.fromkeys(name.removeprefix("test_") for name in results.metrics or known)
@@ -135,18 +136,12 @@ def finalist_of(results: Results, arm: str) -> Trial | None:
     return best_of(trials_of(results, "search", arm), results.objectives[0])
 
 
-def trains(trial: Trial) -> bool:
-    """Or else it only prompts."""
-    method = METHODS.get(trial.settings.get("method", ""))
-    return method is None or method.trains
-
-
 def is_scored_once(results: Results, arm: str) -> bool:
-    """Its finalist would score the same on any seed."""
-    if not (finalist := results.arms[arm].finalist) or results.trainer:
+    """Whether the arm's finalist would score the same on any seed."""
+    if not (finalist := results.arms[arm].finalist):
         return False
-    settings = Settings.of(results.trial(finalist).point)
-    return not METHODS[settings.method].is_random(settings)
+    trial = results.trial(finalist)
+    return not results.kind_of(trial).is_random(Settings.of(trial.point))
 
 
 def best_of_arm(results: Results, arm: str) -> Trial | None:

@@ -23,8 +23,8 @@ def serving_of(manifest: SweepManifest, trial: Trial, folder: Path) -> Serving:
     # Running text has no end for the model to stop at.
     room = max(_SERVED_TOKENS, max_length) if data.has_questions else answer_room(longest)
     return Serving(
-        base=manifest.source(name, folder) if name in manifest.models else None,
-        base_fingerprint=manifest.model_fingerprints.get(name),
+        base=manifest.source(name, folder) if name in manifest.models.sources else None,
+        base_fingerprint=manifest.models.fingerprints.get(name),
         first_id=int(data.scoring("eval", max_length)[0].ids[0]),
         stop_ids=data.stop_ids,
         max_new_tokens=manifest.sweep.max_new_tokens or room,

@@ -34,7 +34,7 @@ Implied = dict[str, Any]  # by dotted key
 _EVAL, _TEST, _LENGTH, _OBJECTIVE = "data.eval", "data.test", "train.max_length", "search.objective"
 _RULES = 1  # part of the cache's key: raise it when a rule here changes
 _FEWEST_FAMILIES = 10
-_MOST_TESTED, _MOST_LONG_ANSWERS = 1000, 400  # each is scored in every confirm trial
+_MOST_TESTED, _MOST_LONG_ANSWERS = 1000, 400  # rows, of which each is scored in many trials
 _FEWEST_BYTES, _MOST_TESTED_BYTES = 100_000, 2_000_000  # of a corpus
 
 
@@ -50,7 +50,7 @@ def with_defaults(
     """
     sweep, kept = file.sweep, dict(earlier.implied) if earlier else {}
     sweep = _with(sweep, {key: value for key, value in kept.items() if _is_left_out(file, key)})
-    if sweep.trainer or file.final:
+    if not sweep.kind.is_prepared or file.final:
         return sweep, kept, []
     wanted = [key for key in _open_keys(sweep) if _is_left_out(file, key) and key not in kept]
     found: Implied = {}
@@ -146,7 +146,11 @@ class _Rows:
         notes, spec = [], self._spec
         if _EVAL in wanted:
             is_room = not isinstance(spec.test, float) or spec.test <= 0.5
-            found[_EVAL] = eval_share(self._train.rows) if is_room else EVAL_SHARE
+            found[_EVAL] = (
+                eval_share(self._train.rows, max(_MOST_TESTED, spec.limit.eval or 0))
+                if is_room
+                else EVAL_SHARE
+            )
         if _TEST in wanted:
             found[_TEST] = share = self._tested(found.get(_EVAL, spec.eval))
             if share:

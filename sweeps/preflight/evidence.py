@@ -23,9 +23,9 @@ def too_few(manifest: SweepManifest) -> list[str]:
         outcome = "only a very large difference can name a winner" if seeds == 2 else "no winner can be named"
         key = "max_seeds" if sweep.search.seeds == "auto" else "seeds"
         notes.append(f"search.{key} is {seeds}, too few: {outcome}. Set it to 3 or more.")
-    if manifest.data_dirs and sweep.search.objective[0] not in COSTS:
-        split: HeldOut = "test" if manifest.has_test and seeds else "eval"
-        data = manifest.open_data(next(iter(manifest.data_dirs)), Path())
+    if manifest.data.dirs and sweep.search.objective[0] not in COSTS:
+        split: HeldOut = "test" if manifest.data.has_test and seeds else "eval"
+        data = manifest.open_data(next(iter(manifest.data.dirs)), Path())
         longest = max(sweep.values_of("max_length"))
         rows = data.count(split) if isinstance(data, Dataset) else len(data.scoring(split, longest))
         if rows < _FEW_ROWS:

@@ -16,7 +16,6 @@ from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.single_trial import within_arm
 from sweeps.summary.advice import warning_on
 from trainables.errors import InputError
-from trainables.methods import METHODS
 from trainables.models.files import find_again, find_model
 from trainables.models.source import ModelSource
 from trainables.settings import nested
@@ -39,8 +38,8 @@ def final_run_of(
     stored = stored.model_copy(update={"base": stored.base if stored.base.is_dir() else Path.cwd()})
     point, model = winner.point | winner.adjusted, winner.point.get("model") or FROM_SCRATCH
     content = _content(stored, results)
-    if model in stored.models:
-        source = find_again(stored.source(model, storage.folder), stored.model_fingerprints[model])
+    if model in stored.models.sources:
+        source = find_again(stored.source(model, storage.folder), stored.models.fingerprints[model])
         content |= {"model": source.base_name, "revision": source.revision}
     tokens = _tokens(stored, storage, with_eval=with_eval)[model]
     longest, task = max(stored.sweep.values_of("max_length")), TASKS[stored.sweep.task]
@@ -59,14 +58,14 @@ def final_run_of(
 
 
 def _winner(results: Results, wanted: str | None, storage: Storage) -> Trial:
-    if results.trainer:
+    if not results.kind.is_prepared:
         raise InputError(
             f"finish needs the built-in loop, and {results.trainer} reads its own data. Use train."
         )
     if not (wanted := wanted or results.best):
         raise InputError(f"No trial in {storage} has finished, so there is no winner. Name one with --trial.")
     trial = trial_named(results, wanted)
-    if not METHODS[trial.point["method"]].trains:
+    if not results.kind_of(trial).trains:
         raise InputError(f"{trial.id} is a prompt, and has nothing to train. Export it, or give --trial ARM.")
     return trial
 
@@ -88,11 +87,11 @@ def _tokens(stored: SweepManifest, storage: Storage, *, with_eval: bool) -> dict
     """By model. Which held-out rows are kept depends on all the sweep's tokenizers, so all take part."""
     sweep, task = stored.sweep, TASKS[stored.sweep.task]
     if not (with_eval or sweep.data_spec.limit.train):
-        return {model: (storage.folder / tokens).absolute() for model, tokens in stored.data_dirs.items()}
-    models = {name: _with_tokenizer(stored.source(name, storage.folder)) for name in stored.models}
+        return {model: (storage.folder / tokens).absolute() for model, tokens in stored.data.dirs.items()}
+    models = {name: _with_tokenizer(stored.source(name, storage.folder)) for name in stored.models.sources}
     given = sweep.data_spec, stored.base, models, max(sweep.values_of("max_length"))
-    as_before = next(iter(task.prepare(*given, prompts=sweep.prompts).values()))
-    if task.open(as_before).fingerprint != stored.data_fingerprint:
+    as_before = next(iter(task.prepare(*given, prompts=sweep.needs_row_text).values()))
+    if task.open(as_before).fingerprint != stored.data.fingerprint:
         raise InputError(
             f"The data has changed since the sweep in {storage} read it, so its held-out rows cannot be told "
             "from the others. Restore the files, or run the sweep again on the new ones."
@@ -136,6 +135,6 @@ def _cautions(stored: SweepManifest, results: Results, winner: Trial) -> list[st
     notes += filter(None, [warning_on(results, winner)])
     if results.status != "finished":
         notes.append(f"The sweep's status is {results.status}, so its best trial may yet change.")
-    if not stored.has_test:
+    if not stored.data.has_test:
         notes.append("The sweep has no data.test, so the model is scored on the eval rows alone.")
     return notes

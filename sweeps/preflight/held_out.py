@@ -4,11 +4,11 @@ FEWEST_ROWS = 50  # with fewer, a test split would show nothing and take what th
 EVAL_SHARE = 0.1
 
 
-def eval_share(rows: int) -> float:
+def eval_share(rows: int, most: float = float("inf")) -> float:
     """A tenth. Of a small file more, up to 150 rows, since a few rows cannot tell trials apart."""
     if rows < FEWEST_ROWS:
         return EVAL_SHARE
-    return _share(max(EVAL_SHARE * rows, min(0.15 * rows, 150), min(0.2 * rows, 30)), rows)
+    return _share(min(most, max(EVAL_SHARE * rows, min(0.15 * rows, 150), min(0.2 * rows, 30))), rows)
 
 
 def verdict_share(rows: int, most: float = float("inf")) -> float:

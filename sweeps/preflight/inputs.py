@@ -32,7 +32,7 @@ def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool
     sweep = file.sweep
     pinned = {sweep.model: sweep.revision}
     if earlier:
-        pinned |= {name: source.revision for name, source in earlier.models.items()}
+        pinned |= {name: source.revision for name, source in earlier.models.sources.items()}
     return {
         name: find_starting_model(
             name,
@@ -41,9 +41,11 @@ def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool
             trust_remote_code=sweep.trust_remote_code,
             weights=weights,
         ).model_copy(
-            update={"layout": earlier.models[name].layout} if earlier and name in earlier.models else {}
+            update={"layout": earlier.models.sources[name].layout}
+            if earlier and name in earlier.models.sources
+            else {}
         )
-        for name in (sweep.models() if TASKS[sweep.task].starts_from_model and not sweep.trainer else [])
+        for name in (sweep.models() if TASKS[sweep.task].starts_from_model and sweep.kind.is_prepared else [])
     }
 
 
@@ -60,7 +62,7 @@ def within_context(sweep: Sweep, configs: Mapping[str, Any]) -> Sweep:
 
 def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dict[str, Path]:
     longest = max(sweep.values_of("max_length"))
-    return TASKS[sweep.task].prepare(sweep.data_spec, base, models, longest, prompts=sweep.prompts)
+    return TASKS[sweep.task].prepare(sweep.data_spec, base, models, longest, prompts=sweep.needs_row_text)
 
 
 def trainers_data_fingerprint(file: SweepFile) -> str:
@@ -129,6 +131,8 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
 def check_train_rows(manifest: SweepManifest, points: Iterable[Point]) -> None:
     """Refuses a sample that is larger than the train split, and a loss that the rows do not suit."""
     deciding = ("model", "train_rows", "max_length", "loss_on", "loss")
+    if not manifest.sweep.kind.is_prepared:
+        return
     samples = {tuple(map(p.get, deciding)): p for p in points if p.get("train_rows") or p.get("loss")}
     for point in samples.values():
         TASKS[manifest.sweep.task].training(manifest.open_data(point["model"], Path()), Settings.of(point))

@@ -3,7 +3,7 @@
 import filecmp
 from pathlib import Path
 
-from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.manifest import Data, SweepManifest
 from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.inputs import tokenize
 from trainables.data.readers.reading import READING, Recipe
@@ -11,9 +11,9 @@ from trainables.errors import InputError
 from trainables.tasks import TASKS
 
 
-def with_kept_tokens(now: SweepManifest, storage: Storage) -> SweepManifest | None:
-    """None unless `storage` holds tokens of an earlier reading, made from the very input that `now` has."""
-    if not storage.has("sweep.json") or (earlier := storage.manifest()).reading == READING:
+def kept_tokens(now: SweepManifest, storage: Storage) -> tuple[Data, list[str]] | None:
+    """Find tokens of an earlier reading that were made from this very input. Returns warnings too."""
+    if not storage.has("sweep.json") or (earlier := storage.manifest()).data.reading == READING:
         return None
     stored, sweep = storage.to_read(), now.sweep
     versions = load_results(stored.folder).versions if (stored.folder / "results.json").exists() else {}
@@ -21,24 +21,23 @@ def with_kept_tokens(now: SweepManifest, storage: Storage) -> SweepManifest | No
     # The last start named the folders, and it may have been the first or have had today's libraries.
     names = (
         TASKS[sweep.task].folder_names(
-            sweep.data_spec, now.base, now.models, longest, Recipe(earlier.reading, transformers)
+            sweep.data_spec, now.base, now.models.sources, longest, Recipe(earlier.data.reading, transformers)
         )
         for transformers in (versions.get("transformers"), None)
     )
-    if {model: folder.name for model, folder in earlier.data_dirs.items()} not in names:
+    if {model: folder.name for model, folder in earlier.data.dirs.items()} not in names:
         return None
     stored.fetch("tokens")
-    kept = {model: (stored.folder / folder).absolute() for model, folder in earlier.data_dirs.items()}
+    kept = {model: (stored.folder / folder).absolute() for model, folder in earlier.data.dirs.items()}
     if not all(folder.is_dir() for folder in kept.values()):
         return None
-    update = {"data_dirs": kept, "reading": earlier.reading, "warnings": _differences(now, kept)}
-    return now.model_copy(update=update)
+    return now.data.having(dirs=kept, reading=earlier.data.reading), _differences(now, kept)
 
 
 def _differences(now: SweepManifest, kept: dict[str, Path]) -> list[str]:
     keeps = "This sweep keeps the tokens that it began with."
     try:
-        fresh = tokenize(now.sweep, now.base, now.models)
+        fresh = tokenize(now.sweep, now.base, now.models.sources)
     except InputError as error:
         return [f"{keeps} A new sweep would refuse its data: {error}"]
     for model, folder in kept.items():

@@ -1,4 +1,8 @@
-"""Everything that can be checked and prepared before Ray starts."""
+"""The preflight: everything that can be checked and prepared before any trial runs.
+
+`prepare` turns a sweep file into a manifest. It goes from the cheap checks to the dear ones, so that a
+mistake is named before data is tokenized, and long before weights are downloaded.
+"""
 
 import uuid
 from collections.abc import Callable, Mapping
@@ -7,22 +11,15 @@ from functools import partial
 from typing import Any
 
 from search_spaces.coverage import Coverage, SpaceError
-from sweeps.config.sweep import Sweep
+from sweeps.config.sweep import Resources, Sweep
 from sweeps.config.sweep_file import SweepFile
-from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.manifest import Data, Models, SearchPlan, SweepManifest
 from sweeps.folder.own_code import code_of
 from sweeps.folder.storage import Storage
 from sweeps.preflight.defaults import with_defaults
 from sweeps.preflight.evidence import overlap_warnings, too_few, trainers_overlap
-from sweeps.preflight.fitting import (
-    auto_precision,
-    coverage_of,
-    hardware_notes,
-    memory_limit,
-    needs_of,
-    pages,
-)
 from sweeps.preflight.four_bit import with_stored_quantization
+from sweeps.preflight.hardware import auto_precision, hardware_notes, needs_of
 from sweeps.preflight.inputs import (
     check_data,
     check_embedding,
@@ -34,21 +31,23 @@ from sweeps.preflight.inputs import (
     trainers_data_fingerprint,
     within_context,
 )
-from sweeps.preflight.kept_tokens import with_kept_tokens
+from sweeps.preflight.kept_tokens import kept_tokens
 from sweeps.preflight.labels import find_labels
 from sweeps.preflight.model_notes import model_notes
-from sweeps.preflight.parts import TriedParts, try_parts
+from sweeps.preflight.parts import try_parts
 from sweeps.preflight.priors import priors_of
 from sweeps.preflight.prompts import PromptCheck
 from sweeps.preflight.proxy import check_context, on_both_models, proxy_notes, proxy_rates
 from sweeps.preflight.retain import OnWorker, with_own_answers, with_retain_rows
 from sweeps.resources.placement import Machine, Needs, Node, Placement, place, place_on_cluster
+from sweeps.scheduling.spaces import coverage_of, memory_limit, pages
 from trainables.errors import InputError
 from trainables.estimates.model_shape import ModelShape
 from trainables.hardware.cards import card_named
 from trainables.hardware.gpus import Gpu
 from trainables.methods import METHODS
 from trainables.models.files import empty_model, model_fingerprint
+from trainables.models.source import ModelSource
 from trainables.settings import OPTION, Precision
 from trainables.tasks import TASKS
 
@@ -62,161 +61,233 @@ class Preparation:
     notes: list[str]
 
 
+@dataclass(frozen=True)
+class Site:
+    """Where the trials will run. By default that is this machine."""
+
+    planned_for: Machine | None = None  # for `plan`: no weights are fetched, and arms that do not fit stay in
+    cluster: list[Node] | None = None
+    # These two ask a cluster's workers. That may start a machine, so they are called late.
+    hardware_on: Callable[[Placement], tuple[Precision, Gpu | None]] | None = None
+    on_worker: OnWorker | None = None
+
+
 def prepare(
     file: SweepFile,
     earlier: SweepManifest | None = None,
     *,
     resumed_in: Storage | None = None,
-    planned_for: Machine | None = None,
-    cluster: list[Node] | None = None,
-    hardware_on: Callable[[Placement], tuple[Precision, Gpu | None]] | None = None,
-    on_worker: OnWorker | None = None,
+    site: Site = Site(),
 ) -> Preparation:
-    """With `planned_for`, no weights are fetched, and arms that do not fit stay in, to be shown.
+    """Check the sweep, and make its manifest.
 
-    `hardware_on` asks a cluster's workers what they have. That may start a machine, so the checks come first.
+    `earlier` is the sweep that this start goes on with, whose choices it keeps. `resumed_in` is a folder
+    whose tokens and defaults are kept, even by a single trial that has other settings.
     """
-    from trainables.hardware.devices import native_precision
+    machine = None if site.cluster is not None else site.planned_for or Machine.here()
+    placed = _placing(file.sweep.resources, machine, site, earlier)
+    begun = earlier or (resumed_in.manifest() if resumed_in and resumed_in.has("sweep.json") else None)
 
-    resources = file.sweep.resources
-    machine = None if cluster is not None else planned_for or Machine.here()
-    if machine:
-        placed = partial(place, resources, machine)
-    else:
-        placed = partial(
-            place_on_cluster, resources, cluster or [], gpu=earlier.placement.gpu if earlier else None
-        )
-    first = placed(1, Needs())
-    device, gpu = first.device, first.gpu
-    resumed = resumed_in.manifest() if resumed_in and resumed_in.has("sweep.json") else None
-    models = find_models(file, earlier or resumed, weights=False)
-    shapes = {name: empty_model(source) for name, source in models.items()}
+    # The models, without their weights. The sweep's defaults depend on their tokenizers and contexts.
+    sources = find_models(file, begun, weights=False)
+    shapes = {name: empty_model(source) for name, source in sources.items()}
     configs = {name: shape.config for name, shape in shapes.items()}
-    compared = {name: config for name, config in configs.items() if name != file.sweep.proxy_model}
-    sweep, implied, on_defaults = with_defaults(file, models, compared, earlier or resumed)
-    sweep = within_context(sweep, compared)
-    sweep = with_stored_quantization(sweep, models, shapes)
-    check_context(sweep, configs)
-    manifest = SweepManifest(
-        id=earlier.id if earlier else uuid.uuid4().hex,
-        sweep=sweep,
-        implied=implied,
-        base=file.base,
-        models=models,
-        model_fingerprints={},
-        data_dirs=file.final.tokens if file.final else {},
-        finishes=file.final.trial if file.final else None,
-        data_fingerprint=trainers_data_fingerprint(file) if sweep.trainer else "",
-        has_test=bool(sweep.data and sweep.data.test is not None),
-        native_precision=earlier.native_precision
-        if earlier
-        else auto_precision(gpu.precision if gpu else native_precision(device), configs),
-        placement=first,
-    )
+    manifest, notes = _outline(file, sources, shapes, placed(1, Needs()), earlier, begun)
+    if file.sweep.resources.gpu and not site.planned_for:
+        notes.append(f"resources.gpu is {card_named(file.sweep.resources.gpu).name}, which only plan reads.")
     corners = _coverages(manifest, file)
-    by_arm = {arm: on_both_models(coverage.points, sweep) for arm, coverage in corners.items()}
-    tried = try_parts(file, by_arm, models, device)
-    notes = [*file.document.warnings, *on_defaults, *tried.notes]
-    if resources.gpu and not planned_for:
-        notes.append(f"resources.gpu is {card_named(resources.gpu).name}, which only plan reads.")
-    if not sweep.trainer:
-        check_one_loss(file, corners)
-        check_targets(on_both_models(_points(corners), sweep), shapes)
-        for name, shape in shapes.items():
-            notes += model_notes(
-                models[name], shape, (p for p in _points(corners) if p["model"] == name), device
-            )
-        manifest = (resumed_in and with_kept_tokens(manifest, resumed_in)) or manifest
-        manifest = with_retain_rows(_with_tokens(manifest, shapes, tried, notes), notes)
-        check_train_rows(manifest, on_both_models(_points(corners), sweep))
-    else:
-        manifest = manifest.model_copy(update={"trained_on": trainers_overlap(sweep)})
-    prompts = PromptCheck(manifest, configs)
-    manifest = manifest.model_copy(update={"priors": priors_of(manifest, corners, earlier, prompts)})
-    if sweep.prompts and not sweep.trainer:
-        prompts.check_arms(_coverages(manifest, file), file)
-    warnings = [*manifest.warnings, *(() if file.final else overlap_warnings(manifest.trained_on))]
-    if hardware_on and not earlier:
-        precision, gpu = hardware_on(first)
-        manifest, placed = (
-            manifest.model_copy(update={"native_precision": auto_precision(precision, configs)}),
+    manifest = manifest.having(models=_checked_models(file, manifest, corners, shapes, notes))
+
+    # The data.
+    data, warnings = _prepared_data(file, manifest, shapes, resumed_in, notes)
+    manifest = manifest.having(data=data, warnings=warnings)
+    check_train_rows(manifest, on_both_models(_points(corners), manifest.sweep))
+
+    # The search: each arm's presets, and what fits in memory.
+    prompts, search, gpu = PromptCheck(manifest, configs), manifest.search, manifest.placement.gpu
+    search = search.having(priors=priors_of(manifest, corners, earlier, prompts))
+    prompts.check_arms(_coverages(manifest.having(search=search), file), file)
+    if site.hardware_on and not earlier:
+        precision, gpu = site.hardware_on(manifest.placement)
+        search, placed = (
+            search.having(native_precision=auto_precision(precision, configs)),
             partial(placed, gpu=gpu),
         )
-    share_mb = earlier.gpu_memory_mb if earlier else gpu and gpu.memory_mb * first.gpus
-    manifest = manifest.model_copy(update={"gpu_memory_mb": share_mb})
-
-    manifest = manifest.model_copy(update={"left_out": _too_large(manifest, file, earlier)})
-    if manifest.left_out and not planned_for:
-        manifest = _without_left_out(manifest)
+    share_mb = earlier.search.gpu_memory_mb if earlier else gpu and gpu.memory_mb * manifest.placement.gpus
+    manifest = _fitted(manifest.having(search=search.having(gpu_memory_mb=share_mb)), file, earlier, site)
     coverages = _coverages(manifest, file)
-    points = _points(coverages)
-    arm_notes = [*_setting_notes(sweep, coverages, points, device), *too_few(manifest)]
-    notes += [*warnings, *manifest.left_out.values(), *arm_notes, *proxy_notes(manifest, coverages)]
+    manifest = manifest.having(search=_with_notes_and_rates(manifest, coverages, earlier))
+    notes += [*warnings, *manifest.search.left_out.values(), *manifest.search.notes]
+    notes += proxy_notes(manifest, coverages)
 
-    # Last, so that a mistake elsewhere never costs a download of weights.
-    models = find_models(replace(file, sweep=manifest.sweep), manifest, weights=not planned_for)
+    # The weights and the placement. They come last, so that a mistake elsewhere never costs a download.
+    sweep, points = manifest.sweep, _points(coverages)
+    whole = find_models(replace(file, sweep=sweep), manifest, weights=not site.planned_for)
     trials = sum(coverage.budget + sweep.search.most_seeds for coverage in coverages.values())
     placement = placed(trials, needs_of(manifest, on_both_models(points, sweep)))
-    update = {
-        "warnings": warnings,
-        "code": code_of(manifest),
-        "arm_notes": arm_notes,
-        "proxy_rates": proxy_rates(manifest, coverages, earlier),
-        "model_fingerprints": {name: model_fingerprint(source) for name, source in models.items()},
-        "placement": placement.model_copy(update={"reuses_workers": not any(map(pages, points))}),
-    }
-    manifest = manifest.model_copy(update=update)
-    if not planned_for:
-        workable = [point for coverage in coverages.values() for point in coverage.workable]
-        manifest = with_own_answers(manifest, on_both_models(workable, sweep), resumed_in, on_worker)
+    manifest = manifest.having(
+        models=manifest.models.having(
+            fingerprints={name: model_fingerprint(one) for name, one in whole.items()}
+        ),
+        placement=placement.model_copy(update={"reuses_workers": not any(map(pages, points))}),
+        code=code_of(manifest),
+    )
+    if not site.planned_for:
+        workable = on_both_models([point for one in coverages.values() for point in one.workable], sweep)
+        manifest = manifest.having(data=with_own_answers(manifest, workable, resumed_in, site.on_worker))
     return Preparation(manifest, coverages, [*notes, *hardware_notes(manifest, points, machine)])
 
 
-def _with_tokens(
-    manifest: SweepManifest, shapes: Mapping[str, Any], tried: TriedParts, notes: list[str]
-) -> SweepManifest:
-    sweep = manifest.sweep
-    data_dirs = manifest.data_dirs or tokenize(sweep, manifest.base, manifest.models)
-    data = {name: TASKS[sweep.task].open(folder) for name, folder in data_dirs.items()}
-    compared = {name: tokens for name, tokens in data.items() if name != sweep.proxy_model}
-    data_notes = check_data(sweep, manifest.base, compared)
+def _placing(
+    resources: Resources, machine: Machine | None, site: Site, earlier: SweepManifest | None
+) -> Callable[..., Placement]:
+    """Return the function that places so many trials, with such needs, on the machine or the cluster."""
+    if machine:
+        return partial(place, resources, machine)
+    gpu = earlier.placement.gpu if earlier else None
+    return partial(place_on_cluster, resources, site.cluster or [], gpu=gpu)
+
+
+def _outline(
+    file: SweepFile,
+    sources: dict[str, ModelSource],
+    shapes: Mapping[str, Any],
+    placement: Placement,
+    earlier: SweepManifest | None,
+    begun: SweepManifest | None,
+) -> tuple[SweepManifest, list[str]]:
+    """Make a manifest with the sweep's defaults filled in and no data yet.
+
+    Its spaces can be listed already.
+    """
+    from trainables.hardware.devices import native_precision
+
+    configs = {name: shape.config for name, shape in shapes.items()}
+    compared = {name: config for name, config in configs.items() if name != file.sweep.proxy_model}
+    sweep, implied, notes = with_defaults(file, sources, compared, begun)
+    sweep = with_stored_quantization(within_context(sweep, compared), sources, shapes)
+    check_context(sweep, configs)
+    if earlier:
+        precision = earlier.search.native_precision
+    else:
+        fastest = placement.gpu.precision if placement.gpu else native_precision(placement.device)
+        precision = auto_precision(fastest, configs)
+    manifest = SweepManifest(
+        id=earlier.id if earlier else uuid.uuid4().hex,
+        finishes=file.final.trial if file.final else None,
+        sweep=sweep,
+        implied=implied,
+        base=file.base,
+        models=Models(sources=sources),
+        data=Data(has_test=bool(sweep.data and sweep.data.test is not None)),
+        placement=placement,
+        search=SearchPlan(native_precision=precision),
+    )
+    return manifest, [*file.document.warnings, *notes]
+
+
+def _checked_models(
+    file: SweepFile,
+    manifest: SweepManifest,
+    corners: Mapping[str, Coverage],
+    shapes: Mapping[str, Any],
+    notes: list[str],
+) -> Models:
+    """Check that the models suit every corner of the arms' spaces, and describe them for the predictions."""
+    sweep, sources, device = manifest.sweep, manifest.models.sources, manifest.placement.device
+    by_arm = {arm: on_both_models(coverage.points, sweep) for arm, coverage in corners.items()}
+    tried = try_parts(file, by_arm, sources, device)
+    notes += tried.notes
+    if sweep.kind.is_prepared:
+        check_one_loss(file, corners)
+        check_targets(on_both_models(_points(corners), sweep), shapes)
+    described = {}
+    for name, shape in shapes.items():
+        notes += model_notes(
+            sources[name], shape, (p for p in _points(corners) if p["model"] == name), device
+        )
+        own = {"own_parameters": tried.own_parameters.get(name, {})}
+        described[name] = ModelShape.of(shape).model_copy(update=own)
+    return manifest.models.having(shapes=described)
+
+
+def _prepared_data(
+    file: SweepFile,
+    manifest: SweepManifest,
+    shapes: Mapping[str, Any],
+    resumed_in: Storage | None,
+    notes: list[str],
+) -> tuple[Data, list[str]]:
+    """Tokenize the rows and check them. Returns warnings too."""
+    sweep, data, warnings = manifest.sweep, manifest.data, list[str]()
+    if not sweep.kind.is_prepared:
+        data = data.having(fingerprint=trainers_data_fingerprint(file), trained_on=trainers_overlap(sweep))
+        return data, overlap_warnings(data.trained_on)
+    if file.final:
+        data = data.having(dirs=file.final.tokens)
+    if resumed_in and (kept := kept_tokens(manifest, resumed_in)):
+        data, warnings = kept
+    if not data.dirs:
+        data = data.having(dirs=tokenize(sweep, manifest.base, manifest.models.sources))
+    data = with_retain_rows(manifest.having(data=_described(manifest, data, shapes, notes)), notes)
+    return data, [*warnings, *(() if file.final else overlap_warnings(data.trained_on))]
+
+
+def _described(manifest: SweepManifest, data: Data, shapes: Mapping[str, Any], notes: list[str]) -> Data:
+    """Open the token folders, check that they suit the sweep, and note what later stages need of them."""
+    sweep, configs = manifest.sweep, {name: shape.config for name, shape in shapes.items()}
+    opened = {name: TASKS[sweep.task].open(folder) for name, folder in data.dirs.items()}
+    compared = {name: tokens for name, tokens in opened.items() if name != sweep.proxy_model}
+    on_scores = check_data(sweep, manifest.base, compared)
     if sweep.proxy_model:
-        check_data(sweep, manifest.base, {sweep.proxy_model: data[sweep.proxy_model]})
-    labels = find_labels(sweep, data, manifest.models, {name: shape.config for name, shape in shapes.items()})
-    data_notes += labels.cautions
-    notes += dict.fromkeys([*(note for tokens in data.values() for note in tokens.notes), *data_notes])
+        check_data(sweep, manifest.base, {sweep.proxy_model: opened[sweep.proxy_model]})
+    labels = find_labels(sweep, opened, manifest.models.sources, configs)
+    on_scores += labels.cautions
+    notes += dict.fromkeys([*(note for tokens in opened.values() for note in tokens.notes), *on_scores])
     notes += labels.advice
     for name, shape in shapes.items():
-        check_embedding(name, shape, data[name])
-    longest = max(sweep.values_of("max_length"))
-    update = {
-        "data_dirs": data_dirs,
-        "data_notes": data_notes,
-        "labels": labels.by_model,
-        "trained_on": next(iter(data.values())).trained_on,
-        "data_fingerprint": next(iter(data.values())).fingerprint,
-        "tokenizer_fingerprints": {name: tokens.tokenizer_fingerprint for name, tokens in data.items()},
-        "anatomies": {
-            name: ModelShape.of(shape).model_copy(
-                update={"own_parameters": tried.own_parameters.get(name, {})}
-            )
-            for name, shape in shapes.items()
-        },
-        "row_sizes": {name: tokens.sizes(longest) for name, tokens in data.items()},
-    }
-    return manifest.model_copy(update=update)
+        check_embedding(name, shape, opened[name])
+    first, longest = next(iter(opened.values())), max(sweep.values_of("max_length"))
+    return data.having(
+        notes=on_scores,
+        labels=labels.by_model,
+        trained_on=first.trained_on,
+        fingerprint=first.fingerprint,
+        tokenizer_fingerprints={name: tokens.tokenizer_fingerprint for name, tokens in opened.items()},
+        row_sizes={name: tokens.sizes(longest) for name, tokens in opened.items()},
+    )
+
+
+def _fitted(
+    manifest: SweepManifest, file: SweepFile, earlier: SweepManifest | None, site: Site
+) -> SweepManifest:
+    """Leave out the arms that cannot fit in memory. A plan keeps them, to show why."""
+    manifest = manifest.having(search=manifest.search.having(left_out=_too_large(manifest, file, earlier)))
+    return _without_left_out(manifest) if manifest.search.left_out and not site.planned_for else manifest
+
+
+def _with_notes_and_rates(
+    manifest: SweepManifest, coverages: Mapping[str, Coverage], earlier: SweepManifest | None
+) -> SearchPlan:
+    notes = _setting_notes(manifest.sweep, coverages, _points(coverages), manifest.placement.device)
+    rates = proxy_rates(manifest, coverages, earlier)
+    return manifest.search.having(notes=[*notes, *too_few(manifest)], proxy_rates=rates)
 
 
 def _too_large(manifest: SweepManifest, file: SweepFile, earlier: SweepManifest | None) -> dict[str, str]:
     if not (limit := memory_limit(manifest)):
         return {}
-    unlimited = manifest.model_copy(update={"left_out": dict.fromkeys(manifest.sweep.arms, "")})
+    unlimited = manifest.having(
+        search=manifest.search.having(left_out=dict.fromkeys(manifest.sweep.arms, ""))
+    )
     reasons = {}
     for arm, coverage in _coverages(unlimited, file).items():
         if why := limit.refusal(min(coverage.workable, key=limit.predict)):
             reasons[arm] = f"{arm} does not fit, and gets no trial: {why}."
-        elif earlier and arm in earlier.left_out and _falls_back_on_bf16(manifest.sweep, arm, coverage):
-            reasons[arm] = earlier.left_out[arm]  # a sweep resumes with the arms that it began with
+        elif (
+            earlier and arm in earlier.search.left_out and _falls_back_on_bf16(manifest.sweep, arm, coverage)
+        ):
+            reasons[arm] = earlier.search.left_out[arm]  # a sweep resumes with the arms that it began with
     return reasons
 
 
@@ -226,14 +297,14 @@ def _falls_back_on_bf16(sweep: Sweep, arm: str, coverage: Coverage) -> bool:
 
 
 def _without_left_out(manifest: SweepManifest) -> SweepManifest:
-    arms = {arm: given for arm, given in manifest.sweep.arms.items() if arm not in manifest.left_out}
+    arms = {arm: given for arm, given in manifest.sweep.arms.items() if arm not in manifest.search.left_out}
     if not arms:
         more = "Raise it" if manifest.sweep.resources.max_memory else "Use more GPUs with resources.workers"
         remedy = f"{more}, or lower max_length, quantize, or take a smaller model."
-        raise InputError("\n".join([*manifest.left_out.values(), remedy]))
+        raise InputError("\n".join([*manifest.search.left_out.values(), remedy]))
     sweep = manifest.sweep.model_copy(update={"arms": arms})
-    models = {name: source for name, source in manifest.models.items() if name in sweep.models()}
-    return manifest.model_copy(update={"sweep": sweep, "models": models})
+    models = {name: source for name, source in manifest.models.sources.items() if name in sweep.models()}
+    return manifest.having(sweep=sweep, models=manifest.models.having(sources=models))
 
 
 def _coverages(manifest: SweepManifest, file: SweepFile) -> dict[str, Coverage]:
@@ -276,7 +347,7 @@ def _setting_notes(
         if arm in METHODS and arm not in methods and not any(":" in method for method in methods):
             notes.append(f"The arm {arm} trains with {', '.join(sorted(methods))}. Its name sets no method.")
     for name in ("shots", "system"):
-        if sweep.train.get(name) and not sweep.prompts and not sweep.trainer:
+        if sweep.train.get(name) and sweep.kind.is_prepared and not sweep.needs_row_text:
             remedy = " A system prompt to train with is data.system." * (name == "system")
             notes.append(f"train.{name} is for arms that prompt, and is ignored.{remedy}")
     if device == "cpu" and any(point["precision"] == "fp16" for point in points):

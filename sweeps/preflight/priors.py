@@ -25,14 +25,16 @@ def priors_of(
 ) -> dict[str, dict[str, Prior]]:
     """By arm and `prior_name`. An arm that has begun keeps what it began with."""
     task = TASKS[manifest.sweep.task]
-    found = {arm: dict(earlier.priors.get(arm, {})) if earlier else {} for arm in coverages}
+    found = {arm: dict(earlier.search.priors.get(arm, {})) if earlier else {} for arm in coverages}
     for arm, priors in found.items():
         # A trainer loads its own model. An arm from before presets were stored had the same wide ones.
-        is_wide = manifest.sweep.trainer or (earlier and arm in earlier.sweep.arms and not priors)
+        is_wide = not manifest.sweep.kind.is_prepared or (
+            earlier and arm in earlier.sweep.arms and not priors
+        )
         for method in dict.fromkeys(point["method"] for point in coverages[arm].points):
             if method in priors:
                 continue
-            if not METHODS[method].trains and not manifest.sweep.trainer:
+            if not manifest.sweep.kind_for(method).trains:
                 priors[method] = prompts.preset(coverages[arm], method)
             else:
                 scales = [] if is_wide else _scales(manifest, coverages[arm], method)

@@ -34,7 +34,7 @@ class PromptCheck:
                 return False
             return all(
                 (tokens := self._longest(point)) <= self._context(point)
-                and tokens - self._manifest.row_sizes[point["model"]].longest <= _MOST_PRESET_TOKENS
+                and tokens - self._manifest.data.row_sizes[point["model"]].longest <= _MOST_PRESET_TOKENS
                 for point in _distinct(each)
             )
 
@@ -49,7 +49,9 @@ class PromptCheck:
                 raise file.document.error(("arms", arm), f": {error}") from error
 
     def check(self, points: Iterable[Point]) -> None:
-        for point in _distinct(point for point in points if not METHODS[point["method"]].trains):
+        for point in _distinct(
+            point for point in points if self._manifest.sweep.kind_for(point["method"]).needs_row_text
+        ):
             if (tokens := self._longest(point)) > (context := self._context(point)):
                 remedies = ["Lower shots"] * bool(point["shots"]) + ["Shorten system"] * bool(
                     point.get("system")
@@ -75,8 +77,8 @@ class PromptCheck:
 
     def _prompter(self, model: str) -> Prompter:
         if model not in self._prompters:
-            data = Dataset(self._manifest.data_dirs[model])
-            saved = self._manifest.models[model].model_copy(update={"path": data.tokenizer_dir})
+            data = Dataset(self._manifest.data.dirs[model])
+            saved = self._manifest.models.sources[model].model_copy(update={"path": data.tokenizer_dir})
             self._prompters[model] = Prompter(data, saved.tokenizer())
         return self._prompters[model]
 

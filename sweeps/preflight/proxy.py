@@ -38,7 +38,7 @@ def proxy_rates(
     """By arm and method, the proxy's best rate over the real thing's, as the presets' laws have them."""
 
     def factor(real: Point) -> float:
-        if manifest.sweep.trainer:  # its model and its batches are unknown
+        if not manifest.sweep.kind.is_prepared:  # its model and its batches are unknown
             return 1.0
         best_rate = partial(TASKS[manifest.sweep.task].best_rate, METHODS[real["method"]])
         return best_rate(scale_of(manifest, scaled_down(real, manifest))) / best_rate(
@@ -49,7 +49,7 @@ def proxy_rates(
     for arm, coverage in coverages.items() if manifest.sweep.search.proxy else ():
         first = {point["method"]: point for point in reversed(coverage.points)}
         found[arm] = {method: factor(point) for method, point in first.items()}
-        found[arm] |= earlier.proxy_rates.get(arm, {}) if earlier else {}
+        found[arm] |= earlier.search.proxy_rates.get(arm, {}) if earlier else {}
     return found
 
 
@@ -60,6 +60,6 @@ def proxy_notes(manifest: SweepManifest, coverages: Mapping[str, Coverage]) -> I
         point = coverage.workable[0]
         if proxy.steps and (steps := steps_of(point, manifest)) and steps <= proxy.steps:
             yield f"{arm} trains for only {steps} steps, so search.proxy.steps does not shorten it."
-        small, real = (manifest.anatomies.get(name or "") for name in (proxy.model, point.get("model")))
+        small, real = (manifest.models.shapes.get(name or "") for name in (proxy.model, point.get("model")))
         if small and real and small.parameters >= real.parameters:
             yield f"search.proxy.model is no smaller than the model of {arm}, so it saves nothing there."

@@ -1,91 +1,83 @@
-"""What a start does about the trials that its folder already holds, above all if the user's code changed."""
+"""Carrying out a `Reconciliation`: making a folder's stored trials comparable with those to come."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.own_code import edited, own_parts, trained_with
 from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import Results, read_results
+from sweeps.folder.results import Results
+from sweeps.folder.selection import finished, trials_of
 from sweeps.folder.storage import LOG, Storage
-from sweeps.folder.stored_answers import answers_in, scored_again
-from sweeps.preflight.growing import chose_its_checkpoint, grow, refuse_other_steering, steering_metric
-from sweeps.verdict.conclude import conclude
-from sweeps.wording import listed
+from sweeps.folder.stored_answers import Answers, answers_in, scored_again
+from sweeps.preflight.reconcile import Reconciliation, changed_code, moved_arms
+from sweeps.scheduling.standings import Standings
+from sweeps.wording import counted, listed
 from trainables.errors import InputError
 from trainables.scoring.spec import MetricSpec
-from trainables.training.trial_files import read_points
+from trainables.training.trial_files import SplitScores, read_points
 
 
-def bring_up_to_date(earlier: SweepManifest, now: SweepManifest, storage: Storage) -> list[str]:
-    """Make the stored trials comparable with those to come, or refuse. Needs the claim. Returns notes."""
-    if not (storage.folder / "results.json").exists():  # then every trial starts anew
-        return []
-    results = read_results(storage.folder)
-    # A damaged file is named now, and not after hours of training.
-    for answers in answers_in(results):
-        answers.read(storage.folder)
-    for trial in results.trials:
-        read_points(storage.folder / trial.folder)
-
-    refuse_other_steering(results, now, storage)
-    notes, changed = [], edited(earlier, now.code or {})
-    if earlier.code is None and (parts := own_parts(earlier.sweep)):
-        notes.append(
-            f"This sweep began without a record of your code. If you have edited {listed(parts)} since, "
-            "its trials do not compare: give a new --out."
-        )
-    users = [t for t in results.all_trials if any(trained_with(t, part, now.sweep) for part in changed)]
-    if trained := next((trial for trial in users if not trial.has_failed), None):
-        parts = [part for part in changed if trained_with(trained, part, now.sweep)]
-        raise _refusal(storage, parts, f"{trained.id} was trained with the earlier code.")
-    metrics = [metric for metric in now.sweep.metrics if metric.function in changed]
-    known = [metric.name for metric in earlier.sweep.metrics]
-    added = [metric for metric in now.sweep.metrics if metric.name not in known and metric not in metrics]
-    if metrics:
-        _score_again(earlier, now, metrics, storage)
-        notes += [f"{one.function} has changed, so the stored answers were scored again." for one in metrics]
-    if added and known and not now.sweep.trainer:
-        _score_by(added, now, storage)
-    for trial in users:  # it failed, and if it is tried again it must begin anew
+def update_trials(earlier: SweepManifest, plan: Reconciliation, storage: Storage) -> list[str]:
+    """Call while holding the folder's claim, before the new manifest is written. Returns notes."""
+    now, recorder = plan.manifest, Recorder(plan.manifest, storage)
+    results = recorder.results
+    _read_every_file(results, storage.folder)
+    if plan.edited_metrics:
+        functions = [str(metric.function) for metric in plan.edited_metrics]
+        try:
+            revised = _scored(plan.edited_metrics, recorder)
+        except ValueError as error:
+            reason = f"The stored answers cannot be scored again: {error}"
+            raise changed_code(str(storage), functions, reason) from error
+        recorder.save()
+        # After a kill from here on the scores are of neither code, and the next start scores them all again.
+        earlier.having(code=(earlier.code or {}) | dict.fromkeys(functions, "")).save(storage.folder)
+        storage.store("sweep.json")
+        recorder.revise(revised, plan.edited_metrics)
+    if plan.new_metrics:
+        try:
+            recorder.revise(_scored(plan.new_metrics, recorder), plan.new_metrics)
+        except ValueError as error:
+            raise InputError(f"metrics: the answers in {storage} cannot be scored: {error}") from error
+    for trial in plan.restarted:
         storage.remove(f"{trial.folder}/checkpoints")
-    return notes + (grow(earlier, now, storage) if earlier.command == "run" else [])
+    counted_before = {trial.id for trial in results.trials}
+    finalists = {arm: known.finalist for arm, known in results.arms.items()}
+    if plan.edited_metrics or plan.new_metrics or plan.set_aside is not None:
+        # A new arm enters the results only after the manifest has it.
+        standings = Standings(recorder, arms=list(earlier.sweep.arms))
+        if plan.set_aside is not None:
+            standings.set_aside(plan.set_aside)
+        standings.decide()
+    recorder.save()  # in today's format too, before the manifest is
+    if not plan.has_grown and counted_before == {trial.id for trial in results.trials}:
+        return []
+    return [
+        *_on_trials(results, counted_before),
+        *_on_arms(results, moved_arms(earlier, now), finalists),
+        *_on_metrics(results, now),
+    ]
 
 
-def _score_by(added: Sequence[MetricSpec], now: SweepManifest, storage: Storage) -> None:
-    recorder = Recorder(now, storage)
-    try:
-        with _logging_to(storage.folder / LOG):
-            revised = scored_again(recorder.results, now, added, storage.folder)
-    except ValueError as error:
-        raise InputError(f"metrics: the answers in {storage} cannot be scored: {error}") from error
-    recorder.revise(revised, added, conclude)
+def _read_every_file(results: Results, folder: Path) -> None:
+    """Have a damaged file named now, and not after hours of training."""
+    for answers in answers_in(results):
+        answers.read(folder)
+    for trial in results.trials:
+        read_points(folder / trial.folder)
 
 
-def _score_again(
-    earlier: SweepManifest, now: SweepManifest, metrics: Sequence[MetricSpec], storage: Storage
-) -> None:
-    recorder, functions = Recorder(now, storage), [str(metric.function) for metric in metrics]
-    if reason := _steered_by(now, recorder.results, metrics):
-        raise _refusal(storage, functions, reason)
-    try:
-        with _logging_to(storage.folder / LOG):
-            revised = scored_again(recorder.results, now, metrics, storage.folder)
-    except ValueError as error:
-        raise _refusal(storage, functions, f"The stored answers cannot be scored again: {error}") from error
-    # After a kill from here on the scores are of neither code, and the next start scores them all again.
-    earlier.model_copy(update={"code": (earlier.code or {}) | dict.fromkeys(functions, "")}).save(
-        storage.folder
-    )
-    storage.store("sweep.json")
-    recorder.revise(revised, metrics, conclude)
+def _scored(metrics: Sequence[MetricSpec], recorder: Recorder) -> list[tuple[Answers, SplitScores]]:
+    with _logging_to(recorder.folder / LOG):
+        return scored_again(recorder.results, recorder.manifest, metrics, recorder.folder)
 
 
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
-    """A metric's errors go where they would from a trial."""
+    """Send a metric's errors where they would go from a trial."""
     logger = logging.getLogger("trainables.scoring")
     with closing(logging.FileHandler(path, encoding="utf-8", delay=True)) as handler:
         logger.addHandler(handler)
@@ -95,19 +87,26 @@ def _logging_to(path: Path) -> Iterator[None]:
             logger.removeHandler(handler)
 
 
-def _steered_by(now: SweepManifest, results: Results, metrics: Sequence[MetricSpec]) -> str | None:
-    """What the earlier scores decided that cannot be decided again."""
-    steering = steering_metric(results.objectives)
-    for trial in results.all_trials if steering in [metric.name for metric in metrics] else ():
-        if trial.status == "pruned":
-            return f"{trial.id} was pruned by the earlier scores."
-        if chose_its_checkpoint(now, trial):
-            return f"The earlier scores chose the checkpoint of {trial.id} (end_on: best)."
-    return None
+def _on_trials(results: Results, before: set[str]) -> Iterator[str]:
+    kept = counted(len(trials_of(results, "search")), "search trial")
+    newly = Counter((t.arm, t.set_aside) for t in results.set_aside if t.id in before and t.stage == "search")
+    each = [f"{count} of {arm} ({reason})" for (arm, reason), count in newly.items()]
+    replaced = f" Set aside, with their share of search.trials free again: {listed(each)}." if each else ""
+    yield f"The sweep has changed, and keeps {kept}.{replaced}"
 
 
-def _refusal(storage: Storage, parts: Sequence[str], reason: str) -> InputError:
-    return InputError(
-        f"{storage} holds a different sweep: the code of {listed(parts)} has changed. {reason} "
-        "Undo the edit, or choose another folder with --out."
-    )
+def _on_arms(results: Results, moved: list[str], finalists: dict[str, str | None]) -> Iterator[str]:
+    for name, arm in results.arms.items():
+        if name in moved and len(trials_of(results, "search", name)) >= arm.budget and arm.searched:
+            yield f"{name} has no trial left for its new range. Raise search.trials to give every arm more."
+        if arm.finalist and arm.finalist != finalists[name]:
+            gone = results.kind.export_format and not results.trial(arm.finalist).model_dir
+            lost = ", whose weights were not kept" if gone else ""
+            yield f"The best trial of {name} is now {arm.finalist}{lost}."
+
+
+def _on_metrics(results: Results, now: SweepManifest) -> Iterator[str]:
+    done = finished(trials_of(results, "search"))
+    if lacking := [name for name in results.metrics if any(name not in trial.metrics for trial in done)]:
+        again = ", so the finalists are confirmed again" * bool(now.sweep.search.most_seeds)
+        yield f"Earlier trials stored nothing to score by {listed(lacking)}{again}. New trials measure it."

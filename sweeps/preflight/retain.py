@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from search_spaces.space import Point
-from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.manifest import Data, SweepManifest
 from sweeps.folder.storage import Storage
 from sweeps.resources.placement import Placement
 from sweeps.resources.ray_job import within_upload
@@ -28,12 +28,13 @@ OnWorker = Callable[[Placement, Callable[..., Any], Sequence[Any]], Any]
 _LONGEST = 4096  # for a model that names no context
 
 
-def with_retain_rows(manifest: SweepManifest, notes: list[str]) -> SweepManifest:
+def with_retain_rows(manifest: SweepManifest, notes: list[str]) -> Data:
     """All that needs no weights: a file is tokenized, and `auto` is only checked."""
     sweep, spec = manifest.sweep, manifest.sweep.data_spec
+    data = manifest.data
     if spec.retain is None:
-        return manifest
-    compared = [name for name in manifest.models if name != sweep.proxy_model]
+        return data
+    compared = [name for name in manifest.models.sources if name != sweep.proxy_model]
     if spec.retain == "auto":
         found = [
             f"retain_loss is on the untrained model's answers to {len(general_prompts())} general prompts."
@@ -41,38 +42,39 @@ def with_retain_rows(manifest: SweepManifest, notes: list[str]) -> SweepManifest
         why = "are each scored on their own answers" * (len(compared) > 1)
     else:
         longest = max(sweep.values_of("max_length"))
-        folders = prepare_retain(spec, manifest.base, list(manifest.models.values()), longest)
-        manifest = _holding(manifest, dict(zip(manifest.models, folders, strict=True)))
-        data = [Dataset(manifest.retain_dirs[name]) for name in compared]
-        found = [note for rows in data for note in rows.notes]
-        why = "have different tokenizers" * (len({rows.tokenizer_fingerprint for rows in data}) > 1)
+        folders = prepare_retain(spec, manifest.base, list(manifest.models.sources.values()), longest)
+        data = _holding(data, dict(zip(manifest.models.sources, folders, strict=True)))
+        opened = [Dataset(data.retain_dirs[name]) for name in compared]
+        found = [note for rows in opened for note in rows.notes]
+        why = "have different tokenizers" * (len({rows.tokenizer_fingerprint for rows in opened}) > 1)
     notes += [note for note in dict.fromkeys(found) if note not in notes]
     if not why:
-        return manifest
+        return data
     unlike = f"{' and '.join(compared)} {why}, so their {RETAIN_LOSS.name} cannot be compared."
     if RETAIN_LOSS.name in sweep.search.objective:
         raise InputError(f"{unlike} Take it out of search.objective, or give each model a sweep of its own.")
     notes.append(note := f"{unlike} Compare each with its own untrained value.")
-    return manifest.model_copy(update={"data_notes": [*manifest.data_notes, note]})
+    return data.having(notes=[*data.notes, note])
 
 
 def with_own_answers(
     manifest: SweepManifest, points: Sequence[Point], resumed_in: Storage | None, on_worker: OnWorker | None
-) -> SweepManifest:
+) -> Data:
     """For `auto`. A sweep that is resumed goes on with the answers in its folder."""
     if manifest.sweep.data is None or manifest.sweep.data.retain != "auto":
-        return manifest
+        return manifest.data
     kept = _kept_answers(resumed_in) if resumed_in and resumed_in.has("sweep.json") else {}
     folders = {
-        name: kept.get(name) or _own_answers(manifest, name, points, on_worker) for name in manifest.models
+        name: kept.get(name) or _own_answers(manifest, name, points, on_worker)
+        for name in manifest.models.sources
     }
-    return _holding(manifest, folders)
+    return _holding(manifest.data, folders)
 
 
-def _holding(manifest: SweepManifest, folders: Mapping[str, Path]) -> SweepManifest:
-    data = {name: Dataset(folder) for name, folder in folders.items()}
-    fingerprints = {name: f"{rows.fingerprint}/{rows.tokenizer_fingerprint}" for name, rows in data.items()}
-    return manifest.model_copy(update={"retain_dirs": folders, "retain_fingerprints": fingerprints})
+def _holding(data: Data, folders: Mapping[str, Path]) -> Data:
+    opened = {name: Dataset(folder) for name, folder in folders.items()}
+    fingerprints = {name: f"{rows.fingerprint}/{rows.tokenizer_fingerprint}" for name, rows in opened.items()}
+    return data.having(retain_dirs=folders, retain_fingerprints=fingerprints)
 
 
 def _kept_answers(storage: Storage) -> dict[str, Path]:
@@ -80,23 +82,23 @@ def _kept_answers(storage: Storage) -> dict[str, Path]:
     if earlier.sweep.data is None or earlier.sweep.data.retain != "auto":
         return {}
     stored = storage.to_read()
-    for folder in earlier.retain_dirs.values():
+    for folder in earlier.data.retain_dirs.values():
         stored.fetch(folder.as_posix())
-    folders = {name: (stored.folder / folder).absolute() for name, folder in earlier.retain_dirs.items()}
+    folders = {name: (stored.folder / folder).absolute() for name, folder in earlier.data.retain_dirs.items()}
     return {name: folder for name, folder in folders.items() if folder.is_dir()}
 
 
 def _own_answers(
     manifest: SweepManifest, name: str, points: Sequence[Point], on_worker: OnWorker | None
 ) -> Path:
-    source, spec = manifest.models[name], manifest.sweep.data_spec
+    source, spec = manifest.models.sources[name], manifest.sweep.data_spec
     own = [Settings.of(point) for point in points if point["model"] == name]
     # Held as a trial holds it, so that it fits wherever that trial does.
     settings = min(own, key=lambda one: one.quantization != "none", default=Settings())
     context = getattr(source.config().get_text_config(), "max_position_embeddings", None) or _LONGEST
     key = content_key(
         *(general_prompts(), ANSWER_TOKENS, spec.template_options, tokenizer_keys([source], Recipe())),
-        *(manifest.model_fingerprints[name], Quantization.of(settings).model_dump(), settings.precision),
+        *(manifest.models.fingerprints[name], Quantization.of(settings).model_dump(), settings.precision),
         manifest.placement.device,
     )
     answering = partial(_answers, manifest, name, settings, on_worker)
@@ -106,7 +108,7 @@ def _own_answers(
 def _answers(
     manifest: SweepManifest, name: str, settings: Settings, on_worker: OnWorker | None, *asked: Any
 ) -> list[list[int]]:
-    source, placement = manifest.models[name], manifest.placement
+    source, placement = manifest.models.sources[name], manifest.placement
     source = source.model_copy(update={"path": within_upload(source.path) or source.path})
     held = (Quantization.of(settings).model_dump(), settings.precision, placement.device)
     arguments = (source.model_dump(mode="json"), *held, *asked)

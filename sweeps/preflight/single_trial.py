@@ -17,12 +17,12 @@ from sweeps.folder.results import Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.evidence import overlap_warnings, too_few
-from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.inputs import check_data, check_targets, check_train_rows
 from sweeps.preflight.parts import try_parts
 from sweeps.preflight.preparation import prepare
 from sweeps.preflight.prompts import PromptCheck
 from sweeps.resources.placement import Machine, Needs, place
+from sweeps.scheduling.spaces import coverage_of
 from trainables.errors import InputError, suggestion
 from trainables.models.files import empty_model, find_again
 from trainables.settings import FITTED, OPTION, Settings, flat, nested
@@ -56,7 +56,7 @@ def first_of_arm(
     search = file.sweep.search.model_copy(update={"proxy": None})  # one trial is the real thing
     file = replace(file, sweep=file.sweep.model_copy(update={"search": search}))
     preparation = prepare(file, resumed_in=resumed_in)
-    if reason := preparation.manifest.left_out.get(arm):
+    if reason := preparation.manifest.search.left_out.get(arm):
         raise InputError(reason)
     manifest, coverage = preparation.manifest, preparation.coverages[arm]
     # What was typed for this very run counts for more than the arm's range or its baseline.
@@ -67,7 +67,7 @@ def first_of_arm(
         if name != "baseline" and _was_typed(file, (*at, *name.split(".")))
     }
     if typed.get("precision") == "auto":
-        typed["precision"] = manifest.native_precision
+        typed["precision"] = manifest.search.native_precision
     in_baseline = manifest.sweep.baseline(arm) or ()
     space = coverage.space.with_values(
         {name: value for name, value in (coverage.baseline or {}).items() if name in in_baseline}
@@ -89,7 +89,7 @@ def first_of_arm(
     for_a_verdict = too_few(manifest)
     notes += [note for note in preparation.notes if note not in for_a_verdict]
     placement = place(manifest.sweep.resources, Machine.here(), 1, Needs())
-    manifest = _holding_only(manifest.model_copy(update={"placement": placement}), arm, point)
+    manifest = _holding_only(manifest.having(placement=placement), arm, point)
     return manifest, trial.model_copy(update={"settings": nested(point)}), notes
 
 
@@ -141,7 +141,7 @@ def repeat_of(
     if changed.resources.workers > 1:
         raise InputError("resources.workers cannot be set here: sweepwright train is one process.")
     longest = max(stored.sweep.values_of("max_length"))
-    if max(changed.values_of("max_length")) > longest and not changed.trainer:
+    if max(changed.values_of("max_length")) > longest and changed.kind.is_prepared:
         raise InputError(
             f"The tokens in {storage} suit a max_length of up to {longest}. Start from the sweep file."
         )
@@ -149,20 +149,24 @@ def repeat_of(
     if changed.values_of("model") != one.sweep.values_of("model"):
         raise InputError("A trial is repeated on its own model. For another, start from the sweep file.")
     models = (
-        {model: find_again(stored.source(model, folder), stored.model_fingerprints[model])}
-        if model in stored.models
+        {model: find_again(stored.source(model, folder), stored.models.fingerprints[model])}
+        if model in stored.models.sources
         else {}
     )
-    update = {
-        "sweep": changed,
+    manifest = one.having(
+        sweep=changed,
+        finishes=None,
         # A job's working directory is gone, or on another machine. The user's own code may be here.
-        "base": stored.base if stored.base.is_dir() else Path.cwd(),
-        "models": models,
-        "data_dirs": {name: (folder / tokens).absolute() for name, tokens in stored.data_dirs.items()},
-        "retain_dirs": {name: (folder / tokens).absolute() for name, tokens in stored.retain_dirs.items()},
-        "placement": place(changed.resources, Machine.here(), 1, Needs()),
-    }
-    manifest = one.model_copy(update=update)
+        base=stored.base if stored.base.is_dir() else Path.cwd(),
+        models=stored.models.having(sources=models),
+        data=stored.data.having(
+            dirs={name: (folder / tokens).absolute() for name, tokens in stored.data.dirs.items()},
+            retain_dirs={
+                name: (folder / tokens).absolute() for name, tokens in stored.data.retain_dirs.items()
+            },
+        ),
+        placement=place(changed.resources, Machine.here(), 1, Needs()),
+    )
     try:
         space = coverage_of(manifest, original.arm).space
     except ValueError as error:
@@ -171,9 +175,9 @@ def repeat_of(
     notes = try_parts(
         replace(file, base=manifest.base), {original.arm: [point]}, models, manifest.placement.device
     ).notes
-    manifest = manifest.model_copy(update={"code": code_of(manifest)})
+    manifest = manifest.having(code=code_of(manifest))
     notes += [f"{name} has changed since {original.id} ran." for name in edited(stored, manifest.code or {})]
-    if not changed.trainer:
+    if changed.kind.is_prepared:
         shapes = {name: empty_model(source) for name, source in models.items()}
         check_targets([point], shapes)
         check_train_rows(manifest, [point])
@@ -202,12 +206,11 @@ def _holding_only(manifest: SweepManifest, arm: str, point: Point) -> SweepManif
     train = {} if "max_length" in point else {"max_length": max(manifest.sweep.values_of("max_length"))}
     sweep = manifest.sweep.model_copy(update={"train": train, "arms": {arm: nested(point)}, "search": search})
     # One trial has no verdict. The notes on its data still tell of any overlap.
-    warnings = [text for text in manifest.warnings if text not in overlap_warnings(manifest.trained_on)]
-    update = {
-        "id": uuid.uuid4().hex,
-        "command": "train",
-        "sweep": sweep,
-        "arm_notes": [],
-        "warnings": warnings,
-    }
-    return manifest.model_copy(update=update)
+    warnings = [text for text in manifest.warnings if text not in overlap_warnings(manifest.data.trained_on)]
+    return manifest.having(
+        id=uuid.uuid4().hex,
+        command="train",
+        sweep=sweep,
+        search=manifest.search.having(notes=[]),
+        warnings=warnings,
+    )

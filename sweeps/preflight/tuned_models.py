@@ -9,7 +9,6 @@ from filelock import FileLock
 
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Trial, read_results
-from sweeps.folder.selection import trains
 from sweeps.folder.storage import Storage, open_storage
 from trainables.errors import InputError
 from trainables.methods import METHODS
@@ -61,7 +60,7 @@ class _Winner:
         self._model = self.trial.settings.get("model") or FROM_SCRATCH
         self._method = METHODS[self.trial.settings["method"]]
         # Of what is merged, and not of the sum, which another processor rounds otherwise.
-        base = self._manifest.model_fingerprints.get(self._model)
+        base = self._manifest.models.fingerprints.get(self._model)
         self.fingerprint = content_key(base, folder_digest(self._saved, ("*.safetensors",)))[:16]
 
     def write_all_but_weights(self, folder: Path) -> None:
@@ -94,7 +93,7 @@ class _Winner:
             if self._method.is_adapter:
                 manifest = self._manifest
                 base = find_again(
-                    manifest.source(self._model, self._folder), manifest.model_fingerprints[self._model]
+                    manifest.source(self._model, self._folder), manifest.models.fingerprints[self._model]
                 )
                 self._method.save_merged(self._saved, base, scratch, self.trial.settings["precision"])
             else:
@@ -112,12 +111,13 @@ def _best_trial(name: str, storage: Storage, manifest: SweepManifest) -> Trial:
     if not results.best:
         raise InputError(f"model: no trial of the sweep in {name} finished, so it has no model.")
     trial = results.trial(results.best)
-    if manifest.sweep.trainer:
+    kind = results.kind_of(trial)
+    if not kind.export_format:
         raise InputError(
             f"model: {manifest.sweep.trainer} trained the sweep in {name}. Give the folder of the model "
             f"that it saved, in {name}/{trial.folder}/output."
         )
-    if not trains(trial) or not trial.model_dir:
-        why = "whose weights were not kept" if trains(trial) else "a prompt, which has no weights"
+    if not kind.trains or not trial.model_dir:
+        why = "whose weights were not kept" if kind.trains else "a prompt, which has no weights"
         raise InputError(f"model: the best trial of {name} is {trial.id}, {why}. Take another: {other}")
     return trial

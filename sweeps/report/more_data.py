@@ -62,7 +62,7 @@ def _curve(results: Results, folder: Path, arm: str, goal: Objective) -> dict[in
 
 def _all_rows(folder: Path, trial: Trial) -> int | None:
     """None where only the user's trainer knows."""
-    sizes = load_manifest(folder).row_sizes.get(trial.settings.get("model") or "")
+    sizes = load_manifest(folder).data.row_sizes.get(trial.settings.get("model") or "")
     return sizes.whole_rows if sizes else None
 
 
@@ -74,7 +74,7 @@ def _finding(results: Results, folder: Path, arm: str, curve: dict[int, Trial], 
     steps = f"in {counted(after.steps, 'step')} each" if before.steps == after.steps else steps
     change = f"{goal.metric} went from {number(was)} to {number(now)}"
     went = f"{arm}: from {fewer:,} to {more:,} rows, {steps}, {change}"
-    if (seen := after.steps * after.settings.get("batch_size", more)) < more and not results.trainer:
+    if (seen := after.steps * after.settings.get("batch_size", more)) < more and results.kind.is_prepared:
         return f"{went}, but those steps read only {seen:,} rows: set epochs to see what more rows are worth."
     by_rows = _row_margin(Evidence(results, folder), before, after, goal.metric)
     by_seeds = _seed_margin(results, arm, goal.metric)

@@ -1,30 +1,94 @@
-"""`search.finish_in`: the most trials and seeds that the time holds, chosen anew whenever a trial ends."""
+"""`search.finish_in`: the most trials and seeds that the time holds, chosen anew whenever a trial ends.
 
+The `Stopwatch` times each arm, `WorkLeft` adds up what any plan would still take, and the `Pacer` chooses.
+"""
+
+import heapq
 import time
 from bisect import bisect_left
+from collections.abc import Iterable
 
 from search_spaces.space import Point
-from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import TimePlan
-from sweeps.folder.selection import trials_of
+from sweeps.folder.results import TimePlan, Trial
+from sweeps.folder.selection import is_scored_once, trials_of
 from sweeps.scheduling.halting import OVERTIME
+from sweeps.scheduling.standings import Standings
 from sweeps.scheduling.stopwatch import Stopwatch
-from sweeps.scheduling.work_left import WorkLeft, last_end
 from sweeps.verdict.intervals import FEWEST_SEEDS
+
+_CAUTION = 1.05  # on every trial that is still to run
+
+
+class WorkLeft:
+    def __init__(self, standings: Standings, stopwatch: Stopwatch, search_seconds: dict[str, float]) -> None:
+        results, self._search_seconds = standings.results, search_seconds
+        self._in_rounds = standings.manifest.sweep.search.seeds == "auto"
+        self._distinct = {arm: standings.distinct_trials(arm) for arm in results.arms}
+        self._tried = {arm: len(standings.trials(arm, "search")) for arm in results.arms}
+        self._confirmed = {arm: len(standings.trials(arm, "confirm")) for arm in results.arms}
+        self._confirm_seconds = {arm: stopwatch.confirm_seconds(arm) for arm in results.arms}
+        # An arm that failed in every trial has no finalist to confirm.
+        self.arms = [
+            arm
+            for arm, known in results.arms.items()
+            if known.finalist or self._tried[arm] < self._distinct[arm]
+        ]
+        self._once = {arm for arm in results.arms if is_scored_once(results, arm)}
+        self.begun_seeds = max(self._confirmed.values())
+
+        def rest(trial: Trial) -> float:
+            usual = (search_seconds if trial.stage == "search" else self._confirm_seconds)[trial.arm]
+            return max(usual - stopwatch.elapsed(trial), usual / 10)
+
+        self._lanes = standings.manifest.placement.at_once
+        self._running = [rest(trial) for trial in results.trials if trial.status == "running"]
+
+    def seconds(self, trials: int, seeds: int) -> float:
+        search = [
+            each
+            for turn in range(trials)
+            for arm, each in self._search_seconds.items()
+            if self._tried[arm] <= turn < self._distinct[arm]
+        ]
+        # Each stage waits for the one before.
+        stages: list[list[float]] = [search, []] if search else [[]]
+        for turn in range(seeds):
+            # A further search may bring new finalists.
+            due = [
+                self._confirm_seconds[a]
+                for a in self.arms
+                if (self._confirmed[a] <= turn and not (turn and a in self._once)) or self._grows(a, trials)
+            ]
+            if self._in_rounds and turn >= max(FEWEST_SEEDS, self.begun_seeds):
+                stages.append([])
+            stages[-1] += due
+        stages[0] = [*self._running, *stages[0]]
+        return _CAUTION * sum(last_end(self._lanes, stage) for stage in stages)
+
+    def _grows(self, arm: str, trials: int) -> bool:
+        return self._tried[arm] < min(trials, self._distinct[arm])
+
+
+def last_end(lanes: int, seconds: Iterable[float]) -> float:
+    """When the last of these trials ends, if each goes to the worker that is free first."""
+    free_at = [0.0] * lanes
+    for each in seconds:
+        heapq.heapreplace(free_at, free_at[0] + each)
+    return max(free_at)
 
 
 class Pacer:
     """`deadline` is when running trials give way. Plans end before it, by the share `OVERTIME`."""
 
-    def __init__(self, recorder: Recorder, finish_in: float, deadline: float) -> None:
-        self._recorder, self._results, self._search = (
-            recorder,
-            recorder.results,
-            recorder.manifest.sweep.search,
+    def __init__(self, standings: Standings, finish_in: float, deadline: float) -> None:
+        self._standings, self._results, self._search = (
+            standings,
+            standings.results,
+            standings.manifest.sweep.search,
         )
         self._finish_in, self._deadline = finish_in, deadline
-        self._lanes = recorder.manifest.placement.at_once
-        self.stopwatch = Stopwatch(recorder)
+        self._lanes = standings.manifest.placement.at_once
+        self.stopwatch = Stopwatch(standings)
 
     @property
     def earlier_plan(self) -> TimePlan | None:
@@ -36,11 +100,11 @@ class Pacer:
     def plan(self) -> TimePlan:
         arms, search = self._results.arms, self._search
         seconds = {arm: each for arm in arms if (each := self.stopwatch.search_seconds(arm)) is not None}
-        had = max(len(self._recorder.trials(arm, "search")) for arm in arms)
+        had = max(len(self._standings.trials(arm, "search")) for arm in arms)
         if len(seconds) == len(arms):
-            trials, seeds = self._choose(had, WorkLeft(self._recorder, self.stopwatch, seconds))
+            trials, seeds = self._choose(had, WorkLeft(self._standings, self.stopwatch, seconds))
         else:  # every arm is timed first, on as many trials as keep the workers busy
-            fewest = min(len(self._recorder.trials(arm, "search")) for arm in arms)
+            fewest = min(len(self._standings.trials(arm, "search")) for arm in arms)
             trials, seeds = min(max(self._lanes // len(arms), fewest, 1), search.trials), search.most_seeds
         return TimePlan(
             finish_in=self._finish_in,
@@ -54,7 +118,7 @@ class Pacer:
     def _choose(self, had: int, work: WorkLeft) -> tuple[int, int]:
         most_trials, most_seeds = self._search.trials, self._search.most_seeds
         ended = sorted(
-            sum(t.status != "running" for t in self._recorder.trials(arm, "confirm")) for arm in work.arms
+            sum(t.status != "running" for t in self._standings.trials(arm, "confirm")) for arm in work.arms
         )
         if (earlier := self.earlier_plan) and trials_of(self._results, "confirm"):
             most_trials = max(had, 1)  # a new finalist would waste the seeds so far
@@ -94,14 +158,14 @@ class Pacer:
             if trial.arm in untimed and (each := self.stopwatch.step_seconds(trial)):
                 need = each * ((trial.total_steps or 0) - trial.steps)
                 needs[trial.arm] = min(need, needs.get(trial.arm, need))
-        waiting = [arm for arm in untimed if not self._recorder.trials(arm, "search")]
+        waiting = [arm for arm in untimed if not self._standings.trials(arm, "search")]
         needed = last_end(self._lanes, [*needs.values(), *map(self._at_least, waiting)])
         return needed if needed and needed > self._deadline - time.time() else None
 
     def _at_least(self, arm: str) -> float:
         """For an arm that has not begun: half of what its FLOPs take at the best pace of another's."""
-        manifest = self._recorder.manifest
-        if not manifest.row_sizes:  # a trainer's arms may differ in any way
+        manifest = self._standings.manifest
+        if not manifest.data.row_sizes:  # a trainer's arms may differ in any way
             return 0.0
 
         def flops(point: Point) -> float:
@@ -113,4 +177,4 @@ class Pacer:
             for trial in trials_of(self._results, "search")
             if (each := self.stopwatch.step_seconds(trial))
         ]
-        return min(paces) * min(map(flops, self._recorder.coverages[arm].workable)) / 2 if paces else 0.0
+        return min(paces) * min(map(flops, self._standings.coverages[arm].workable)) / 2 if paces else 0.0

@@ -9,7 +9,6 @@ import math
 from search_spaces.space import Point
 from sweeps.config.overrides import displaced_by
 from sweeps.folder.manifest import SweepManifest
-from trainables.methods import METHODS
 
 _IN_STEPS = ("warmup", "eval_every")  # they keep their share of the run
 
@@ -18,13 +17,13 @@ def proxy_point(point: Point, arm: str, manifest: SweepManifest) -> Point | None
     """What stands in for `point`, or None if it is run itself."""
     if (small := scaled_down(point, manifest)) == point:
         return None
-    factor = manifest.proxy_rates[arm][point["method"]]
+    factor = manifest.search.proxy_rates[arm][point["method"]]
     return small if factor == 1 else small | {"lr": float(f"{point['lr'] * factor:.3g}")}
 
 
 def scaled_down(point: Point, manifest: SweepManifest) -> Point:
     """With the proxy's model and length, and the same rate."""
-    if (proxy := manifest.sweep.search.proxy) is None or not METHODS[point["method"]].trains:
+    if (proxy := manifest.sweep.search.proxy) is None or not manifest.sweep.kind_for(point["method"]).trains:
         return point
     small: Point = point | ({"model": proxy.model} if proxy.model else {})
     steps = steps_of(point, manifest)
@@ -39,4 +38,4 @@ def scaled_down(point: Point, manifest: SweepManifest) -> Point:
 
 def steps_of(point: Point, manifest: SweepManifest) -> int | None:
     """None where only the user's trainer knows."""
-    return point.get("steps") if manifest.sweep.trainer else manifest.workload(point).steps
+    return manifest.workload(point).steps if manifest.sweep.kind.is_prepared else point.get("steps")

@@ -50,13 +50,13 @@ _PACE_FROM, _CEILING_FROM, _UNTIL = 0.2, 1 / 3, 5 / 6  # shares of a trial's len
 def _is_paced(manifest: SweepManifest) -> bool:
     """Scores of generated answers are too noisy to extrapolate, and a Pareto front needs the runners-up."""
     objective, *others = manifest.sweep.objectives()
-    is_loss = objective.direction == "min" if manifest.sweep.trainer else objective.metric in LOSSES
+    is_loss = objective.metric in LOSSES if manifest.sweep.kind.is_prepared else objective.direction == "min"
     return is_loss and not others
 
 
 def rungs_for(trial: Trial, manifest: SweepManifest) -> tuple[int, ...]:
     """As many as are cheap beside its training. A trainer's follow its reports."""
-    if manifest.sweep.trainer:
+    if manifest.sweep.kind.rungs_count_reports:
         return ()
     if not _is_paced(manifest):
         return THIRDS
@@ -73,7 +73,7 @@ def thresholds_for(trial: Trial, others: Iterable[Trial], manifest: SweepManifes
     peers = [peer for peer in peers if not peer.ruined]
     # Fewer rows are expected to do worse, and their score is what was asked for.
     peers = [peer for peer in peers if peer.settings.get("train_rows") == trial.settings.get("train_rows")]
-    objective, reported = manifest.sweep.objectives()[0], bool(manifest.sweep.trainer)
+    objective, reported = manifest.sweep.objectives()[0], manifest.sweep.kind.rungs_count_reports
     decays_late = trial.settings.get("schedule") == "wsd"
     return thresholds_among(
         peers, objective, reported=reported, paced=_is_paced(manifest), decays_late=decays_late

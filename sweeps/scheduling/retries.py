@@ -13,7 +13,7 @@ _ALIKE = 0.95  # a trial that is predicted this near to one that ran out of memo
 
 def retry_for(trial: Trial, record: Record, manifest: SweepManifest) -> tuple[Retry, Point] | None:
     """The retry that `record` earns the trial, if any, and the settings that change for it."""
-    if record.status == "out_of_memory" and not manifest.sweep.trainer:
+    if record.status == "out_of_memory" and manifest.sweep.kind.is_prepared:
         cause, change = "out_of_memory", _smaller(trial.ran_with, manifest)
     elif record.interrupted == "lost":
         spent = sum(retry.cause == "lost" for retry in trial.retries) >= manifest.sweep.resources.retries

@@ -1,31 +1,38 @@
-"""Which trial runs next, and what a running one must reach to go on."""
+"""Which trial runs next, and what a running one must reach to go on.
+
+An executor asks the scheduler for work with `next`, and hands back each record with `take`. The scheduler
+keeps no state of its own that matters: on resuming, a new one is built from the results.
+"""
 
 import errno
 import time
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from search_spaces.space import Point
-from search_spaces.study import Study
 from sweeps.folder.changes import outside
 from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import Cause, Trial
+from sweeps.folder.results import Cause, SweepStatus, Trial
+from sweeps.folder.selection import finished
 from sweeps.scheduling.halting import all_fail_alike, grace_of, too_short, would_overrun
 from sweeps.scheduling.pacing import Pacer
 from sweeps.scheduling.proxy import proxy_point
 from sweeps.scheduling.pruning import rungs_for, thresholds_for
 from sweeps.scheduling.retries import retry_for, what_fitted
 from sweeps.scheduling.seeds import Seeds
+from sweeps.scheduling.standings import Standings
 from sweeps.scheduling.untrained import untrained_point
 from sweeps.scheduling.widening import widenings
-from sweeps.verdict.conclude import conclude
 from sweeps.wording import duration
 from trainables.methods import METHODS
 from trainables.models.quantization.spec import Quantization
 from trainables.scoring.metrics import COSTS
 from trainables.settings import Settings, nested
 from trainables.training.job import Record, Thresholds
+
+if TYPE_CHECKING:
+    from search_spaces.study import Study
 
 
 @dataclass(frozen=True)
@@ -46,18 +53,25 @@ def base_of(point: Point) -> object:
 
 
 class Scheduler:
-    """The untrained models first, then the searches, and each finalist once its arm's search is over."""
+    """It scores the untrained models first, then searches, and confirms each finalist once its search is
+    over.
+
+    A sweep of one trial has that trial in its results already. It runs first, so that its time and memory are
+    its own, and the untrained model is scored after it only if there is a test split to compare on.
+    """
 
     def __init__(self, recorder: Recorder, deadline: float | None = None) -> None:
         self._recorder, self._results, self._manifest = recorder, recorder.results, recorder.manifest
-        self._search = recorder.manifest.sweep.search
+        self._standings = standings = Standings(recorder)
+        self._search, self._arms = recorder.manifest.sweep.search, list(standings.coverages)
         self._objectives = self._results.objectives
         self._studies: dict[str, Study] = {}
+        self._has_broken_off = False
         self._tried = {
-            arm: [coverage.as_proposed(trial.point) for trial in recorder.trials(arm, "search")]
-            for arm, coverage in recorder.coverages.items()
+            arm: [coverage.as_proposed(trial.point) for trial in standings.trials(arm, "search")]
+            for arm, coverage in standings.coverages.items()
         }
-        self._seeds = Seeds(recorder)
+        self._seeds = Seeds(standings)
         self._held: object = None  # the base that the free worker holds: that of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
         self.is_stopping = (
@@ -69,33 +83,33 @@ class Scheduler:
         self._interrupted = [trial for trial in self._results.trials if trial.status == "running"]
         scored = self._results.untrained_dirs
         free = (key for number in count(1) if (key := f"untrained/{number}") not in scored.values())
-        names = {scored.get(name) or next(free): name for name in self._manifest.models}
+        names = {scored.get(name) or next(free): name for name in self._manifest.models.sources}
         self._untrained = {
-            key: Trial(id=key, arm="", settings=untrained_point(recorder, name))
+            key: Trial(id=key, arm="", settings=untrained_point(standings, name))
             for key, name in names.items()
-            if self._lacks_scores(name) and name != self._manifest.sweep.proxy_model
+            if self._needs_scores(name)
         }
         self._untrained_waiting = list(self._untrained)
-        for arm in recorder.coverages:
+        for arm in () if self._manifest.is_single else self._arms:
             self._begin_study(arm)
             self._widen(arm)
         finish_in = self._search.finish_in
-        self._pacer = Pacer(recorder, finish_in, deadline) if finish_in and deadline else None
+        self._pacer = Pacer(standings, finish_in, deadline) if finish_in and deadline else None
         if not (self._pacer and self._pacer.earlier_plan and self.is_done):  # else it has had its time
             self._plan_time()
 
     def _plan_time(self) -> None:
         if self._pacer:
-            before = dict(self._recorder.coverages)
-            self._recorder.plan_time(self._pacer.plan())
-            for arm, coverage in self._recorder.coverages.items():
+            before = dict(self._standings.coverages)
+            self._standings.plan_time(self._pacer.plan())
+            for arm, coverage in self._standings.coverages.items():
                 if coverage is not before[arm]:
                     self._begin_study(arm)
                 self._widen(arm)
 
     def _halt_unless_one_trial_fits(self, pacer: Pacer, *, is_late: bool = False) -> None:
         needed, plan = pacer.shortfall(), self._results.time_plan
-        if plan and (needed or (is_late and len(plan.trial_seconds) < len(self._studies))):
+        if plan and (needed or (is_late and len(plan.trial_seconds) < len(self._arms))):
             self._recorder.halt("finish_in")
             why = (
                 f"at the measured pace that takes at least {duration(needed)} more"
@@ -106,8 +120,10 @@ class Scheduler:
 
     def _begin_study(self, arm: str) -> None:
         """Again whenever the arm's space has changed."""
+        from search_spaces.study import Study  # a single trial does without Optuna
+
         self._studies[arm] = Study(
-            arm, self._recorder.coverages[arm], len(self._objectives), self._search.seed
+            arm, self._standings.coverages[arm], len(self._objectives), self._search.seed
         )
         self._spent.discard(arm)
         for trial in self._results.all_trials:
@@ -115,8 +131,9 @@ class Scheduler:
                 self._teach(trial)
 
     def _widen(self, arm: str) -> None:
-        if steps := list(widenings(self._recorder, arm)):
-            self._recorder.widen(arm, steps)
+        if steps := list(widenings(self._standings, arm)):
+            self._standings.widen(arm, steps)
+            self._recorder.save()
             self._begin_study(arm)
 
     def _revive_failed_sweep(self) -> None:
@@ -127,22 +144,52 @@ class Scheduler:
             for trial in self._results.trials:
                 self._recorder.revive(trial)
 
-    def _lacks_scores(self, model: str) -> bool:
+    def _needs_scores(self, model: str) -> bool:
+        """Whether the untrained `model` is still to be scored."""
+        if self._manifest.is_single:
+            return self._tests and model == self._results.trials[0].settings.get("model")
+        if model == self._manifest.sweep.proxy_model:
+            return False
         wanted = {"test_loss" if self._tests else "eval_loss", *self._results.metrics}
         return not wanted <= self._results.untrained.get(model, {}).keys()
 
     @property
     def _tests(self) -> bool:
-        return self._manifest.has_test and (self._search.most_seeds > 0 or bool(self._manifest.finishes))
+        """Whether any trial of the sweep is scored on the test split."""
+        manifest = self._manifest
+        if manifest.is_single:
+            return manifest.data.has_test and manifest.sweep.kind.is_prepared
+        return manifest.data.has_test and (self._search.most_seeds > 0 or bool(manifest.finishes))
+
+    def open(self) -> None:
+        """Note that the sweep runs again."""
+        self._recorder.reopen()
+        self._standings.decide()
+        self._recorder.save()
+
+    def break_off(self) -> None:
+        """Note that the executor has failed, and not a trial."""
+        self._has_broken_off = True
+
+    def close(self) -> None:
+        """Give the sweep its status and its verdict, however far it has got."""
+        results = self._results
+        status: SweepStatus = "stopped"
+        has_ended = results.trials[0].status != "running" if self._manifest.is_single else self.is_done
+        if self._has_broken_off or results.halted_by == "same_failure":
+            status = "failed"
+        elif has_ended:
+            status = "finished" if finished(results.trials) else "failed"
+        self._recorder.close(status)
+        self._standings.decide()
+        self._recorder.save()
 
     @property
     def is_done(self) -> bool:
         """The whole budget is spent."""
         if self._out or self._untrained_waiting or self._interrupted:
             return False
-        return not any(map(self._searching, self._studies)) and not self._seeds.next(
-            self._studies, self._studies
-        )
+        return not any(map(self._searching, self._arms)) and not self._seeds.next(self._arms, self._arms)
 
     @property
     def has_begun(self) -> bool:
@@ -167,14 +214,14 @@ class Scheduler:
             return False
         if self._pacer:
             return time.time() > self._deadline
-        by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in self._studies)
+        by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in self._arms)
         return any(would_overrun(trials, self._deadline, self._since) for trials in by_arm)
 
     def next(self) -> Assignment | None:
         """None when nothing can start now."""
         if self._results.halted_by or self.is_stopping or self._out_of_time:
             return None
-        if self._untrained_waiting:
+        if self._untrained_waiting and not (self._manifest.is_single and self._interrupted):
             scoring = self._untrained[self._untrained_waiting.pop(0)]
             assignment = Assignment(scoring, scoring.id, {"saves_model": False, "scores_test": self._tests})
         elif trial := self._next_trial():
@@ -194,7 +241,7 @@ class Scheduler:
         """
         if self._interrupted:
             return self._interrupted.pop(0)
-        arms = list(self._studies)
+        arms = self._arms
         if self._deadline is None and all(self._tried.values()):
             loaded = [arm for arm in arms if self._is_loaded(arm)]
             if trial := self._next_search(loaded) or self._next_confirm(loaded):
@@ -202,27 +249,27 @@ class Scheduler:
         return self._next_search(arms) or self._next_confirm(arms)
 
     def _is_loaded(self, arm: str) -> bool:
-        if self._held is None or self._manifest.sweep.trainer:
+        if self._held is None or not self._manifest.sweep.kind.is_prepared:
             return False
-        return base_of((self._tried[arm] or self._recorder.coverages[arm].workable)[-1]) == self._held
+        return base_of((self._tried[arm] or self._standings.coverages[arm].workable)[-1]) == self._held
 
     def _wants_search(self, arm: str) -> bool:
         return arm not in self._spent and len(self._tried[arm]) < self._results.arms[arm].budget
 
     def _searching(self, arm: str) -> bool:
         return self._wants_search(arm) or any(
-            t.status == "running" for t in self._recorder.trials(arm, "search")
+            t.status == "running" for t in self._standings.trials(arm, "search")
         )
 
     def _next_search(self, arms: list[str]) -> Trial | None:
-        recorder, waiting = self._recorder, filter(self._wants_search, arms)
+        standings, waiting = self._standings, filter(self._wants_search, arms)
         for arm in sorted(waiting, key=lambda arm: (len(self._tried[arm]), not self._is_loaded(arm))):
             tried = self._tried[arm]
             point = self._studies[arm].propose(tried)
             if point is None:
                 self._spent.add(arm)
                 continue
-            baseline = point == recorder.coverages[arm].baseline
+            baseline = point == standings.coverages[arm].baseline
             proxy = proxy_point(point, arm, self._manifest)
             trial = Trial(
                 id=f"{arm}-{self._number(arm, 'search'):02d}",
@@ -231,14 +278,14 @@ class Scheduler:
                 stands_for=nested(point) if proxy else None,
                 baseline=baseline,
             )
-            trial.adjusted = what_fitted(point, recorder.trials(arm, "search"), self._manifest)
+            trial.adjusted = what_fitted(point, standings.trials(arm, "search"), self._manifest)
             tried.append(point)
-            recorder.add(trial)
+            self._recorder.add(trial)
             return trial
         return None
 
     def _next_confirm(self, arms: list[str]) -> Trial | None:
-        due = self._seeds.next([arm for arm in self._studies if not self._searching(arm)], arms)
+        due = self._seeds.next([arm for arm in self._arms if not self._searching(arm)], arms)
         if due is None:
             return None
         finalist, seed = due
@@ -258,16 +305,17 @@ class Scheduler:
 
     def _terms(self, trial: Trial) -> dict[str, Any]:
         objective = self._objectives[0].metric
-        leader = self._recorder.leader(self._recorder.trials(trial.arm, trial.stage))
+        leader = self._standings.leader(self._standings.trials(trial.arm, trial.stage))
+        is_alone = self._manifest.is_single or bool(self._manifest.finishes)
         selective = objective not in COSTS and self._search.keep_models == "best"
         return {
             "prunable": self._is_prunable(trial),
             "rungs": rungs_for(trial, self._manifest),
             "passed": trial.rungs,
             "thresholds": self.thresholds(trial.id),
-            "scores_test": (trial.stage == "confirm" or bool(self._manifest.finishes)) and self._tests,
+            "scores_test": (trial.stage == "confirm" or is_alone) and self._tests,
             "times_answers": trial.stage == "confirm",
-            "measures_lengths": trial.stage != "search",
+            "measures_lengths": trial.stage != "search" or self._manifest.is_single,
             "saves_model": not trial.stands_for or self._search.keep_models == "all",
             "to_beat": leader.metrics[objective] if leader and selective and not leader.ruined else None,
         }
@@ -285,15 +333,14 @@ class Scheduler:
             self._pacer.stopwatch.hear(key, record)
         trial = self._untrained.get(key) or self._results.trial(key)
         if not self._put_back(trial, record):
-            if key in self._untrained:
-                self._recorder.take_untrained(trial, record, conclude)
-            else:
-                self._recorder.take(trial, record, conclude)
-                self._teach(trial)
+            take = self._recorder.take_untrained if key in self._untrained else self._recorder.take
+            take(trial, record)
+            if record.status != "running":
+                self._conclude(trial)
         if record.status != "running":
             del self._out[key]
             self._held = base_of(trial.ran_with)
-            if trial.arm and trial.stage == "search":
+            if trial.arm in self._studies and trial.stage == "search":
                 self._widen(trial.arm)
             self._plan_time()
             if all_fail_alike(self._results) and not self.is_done:
@@ -302,8 +349,25 @@ class Scheduler:
             self._halt_unless_one_trial_fits(self._pacer)
         return record.status == "running"
 
+    def _conclude(self, ended: Trial) -> None:
+        """Work out what follows from a trial's end, save it, and only then remove what is not needed."""
+        self._standings.review()
+        surplus = self._recorder.drop_models(self._standings.surplus_models(ended.arm))
+        self._standings.decide()
+        self._recorder.save()
+        if self._manifest.is_single and self._results.trials[0].status != "finished":
+            self._untrained_waiting.clear()
+        # After a full disk or a lost worker, `train --resume PATH` can still go on from a checkpoint.
+        if ended.arm and not self._manifest.is_single and not ended.has_failed:
+            surplus.append(f"{ended.folder}/checkpoints")
+        self._recorder.remove(surplus)
+        if ended.arm in self._studies:
+            self._teach(ended)
+
     def _put_back(self, trial: Trial, record: Record) -> bool:
         """Queue the trial again if what ended it was not its own fault, or can be worked around."""
+        if self._manifest.is_single and record.interrupted != "time_limit":
+            return False
         if record.interrupted == "disk_full":
             raise OSError(errno.ENOSPC, record.error)
         if retry := retry_for(trial, record, self._manifest):
@@ -323,7 +387,7 @@ class Scheduler:
         # The gain over a baseline is reported, which needs its final score.
         if key in self._untrained or trial.baseline or not self._is_prunable(trial):
             return {}
-        return thresholds_for(trial, self._recorder.trials(trial.arm, "search"), self._manifest)
+        return thresholds_for(trial, self._standings.trials(trial.arm, "search"), self._manifest)
 
     def _teach(self, trial: Trial) -> None:
         if (
@@ -332,7 +396,7 @@ class Scheduler:
             return
         if trial.set_aside and not self._lies_beside_range(trial):
             return
-        study, point = self._studies[trial.arm], self._recorder.coverages[trial.arm].as_proposed(trial.point)
+        study, point = self._studies[trial.arm], self._standings.coverages[trial.arm].as_proposed(trial.point)
         if trial.ruined:
             study.learn(point, None)
         elif trial.status == "finished":
@@ -347,7 +411,7 @@ class Scheduler:
 
     def _lies_beside_range(self, trial: Trial) -> bool:
         """Then a trial that is set aside still shows which way the objective slopes."""
-        space = self._recorder.coverages[trial.arm].space
+        space = self._standings.coverages[trial.arm].space
         is_scored = all(goal.metric in trial.metrics for goal in self._objectives)
         return (trial.status == "diverged" or (trial.status == "finished" and is_scored)) and (
             {*outside(space, trial.point)} <= space.varied(trial.point).keys()

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from itertools import count
 
-from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
 from sweeps.folder.selection import is_scored_once
+from sweeps.scheduling.standings import Standings
 from sweeps.verdict.intervals import FEWEST_SEEDS
 from sweeps.verdict.sequential import unsettled_arms
 
@@ -13,10 +13,10 @@ from sweeps.verdict.sequential import unsettled_arms
 class Seeds:
     """An exact number goes arm by arm. Under `auto` the first two do, and the rest go round by round."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._results = recorder, recorder.results
-        self._search = recorder.manifest.sweep.search
-        self._first = recorder.manifest.sweep.first_fresh_seed
+    def __init__(self, standings: Standings) -> None:
+        self._standings, self._results = standings, standings.results
+        self._search = standings.manifest.sweep.search
+        self._first = standings.manifest.sweep.first_fresh_seed
         self._looked_at: object = None
         self._unsettled: list[str] = []
 
@@ -25,10 +25,10 @@ class Seeds:
 
         None when no confirm trial can start now `among` those arms.
         """
-        results, recorder = self._results, self._recorder
+        results, standings = self._results, self._standings
         finalists = {arm: finalist for arm in searched if (finalist := results.arms[arm].finalist)}
-        trials = {arm: recorder.trials(arm, "confirm") for arm in finalists}
-        certain = FEWEST_SEEDS if results.max_seeds else recorder.most_seeds
+        trials = {arm: standings.trials(arm, "confirm") for arm in finalists}
+        certain = FEWEST_SEEDS if results.max_seeds else standings.most_seeds
         wanting = [arm for arm in finalists if not (trials[arm] and is_scored_once(results, arm))]
         due = [arm for arm in wanting if len(trials[arm]) < certain]
         if results.time_plan:  # any round may be the last, and any search may be given another trial
@@ -53,6 +53,6 @@ class Seeds:
             [arm.finalist for arm in self._results.arms.values()],
         )
         if state != self._looked_at:
-            folder, least = self._recorder.folder, self._search.min_difference
+            folder, least = self._standings.folder, self._search.min_difference
             self._looked_at, self._unsettled = state, unsettled_arms(self._results, folder, least, max_seeds)
         return self._unsettled

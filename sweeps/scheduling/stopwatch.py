@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass
 from statistics import fmean
 
-from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
 from sweeps.folder.selection import finished
+from sweeps.scheduling.standings import Standings
 from trainables.training.job import Record
 from trainables.training.trial_files import CurvePoint
 
@@ -27,8 +27,8 @@ class _Lap:
 
 
 class Stopwatch:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._manifest = recorder, recorder.manifest
+    def __init__(self, standings: Standings) -> None:
+        self._standings, self._manifest = standings, standings.manifest
         self._laps: dict[str, _Lap] = {}
 
     def start(self, trial: Trial) -> None:
@@ -51,18 +51,18 @@ class Stopwatch:
 
     def search_seconds(self, arm: str) -> float | None:
         """For one more trial that runs to its end. None until one has ended."""
-        ended = [trial for trial in self._recorder.trials(arm, "search") if trial.status != "running"]
+        ended = [trial for trial in self._standings.trials(arm, "search") if trial.status != "running"]
         return fmean(map(self._whole, finished(ended) or ended)) if ended else None
 
     def confirm_seconds(self, arm: str) -> float:
-        if done := finished(self._recorder.trials(arm, "confirm")):
+        if done := finished(self._standings.trials(arm, "confirm")):
             return fmean(map(self._whole, done))
-        results = self._recorder.results
+        results = self._standings.results
         if not (finalist := results.arms[arm].finalist):
             return self.search_seconds(arm) or 0.0
         trial = results.trial(finalist)
-        sizes = self._manifest.row_sizes.get(trial.settings.get("model", ""))
-        sizes = sizes or next(iter(self._manifest.row_sizes.values()), None)
+        sizes = self._manifest.data.row_sizes.get(trial.settings.get("model", ""))
+        sizes = sizes or next(iter(self._manifest.data.row_sizes.values()), None)
         tokens = sizes.held_out_tokens if sizes else {}
         evaluating = self._laps[finalist].evaluating if finalist in self._laps else 0.0
         return self._whole(trial) + evaluating * tokens.get("test", 0) / (tokens.get("eval") or 1)

@@ -1,7 +1,7 @@
 """The settings with which a model is scored before any training."""
 
 from search_spaces.space import Point
-from sweeps.folder.recorder import Recorder
+from sweeps.scheduling.standings import Standings
 from trainables.methods.lora import LORA
 
 # What the untrained model shares with a trial, so that it fits wherever that trial does.
@@ -12,13 +12,18 @@ _FOR_UNTRAINED = (
 )
 
 
-def untrained_point(recorder: Recorder, model: str) -> Point:
-    coverages = recorder.coverages.values()
+def untrained_point(standings: Standings, model: str) -> Point:
+    coverages = standings.coverages.values()
     points = [p for c in coverages for p in [*c.workable, c.baseline] if p and p["model"] == model]
     like = min(
         points or [{"model": model}], key=lambda p: (p.get("quantization") != "none", "max_length" not in p)
     )
     # A new adapter changes nothing, and lets the base stay frozen in the compute type.
-    point = {"method": LORA.name, "rank": 1, "steps": 0, "precision": recorder.manifest.native_precision}
-    point["max_length"] = max(recorder.manifest.sweep.values_of("max_length"))
+    point = {
+        "method": LORA.name,
+        "rank": 1,
+        "steps": 0,
+        "precision": standings.manifest.search.native_precision,
+    }
+    point["max_length"] = max(standings.manifest.sweep.values_of("max_length"))
     return point | {name: like[name] for name in _FOR_UNTRAINED if name in like}

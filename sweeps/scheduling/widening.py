@@ -1,24 +1,28 @@
-"""When a preset range widens: its arm's best trial lies at its edge, and a trial is left to look beyond."""
+"""Widening a preset range when its arm's best trial lies at the edge, and a trial is left to look beyond.
+
+The steps are stored in the results, and applied to the space again at every start.
+"""
 
 from collections.abc import Iterator
 
 from search_spaces.space import Point
-from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Widening
-from sweeps.folder.widened import wider
-from trainables.methods import METHODS
+from sweeps.scheduling.spaces import wider
+from sweeps.scheduling.standings import Standings
 
 _EDGE = 0.15  # of a loguniform range, at either end
 
 
-def widenings(recorder: Recorder, arm: str) -> Iterator[Widening]:
+def widenings(standings: Standings, arm: str) -> Iterator[Widening]:
     """Ranges that the user wrote never widen, and one best trial widens a range only once."""
-    known, space = recorder.results.arms[arm], recorder.coverages[arm].space
-    trials = recorder.trials(arm, "search")
-    if not known.finalist or len(trials) >= recorder.most_trials:
+    known, space = standings.results.arms[arm], standings.coverages[arm].space
+    trials = standings.trials(arm, "search")
+    if not known.finalist or len(trials) >= standings.most_trials:
         return
-    best = recorder.results.trial(known.finalist).point
-    if not METHODS[best["method"]].trains:  # the preflight has found how many examples fit
+    best = standings.results.trial(known.finalist).point
+    if not standings.manifest.sweep.kind_for(
+        best["method"]
+    ).trains:  # the preflight has found how many examples fit
         return
     alike = [trial for trial in trials if trial.settings["method"] == best["method"]]
     for name, distribution in space.varied(best).items():
@@ -40,16 +44,16 @@ def widenings(recorder: Recorder, arm: str) -> Iterator[Widening]:
         )
         if at_edge and slopes_out and (further := wider(distribution, side)) != distribution:
             beyond = best | {name: (max if side > 0 else min)(further.values)}
-            if _has_room(recorder, arm, space.finish(beyond, space.given) if space.finish else beyond):
+            if _has_room(standings, arm, space.finish(beyond, space.given) if space.finish else beyond):
                 yield Widening(method=best["method"], setting=name, side=side, trial=known.finalist)
 
 
-def _has_room(recorder: Recorder, arm: str, point: Point) -> bool:
-    manifest = recorder.manifest
-    if recorder.coverages[arm].refusal(point):
+def _has_room(standings: Standings, arm: str, point: Point) -> bool:
+    manifest = standings.manifest
+    if standings.coverages[arm].refusal(point):
         return False
-    if not manifest.placement.shares_device or not manifest.row_sizes:
+    if not manifest.placement.shares_device or not manifest.data.row_sizes:
         return True
     # The shares of the GPU were cut for the largest trial that the sweep began with.
-    corners = [corner for coverage in recorder.coverages.values() for corner in coverage.points]
+    corners = [corner for coverage in standings.coverages.values() for corner in coverage.points]
     return manifest.footprint(point).total <= max(manifest.footprint(corner).total for corner in corners)

@@ -11,7 +11,6 @@ from sweeps.folder.selection import (
     mean_of,
     recommended_trial,
     task_metrics,
-    trains,
 )
 from sweeps.summary.figures import named, with_margin
 from sweeps.verdict.caveats import why_invalid
@@ -58,7 +57,7 @@ def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
     serving = listed(_to_serve(results, arm) or [""])
     settings = evidence_for(results, arm)[0].settings
     known = [f"{name} {settings[name]}" for name in ("method", "model") if settings.get(name)]
-    what = f" ({', '.join(known)})" * bool(known and not results.trainer)
+    what = f" ({', '.join(known)})" * bool(known and results.kind.is_prepared)
     sure = ": the whole 95% interval is good enough" * any(metric not in COSTS for metric in verdict.require)
     yield f"{arm}{what} has {listed(scores)}{sure}." + f" To serve: {serving}." * bool(serving)
     if others := [name for name in verdict.meeting if name != arm]:
@@ -95,7 +94,9 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
     names = [*verdict.require, verdict.metric, *task_metrics(results)]
     of_answers = [name for name in names if name in task_metrics(results)]
     by = next(filter(None, map(verdict.by, [*of_answers, verdict.metric])))
-    kinds = {name: trains(evidence_for(results, name)[0]) for name, arm in by.arms.items() if arm.n}
+    kinds = {
+        name: results.kind_of(evidence_for(results, name)[0]).trains for name, arm in by.arms.items() if arm.n
+    }
     if len({*kinds.values()}) < 2 or by.metric in COSTS or why_invalid(results, by.split, by.metric):
         return
     first = next(iter(kinds))
@@ -111,7 +112,7 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
 
 def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
     """So that nobody is told of one arm and handed another."""
-    if (trial := recommended_trial(results)) and not results.trainer:
+    if (trial := recommended_trial(results)) and results.kind_of(trial).export_format:
         short = ", although it is not shown to be good enough" * bool(
             verdict.require and not verdict.recommended
         )

@@ -12,7 +12,6 @@ from sweeps.folder.selection import (
     recommended_trial,
     task_metrics,
     task_of,
-    trains,
 )
 from sweeps.summary.figures import Column, durations, judged_metric, memories, with_margin
 from sweeps.summary.headline import headline, reasons
@@ -89,7 +88,7 @@ def settings_of(results: Results, arm: str) -> str:
     defaults = Settings.of({}).model_dump()
     # A prompt has no settings of training, and that is no difference worth showing.
     others = [
-        other.point if trains(other) else point | other.point
+        other.point if results.kind_of(other).trains else point | other.point
         for name in results.arms
         if (other := finalist_of(results, name))
     ]

@@ -19,7 +19,6 @@ from sweeps.summary.search_notes import proxy_cautions
 from sweeps.verdict.caveats import is_ruined
 from sweeps.verdict.edges import range_edges
 from sweeps.wording import counted, listed, number, percent, setting
-from trainables.methods import METHODS
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
 from trainables.scoring.metrics.diagnostics import CUT_ANSWERS, NO_LABEL
 from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
@@ -102,9 +101,9 @@ def _budgets(results: Results) -> Iterator[str]:
         ran = [trial for trial in trials_of(results, "search") if trial.status not in ("running", "failed")]
         spent = {name: sum(trial.arm == name for trial in ran) for name in spent}
     for name, arm in results.arms.items():
-        method = arm.finalist and results.trial(arm.finalist).settings.get("method")
         has_tried_all = spent[name] == arm.budget < max(spent.values())
-        if has_tried_all and method and not METHODS[method].trains:  # there are few prompts to try
+        # There are few prompts to try.
+        if has_tried_all and arm.finalist and not results.kind_of(results.trial(arm.finalist)).trains:
             del spent[name]
     if len(set(spent.values())) > 1:
         counts = ", ".join(f"{name} {count}" for name, count in spent.items())
@@ -148,7 +147,7 @@ def _split(results: Results) -> Iterator[str]:
             f"{verdict.metric} scored different numbers of rows ({each}), so the arms had different tests. "
             "Make it return None by the row alone, and never by the answer."
         )
-    if results.trainer:
+    if not results.kind.is_prepared:
         yield "A trainer gives no scores by row, so the intervals cover the seeds, not the sample of rows."
     elif verdict.rows is None:
         yield "Some confirm trials have no scores by row, so the intervals leave out the sample of rows."
@@ -260,12 +259,12 @@ def _counts(results: Results, name: str) -> str:
     split = _judged_split(results)
     counts = {arm: mean_of(evidence_for(results, arm), on_split(name, split)) for arm in results.arms}
     each = [f"{arm} {number(n, 3)}" for arm, n in counts.items() if n]
-    return f"In a trial's {split} rows: {', '.join(each)}." if each and not results.trainer else ""
+    return f"In a trial's {split} rows: {', '.join(each)}." if each and results.kind.is_prepared else ""
 
 
 def by_field(results: Results) -> Iterator[str]:
     """For the leading arm."""
-    for arm in [] if results.trainer else ranked_arms(results)[:1]:
+    for arm in ranked_arms(results)[:1] if results.kind.is_prepared else []:
         trials = evidence_for(results, arm)
         for metric in results.metrics:
             prefix = on_split(metric, _judged_split(results)) + "."

@@ -120,7 +120,7 @@ def _activities(results: Results | None, manifest: SweepManifest) -> list[str]:
     if results.status != "running":
         return ["Writing the report and MLflow's runs"]
     if not results.trials:
-        return ["Starting Ray" + ", and scoring the untrained model" * bool(manifest.models)]
+        return ["Starting Ray" + ", and scoring the untrained model" * bool(manifest.models.sources)]
     running = [trial for trial in results.trials if trial.status == "running"]
     return list(map(_activity, running)) or ["Waiting for a worker"]
 

@@ -4,12 +4,13 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
+from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_files import REPORT, place_for
 from sweeps.folder.results import Results
-from sweeps.folder.selection import recommended_trial, trains
+from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import LOG, Storage
-from sweeps.preflight.preparation import Preparation
 from sweeps.scheduling.halting import kind_of_error
+from sweeps.scheduling.spaces import coverage_of
 from sweeps.summary.comparison import Comparison, comparison
 from sweeps.terminal.console import Terminal, table
 from sweeps.tracking.view import runs_link
@@ -25,16 +26,17 @@ _HALTS = {
 }
 
 
-def show_start(terminal: Terminal, preparation: Preparation, folder: Storage, *, resumed: bool) -> None:
-    manifest = preparation.manifest
-    budgets = ", ".join(f"{arm} {coverage.budget}" for arm, coverage in preparation.coverages.items())
+def show_start(
+    terminal: Terminal, manifest: SweepManifest, notes: list[str], folder: Storage, *, resumed: bool
+) -> None:
+    budgets = ", ".join(f"{arm} {coverage_of(manifest, arm).budget}" for arm in manifest.sweep.arms)
     seeds, up_to = manifest.sweep.search.most_seeds, "up to " * (manifest.sweep.search.seeds == "auto")
     confirm = f"; then {up_to}{counted(seeds, 'fresh seed')} for each finalist" if seeds else ""
     terminal.line(f"{'Resuming' if resumed else 'Sweep'} {manifest.sweep.name} in {folder}", "bold")
     if finish_in := manifest.sweep.search.finish_in:
         budgets = f"as many as fit in {duration(finish_in)}, at most {budgets}"
     terminal.line(f"Trials: {budgets}{confirm}. On {manifest.placement.describe()}.")
-    for note in preparation.notes:
+    for note in notes:
         terminal.note(note)
 
 
@@ -100,9 +102,9 @@ def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:
             "repeat the best trial, or train longer"
         )
     recommended = recommended_trial(results)
-    if recommended and not results.trainer:
+    if recommended and results.kind_of(recommended).export_format:
         commands[f"sweepwright predict {where}"] = "type a text, and get the model's answer"
-        if trains(recommended) and len(results.trials) > 1:
+        if results.kind_of(recommended).trains and len(results.trials) > 1:
             commands[f"sweepwright finish {where}"] = "train its settings on all the data"
         commands[f"sweepwright export {where} --to {shlex.quote(exported)}"] = (
             "write a model that transformers loads"

@@ -179,7 +179,7 @@ class Mirror:
             if run.status == trial.status:  # it was scored again after it ended
                 last, ended_at = run.metrics, time.time()
             curves += [(k, v, trial.steps, ended_at) for k, v in trial.metrics.items() if last.get(k) != v]
-        source = self._manifest.models.get(trial.settings.get("model", ""))
+        source = self._manifest.models.sources.get(trial.settings.get("model", ""))
         tags = facts | {f"hardware.{name}": value for name, value in trial.hardware.items()}
         optional: dict[str, Any] = {
             "error": trial.error,

@@ -46,7 +46,7 @@ def for_team(manifest: SweepManifest) -> SweepManifest:
     """The manifest with the experiment that the sweep has in the team's store."""
     assert manifest.team_store is not None
     tracking = manifest.sweep.tracking.model_copy(update={"experiment": manifest.team_store.experiment})
-    return manifest.model_copy(update={"sweep": manifest.sweep.model_copy(update={"tracking": tracking})})
+    return manifest.having(sweep=manifest.sweep.model_copy(update={"tracking": tracking}))
 
 
 def _named_uri(storage: Storage) -> str:

@@ -81,7 +81,7 @@ class Evidence:
         )
         same_scale = not per_token or len({sum(table.weights) for table in tables}) <= 1
         if is_retain and (self._folder / "sweep.json").exists():  # under auto, each model has its own text
-            texts = load_manifest(self._folder).retain_fingerprints
+            texts = load_manifest(self._folder).data.retain_fingerprints
             same_scale &= len({texts.get(trial.settings.get("model", "")) for trial in done}) <= 1
         return Confirmed(split, in_order, diverged, raised, same_scale)
 

@@ -59,7 +59,7 @@ def test_a_stopped_sweep_goes_on_from_its_checkpoint_to_the_losses_that_the_rele
     assert results["trials"][1]["metrics"]["eval_loss"] == pytest.approx(expected["eval_loss"], **CLOSE)
     assert token_files(folder) == tokens
     assert tune_table(folder) == our_table(folder)
-    assert manifest.keys() <= json.loads((folder / "sweep.json").read_text()).keys()
+    assert load_manifest(folder).id == manifest["id"]
     runs = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db").search_runs([results["mlflow_experiment_id"]])
     assert {run.info.run_id: run.info.status for run in runs if run.info.run_name != "lora"} == {
         stored["mlflow_run_id"]: "FINISHED" for stored in [before, *before["trials"]]
@@ -165,4 +165,4 @@ def test_a_sweep_goes_on_with_the_defaults_that_it_began_with(released):
         assert results.trials[-1].settings["max_length"] == before["settings"]["max_length"]
         assert token_files(folder) == tokens
     fresh = opened(released / "fresh", "defaults.yaml")[0]
-    assert (fresh.manifest.has_test, fresh.results.objectives[0].metric) == (True, "accuracy")
+    assert (fresh.manifest.data.has_test, fresh.results.objectives[0].metric) == (True, "accuracy")

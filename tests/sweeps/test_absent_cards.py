@@ -6,7 +6,7 @@ from transformers import Gemma3TextConfig, LlamaConfig, Qwen2Config, Qwen3_5Text
 import sweeps
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.results import Trial
-from sweeps.preflight.preparation import prepare
+from sweeps.preflight.preparation import Site, prepare
 from sweeps.resources.placement import Machine
 from sweeps.scheduling.retries import what_fitted
 from tests.shapes import LLAMA_8B
@@ -62,7 +62,7 @@ def on_80_gb():
 
 
 def test_a_trial_starts_from_what_fitted_unless_it_is_much_smaller(sweep, on_80_gb):
-    preparation = prepare(read_sweep(sweep), planned_for=on_80_gb)
+    preparation = prepare(read_sweep(sweep), site=Site(planned_for=on_80_gb))
     (point,), fitted = preparation.coverages["lora"].points, {"micro_batch_size": 8}
     retried = Trial(id="lora-01", arm="lora", settings=nested(point), adjusted=fitted, status="finished")
     assert what_fitted(point | {"lr": 1e-4}, [retried], preparation.manifest) == fitted
@@ -74,7 +74,7 @@ def test_a_trial_starts_from_what_fitted_unless_it_is_much_smaller(sweep, on_80_
 @pytest.mark.parametrize(("optimizer", "reused"), [("adamw", True), ("paged_adamw", False)])
 def test_a_worker_that_took_managed_memory_is_not_reused(sweep, on_80_gb, optimizer, reused):
     file = read_sweep(sweep, {"train.optimizer": optimizer})
-    assert prepare(file, planned_for=on_80_gb).manifest.placement.reuses_workers == reused
+    assert prepare(file, site=Site(planned_for=on_80_gb)).manifest.placement.reuses_workers == reused
 
 
 QWEN_1_5B = {
@@ -117,7 +117,7 @@ def test_a_few_long_rows_do_not_shrink_the_passes_of_the_short_ones(sweep, tmp_p
     (tmp_path / "rows.csv").write_text("\n".join(["text,category", *rows]))
     given = {"data.train": str(tmp_path / "rows.csv"), "train.max_length": 1024, "metrics": ["rouge_l"]}
     card = Machine(["cuda"], 16, 1, 1e6, lambda: Gpu(name="4090", memory_mb=24 * 1024, precision="bf16"))
-    preparation = prepare(read_sweep(sweep, given), planned_for=card)
+    preparation = prepare(read_sweep(sweep, given), site=Site(planned_for=card))
     manifest, (point,) = preparation.manifest, preparation.coverages["lora"].points
     assert point["micro_batch_tokens"] > 8 * manifest.workload(point).mean_length
     # The cache of a token takes 128 KiB, and the weights leave over 5 GiB.

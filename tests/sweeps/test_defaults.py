@@ -38,6 +38,7 @@ def counts(sweep, overrides=()):
         (150, {"train": 60, "eval": 30, "test": 60}),
         (500, {"train": 325, "eval": 75, "test": 100}),
         (3000, {"train": 2400, "eval": 300, "test": 300}),
+        (20_000, {"train": 18_000, "eval": 1000, "test": 1000}),
     ],
 )
 def test_a_test_split_is_held_out_where_there_are_rows_enough(sweep_of, rows, expected):

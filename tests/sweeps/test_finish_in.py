@@ -8,13 +8,13 @@ from itertools import count
 import pytest
 
 from sweeps.config.sweep_file import read_sweep
+from sweeps.driver.loop import drive
 from sweeps.folder.opening import begun_sweep
 from sweeps.folder.storage import Storage
 from sweeps.report.write import write_files
 from sweeps.scheduling.halting import deadline_of
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.summary.comparison import comparison
-from sweeps.verdict.conclude import conclude
 from tests.sweeps.played import OWN, counts, opened
 from trainables.errors import InputError
 from trainables.training.job import Record
@@ -59,17 +59,18 @@ def timed(tmp_path, monkeypatch):
         placement = recorder.manifest.placement.model_copy(update={"at_once": lanes})
         recorder.manifest = recorder.manifest.model_copy(update={"placement": placement})
         deadline = deadline_of(recorder.manifest.sweep.search, began)
-        scheduler, coming = Scheduler(recorder, deadline), []
-        if not scheduler.is_done:
-            recorder.reopen(conclude)
+
+        def on_simulated_workers(scheduler):
+            coming = []
             clock[0] += STARTING
-        while not scheduler.is_done and not scheduler.must_halt:
-            while len({key for _, key, _ in coming}) < lanes and (dealt := scheduler.next()):
-                for event in records(dealt.trial, seconds(dealt.trial), deadline or float("inf")):
-                    heapq.heappush(coming, event)
-            clock[0], key, record = heapq.heappop(coming)
-            scheduler.take(key, record)
-        recorder.close(None if scheduler.is_done else "stopped", conclude)
+            while not scheduler.is_done and not scheduler.must_halt:
+                while len({key for _, key, _ in coming}) < lanes and (dealt := scheduler.next()):
+                    for event in records(dealt.trial, seconds(dealt.trial), deadline or float("inf")):
+                        heapq.heappush(coming, event)
+                clock[0], key, record = heapq.heappop(coming)
+                scheduler.take(key, record)
+
+        drive(Scheduler(recorder, deadline), on_simulated_workers)
         return recorder.results, clock[0] - began
 
     return start

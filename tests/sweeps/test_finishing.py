@@ -109,7 +109,7 @@ def test_the_same_call_resumes_with_the_losses_of_an_unbroken_run(run, finished,
 
 def test_on_ray_its_one_trial_is_scored_on_the_test_rows_too(run, tmp_path):
     prepared = prepare(final_run_of(Storage(run), None, [], with_eval=False)[0])
-    scheduler = Scheduler(Recorder(prepared.manifest, Storage(tmp_path), prepared.coverages), None)
+    scheduler = Scheduler(Recorder(prepared.manifest, Storage(tmp_path)), None)
     assignments = list(iter(scheduler.next, None))
     assert [(one.trial.arm, one.terms["scores_test"]) for one in assignments] == [("", True), ("one", True)]
 
@@ -149,10 +149,10 @@ def test_another_trial_after_an_interruption_is_never_taken_for_the_first(
     play(opened(tmp_path / "run", sweep)[0])
     take = Recorder.take
 
-    def interrupted(recorder, trial, record, *more):
+    def interrupted(recorder, trial, record):
         if record.status != "running":
             raise KeyboardInterrupt
-        take(recorder, trial, record, *more)
+        take(recorder, trial, record)
 
     with monkeypatch.context() as patched:
         patched.setattr(Recorder, "take", interrupted)

@@ -54,7 +54,7 @@ def test_labels_have_the_tokens_that_are_trained(sweep, tmp_path, chat):
         )
         save_tokenizer(tmp_path / "m", TEMPLATE, ["<|eos|>"])
     manifest = prepare(read_sweep(content)).manifest
-    labels, rows = manifest.labels[content["model"]], manifest.open_data(content["model"], tmp_path)
+    labels, rows = manifest.data.labels[content["model"]], manifest.open_data(content["model"], tmp_path)
     trained = sorted(row.ids[row.supervised].tolist() for row in rows.scoring("eval", 128))
     assert (labels.names, sorted(labels.ids)) == (NAMES, sorted(ids[:-1] for ids in trained))
     tokenizer = AutoTokenizer.from_pretrained(content["model"])
@@ -90,7 +90,7 @@ def test_labels_that_do_not_suit_the_rows_are_refused(sweep, keys, message):
 
 def test_a_rare_label_that_training_lacks_is_a_caution(sweep):
     manifest = prepare(read_sweep(sweep(held_out=[*NAMES, "rare"], labels="auto"))).manifest
-    assert any("lack 1 label (rare), the answer of 1 of 4 eval rows" in note for note in manifest.data_notes)
+    assert any("lack 1 label (rare), the answer of 1 of 4 eval rows" in note for note in manifest.data.notes)
 
 
 def test_other_labels_make_another_sweep_once_it_has_answers(sweep):

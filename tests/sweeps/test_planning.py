@@ -10,11 +10,12 @@ from typer.testing import CliRunner
 import sweeps
 from sweeps.commands.cli import app
 from sweeps.config.sweep_file import read_sweep
-from sweeps.driver.jobs import job_for
-from sweeps.folder.opening import refuse_changes, settle
+from sweeps.driver.loop import job_for
+from sweeps.folder.opening import StoredSweep, write_manifest
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.storage import Storage
 from sweeps.preflight.preparation import prepare
+from sweeps.preflight.reconcile import reconcile
 from sweeps.scheduling.scheduler import Scheduler
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.tiny_sweep import tiny_sweep
@@ -76,8 +77,8 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
     preparation = prepare(read_sweep(wide, ["resources.max_memory=584MB"]))
     assert list(preparation.coverages) == ["lora"]
     assert any(note.startswith("full does not fit") for note in preparation.notes)
-    manifest = settle(preparation.manifest, Storage(tmp_path))
-    recorder = Recorder(manifest, Storage(tmp_path), preparation.coverages)
+    manifest = write_manifest(preparation.manifest, Storage(tmp_path))
+    recorder = Recorder(manifest, Storage(tmp_path))
     scheduler = Scheduler(recorder)
     jobs = {
         one.trial.id: job_for(one, manifest, recorder.storage, None) for one in iter(scheduler.next, None)
@@ -88,13 +89,17 @@ def test_a_sweep_deals_only_trials_that_fit_and_records_how(wide, tmp_path):
         assert trial.metrics["predicted_memory_mb"] < 584
 
     loaded = "p.load_manifest(pathlib.Path(sys.argv[1]))"
-    program = "import sys, pathlib, sweeps.folder.manifest as p, sweeps.preflight.fitting as f; "
+    program = "import sys, pathlib, sweeps.folder.manifest as p, sweeps.scheduling.spaces as f; "
     program += f"f.coverage_of({loaded}, 'lora')"
     subprocess.run(
         [sys.executable, "-c", f"{program}; assert 'torch' not in sys.modules", tmp_path], check=True
     )
     with pytest.raises(sweeps.InputError, match="max_memory was 584MB and is now 623MB"):
-        refuse_changes(manifest, prepare(read_sweep(wide, ["resources.max_memory=623MB"])).manifest, tmp_path)
+        reconcile(
+            StoredSweep(manifest, None, False),
+            prepare(read_sweep(wide, ["resources.max_memory=623MB"])).manifest,
+            "out",
+        )
 
 
 def test_a_corner_that_does_not_fit_is_left_out_of_its_arm(wide):

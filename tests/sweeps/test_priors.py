@@ -107,7 +107,7 @@ def test_a_loss_resumes_with_its_ranges_too(content, tmp_path, monkeypatch):
 def test_a_sweep_that_stored_no_presets_keeps_those_of_its_release(content, tmp_path):
     play(opened(tmp_path, content)[0], flat_loss, most=2)
     stored = json.loads((tmp_path / "sweep.json").read_text())
-    del stored["priors"]
+    del stored["search"]["priors"]
     (tmp_path / "sweep.json").write_text(json.dumps(stored))
     for _ in range(2):
         searched = play(opened(tmp_path, content)[0], flat_loss).arms["one"].searched

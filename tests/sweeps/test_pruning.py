@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from sweeps.driver.jobs import job_for
+from sweeps.driver.loop import job_for
 from sweeps.folder.results import Trial, read_results
 from sweeps.scheduling.pruning import SIXTHS, THIRDS, TWELFTHS, thresholds_among
 from sweeps.scheduling.scheduler import Scheduler

@@ -9,10 +9,11 @@ import yaml
 import sweeps
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.manifest import load_manifest
-from sweeps.folder.opening import begun_sweep, clear_unbegun
+from sweeps.folder.opening import begun_sweep, stored_sweep
 from sweeps.folder.storage import Storage
 from sweeps.preflight.preparation import prepare
-from sweeps.preflight.resuming import bring_up_to_date
+from sweeps.preflight.reconcile import reconcile
+from tests.sweeps.played import opened
 from tests.tiny_sweep import tiny_sweep
 
 OWN = """
@@ -40,7 +41,9 @@ def folder(file):
 
 
 def resume(file, folder):
-    return bring_up_to_date(load_manifest(folder), prepare(read_sweep(file, ())).manifest, Storage(folder))
+    """As a sweep would, though one trial has made the folder."""
+    load_manifest(folder).having(command="run").save(folder)
+    return opened(folder, file)[1]
 
 
 def answers(folder, split):
@@ -133,7 +136,7 @@ def test_a_folder_with_no_trial_accepts_any_change(file, folder):
     results.model_copy(update={"trials": [], "best": None}).save(folder)
     assert begun_sweep(storage) is None
     earlier = load_manifest(folder)
-    assert clear_unbegun(earlier.model_copy(update={"id": "new"}), storage).id == earlier.id
+    assert reconcile(stored_sweep(storage), earlier.having(id="new"), "out").manifest.id == earlier.id
     changed = sweeps.train(
         file, ["data.test=null", "name=other", "search.objective=eval_loss"], out=folder, quiet=True
     )

@@ -42,7 +42,7 @@ def manifest_of(sweep):
 
 
 def rows_of(manifest):
-    return Dataset(next(iter(manifest.retain_dirs.values())))
+    return Dataset(next(iter(manifest.data.retain_dirs.values())))
 
 
 @torch.no_grad()
@@ -87,7 +87,7 @@ def test_auto_is_the_models_own_greedy_answers_and_a_resume_keeps_them(tiny_mode
     sweep = retaining(source, "auto", test=0.04)
     results = sweeps.train(sweep, out=out, quiet=True)
     stored = Storage(out).manifest()
-    examples = Dataset(out / stored.retain_dirs[source.name]).scoring(SPLIT, 128)
+    examples = Dataset(out / stored.data.retain_dirs[source.name]).scoring(SPLIT, 128)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(source.path), source.tokenizer()
     losses = []
     for question, example in zip(general_prompts(), examples, strict=True):
@@ -105,7 +105,7 @@ def test_auto_is_the_models_own_greedy_answers_and_a_resume_keeps_them(tiny_mode
         retain, "write_own_answers", lambda *_: pytest.fail("the answers were asked for again")
     )
     resumed = prepare(read_sweep(sweep), stored, resumed_in=Storage(out)).manifest
-    assert resumed.retain_fingerprints == stored.retain_fingerprints
+    assert resumed.data.retain_fingerprints == stored.data.retain_fingerprints
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_retain_rows_leave_the_data_alone_and_may_move_but_not_change(tiny_model
     edited = manifest_of(retaining(source, written(tmp_path / "c.txt", many.upper())))
     assert len(rows_of(moved).index(SPLIT)) == 500
     assert any("500 of the 600 retain rows" in note for note in first.notes)
-    assert (moved.data_dirs, moved.data_fingerprint) == (without.data_dirs, without.data_fingerprint)
+    assert (moved.data.dirs, moved.data.fingerprint) == (without.data.dirs, without.data.fingerprint)
     assert changes(first.manifest, moved) == []
     assert changes(first.manifest, edited) == ["the rows of data.retain have changed"]
     assert changes(without, moved) == ["data.retain was not set"]

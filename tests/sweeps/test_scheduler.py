@@ -7,13 +7,9 @@ import time
 import pytest
 
 from sweeps.config.sweep_file import read_sweep
-from sweeps.driver.jobs import job_for
-from sweeps.folder.opening import settle
-from sweeps.folder.recorder import Recorder
-from sweeps.folder.storage import Storage, load_results
-from sweeps.preflight.preparation import prepare
+from sweeps.driver.loop import job_for
+from sweeps.folder.storage import load_results
 from sweeps.scheduling.scheduler import Scheduler
-from sweeps.verdict.conclude import conclude
 from tests.commands import curve
 from tests.sweeps.played import opened
 from tests.tiny_sweep import tiny_sweep
@@ -23,9 +19,7 @@ from trainables.training.loop import run_trial
 
 
 def recorder_in(folder, content):
-    folder.mkdir(exist_ok=True)
-    preparation, storage = prepare(read_sweep(content)), Storage(folder)
-    return Recorder(settle(preparation.manifest, storage), storage, preparation.coverages)
+    return opened(folder, content)[0]
 
 
 def next_job(scheduler):
@@ -75,7 +69,7 @@ def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_mod
 
     for folder in ("cut", "whole"):
         recorder = recorder_in(tmp_path / folder, content)
-        recorder.reopen(conclude)
+        recorder.reopen()
         scheduler, starts = Scheduler(recorder), []
         while dealt := next_job(scheduler):
             starts.append(dealt[1].resume_from and dealt[1].resume_from.name)

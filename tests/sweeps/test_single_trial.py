@@ -6,8 +6,9 @@ import pytest
 import sweeps
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.manifest import load_manifest
-from sweeps.folder.opening import refuse_changes
+from sweeps.folder.opening import StoredSweep
 from sweeps.preflight.preparation import prepare
+from sweeps.preflight.reconcile import reconcile
 from tests.commands import start, wait_until, write_sweep
 from tests.tiny_sweep import tiny_sweep
 from trainables.models.source import ModelSource
@@ -71,7 +72,9 @@ def test_a_changed_chat_template_is_a_different_sweep(tiny_model, tmp_path):
     turns = "{% for m in messages %}{{ m.role }}> {{ m.content }}{{ eos_token }}{% endfor %}"
     (folder / "chat_template.jinja").write_text(turns + "{% if add_generation_prompt %}assistant>{% endif %}")
     with pytest.raises(sweeps.InputError, match="chat template have changed"):
-        refuse_changes(earlier, prepare(read_sweep(file, ["data.chat=true"])).manifest, tmp_path)
+        reconcile(
+            StoredSweep(earlier, None, False), prepare(read_sweep(file, ["data.chat=true"])).manifest, "out"
+        )
 
 
 def test_a_trial_with_a_metric_of_ones_own_can_be_repeated(tiny_model, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 import sweeps
 from sweeps.folder.results import Arm
+from sweeps.folder.selection import trials_of
 from sweeps.report.more_data import more_data
 from sweeps.report.write import write_files
 from sweeps.scheduling.pruning import thresholds_for
@@ -68,7 +69,7 @@ def test_a_sample_is_pruned_only_by_its_own_size_and_the_report_draws_each(tiny_
     content = by_epochs(tiny_model(), {"grid": [10, 40, None]}, trials=6, seeds=2)
     recorder = opened(tmp_path, content)[0]
     results = play(recorder, lambda trial: {"eval_loss": 10 / (trial.settings.get("train_rows") or 144)})
-    search = recorder.trials("one", "search")
+    search = trials_of(recorder.results, "search", "one")
     for trial in search:
         trial.rungs = dict.fromkeys((4, 8), trial.metrics["eval_loss"])
     (drawn,) = more_data(results, tmp_path).chart["data"]

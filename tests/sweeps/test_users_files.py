@@ -9,11 +9,8 @@ import pytest
 
 import sweeps
 from sweeps.commands import export as exporting
-from sweeps.config.sweep_file import read_sweep
 from sweeps.driver.leftovers import remove_leftovers
-from sweeps.folder.opening import clear_unbegun, settle
 from sweeps.folder.storage import Storage, open_storage
-from sweeps.preflight.preparation import prepare
 from tests.jobs import TEMPLATES
 from tests.sweeps.played import opened, play
 from tests.tiny_sweep import tiny_sweep
@@ -59,8 +56,7 @@ def test_files_scattered_around_every_command_stay(tiny_model, tmp_path, monkeyp
     }
 
     def begin(*overrides):
-        manifest = prepare(read_sweep(sweep, overrides)).manifest
-        settle(clear_unbegun(manifest, Storage(Path())), Storage(Path()))
+        opened(Path(), sweep, overrides)
 
     def replace_our_tables():
         for name in ("report.html", "trials.csv", "predictions.csv"):

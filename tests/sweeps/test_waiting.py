@@ -6,8 +6,8 @@ from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Trial
 from sweeps.folder.storage import Storage
-from sweeps.preflight.fitting import coverage_of
 from sweeps.preflight.preparation import prepare
+from sweeps.scheduling.standings import Standings
 from sweeps.terminal import console
 from sweeps.terminal.progress import following
 from tests.commands import wait_until
@@ -36,7 +36,7 @@ def test_a_short_check_says_nothing(capsys):
 
 def test_a_sweep_says_what_it_waits_for_though_its_results_stand_still(says, tiny_model, tmp_path):
     manifest = prepare(read_sweep(tiny_sweep(tiny_model("gpt2")))).manifest
-    results = Recorder(manifest, Storage(tmp_path), {"one": coverage_of(manifest, "one")}).results
+    results = Standings(Recorder(manifest, Storage(tmp_path))).results
     with following(console.Terminal(), manifest, tmp_path) as show:
         assert says("Starting Ray [0:0")
         show(results)

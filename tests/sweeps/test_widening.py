@@ -5,7 +5,7 @@ import math
 import pytest
 
 from search_spaces.distributions import Distribution
-from sweeps.folder.widened import wider
+from sweeps.scheduling.spaces import wider
 from sweeps.summary.comparison import comparison
 from tests.sweeps.played import OWN, counts, opened, play
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from trainables.kinds import kind_of
 from trainables.training.job import Job, Outbox, Record
 from trainables.training.trial_files import CurvePoint
 
@@ -13,7 +14,7 @@ class RecordQueue(Outbox):
         self._changed = threading.Condition()
         self._unstored: list[Record] = []  # the first `_taken` of these have gone to the driver
         self._taken, self._closed = 0, False
-        self._checkpoints = job.trainer is None
+        self._checkpoints = kind_of(job.settings.method, job.trainer).has_checkpoints
         self.last = Record()
         self.before_put: Callable[[], None] | None = None
 

@@ -4,13 +4,14 @@ import shutil
 import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from trainables.errors import InputError
+from trainables.kinds import kind_of
 from trainables.models.files import find_model, has_weights
 from trainables.models.source import ModelSource
 from trainables.runners.record_queue import RecordQueue
@@ -19,22 +20,15 @@ from trainables.storage.remote import Remote, RemoteError
 from trainables.storage.replica import EVERYTHING, Replica, fetched_once
 from trainables.training.checkpoints import best_path
 from trainables.training.job import Job, Outbox, last_record
-from trainables.training.loop import run_trial
 from trainables.training.process_group import ProcessGroup
 from trainables.training.trial_model import ModelCache
-from trainables.training.user_trainer import run_user_trainer
 
 
 def run_job(
     job: Job, outbox: Outbox, cache: ModelCache | None = None, group: ProcessGroup | None = None
 ) -> None:
-    """One trial, by the loop or by the user's trainer."""
-    if job.trainer:
-        run_user_trainer(job, outbox)
-        return
-    with closing(run_trial(job, cache, group, outbox)) as records:
-        for record in records:
-            outbox.put(record)
+    """Run one trial in this process, as its kind does it."""
+    kind_of(job.settings.method, job.trainer).run(job, outbox, cache, group)
 
 
 def run_staged(job: Job, queue: RecordQueue, cache: ModelCache, group: ProcessGroup) -> None:

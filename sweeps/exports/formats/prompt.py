@@ -54,7 +54,7 @@ class PromptFormat(ModelFormat):
         return check_loss(saved, lambda: reloading.untrained_base(folder, saved.base), prompted=data)
 
     def loading_code(self, saved: SavedTrial) -> str:
-        base = saved.manifest.models[str(saved.settings.model)]
+        base = saved.manifest.models.sources[str(saved.settings.model)]
         revision = f", revision={base.revision!r}" if base.revision else ""
         arguments = f"{base.base_name!r}{revision}{trust_argument(saved)}, dtype=torch.float32"
         return card_code(

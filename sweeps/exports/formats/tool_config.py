@@ -194,7 +194,7 @@ def _say_steps(config: Config, saved: SavedTrial) -> None:
         config.say("epochs", settings.epochs or 1)
     else:
         config.say("steps", total)
-    longest = min(settings.max_length, saved.manifest.row_sizes[str(settings.model)].longest)
+    longest = min(settings.max_length, saved.manifest.data.row_sizes[str(settings.model)].longest)
     tokens = settings.micro_batch_tokens or pass_tokens("cuda", not saved.method.is_adapter)
     most = settings.micro_batch_size or max(1, tokens // longest)
     rows = max(n for n in range(1, most + 1) if settings.batch_size % n == 0)

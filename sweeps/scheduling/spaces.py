@@ -1,23 +1,26 @@
-"""An arm's space, fitted to the hardware: its precision, and the settings that stay within its memory."""
+"""An arm's space, fitted to the hardware: its precision, and the settings that stay within its memory.
 
-from collections.abc import Callable, Container, Iterator, Mapping
+It follows from the manifest by arithmetic alone, so the driver finds the very space that the preflight
+checked.
+"""
+
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from search_spaces.coverage import Coverage
 from search_spaces.distributions import Distribution
-from search_spaces.space import Point
+from search_spaces.space import Point, Preset, Rules, Space
 from sweeps.config.rules import SettingRules
 from sweeps.folder.manifest import SweepManifest
-from sweeps.resources.placement import Machine, Needs
+from sweeps.folder.results import Widening
 from sweeps.wording import memory
 from trainables.backends.spec import is_outside
-from trainables.estimates.footprint import host_footprint_mb, room_for
+from trainables.estimates.footprint import room_for
 from trainables.estimates.workload import Workload
 from trainables.forward.passes import pass_tokens
 from trainables.methods import METHODS
-from trainables.models.families import overflows_fp16
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import FITTED, Device, Precision, Settings
 from trainables.training.refusals import refusal, weights_refusal
@@ -88,7 +91,7 @@ def _smaller_passes(work: Workload, device: Device) -> Iterator[Point]:
 
 def memory_limit(manifest: SweepManifest) -> Limit | None:
     most = manifest.memory_limit_mb
-    if most is None or not manifest.row_sizes:
+    if most is None or not manifest.data.row_sizes:
         return None
 
     def resident(point: Point) -> float:
@@ -105,50 +108,23 @@ def pages(point: Point) -> bool:
     return "optimizer" in point and OPTIMIZERS[point["optimizer"]].pages
 
 
-def needs_of(manifest: SweepManifest, points: list[Point]) -> Needs:
-    if manifest.sweep.trainer:
-        return Needs()
-    largest = room_for(max(manifest.footprint(point).total for point in points), manifest.placement.device)
-    host = max(host_footprint_mb(manifest.workload(point)) for point in points)
-    return Needs(min(largest, manifest.memory_limit_mb or largest), host)
-
-
-def hardware_notes(manifest: SweepManifest, points: list[Point], machine: Machine | None) -> list[str]:
-    resources, placement, notes = manifest.sweep.resources, manifest.placement, []
-    if resources.parallel == "fsdp" and not manifest.sweep.trainer:
-        copied = {point["method"] for point in points if not manifest.workload(point).is_sharded}
-        why = "one worker" if placement.workers == 1 else "its quantization, optimizer or start"
-        notes += [
-            f"FSDP is not used for some trials of method {name}, because of {why}." for name in sorted(copied)
-        ]
-    host_mb = (needs_of(manifest, points).host_mb or 0) * placement.at_once * placement.workers
-    if machine and placement.device == "cuda" and host_mb > machine.free_memory_mb:
-        notes.append(
-            f"The workers need {memory(host_mb)} on the host, and {memory(machine.free_memory_mb)} is free."
-        )
-    return notes
-
-
-def auto_precision(fastest: Precision, configs: Mapping[str, Any]) -> Precision:
-    """What `precision: auto` means for all arms, on a device whose `fastest` type is that."""
-    return "fp32" if fastest == "fp16" and any(map(overflows_fp16, configs.values())) else fastest
-
-
 def coverage_of(manifest: SweepManifest, arm: str) -> Coverage:
     """By arithmetic on the manifest alone, so the driver gets what the preflight got."""
     sweep, limit = manifest.sweep, memory_limit(manifest)
     # An outside library gets NumPy arrays, which have no bf16. All arms then take fp32, to compare.
     outside = any(map(is_outside, sweep.values_of("backend")))
-    auto = "fp32" if outside and manifest.native_precision == "bf16" else manifest.native_precision
+    auto = (
+        "fp32" if outside and manifest.search.native_precision == "bf16" else manifest.search.native_precision
+    )
     space, baseline = sweep.space(arm), sweep.baseline(arm)
-    space = replace(space, rules=SettingRules(sweep.task, manifest.priors.get(arm, {})))
+    space = replace(space, rules=SettingRules(sweep.task, manifest.search.priors.get(arm, {})))
     space = space.with_values({"precision": _without_auto(space.entry("precision", {}), auto)})
     if baseline and "precision" in baseline:
         baseline["precision"] = _without_auto(baseline["precision"], auto)
 
     def refused(point: Point) -> str | None:
         reason = refusal(Settings.of(point), sweep.task, manifest.placement.device)
-        return reason or (limit.refusal(point) if limit and arm not in manifest.left_out else None)
+        return reason or (limit.refusal(point) if limit and arm not in manifest.search.left_out else None)
 
     return Coverage(
         replace(space, finish=limit.fitted if limit else None), refused, sweep.search.trials, baseline
@@ -159,3 +135,42 @@ def _without_auto(entry: Any, auto: Precision) -> Any:
     if isinstance(entry, Distribution):
         return Distribution(entry.kind, tuple(dict.fromkeys(_without_auto(v, auto) for v in entry.values)))
     return auto if entry == "auto" else entry
+
+
+_FACTOR = 4  # for a bound of a loguniform range
+
+
+def wider(distribution: Distribution, side: int) -> Distribution:
+    """A list goes on by one step of its own. Presets hold positive numbers, on a log scale."""
+    values = sorted(distribution.values, reverse=side < 0)
+    if not distribution.is_listed:
+        values[-1] = float(f"{values[-1] * _FACTOR**side:.2g}")
+    elif len(values) > 1:
+        further = values[-1] ** 2 / values[-2]
+        values.append(max(round(further), 1) if isinstance(values[-1], int) else float(f"{further:.2g}"))
+    return Distribution(distribution.kind, tuple(sorted(set(values))))
+
+
+@dataclass(frozen=True)
+class _WidenedRules:
+    rules: Rules
+    widenings: Sequence[Widening]
+
+    @property
+    def deciding(self) -> tuple[str, ...]:
+        return self.rules.deciding
+
+    def applies(self, name: str, chosen: Point) -> bool:
+        return self.rules.applies(name, chosen)
+
+    def preset(self, chosen: Point) -> Preset:
+        preset = self.rules.preset(chosen)
+        searched = dict(preset.searched)
+        for step in self.widenings:
+            if step.method == chosen.get("method") and step.setting in searched:
+                searched[step.setting] = wider(searched[step.setting], step.side)
+        return replace(preset, searched=searched)
+
+
+def widened(space: Space, widenings: Sequence[Widening]) -> Space:
+    return replace(space, rules=_WidenedRules(space.rules, widenings)) if widenings else space

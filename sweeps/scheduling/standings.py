@@ -1,0 +1,117 @@
+"""Where each arm stands: its space, its budget and its finalist, and the verdict over them all.
+
+All of it follows from the manifest and the trials so far, so a resumed sweep finds the same standings again.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from search_spaces.coverage import Coverage
+from sweeps.folder.recorder import Recorder
+from sweeps.folder.results import Arm, TimePlan, Trial, Widening
+from sweeps.folder.selection import RUINOUS_FALL, best_of, likelihood_lost, trials_of
+from sweeps.scheduling.spaces import coverage_of, widened
+from sweeps.verdict.conclude import conclude
+
+
+class Standings:
+    """The scheduler's view of the results. It has the recorder note what it finds, and never saves."""
+
+    def __init__(self, recorder: Recorder, arms: Sequence[str] | None = None) -> None:
+        self._recorder, self.folder = recorder, recorder.folder
+        self.manifest, self.results = recorder.manifest, recorder.results
+        self._as_written = {arm: coverage_of(self.manifest, arm) for arm in arms or self.manifest.sweep.arms}
+        self.coverages = dict(self._as_written)  # as the time plan and any widening have changed them
+        recorder.follow_manifest()
+        self.plan_time(self.results.time_plan if self.manifest.sweep.search.finish_in else None)
+
+    @property
+    def most_trials(self) -> int:
+        """The most search trials that an arm may get."""
+        return (self.results.time_plan or self.manifest.sweep.search).trials
+
+    @property
+    def most_seeds(self) -> int:
+        plan = self.results.time_plan
+        return plan.seeds if plan else self.manifest.sweep.search.most_seeds
+
+    def distinct_trials(self, arm: str) -> int:
+        """Return the most search trials that the arm could have, given any time."""
+        return max(self._as_written[arm].budget, self.coverages[arm].budget)
+
+    def trials(self, arm: str, stage: str) -> list[Trial]:
+        return trials_of(self.results, stage, arm)
+
+    def leader(self, trials: list[Trial]) -> Trial | None:
+        return best_of(trials, self.results.objectives[0])
+
+    def review(self) -> None:
+        """Find each arm's finalist again. One trial's answers can change the scores of the others."""
+        for arm in self.coverages:
+            self._review(arm)
+
+    def decide(self) -> None:
+        """Reach the verdict on the evidence so far, so that the choice holds whenever the sweep is read."""
+        least = self.manifest.sweep.search.min_difference
+        self._recorder.note_conclusion(conclude(self.results, self.folder, least))
+
+    def plan_time(self, plan: TimePlan | None) -> None:
+        seeds = plan.seeds if plan else self.manifest.sweep.search.most_seeds
+        is_auto = self.manifest.sweep.search.seeds == "auto" and seeds > 1
+        self._recorder.note_plan(plan, seeds if is_auto else None)
+        for arm in self.coverages:
+            self._cover(arm)
+
+    def widen(self, arm: str, steps: Sequence[Widening]) -> None:
+        known = self.results.arms[arm]
+        self._recorder.note_arm(arm, known.model_copy(update={"widened": [*known.widened, *steps]}))
+        self._cover(arm)
+
+    def set_aside(self, reasons: Mapping[str, str]) -> None:
+        """Follow a changed sweep file. `reasons` gives, by search trial, why it does not count now."""
+        before = self.results.model_dump()
+        self._recorder.regroup(reasons, {arm: one.baseline for arm, one in self.coverages.items()})
+        self.review()
+        if self.results.model_dump() != before:
+            self._recorder.note_unfinished()
+
+    def surplus_models(self, arm: str) -> list[Trial]:
+        """Return the arm's trials whose weights are not worth keeping: all but the best of each stage."""
+        if self.manifest.sweep.search.keep_models == "all":
+            return []
+        # Of those that have weights: scores that were revised may favour a trial that has none.
+        stages = (self.trials(arm, stage) for stage in ("search", "confirm"))
+        kept = [self.leader([trial for trial in trials if trial.model_dir]) for trials in stages]
+        return [t for t in self.results.trials if t.arm == arm and t.model_dir and t not in kept]
+
+    def _cover(self, arm: str) -> None:
+        """Take the arm's space as the sweep file gives it, and then as the results have changed it."""
+        coverage, known = self._as_written[arm], self.results.arms.get(arm)
+        steps = tuple(known.widened) if known else ()
+        # With no time for every listed setting, the sampler chooses among them.
+        if steps or (coverage.listed is not None and self.most_trials < coverage.budget):
+            trials = max(self.most_trials, len(coverage.grid) + bool(coverage.baseline))
+            coverage = Coverage(widened(coverage.space, steps), coverage.refusal, trials, coverage.baseline)
+        self.coverages[arm] = coverage
+        self._review(arm)
+
+    def _review(self, arm: str) -> None:
+        results, coverage, is_single = self.results, self.coverages[arm], self.manifest.is_single
+        for trial in (trial for trial in results.trials if trial.arm == arm):
+            lost = likelihood_lost(results, [trial]) if results.keeps_likelihood else None
+            self._recorder.note_ruin(trial, (lost or 0) > RUINOUS_FALL)
+        search = self.trials(arm, "search")
+        finalist = self.leader(search)
+        searched = {} if is_single else coverage.searched(finalist.point if finalist else None)
+        budget = 1 if is_single else coverage.budget
+        if coverage.listed is None:  # a new arm gets as many as another has had, even above search.trials
+            budget = max([budget, *Counter(trial.arm for trial in trials_of(results, "search")).values()])
+        if results.time_plan:
+            budget = min(budget, results.time_plan.trials)
+        standing = Arm(
+            budget=max(budget, len(search)),
+            searched={name: distribution.as_written() for name, distribution in searched.items()},
+            finalist=finalist.id if finalist else None,
+            widened=results.arms[arm].widened if arm in results.arms else [],
+        )
+        self._recorder.note_arm(arm, standing)
