@@ -5,7 +5,7 @@ Values stay text, so `1e-4`, `no` and `695e0514` are converted by the type of th
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from trainables.errors import InputError
 
@@ -54,6 +55,13 @@ class Document:
     def error(self, location: Location, problem: str) -> InputError:
         return InputError(f"{self.origin(location)}: {dotted(location)}{problem}")
 
+    def typed(self, location: Location, value: Any, kind: Any) -> Any:
+        """Convert the value written at `location` to type `kind`, or raise an error there. None stays."""
+        try:
+            return None if value is None else TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            raise self.error(location, problem_of(error.errors()[0])) from None
+
     def note(self, location: Location, problem: str) -> None:
         with self.noting(location):
             raise self.error(location, problem.rstrip())
@@ -90,6 +98,17 @@ class Document:
 
 def dotted(location: Location) -> str:
     return ".".join(map(str, location))
+
+
+def problem_of(error: Mapping[str, Any]) -> str:
+    """Word one of pydantic's errors as the rest of a sentence that begins with the key."""
+    if error["type"] == "missing":
+        return " is missing."
+    if error["type"] == "value_error":
+        return f": {error['ctx']['error']}"
+    expected = re.sub(r"^Input | or instance of \w+|, unable to .*", "", error["msg"])
+    found = "empty" if error["input"] in (None, {}, []) else f"{error['input']!r:.80}"
+    return f" is {found}; it {expected}." if expected.startswith("should") else f" is {found}. {expected}."
 
 
 def read_document(path: Path) -> Document:

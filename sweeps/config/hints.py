@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from sweeps.config.document import Document, Location
-from sweeps.config.other_tools import KEYS, Advice
 from sweeps.config.sweep import Resources, Search, Sweep, Tracking
+from sweeps.interop import key_hints
+from sweeps.interop.keys import Hint
 from trainables.data.spec import DataSpec
 from trainables.fields import Checked
 from trainables.settings import Settings
@@ -33,7 +34,7 @@ def _shortened(name: str) -> frozenset[str]:
 
 
 def _slips(name: str, known: Iterable[str]) -> Iterator[str]:
-    """Those from which `name` differs by one letter that is added, left out, mistyped or moved."""
+    """Yield the known names from which `name` differs by one added, missing, mistyped or moved letter."""
     if len(name) in _LENGTHS:
         yield from (other for other in known if not _shortened(name).isdisjoint(_shortened(other)))
 
@@ -48,22 +49,32 @@ def choice_hint(name: str, known: Iterable[str]) -> str:
 
 
 def key_hint(document: Document, location: Location, known: list[str]) -> str:
-    """For a key that is not among those `known` in its place. The document then doubts the key meant."""
-    name, names = _plain(str(location[-1])), [*known, *KEYS, *_OURS]
+    """Say what to write for a key that is not among those `known` in its place.
+
+    The key that was meant is marked as doubtful, so that its absence is not reported as a second mistake.
+    """
+    theirs = key_hints()
+    name, names = _plain(str(location[-1])), [*known, *theirs, *_OURS]
     meant = name if name in names else next(_slips(name, names), None)
     if meant is None:
         return document.once(f"Choose from: {', '.join(known)}.")
     if meant in known:
         document.doubt((*location[:-1], meant))
         return f"Did you mean {meant}?"
-    ours, remark = KEYS.get(meant) or Advice(_OURS[meant])
+    ours, remark = theirs.get(meant) or Hint(_OURS[meant])
     key, _, value = ours.partition(": ")
     document.doubt(tuple(key.split(".")))
     if not ours:
         return f"Sweepwright has no equivalent. {remark}".rstrip()
-    naming = f"Write {ours}." if value else f"Sweepwright calls it {ours}." * (key.split(".")[-1] != name)
-    moving = key not in known and ("." not in key or not naming)
-    return " ".join(filter(None, [naming, f"Put it {_place(key)}." * moving, remark]))
+    sentences = []
+    if value:
+        sentences.append(f"Write {ours}.")
+    elif key.split(".")[-1] != name:
+        sentences.append(f"Sweepwright calls it {ours}.")
+    # A dotted key that was just named already shows where it belongs.
+    if key not in known and ("." not in key or not sentences):
+        sentences.append(f"Put it {_place(key)}.")
+    return " ".join([*sentences, remark]).rstrip()
 
 
 def _place(key: str) -> str:

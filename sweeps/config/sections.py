@@ -9,13 +9,12 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from search_spaces.distributions import KINDS, Distribution
-from sweeps.config.document import Document, Location, Quoted
+from sweeps.config.document import Document, Location, Quoted, problem_of
 from sweeps.config.hints import choice_hint, key_hint
-from sweeps.config.other_tools import VALUES
 from sweeps.config.overrides import ALTERNATIVES
 from sweeps.config.rules import SettingRules
 from sweeps.config.sweep import Sweep
-from sweeps.config.validation import problem_of
+from sweeps.interop.keys import VALUE_HINTS
 from trainables.extensions.table import Table
 from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
@@ -78,8 +77,9 @@ def _setting(name: str, value: Any, document: Document, at: Location) -> Any:
         typed = getattr(Settings.model_validate({name: value}), name)
     except ValueError as error:
         problem = problem_of(error.errors()[0]) if isinstance(error, ValidationError) else f": {error}"
-        ours = VALUES.get((name, str(value).lower()))
-        raise document.error((*at, name), problem + f" Write {ours}." * bool(ours)) from None
+        if ours := VALUE_HINTS.get((name, str(value).lower())):
+            problem += f" Write {ours}."
+        raise document.error((*at, name), problem) from None
     if type(typed) is int and re.fullmatch(r"[1-9]\d{0,2}\.000", str(value)):
         document.warn((*at, name), f" is {value}, which is {typed}. For {typed} thousand, write {typed}000.")
     return typed

@@ -1,12 +1,10 @@
 """From pydantic's errors to messages with the file, the line and the remedy."""
 
-import re
-from collections.abc import Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from sweeps.config.document import Document, Location
+from sweeps.config.document import Document, Location, problem_of
 from sweeps.config.hints import key_hint
 
 _FOLLOWING = ("missing", "too_short")
@@ -27,16 +25,6 @@ def note_mistakes(
             document.note(location, problem_of(error))
         faulty[location] = None
     return list(faulty)
-
-
-def problem_of(error: Mapping[str, Any]) -> str:
-    if error["type"] == "missing":
-        return " is missing."
-    if error["type"] == "value_error":
-        return f": {error['ctx']['error']}"
-    expected = re.sub(r"^Input | or instance of \w+|, unable to .*", "", error["msg"])
-    found = "empty" if error["input"] in (None, {}, []) else f"{error['input']!r:.80}"
-    return f" is {found}; it {expected}." if expected.startswith("should") else f" is {found}. {expected}."
 
 
 def _follow(model: Any, values: Any, path: Location, missing: bool) -> tuple[Location, list[str]]:

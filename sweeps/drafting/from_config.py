@@ -1,4 +1,8 @@
-"""A sweep from another tool's config: its settings are the baseline, and the search lies around them."""
+"""Drafts a sweep from the config of Axolotl, LLaMA-Factory or TRL, for `sweepwright init`.
+
+The peer's reader in `sweeps.interop` says what the config means. This module makes a sweep of that: one arm,
+whose baseline is the config's settings and whose search lies around them.
+"""
 
 import re
 from pathlib import Path
@@ -8,12 +12,8 @@ from pydantic import PositiveInt
 
 from sweeps.config.document import read_document
 from sweeps.drafting.draft import Draft, Request
-from sweeps.drafting.tools.axolotl import Axolotl
-from sweeps.drafting.tools.config import ToolConfig
-from sweeps.drafting.tools.data_sets import unresolved
-from sweeps.drafting.tools.llama_factory import OWN_KEYS, LlamaFactory
-from sweeps.drafting.tools.training import write_training
-from sweeps.drafting.tools.trl import Trl
+from sweeps.interop import PEERS, key_hints, model_keys, peer_of
+from sweeps.interop.reading import ConfigReader, unresolved, write_training
 from sweeps.verdict.wording import setting
 from trainables.data.readers.sources import READERS
 from trainables.errors import InputError
@@ -34,7 +34,7 @@ _OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
 def from_config(path: Path, request: Request) -> Draft:
     config = _open(path)
     is_preference = bool(config.loss)
-    title = f"{config.tool.title}'s {path.name} as a sweep. To run it: sweepwright run sweep.yaml"
+    title = f"{config.keys.title}'s {path.name} as a sweep. To run it: sweepwright run sweep.yaml"
     draft = Draft(title, request)
     draft.set("name", path.stem[:100])
     if is_preference:
@@ -47,14 +47,15 @@ def from_config(path: Path, request: Request) -> Draft:
     draft.assume("A tenth of the rows is held out as data.test, on which the gain is measured.", "data.test")
     write_training(config, draft)
     _write_arm(config, draft)
-    if left := config.not_carried():
+    if left := config.not_carried(key_hints()):
         draft.footer = ["Not carried over:", *(f"  {', '.join(keys)}: {why}" for why, keys in left.items())]
     return draft
 
 
-def _open(path: Path) -> ToolConfig:
+def _open(path: Path) -> ConfigReader:
+    *others, last = (peer.title for peer in PEERS.values())
     neither = (
-        f"{path} is no Axolotl, LLaMA-Factory or TRL config, which has base_model or model_name_or_path, and "
+        f"{path} is no {', '.join(others)} or {last} config, which has {' or '.join(model_keys())}, and "
         f"no data file, whose name ends in one of {', '.join(READERS)}."
     )
     if path.suffix.lower() not in (".yaml", ".yml", ".json") or not path.stat().st_size:
@@ -63,14 +64,12 @@ def _open(path: Path) -> ToolConfig:
     document.refuse_mistakes()
     if "arms" in document.tree:
         raise InputError(f"{path} is a sweep file already. To run it: sweepwright run {path}")
-    if document.tree.get("base_model"):
-        return Axolotl(path, document)
-    if document.tree.get("model_name_or_path"):
-        return (LlamaFactory if document.tree.keys() & OWN_KEYS else Trl)(path, document)
+    if peer := peer_of(document.tree):
+        return peer.reader(peer.keys, path, document)
     raise InputError(neither)
 
 
-def _write_model(config: ToolConfig, draft: Draft) -> None:
+def _write_model(config: ConfigReader, draft: Draft) -> None:
     name = config.setting("model", str)
     if not draft.request.sets("model"):
         _refuse_quantized(name, config.model_config)
@@ -88,7 +87,7 @@ def _write_model(config: ToolConfig, draft: Draft) -> None:
 
 
 def _refuse_quantized(name: str, model_config: dict[str, Any] | None) -> None:
-    """A model that is not on this machine is not looked up, so only its name can tell."""
+    """Refuse a model that is stored quantized. If it is not on this machine, only its name can tell."""
     if model_config:
         refuse_unusable_quantization(name, model_config.get("quantization_config"))
     elif found := _QUANTIZED_NAME.search(name.rpartition("/")[2]):
@@ -98,7 +97,7 @@ def _refuse_quantized(name: str, model_config: dict[str, Any] | None) -> None:
         )
 
 
-def _write_arm(config: ToolConfig, draft: Draft) -> None:
+def _write_arm(config: ConfigReader, draft: Draft) -> None:
     rate = _required(config, "lr", config.rate())
     fixed, baseline = _adapter(config) if config.has_adapter() else ({"method": "full"}, {})
     name = fixed["method"]
@@ -111,7 +110,7 @@ def _write_arm(config: ToolConfig, draft: Draft) -> None:
         baseline["beta"] = fixed.pop("beta")
         if name == "simpo" and config.adds_sft_to_simpo():
             draft.assume(
-                f"{config.tool.title} adds a supervised loss to SimPO unless cpo_alpha is 0. "
+                f"{config.keys.title} adds a supervised loss to SimPO unless cpo_alpha is 0. "
                 "Here there is none, as in the paper, so the baseline differs from your run."
             )
     for key, value in fixed.items():
@@ -127,17 +126,17 @@ def _write_arm(config: ToolConfig, draft: Draft) -> None:
         low, high = loss.beta_range
         draft.set(f"arms.{name}.beta", {"loguniform": [min(low, beta / 2), max(high, 2 * beta)]})
     yours = ", ".join(f"{key} {setting(value)}" for key, value in baseline.items())
-    draft.notes.insert(0, f"Read as {config.tool.title}'s config for {name}. Your baseline is {yours}.")
+    draft.notes.insert(0, f"Read as {config.keys.title}'s config for {name}. Your baseline is {yours}.")
 
 
-def _of_loss(config: ToolConfig, loss: PreferenceLoss) -> dict[str, float]:
+def _of_loss(config: ConfigReader, loss: PreferenceLoss) -> dict[str, float]:
     given = {name: config.setting(name, float) for name in sorted(loss.uses - {"beta"})}
     given["beta"] = config.beta() or _THEIR_BETA
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _adapter(config: ToolConfig) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What stays fixed, and the baseline's."""
+def _adapter(config: ConfigReader) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split the config's LoRA settings into those that stay fixed and those that the search starts from."""
     variants = list(config.variants())
     method = variants[0][0] if variants else "lora"
     for _, key in variants[1:]:
@@ -157,8 +156,8 @@ def _adapter(config: ToolConfig) -> tuple[dict[str, Any], dict[str, Any]]:
     return fixed, {"rank": rank, "alpha": alpha}
 
 
-def _targets(config: ToolConfig) -> str | list[str]:
-    given, key = config.targets(), config.tool.keys_for("targets")[0]
+def _targets(config: ConfigReader) -> str | list[str]:
+    given, key = config.targets(), config.keys.keys_for("targets")[0]
     names = [given] if isinstance(given, str) else given
     kept = [name for name in names if name not in _OUTSIDE_BLOCKS and re.fullmatch(r"[\w.-]+", name)]
     targets = "all-linear" if not kept or "all-linear" in kept else kept
@@ -169,8 +168,8 @@ def _targets(config: ToolConfig) -> str | list[str]:
     return targets
 
 
-def _required(config: ToolConfig, ours: str, value: Any) -> Any:
+def _required(config: ConfigReader, ours: str, value: Any) -> Any:
     if value is None:
-        key = config.tool.keys_for(ours)[0]
-        raise config.document.error((key,), f" is missing, and {config.tool.title} has no default for it.")
+        key = config.keys.keys_for(ours)[0]
+        raise config.document.error((key,), f" is missing, and {config.keys.title} has no default for it.")
     return value

@@ -9,6 +9,7 @@ from sweeps.config.overrides import Overrides
 from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
 from sweeps.folder.manifest import SweepManifest
+from sweeps.interop import model_keys
 from sweeps.resources.placement import Machine
 from sweeps.resources.ray_job import cluster_address
 from sweeps.verdict.wording import listed
@@ -18,14 +19,13 @@ from trainables.errors import InputError
 
 # The sweep that an earlier start left under this name, if any.
 Begun = Callable[[str], SweepManifest | None]
-_CONFIG_KEYS = {"base_model", "model_name_or_path"}
 
 
 def is_data_file(path: Path) -> bool:
     """A sweep file or a config may be called .json or .txt too."""
     if not path.is_file() or file_format(path) not in READERS:
         return False
-    return path.suffix.lower() not in (".json", ".txt") or not _keys_of(path) & {"arms", *_CONFIG_KEYS}
+    return path.suffix.lower() not in (".json", ".txt") or not _keys_of(path) & {"arms", *model_keys()}
 
 
 def _keys_of(path: Path) -> set[str]:
@@ -40,7 +40,7 @@ def _read(source: SweepSource, overrides: Overrides) -> SweepFile:
         return read_sweep(source, overrides)
     except InputError as error:
         keys = set() if isinstance(source, Mapping) else _keys_of(Path(source).expanduser())
-        if "arms" in keys or not keys & _CONFIG_KEYS:
+        if "arms" in keys or keys.isdisjoint(model_keys()):
             raise
         advice = f"If this is another tool's config, make a sweep file of it: sweepwright init {source}"
         raise InputError(f"{error}\n{advice}") from None

@@ -12,13 +12,12 @@ import yaml
 
 import sweeps
 from sweeps.config.sweep_file import read_sweep
-from sweeps.exports.formats import EXPORT_FORMATS
-from sweeps.exports.formats.tool_config import ToolFormat
+from sweeps.interop import PEERS
 from tests.tiny_sweep import tiny_sweep
 from trainables.settings import Settings
 from trainables.training.schedules import lr_factor
 
-FORMATS = [name for name, format in EXPORT_FORMATS.items() if isinstance(format, ToolFormat)]
+FORMATS = list(PEERS)
 SETTINGS = {
     **{"method": "dora", "rank": 4, "alpha": 12, "adapter_dropout": 0.1, "targets": ("q_proj", "v_proj")},
     **{"quantization": "fp4", "double_quantization": False, "lr": 2e-5, "steps": 6, "batch_size": 6},
@@ -50,6 +49,147 @@ def exported(run, tmp_path, format, **changes):
     (run / "results.json").write_text(json.dumps(results))
     done = sweeps.export(run, tmp_path / "out", format=format)
     return done, yaml.safe_load((done.path / "config.yaml").read_text())
+
+
+# What each tool calls SETTINGS. These are spelled out, and not taken from `sweeps.interop`, whose tables
+# serve both writing and reading: a wrong key there would survive a round trip.
+IN_ALL = {
+    "learning_rate": 2e-5,
+    "max_steps": 6,
+    "gradient_accumulation_steps": 2,
+    "warmup_steps": 2,
+    "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+    "adam_beta1": 0.8,
+    "adam_beta2": 0.95,
+    "weight_decay": 0.05,
+    "max_grad_norm": 0.5,
+    "lora_alpha": 12,
+    "lora_dropout": 0.1,
+    "bf16": False,
+    "fp16": False,
+    "seed": 3,
+    "eval_strategy": "steps",
+    "eval_steps": 6,
+    "output_dir": "output",
+}
+EXPECTED = {
+    "axolotl": {
+        "adapter": "qlora",
+        "lora_r": 4,
+        "lora_target_modules": ["q_proj", "v_proj"],
+        "peft_use_dora": True,
+        "load_in_4bit": True,
+        "bnb_config_kwargs": {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False},
+        "micro_batch_size": 3,
+        "sequence_len": 100,
+        "lr_scheduler": "cosine_with_min_lr",
+        "optimizer": "adamw_bnb_8bit",
+        "gradient_checkpointing": False,
+        "datasets": [{"path": "data/train.jsonl", "ds_type": "json", "split": "train", "type": None}],
+        "test_datasets": [
+            {"path": "data/validation.jsonl", "ds_type": "json", "split": "train", "type": None}
+        ],
+    },
+    "llamafactory": {
+        "stage": "sft",
+        "do_train": True,
+        "finetuning_type": "lora",
+        "lora_rank": 4,
+        "lora_target": "q_proj,v_proj",
+        "use_dora": True,
+        "quantization_bit": 4,
+        "quantization_type": "fp4",
+        "double_quantization": False,
+        "per_device_train_batch_size": 3,
+        "cutoff_len": 100,
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "optim": "adamw_bnb_8bit",
+        "disable_gradient_checkpointing": True,
+        "tokenized_path": "data",
+        "dataset": "train",
+        "eval_dataset": "validation",
+        "template": "empty",
+    },
+    "trl": {
+        "dtype": "float32",
+        "use_peft": True,
+        "lora_r": 4,
+        "lora_target_modules": ["q_proj", "v_proj"],
+        "use_dora": True,
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "fp4",
+        "use_bnb_nested_quant": False,
+        "per_device_train_batch_size": 3,
+        "max_length": 100,
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "optim": "adamw_bnb_8bit",
+        "gradient_checkpointing": False,
+        "dataset_name": "data",
+        "dataset_test_split": "validation",
+    },
+}
+MODEL_KEY = {"axolotl": "base_model", "llamafactory": "model_name_or_path", "trl": "model_name_or_path"}
+ABSENT = "<absent>"
+# Other settings than the trial's, and for each tool the entries that then differ.
+VARIATIONS = {
+    "full": (
+        {"method": "full", "quantization": "none", "precision": "bf16"},
+        {
+            "axolotl": {"adapter": ABSENT, "lora_r": ABSENT, "load_in_4bit": ABSENT, "bf16": True},
+            "llamafactory": {"finetuning_type": "full", "quantization_bit": ABSENT, "bf16": True},
+            "trl": {"use_peft": ABSENT, "load_in_4bit": ABSENT, "dtype": "float32", "bf16": True},
+        },
+    ),
+    "rslora on all layers in 8 bits": (
+        {"method": "rslora", "targets": "all-linear", "quantization": "int8"},
+        {
+            "axolotl": {"peft_use_rslora": True, "lora_target_linear": True, "load_in_8bit": True},
+            "llamafactory": {"use_rslora": True, "lora_target": "all", "quantization_bit": 8},
+            "trl": {"use_rslora": True, "lora_target_modules": "all-linear", "load_in_8bit": True},
+        },
+    ),
+    "pissa in fp16": (
+        {"method": "pissa", "quantization": "none", "precision": "fp16"},
+        {
+            "axolotl": {"adapter": "lora", "peft_init_lora_weights": "pissa_niter_4", "fp16": True},
+            "llamafactory": {"pissa_init": True, "pissa_iter": 4, "pissa_convert": True, "fp16": True},
+            "trl": {"use_dora": ABSENT, "dtype": "float16", "fp16": True},
+        },
+    ),
+    "lora+ with checkpointing, by epochs": (
+        {
+            "method": "lora_plus",
+            "lora_plus_ratio": 8,
+            "gradient_checkpointing": True,
+            "steps": None,
+            "epochs": 2,
+        },
+        {
+            "axolotl": {"loraplus_lr_ratio": 8, "gradient_checkpointing": True, "num_epochs": 2},
+            "llamafactory": {
+                "loraplus_lr_ratio": 8,
+                "disable_gradient_checkpointing": False,
+                "num_train_epochs": 2,
+            },
+            "trl": {"loraplus_lr_ratio": ABSENT, "gradient_checkpointing": True, "num_train_epochs": 2},
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_config_has_exactly_the_tools_own_keys_and_values(run, tiny_model, tmp_path, format):
+    config = exported(run, tmp_path, format)[1]
+    assert Path(config.pop(MODEL_KEY[format])).name == tiny_model("llama").path.name
+    assert config == IN_ALL | EXPECTED[format]
+
+
+@pytest.mark.parametrize("variation", VARIATIONS)
+@pytest.mark.parametrize("format", FORMATS)
+def test_other_settings_get_the_tools_own_keys_too(run, tmp_path, format, variation):
+    changes, expected = VARIATIONS[variation]
+    config = exported(run, tmp_path, format, **changes)[1]
+    assert {key: config.get(key, ABSENT) for key in expected[format]} == expected[format]
 
 
 @pytest.mark.parametrize("format", FORMATS)

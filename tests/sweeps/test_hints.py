@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from sweeps.config.other_tools import KEYS, VALUES
 from sweeps.config.sweep_file import read_sweep
+from sweeps.interop import PEERS, key_hints
+from sweeps.interop.keys import COMMON_HINTS, VALUE_HINTS
 from tests.commands import ROOT
 from trainables.errors import InputError
 from trainables.settings import Settings
@@ -57,14 +58,14 @@ def test_no_argument_of_transformers_or_peft_is_taken_for_a_slip():
     theirs = {
         f.name for kind in (TrainingArguments, import_peft().LoraConfig) for f in dataclasses.fields(kind)
     }
-    unknown = theirs - {*Settings.model_fields, *KEYS, "revision"}
+    unknown = theirs - {*Settings.model_fields, *key_hints(), "revision"}
     lines = mistakes(SWEEP | {"train": dict.fromkeys(unknown, 1)})
     assert len(lines) == len(unknown) > 50
     assert [line for line in lines if not re.search(r"not a setting\.( Choose from: .*)?$", line)] == []
 
 
 @pytest.mark.parametrize(
-    "ours", sorted({advice.ours for advice in KEYS.values()} - {""} | {*VALUES.values()})
+    "ours", sorted({hint.ours for hint in key_hints().values()} - {""} | {*VALUE_HINTS.values()})
 )
 def test_what_a_hint_says_to_write_is_accepted(ours):
     for key, _, value in (entry.partition(": ") for entry in ours.split(", ")):
@@ -73,6 +74,11 @@ def test_what_a_hint_says_to_write_is_accepted(ours):
             read_sweep(SWEEP | {"model": None if value == "pretrain" else "m"}, [f"{path}={value}"])
         else:  # no key takes this value, but each is known
             assert not re.search("is not a (key|setting)", mistakes(SWEEP, f"{path}=[[[{{}}]]]")[0])
+
+
+def test_no_peer_replaces_the_hint_of_another():
+    keys = [*COMMON_HINTS, *(key for peer in PEERS.values() for key in peer.keys.hints)]
+    assert len(keys) == len(set(keys))
 
 
 MANY = """\

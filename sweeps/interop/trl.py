@@ -1,19 +1,72 @@
-"""The config of `trl sft`, `trl dpo` and their like."""
+"""TRL's command line (`trl sft`, `trl dpo` and so on): its keys, and how its config is read and written."""
 
 import re
 from pathlib import Path
 from typing import Any
 
-from sweeps.config.tool_defaults import TRL
-from sweeps.drafting.draft import Draft
-from sweeps.drafting.tools.config import TAKEN, ToolConfig
-from sweeps.drafting.tools.data_sets import is_unresolved, set_entry, set_held_out, set_source
+from sweeps.interop.keys import (
+    COMMON_HINTS,
+    METHOD,
+    OWN_TEMPLATE,
+    OWN_TOKENIZER,
+    TRANSFORMERS_DEFAULTS,
+    Hint,
+    Keys,
+    by_key,
+    their_value,
+    with_defaults,
+)
+from sweeps.interop.peer import Peer
+from sweeps.interop.reading import (
+    TAKEN,
+    ConfigReader,
+    Draft,
+    is_unresolved,
+    set_entry,
+    set_held_out,
+    set_source,
+)
+from sweeps.interop.writing import ConfigWriter
 from trainables.data.readers.sources import read_rows
 from trainables.data.spec import HubSource
 from trainables.data.templates import placeholder
 from trainables.errors import InputError
+from trainables.methods import METHODS
 
-# The command names the trainer, and the config does not, so these keys stand for one.
+KEYS = Keys(
+    "TRL",
+    TRANSFORMERS_DEFAULTS
+    | with_defaults(
+        "max_seq_length lora_target_modules gradient_checkpointing activation_checkpointing "
+        "beta simpo_gamma desirable_weight undesirable_weight",
+        learning_rate=2e-5,
+        max_length=1024,
+        lora_r=16,
+        lora_alpha=32,
+        lora_dropout=0.05,
+        use_bnb_nested_quant=False,
+    ),
+    hints=by_key(
+        {
+            "eos_token pad_token": OWN_TOKENIZER,
+            "use_peft": METHOD,
+            "use_bnb_nested_quant": Hint("double_quantization"),
+            "max_seq_length": Hint("max_length"),
+            "eval_packing padding_free": COMMON_HINTS["packing"],
+            "completion_only_loss assistant_only_loss": Hint(
+                "loss_on", "For true write completion, which is the default; for false, all."
+            ),
+            "dataset_name": COMMON_HINTS["datasets"],
+            "dataset_config dataset_train_split dataset_test_split": Hint(
+                remark="Give data.train or data.eval as {hub: NAME, config: CONFIG, split: SPLIT}."
+            ),
+            "dataset_text_field": COMMON_HINTS["text"],
+            "chat_template_path": OWN_TEMPLATE,
+        }
+    ),
+)
+
+# Only the command names the trainer, so a config's trainer is told from keys that no other one has.
 _OTHER_TRAINERS = {
     "GRPO or RLOO": "num_generations reward_funcs reward_model_name_or_path use_vllm",
     "a reward model": "center_rewards_coefficient",
@@ -28,8 +81,8 @@ _LOSS_TYPES = {"nll": None, "chunked_nll": None, "sigmoid": "dpo", "kto": "kto",
 _PREFERENCE_RATE = 1e-6
 
 
-class Trl(ToolConfig):
-    tool = TRL
+class TrlReader(ConfigReader):
+    """Reads a TRL config. It does not name its trainer, so that is told from its keys and its file name."""
 
     def read_loss(self) -> str | None:
         for trainer, keys in _OTHER_TRAINERS.items():
@@ -90,7 +143,7 @@ class Trl(ToolConfig):
         self._loss_on(draft)
 
     def _loss_on(self, draft: Draft) -> None:
-        """Left to itself, TRL masks a `prompt` column, and trains on the whole of a conversation."""
+        """Set `loss_on` as TRL would: by default it masks a `prompt` column, but no part of a chat."""
         masks_prompt = self.get("completion_only_loss", bool)
         if self.get("assistant_only_loss", bool):
             return
@@ -106,9 +159,33 @@ class Trl(ToolConfig):
 
 
 def _fields(source: str | dict[str, str]) -> set[str] | None:
-    """Of the first row of a source that is on this machine."""
+    """Return the fields of a local source's first row, or None if it cannot be read."""
     try:
         rows = read_rows(HubSource(**source) if isinstance(source, dict) else source, Path())
         return next((set(row) for _, row in rows), None)
     except InputError:  # running the sweep says why
         return None
+
+
+class TrlWriter(ConfigWriter):
+    """Writes a config for `trl sft`."""
+
+    def write_method(self) -> None:
+        settings, targets = self.settings, self.training.targets
+        is_adapter = METHODS[settings.method].is_adapter
+        # Weights that learn stay in fp32, and a frozen base is in the type that the trial computed in.
+        assert settings.precision != "auto", "a trial has the type that it ran in"
+        self.entries["dtype"] = their_value("precision", settings.precision if is_adapter else "fp32")
+        if is_adapter:
+            self.entries |= {"use_peft": True, "lora_target_modules": targets or "all-linear"}
+        if settings.quantization == "int8":
+            self.entries["load_in_8bit"] = True
+        elif settings.quantization != "none":
+            self.entries |= {"load_in_4bit": True, "bnb_4bit_quant_type": settings.quantization}
+            self.set("double_quantization", settings.double_quantization)
+
+    def write_own(self) -> None:
+        self.entries |= {"dataset_name": "data", "dataset_test_split": "validation"}
+
+
+TRL = Peer("trl", "trl sft --config config.yaml", KEYS, TrlReader, TrlWriter)

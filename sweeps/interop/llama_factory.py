@@ -1,17 +1,89 @@
-"""LLaMA-Factory's config, and the `dataset_info.json` in which it looks up its data sets."""
+"""LLaMA-Factory: its keys and their defaults, and how its config is read and written."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from sweeps.config.tool_defaults import LLAMA_FACTORY
-from sweeps.drafting.draft import Draft
-from sweeps.drafting.tools.config import ToolConfig
-from sweeps.drafting.tools.data_sets import ONE_SOURCE, set_held_out, set_source, unresolved
+from sweeps.interop.keys import (
+    COMMON_HINTS,
+    EARLIER_ADAPTER,
+    EVAL_SHARE,
+    METHOD,
+    OWN_TEMPLATE,
+    OWN_TOKENIZER,
+    PREFERENCE_LOSS,
+    TRAIN_ON_PROMPT,
+    TRANSFORMERS_DEFAULTS,
+    Hint,
+    Keys,
+    by_key,
+    with_defaults,
+)
+from sweeps.interop.peer import Peer
+from sweeps.interop.reading import ONE_SOURCE, ConfigReader, Draft, set_held_out, set_source, unresolved
+from sweeps.interop.writing import ConfigWriter, Rows
 from trainables.data.preference.shapes import LABEL
 from trainables.data.templates import as_literal, placeholder
 from trainables.errors import InputError
+from trainables.methods import METHODS
 
-OWN_KEYS = {"stage", "finetuning_type", "dataset", "dataset_dir", "template", "cutoff_len", "lora_target"}
+KEYS = Keys(
+    "LLaMA-Factory",
+    TRANSFORMERS_DEFAULTS
+    | with_defaults(
+        "lora_alpha loraplus_lr_ratio pissa_init neat_packing "
+        "pref_beta simpo_gamma kto_chosen_weight kto_rejected_weight",
+        cutoff_len=2048,
+        lora_rank=8,
+        lora_dropout=0,
+        lora_target="all",
+        double_quantization=True,
+    ),
+    hints=by_key(
+        {
+            "stage": Hint(
+                remark="For dpo and kto, write task: preference. Leave it out for sft, and for pt, which is "
+                "fine-tuning on rows of plain text."
+            ),
+            "train_from_scratch": Hint("task: pretrain"),
+            "add_tokens resize_vocab": OWN_TOKENIZER,
+            "adapter_name_or_path": EARLIER_ADAPTER,
+            "pref_loss": PREFERENCE_LOSS,
+            "pref_beta": Hint("beta"),
+            "kto_chosen_weight": Hint("desirable_weight"),
+            "kto_rejected_weight": Hint("undesirable_weight"),
+            "ref_model_adapters": COMMON_HINTS["ref_model"],
+            "pref_ftx": COMMON_HINTS["cpo_alpha"],
+            "finetuning_type": METHOD,
+            "lora_rank": Hint("rank"),
+            "lora_target": COMMON_HINTS["target_modules"],
+            "pissa_init": Hint("method: pissa"),
+            "additional_target freeze_trainable_layers freeze_trainable_modules": COMMON_HINTS[
+                "modules_to_save"
+            ],
+            "quantization_bit quantization_type quantization_method": COMMON_HINTS["bnb_4bit_quant_type"],
+            "pure_bf16": Hint(remark="Weights that learn stay in fp32, also with precision: bf16."),
+            "cutoff_len": Hint("max_length"),
+            "neat_packing": COMMON_HINTS["packing"],
+            "train_on_prompt": TRAIN_ON_PROMPT,
+            "use_muon": Hint("optimizer: muon"),
+            "use_galore use_apollo use_badam": COMMON_HINTS["adam_epsilon"],
+            "disable_gradient_checkpointing": Hint(
+                "gradient_checkpointing", "It is off unless you give true."
+            ),
+            "flash_attn enable_liger_kernel use_unsloth": COMMON_HINTS["attn_implementation"],
+            "dataset dataset_dir": COMMON_HINTS["datasets"],
+            "val_size": EVAL_SHARE,
+            "max_samples": Hint("data.limit.train"),
+            "template": OWN_TEMPLATE,
+            "default_system": Hint("data.system"),
+            "tokenized_path overwrite_cache preprocessing_num_workers": COMMON_HINTS["dataset_num_proc"],
+            "early_stopping_steps": COMMON_HINTS["early_stopping_patience"],
+            "plot_loss": COMMON_HINTS["logging_steps"],
+        }
+    ),
+)
+
 _INFO = "dataset_info.json"
 _HAS_ADAPTER = {"lora": True, "full": False}  # by finetuning_type
 _STAGES = {"pt": "pretraining", "rm": "a reward model"}
@@ -19,8 +91,8 @@ _PAIR_LOSSES = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
 _USUAL_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
 
 
-class LlamaFactory(ToolConfig):
-    tool = LLAMA_FACTORY
+class LlamaFactoryReader(ConfigReader):
+    """Reads a LLaMA-Factory config, and the `dataset_info.json` in which it looks up its data sets."""
 
     def read_loss(self) -> str | None:
         if (stage := (self.get("stage", str) or "sft").lower()) not in ("sft", "dpo", "kto"):
@@ -82,7 +154,7 @@ class LlamaFactory(ToolConfig):
             draft.set("train.loss_on", "all")
 
     def _source(self, draft: Draft, split: str, key: str) -> dict[str, Any]:
-        """Returns its entry in dataset_info.json."""
+        """Set a split's source from the data set that `key` names. Return its entry in dataset_info.json."""
         name, *others = self._names(key)
         if others:
             self.drop(key, f"Only {name} is taken, not {', '.join(others)}. {ONE_SOURCE}")
@@ -136,3 +208,45 @@ class LlamaFactory(ToolConfig):
         self.drop_others(
             f"{_INFO}.columns", columns, {"prompt", "query", "response", "system", "chosen", "rejected"}
         )
+
+
+class LlamaFactoryWriter(ConfigWriter):
+    """Writes a LLaMA-Factory config, with the tokenized rows in the format of `datasets`."""
+
+    def write_method(self) -> None:
+        settings, targets = self.settings, self.training.targets
+        self.entries |= {"stage": "sft", "do_train": True, "finetuning_type": "full"}
+        if METHODS[settings.method].is_adapter:
+            self.entries |= {"finetuning_type": "lora", "lora_target": ",".join(targets or ["all"])}
+        if settings.quantization == "int8":
+            self.entries["quantization_bit"] = 8
+        elif settings.quantization != "none":
+            self.entries |= {"quantization_bit": 4, "quantization_type": settings.quantization}
+            self.set("double_quantization", settings.double_quantization)
+
+    def write_own(self) -> None:
+        if self.entries.get("pissa_init"):
+            self.entries |= {"pissa_iter": 4, "pissa_convert": True}
+        self.entries["disable_gradient_checkpointing"] = not self.settings.gradient_checkpointing
+        # LLaMA-Factory requires the names of data sets, though it then reads only tokenized_path.
+        self.entries |= {"tokenized_path": "data", "dataset": "train", "eval_dataset": "validation"}
+        self.entries["template"] = "empty"
+
+    def write_rows(self, rows: Rows, folder: Path) -> None:
+        from datasets import Dataset, DatasetDict, disable_progress_bars
+
+        disable_progress_bars()
+        splits = {split: Dataset.from_list(list(examples)) for split, examples in rows.items()}
+        DatasetDict(splits).save_to_disk(folder)
+
+
+LLAMA_FACTORY = Peer(
+    "llamafactory",
+    "llamafactory-cli train config.yaml",
+    KEYS,
+    LlamaFactoryReader,
+    LlamaFactoryWriter,
+    telltale_keys=frozenset(
+        {"stage", "finetuning_type", "dataset", "dataset_dir", "template", "cutoff_len", "lora_target"}
+    ),
+)

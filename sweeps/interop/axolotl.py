@@ -1,17 +1,105 @@
-"""Axolotl's config."""
+"""Axolotl: its keys and their defaults, and how its config is read and written."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import PositiveFloat
 
-from sweeps.config.tool_defaults import AXOLOTL
-from sweeps.drafting.draft import Draft
-from sweeps.drafting.tools.config import ToolConfig
-from sweeps.drafting.tools.data_sets import set_entry, set_held_out
+from sweeps.interop.keys import (
+    COMMON_HINTS,
+    EARLIER_ADAPTER,
+    EVAL_SHARE,
+    METHOD,
+    OWN_TEMPLATE,
+    OWN_TOKENIZER,
+    PREFERENCE_LOSS,
+    TRAIN_ON_PROMPT,
+    Hint,
+    Keys,
+    by_key,
+    with_defaults,
+)
+from sweeps.interop.peer import Peer
+from sweeps.interop.reading import ConfigReader, Draft, set_entry, set_held_out
+from sweeps.interop.writing import ConfigWriter
 from trainables.data.finetune.shapes import CONVERSATION
 from trainables.data.preference.shapes import LABEL
 from trainables.data.templates import as_literal, fields_of, fill, placeholder
+from trainables.methods import METHODS
+from trainables.methods.lora import Lora
+
+KEYS = Keys(
+    "Axolotl",
+    with_defaults(
+        "base_model revision_of_model trust_remote_code max_steps warmup_steps learning_rate lora_r "
+        "lora_alpha lora_target_modules peft_use_dora peft_use_rslora loraplus_lr_ratio "
+        "bf16 fp16 bfloat16 float16 cosine_min_lr_ratio lr_scheduler_kwargs seed "
+        "gradient_checkpointing torch_compile sample_packing "
+        "rl_beta dpo_beta orpo_alpha simpo_gamma kto_desirable_weight kto_undesirable_weight",
+        num_epochs=1,
+        micro_batch_size=1,
+        gradient_accumulation_steps=1,
+        sequence_len=512,
+        lr_scheduler="cosine",
+        warmup_ratio=0.03,
+        optimizer="adamw_torch_fused",
+        weight_decay=0,
+        max_grad_norm=1,
+        adam_beta1=0.9,
+        adam_beta2=0.999,
+        lora_dropout=0,
+    ),
+    micro_batch="micro_batch_size",
+    hints=by_key(
+        {
+            "base_model": Hint("model"),
+            "revision_of_model": Hint("revision"),
+            "random_init_weights": Hint("task: pretrain"),
+            "model_type tokenizer_type tokenizer_config base_model_config": Hint(
+                remark="The model's own is used."
+            ),
+            "special_tokens": OWN_TOKENIZER,
+            "lora_model_dir": EARLIER_ADAPTER,
+            "rl": PREFERENCE_LOSS,
+            "rl_beta dpo_beta": Hint("beta"),
+            "kto_desirable_weight": Hint("desirable_weight"),
+            "kto_undesirable_weight": Hint("undesirable_weight"),
+            "adapter": METHOD,
+            "lora_target_linear": Hint("targets: all-linear", "That is the default."),
+            "peft_use_dora": Hint("method: dora"),
+            "peft_use_rslora": Hint("method: rslora"),
+            "peft_init_lora_weights peft_layers_to_transform unfrozen_parameters": COMMON_HINTS[
+                "modules_to_save"
+            ],
+            "bfloat16": Hint("precision: bf16"),
+            "float16": Hint("precision: fp16"),
+            "num_epochs": Hint("epochs"),
+            "eval_batch_size": COMMON_HINTS["per_device_eval_batch_size"],
+            "sequence_len": Hint("max_length"),
+            "sample_packing eval_sample_packing batch_flattening pad_to_sequence_len": COMMON_HINTS[
+                "packing"
+            ],
+            "train_on_inputs": TRAIN_ON_PROMPT,
+            "lr_scheduler": Hint("schedule"),
+            "cosine_min_lr_ratio": Hint("final_lr_ratio"),
+            "flash_attention sdp_attention xformers_attention": COMMON_HINTS["attn_implementation"],
+            "gpu_memory_limit": Hint("resources.max_memory"),
+            "test_datasets": COMMON_HINTS["eval_dataset"],
+            "val_set_size": EVAL_SHARE,
+            "chat_template chat_template_jinja": OWN_TEMPLATE,
+            "default_system_message": Hint("data.system"),
+            "dataset_prepared_path dataset_processes": COMMON_HINTS["dataset_num_proc"],
+            "evals_per_epoch": COMMON_HINTS["eval_steps"],
+            "saves_per_epoch": COMMON_HINTS["save_steps"],
+            "auto_resume_from_checkpoints": COMMON_HINTS["resume_from_checkpoint"],
+            "mlflow_tracking_uri": Hint("tracking.uri"),
+            "mlflow_experiment_name": Hint("tracking.experiment"),
+            "use_tensorboard wandb_project wandb_entity wandb_name wandb_watch wandb_log_model": COMMON_HINTS[
+                "report_to"
+            ],
+        }
+    ),
+)
 
 _ENTRIES = list[dict[str, Any]]
 _ADAPTERS = ("lora", "qlora")
@@ -19,8 +107,8 @@ _LOSSES = ("dpo", "orpo", "simpo", "kto")
 _SOURCE_KEYS = {"path", "data_files", "name", "split", "revision", "ds_type", "type"}
 
 
-class Axolotl(ToolConfig):
-    tool = AXOLOTL
+class AxolotlReader(ConfigReader):
+    """Reads an Axolotl config. The `type` of its first data set says how rows become prompts."""
 
     def read_loss(self) -> str | None:
         for key in ("reward_model", "process_reward_model"):
@@ -40,12 +128,12 @@ class Axolotl(ToolConfig):
         return bool(adapter)
 
     def beta(self) -> float | None:
-        """That of the `trl` section comes before the other keys."""
+        """Prefer the beta in the `trl` section to the top-level keys, as Axolotl does."""
         options = self.get("trl", dict[str, Any]) or {}
         self.drop_others("trl", options, {"beta"})
         if options.get("beta") is None:
             return super().beta()
-        beta: float = self.checked(("trl", "beta"), options["beta"], PositiveFloat)
+        beta: float = self.document.typed(("trl", "beta"), options["beta"], PositiveFloat)
         return beta
 
     def quantization(self) -> dict[str, Any]:
@@ -110,7 +198,7 @@ class Axolotl(ToolConfig):
         self.drop_others("datasets.0", entry, known)
 
     def _read_as_preferences(self, draft: Draft, entry: dict[str, Any]) -> None:
-        """A type by name, such as chatml.intel, is a known shape in a chat template."""
+        """Read a custom format. A named type, such as chatml.intel, is a known shape in a chat template."""
         if not isinstance(kind := entry.get("type"), dict):
             if kind:
                 draft.set("data.chat", True, "through the model's chat template")
@@ -153,5 +241,48 @@ class Axolotl(ToolConfig):
 
 
 def _filled(template: str, fields: dict[str, str]) -> str:
-    """Its braces that are text must stay doubled."""
+    """Put `fields` into a template, keeping its literal braces doubled."""
     return fill(template.replace("{{", "{{{{").replace("}}", "}}}}"), fields)
+
+
+class AxolotlWriter(ConfigWriter):
+    """Writes an Axolotl config that trains on rows that are already tokenized."""
+
+    def write_method(self) -> None:
+        settings, targets = self.settings, self.training.targets
+        if not METHODS[settings.method].is_adapter:
+            return
+        self.entries["adapter"] = "lora"
+        self.entries |= {"lora_target_modules": targets} if targets else {"lora_target_linear": True}
+        if settings.quantization == "int8":
+            self.entries["load_in_8bit"] = True
+        elif settings.quantization != "none":
+            options = {
+                "bnb_4bit_quant_type": settings.quantization,
+                "bnb_4bit_use_double_quant": settings.double_quantization,
+            }
+            self.entries |= {"adapter": "qlora", "load_in_4bit": True, "bnb_config_kwargs": options}
+
+    def write_variant(self, method: Lora) -> bool:
+        if start := method.variant.get("init_lora_weights"):
+            self.entries["peft_init_lora_weights"] = start
+        return bool(start) or super().write_variant(method)
+
+    def write_own(self) -> None:
+        if self.entries["warmup_steps"] < 2:
+            self.omitted.append("a warm-up of under two steps, which some releases of Axolotl lengthen.")
+        for key, split in (("datasets", "train"), ("test_datasets", "validation")):
+            # An empty type stands for rows that are tokenized already.
+            self.entries[key] = [
+                {"path": f"data/{split}.jsonl", "ds_type": "json", "split": "train", "type": None}
+            ]
+
+
+AXOLOTL = Peer(
+    "axolotl",
+    "axolotl train config.yaml",
+    KEYS,
+    AxolotlReader,
+    AxolotlWriter,
+    telltale_keys=frozenset({"base_model"}),
+)

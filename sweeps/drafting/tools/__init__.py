@@ -1,1 +1,0 @@
-"""Reading the configs of other fine-tuning tools: one file for each tool."""
