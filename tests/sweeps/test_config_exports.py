@@ -179,8 +179,8 @@ VARIATIONS = {
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_config_has_exactly_the_tools_own_keys_and_values(run, tiny_model, tmp_path, format):
-    config = exported(run, tmp_path, format)[1]
-    assert Path(config.pop(MODEL_KEY[format])).name == tiny_model("llama").path.name
+    done, config = exported(run, tmp_path, format)
+    assert (done.path / config.pop(MODEL_KEY[format])).samefile(tiny_model("llama").path)
     assert config == IN_ALL | EXPECTED[format]
 
 
