@@ -17,7 +17,11 @@ class SpaceError(ValueError):
 
 
 class Coverage:
-    """`refusal` gives the reason why a point cannot be trained, or None. Such points cost no trial."""
+    """An arm's space, checked against what can be trained and against its budget of trials.
+
+    It is made before a sweep starts, and raises `SpaceError` if the arm cannot be searched. `refusal` gives
+    the reason why a point cannot be trained, or None. Such points are never proposed, so they cost no trial.
+    """
 
     def __init__(
         self,

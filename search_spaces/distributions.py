@@ -14,7 +14,10 @@ def is_number(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Distribution:
-    """`values` lists the options of a choice or grid, and holds both bounds (included) of the others."""
+    """How one setting varies, as a sweep file writes it: `{loguniform: [1e-5, 1e-3]}`, for example.
+
+    `values` lists the options of a choice or grid, and holds both bounds (included) of the others.
+    """
 
     kind: Kind
     values: tuple[Any, ...]
@@ -64,7 +67,10 @@ class Distribution:
         )
 
     def nearest(self, value: float) -> Any:
-        """Of numbers. For a value beyond them, one near that end: they are meant to have the best inside."""
+        """Return the allowed number nearest to `value`.
+
+        For a value outside the range, it is a fifth of the way in, as a range is meant to hold the best.
+        """
         ordered = Distribution(self.kind, tuple(sorted(self.values)))
         low, high = ordered.values[0], ordered.values[-1]
         if not low <= value <= high:
@@ -82,7 +88,7 @@ class Distribution:
         return float((value - low) / (high - low))
 
     def tidy(self, value: float) -> float:
-        """Few enough digits that a printed setting is the setting, and enough to resolve the range."""
+        """Round to few enough digits that a printed setting is exact, and enough to resolve the range."""
         low, high = self.values
         digits = 3 + max(0, round(math.log10(max(abs(low), abs(high)) / (high - low))))
         return float(min(max(float(f"{value:.{digits}g}"), low), high))

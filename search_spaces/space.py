@@ -1,4 +1,9 @@
-"""All the settings that one arm can take."""
+"""All the settings that one arm can take.
+
+Unlike Optuna's define-by-run spaces, a `Space` is known before any trial runs, so that a sweep can check and
+cost it beforehand. It is conditional: `rank` exists only with a LoRA method, and each method has its own
+range of learning rates. A point is one value for each setting that applies.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -36,7 +41,10 @@ class Rules(Protocol):
 
 @dataclass(frozen=True)
 class Space:
-    """`given` holds values and distributions. What it leaves out comes from the preset, then `defaults`."""
+    """An arm's settings, each of them a value or a `Distribution`.
+
+    `given` is what the user wrote. What it leaves out comes from the rules' preset, and then from `defaults`.
+    """
 
     rules: Rules
     given: Mapping[str, Any]
@@ -45,7 +53,7 @@ class Space:
     finish: Callable[[Point, Mapping[str, Any]], Point] | None = None
 
     def point(self, pick: Pick) -> Point:
-        """One value for each setting that applies."""
+        """Build a point, asking `pick` for the value of each setting that applies and varies."""
         chosen: Point = {}
         for name in dict.fromkeys([*self.rules.deciding, *self.defaults, *self.given]):
             entry = self.entry(name, chosen)
@@ -55,6 +63,7 @@ class Space:
         return self.finish(chosen, self.given) if self.finish else chosen
 
     def entry(self, name: str, chosen: Point) -> Any:
+        """Return a setting's value or distribution, given the settings that were chosen before it."""
         if name in self.given:
             return self.given[name]
         searched = {} if name in self.rules.deciding else self.rules.preset(chosen).searched
@@ -91,7 +100,7 @@ class Space:
         return replace(self, given={**self.given, **values})
 
     def reduced_to(self, names: Collection[str]) -> "Space":
-        """With only those settings and the deciding ones, whose points are quick to make."""
+        """Return a space with only those settings and the deciding ones, whose points are quick to make."""
         kept = {*names, *self.rules.deciding}
         given = {name: entry for name, entry in self.given.items() if name in kept}
         return Space(
@@ -99,7 +108,7 @@ class Space:
         )
 
     def known_good(self, name: str, distribution: Distribution, chosen: Point) -> Any:
-        """A `Pick`: what is nearest to the preset's value, else the default if allowed, else the middle."""
+        """Pick the value nearest to the preset's first guess, or else the default, or else the middle."""
         good = self.rules.preset(chosen).known_good
         value = good.get(name, self.defaults.get(name))
         if value in distribution:

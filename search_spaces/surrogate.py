@@ -17,7 +17,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import DotProduct, Matern
 from threadpoolctl import ThreadpoolController
 
-from search_spaces.coordinates import Array
+from search_spaces.encoding import Array
 
 _TILT, _CURVATURE = 0.6, 0.3  # standard deviations
 _SIDE_WEIGHT = 0.8  # of each setting but the first, which is the rate if that is searched

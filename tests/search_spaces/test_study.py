@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+import optuna
 import pytest
 
 from search_spaces.coverage import Coverage, SpaceError
@@ -254,3 +255,20 @@ def test_the_sampler_takes_pruned_and_diverged_trials_under_several_objectives()
         tried.append(study.propose(tried))
         study.learn(tried[-1], *[([1.0, number], None), ([2.0], 1), (None, None)][number % 3])
     assert len({point["lr"] for point in tried}) == 9
+
+
+def test_optuna_gets_the_real_parameters_and_intermediate_values(monkeypatch):
+    studies, create = [], optuna.create_study
+    monkeypatch.setattr(
+        optuna, "create_study", lambda **options: studies.append(create(**options)) or studies[-1]
+    )
+    study, coverage = study_of({"lr": RATES, "rank": choice(4, 8)}, 8)
+    tried = [coverage.workable[0] | {"lr": lr} for lr in (1e-3, 5e-2)]
+    study.learn(tried[0], [1.0], rungs={2: 3.0})
+    study.learn(tried[1], [4.0], pruned_at=2)
+    point = study.propose(tried)
+    finished, pruned, new = studies[-1].trials
+    assert (finished.params["lr"], finished.params["rank"], finished.value) == (1e-3, 4, 1.0)
+    assert finished.distributions["lr"] == optuna.distributions.FloatDistribution(1e-4, 2e-2, log=True)
+    assert (pruned.state.name, pruned.params["lr"], pruned.intermediate_values) == ("PRUNED", 5e-2, {2: 4.0})
+    assert new.params == {"lr": point["lr"], "rank": point["rank"]}
