@@ -1,20 +1,26 @@
 """The values of `export --format`: one for each file here, and one for each peer in `sweeps.interop`."""
 
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 
 from sweeps.exports.formats.export_format import ExportFormat
 from sweeps.exports.formats.tool_config import ToolFormat
 from sweeps.interop import PEERS
 from trainables.extensions.table import Table
 
-
-class _Formats(Table[ExportFormat]):
-    """Adds a format for each peer to those that the files of this folder make, in alphabetical order."""
-
-    @cached_property
-    def _entries(self) -> dict[str, ExportFormat]:
-        formats = super()._entries | {name: ToolFormat(peer) for name, peer in PEERS.items()}
-        return {name: formats[name] for name in sorted(formats)}
+_OF_FILES = Table(__name__, ExportFormat, "a format")
 
 
-EXPORT_FORMATS = _Formats(__name__, ExportFormat, "a format")
+class _Formats(Mapping[str, ExportFormat]):
+    """Both tables as one, in alphabetical order. Like them, it loads no format until it is first used."""
+
+    def __getitem__(self, name: str) -> ExportFormat:
+        return ToolFormat(PEERS[name]) if name in PEERS else _OF_FILES[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted([*_OF_FILES, *PEERS]))
+
+    def __len__(self) -> int:
+        return len(_OF_FILES) + len(PEERS)
+
+
+EXPORT_FORMATS = _Formats()
