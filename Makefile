@@ -51,7 +51,7 @@ bench: .venv/bench-peers/installed
 	$(if $(DATA),,$(error Name the folder that holds alpaca/, banking77/ and preferences/: make bench DATA=folder))
 	$(BIN)/python -m benchmarks.side_by_side "$(DATA)" $(ARGS)
 
-# The sampler, the priors, pruning and the proxy, on the published searches that docs/sampling.md lists.
+# The sampler, the priors, pruning and the proxy, on the published searches that benchmarks/README.md lists.
 .PHONY: bench-searches
 bench: bench-searches
 bench-searches: install

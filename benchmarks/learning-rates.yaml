@@ -1,4 +1,4 @@
-# How the best learning rate moves with the method and the rank. See docs/learning-rates.md.
+# How the best learning rate moves with the method and the rank. See benchmarks/README.md.
 name: learning-rates
 model: distilbert/distilgpt2
 data:

@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     if not arguments.folder.is_dir():
-        parser.error(f"{arguments.folder} is not a folder. docs/sampling.md says what it should hold.")
+        parser.error(f"{arguments.folder} is not a folder. benchmarks/README.md says what it should hold.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     warnings.filterwarnings("ignore", "Clip non-finite")  # its GP takes a diverged trial as the worst
     trials, by_peers = arguments.trials, {}

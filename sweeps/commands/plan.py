@@ -34,7 +34,7 @@ _ESTIMATES = (
 
 
 def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
-    """Check a sweep, and predict each arm's trials, memory and time. `docs/planning.md` lists the keys."""
+    """Check a sweep, and predict each arm's trials, memory and time. `docs/gpu.md` lists the keys."""
     file, machine = read_or_draft(sweep, overrides), Machine.here()
     resources = file.sweep.resources
     card = card_named(resources.gpu) if resources.gpu else None

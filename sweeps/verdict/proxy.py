@@ -6,7 +6,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import finalist_of, trials_of
 from sweeps.verdict.wording import counted, listed, setting
 
-# From `python -m benchmarks.proxy`. docs/proxy.md has the method.
+# From `python -m benchmarks.proxy`. benchmarks/README.md has the method.
 _LOSES = (
     "On published grids, a proxy's choice lost up to 0.8% of the loss on average, and 3% at worst. "
     "In a run of 30 steps, from SmolLM2-135M to 360M, it lost 16%."

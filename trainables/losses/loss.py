@@ -29,7 +29,7 @@ class PreferenceLoss(ABC):
     """Subclass it in a file of this folder, and make one instance there; `dpo.py` is short.
 
     A step's loss is the mean of `terms` over all its rows, plus the next-token loss that it `imitates`.
-    `docs/preferences.md` says where the priors come from.
+    `benchmarks/README.md` says where the priors come from.
     """
 
     name: str

@@ -1,6 +1,6 @@
 """What is searched by default and tried first, and how that follows the size of the model and of the run.
 
-`python -m benchmarks.searches.priors` fits the laws, and `docs/methods.md` says how far they are off.
+`python -m benchmarks.searches.priors` fits the laws, and `benchmarks/README.md` says how far they are off.
 """
 
 import math

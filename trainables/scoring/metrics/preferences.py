@@ -1,4 +1,4 @@
-"""How a model ranks held-out answers, and what that cost it. `docs/preferences.md` defines each."""
+"""How a model ranks held-out answers, and what that cost it. `docs/metrics.md` defines each."""
 
 import math
 from dataclasses import dataclass
