@@ -50,7 +50,7 @@ def early_stops(results: Results) -> Iterator[str]:
         yield f"Of up to {most} seeds, {listed(early)}: more were not expected to change the verdict."
 
 
-# From `python -m benchmarks.proxy`. docs/proxy.md has the method.
+# From `python -m benchmarks.proxy`. benchmarks/README.md has the method.
 _LOSES = (
     "On published grids, a proxy's choice lost up to 0.8% of the loss on average, and 3% at worst. "
     "In a run of 30 steps, from SmolLM2-135M to 360M, it lost 16%."
