@@ -5,6 +5,7 @@ data:
   train: banking77/train.csv
   prompt: "Request: {text}\nIntent:"
   completion: " {category}"
+  test: null
   limit: {train: 2000, eval: 100}
 train:
   steps: 30

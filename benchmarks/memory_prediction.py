@@ -50,7 +50,7 @@ def measure(model, settings, options):
     data = {"train": str(options.csv.absolute()), "eval": 0.1, "limit": {"train": 1000, "eval": 8}}
     sweep = {
         "model": model,
-        "data": data | {"prompt": "Request: {text}\nIntent:", "completion": " {category}"},
+        "data": data | {"test": None, "prompt": "Request: {text}\nIntent:", "completion": " {category}"},
         "train": {"steps": options.steps, "batch_size": 8, "max_length": 128, "lr": 1e-5},
         "arms": {"one": settings},
         "resources": {"cpus": 1, "device": options.device},

@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from sweeps.config.recipes import recipe_path
+from sweeps.config.sweep_file import recipe_path
 from tests.tiny import DECODER, SHAPES
 from trainables.models.source import ModelSource
 

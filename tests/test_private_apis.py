@@ -70,7 +70,7 @@ PRIVATE = [
     ("peft", "peft.tuners.tuners_utils", "BaseTunerLayer.merge", "merges one layer at a time"),
 ]
 # Underscores that are public, or ours.
-PUBLIC = {"_asdict", "_replace", "_fields", "_exit", "_fetch_small_files", "_cache"}
+PUBLIC = {"_repr_mimebundle_", "_asdict", "_replace", "_fields", "_exit", "_fetch_small_files", "_cache"}
 OF_NEWER_MODELS = {"_apply_post_expert_norm"}  # called only where capabilities.ends_in_norm says so
 
 

@@ -16,11 +16,14 @@ import sweeps
 from sweeps.exports.formats import EXPORT_FORMATS
 from tests.commands import ROOT
 from tests.jobs import make_job, started
+from tests.sweeps.played import opened, play
 from tests.tiny import SHAPES
 from tests.tiny_sweep import tiny_sweep
 from trainables.estimates.model_shape import ModelShape
 from trainables.extensions.table import Table
 from trainables.forward.fused_lora import is_fused
+from trainables.kinds import KINDS, kind_of
+from trainables.kinds.kind import TrialKind
 from trainables.methods import METHODS
 from trainables.models.families import FAMILIES, family_of
 from trainables.models.families.family import Family
@@ -137,6 +140,65 @@ def test_a_task_goes_from_a_file_to_its_losses_however_a_batch_is_split(tiny_mod
     assert not others & whole.settings.keys()
     shown = sweeps.data(sweep, rows=2)["splits"]["eval"]["examples"]
     assert len(shown) == (4 if "loss" in task.uses else 2)  # a pair has two
+
+
+TRAINER = """
+def train(settings, report):
+    return {"eval_loss": settings["lr"] + settings["seed"] / 1e6}
+"""
+OF_EACH_KIND = {
+    "training": {},
+    "prompting": {"arms": {"one": {"method": "prompt", "shots": 0}}},
+    "trainer": {"trainer": "own:train"},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=list(KINDS))
+def test_a_kind_of_trial_does_and_leaves_what_it_declares(tiny_model, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.py").write_text(TRAINER)
+    sweep = tiny_sweep(tiny_model(), rank=2) | {"search": {"trials": 1, "seeds": 2}} | OF_EACH_KIND[kind.name]
+    results = play(opened(tmp_path / "run", sweep)[0])
+    first, *confirm = results.trials
+    assert (results.status, results.kind_of(first)) == ("finished", kind)
+    scores = {trial.metrics["eval_loss"] for trial in results.trials}
+    assert (len(scores), len(confirm)) == ((3, 2) if kind.is_random(Settings.of(first.point)) else (1, 1))
+    by_row = (tmp_path / "run" / first.folder / "scores-eval.json").exists()
+    assert by_row == ("predicted_memory_mb" in first.metrics) == kind.is_prepared
+    assert ("lr" in first.settings, any(tmp_path.glob("run/tokens/*/train.samples"))) == (
+        kind.trains,
+        kind.needs_row_text,
+    )
+    if kind.export_format:
+        assert sweeps.export("run", "out").format == kind.export_format
+    else:
+        with pytest.raises(sweeps.InputError):
+            sweeps.export("run", "out")
+
+
+def test_one_new_file_is_a_new_kind_of_trial(tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "new.py").write_text(
+        "from trainables.kinds.kind import TrialKind\n"
+        "from trainables.training.job import Record\n"
+        "class Guess(TrialKind):\n"
+        "    name, export_format = 'guess', None\n"
+        "    def takes(self, method, trainer): return method == 'ia3'\n"
+        "    def is_random(self, settings): return False\n"
+        "    def run(self, job, outbox, cache, group):\n"
+        "        outbox.put(Record(status='finished', metrics={'eval_loss': 9.0}))\n"
+        "GUESS = Guess()\n"
+    )
+    package = importlib.import_module("trainables.kinds")
+    monkeypatch.setattr(package, "__path__", [*package.__path__, str(tmp_path)])
+    monkeypatch.setattr(package, "KINDS", Table(package.__name__, TrialKind, "a kind"))
+    sweep = tiny_sweep(tiny_model()) | {"arms": {"one": {}, "guess": {"method": "ia3"}}}
+    verdict = play(opened(tmp_path / "run", sweep, ["search.trials=1", "search.seeds=2"])[0]).verdict
+    assert (kind_of("ia3", None).name, verdict.arms["guess"].mean, verdict.arms["guess"].once) == (
+        "guess",
+        9,
+        True,
+    )
+    assert (verdict.leader, verdict.arms["one"].n) == ("one", 2)
 
 
 # What the first release refused as the name of a user's metric.

@@ -1,6 +1,6 @@
 """A sweep over a tiny model, as the mapping that `sweeps.run`, `sweeps.train` and `sweeps.plan` take."""
 
-from sweeps.config.recipes import recipe_path
+from sweeps.config.sweep_file import recipe_path
 
 
 def tiny_sweep(model, **train):

@@ -7,10 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from trainables.data.answer_frame import AnswerFrame
+from trainables.data.examples import AnswerFrame
 from trainables.data.finetune.few_shot import FewShot
-from trainables.data.finetune.given_inputs import served_inputs
-from trainables.data.finetune.row_format import RowFormat
+from trainables.data.finetune.row_format import RowFormat, served_inputs
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.tokens import Encoder
 from trainables.data.readers.reading import BrokenRow

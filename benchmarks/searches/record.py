@@ -38,7 +38,12 @@ def _recorded() -> list[list[str]]:
 def _sweep(data: Path, settings: dict) -> dict:
     if settings["model"] == NEW:
         arm = {name: value for name, value in settings.items() if name != "model"}
-        text = {"train": str(data / "tinyshakespeare/input.txt"), "tokenizer": "char", "eval": 0.01}
+        text = {
+            "train": str(data / "tinyshakespeare/input.txt"),
+            "tokenizer": "char",
+            "eval": 0.01,
+            "test": None,
+        }
         return {
             "task": "pretrain",
             "data": text,
@@ -46,6 +51,7 @@ def _sweep(data: Path, settings: dict) -> dict:
         }
     rows = {"prompt": "Request: {text}\nIntent:", "completion": " {category}"}
     rows |= {"train": str(data / "banking77/train.csv"), "limit": {"train": 2000, "eval": 100}}
+    rows |= {"eval": 0.1, "test": None}
     return {"data": rows, "arms": {"one": settings | {"rank": 16, "max_length": 128, "dropout": 0}}}
 
 

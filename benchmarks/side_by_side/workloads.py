@@ -63,6 +63,7 @@ class Workloads:
             "data": {
                 "train": self._written(f"alpaca-{count}", rows[:count]),
                 "eval": self._written("alpaca-eval", rows[64:68]),
+                "test": None,
             },
             "train": train,
             "arms": {"lora": {}},
@@ -92,6 +93,7 @@ class Workloads:
             "data": {
                 "train": str(self.data / "preferences" / "dpo_en_demo.json"),
                 "eval": 0.1,
+                "test": None,
                 "limit": {"eval": sizes.pair_eval_rows},
             },
             "train": train | {"method": "lora", "rank": 16, "loss": "dpo"},
@@ -118,7 +120,7 @@ class Workloads:
         return {
             "name": "intents",
             "model": DISTILGPT2,
-            "data": paths | {"prompt": "Request: {text}\nIntent:", "completion": " {category}"},
+            "data": paths | {"test": None, "prompt": "Request: {text}\nIntent:", "completion": " {category}"},
             "train": {"steps": steps, "batch_size": 8, "max_length": 128, "dropout": 0},
             "arms": {"full": {"method": "full"}, "lora": {"method": "lora"}},
             "resources": {"device": "cpu", "cpus": cpus},

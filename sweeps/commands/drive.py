@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from sweeps.driver.leftovers import remove_leftovers
 from sweeps.driver.local_ray import ray_for
 from sweeps.driver.loop import drive, job_for
 from sweeps.driver.process import Requests, Start
@@ -19,6 +18,7 @@ from sweeps.driver.ray_start import ray_logs
 from sweeps.driver.tune_experiment import write_experiment
 from sweeps.driver.tuning import run_on_tune
 from sweeps.folder.manifest import load_manifest
+from sweeps.folder.opening import remove_leftovers
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.storage import LOG, Storage, open_storage
 from sweeps.scheduling.scheduler import Scheduler

@@ -5,12 +5,11 @@ import shutil
 from pathlib import Path
 from typing import cast
 
-from sweeps.exports.delivery import deliver, refuse_taken, staging
+from sweeps.exports.delivery import deliver, refuse_taken, remove_paths, staging
 from sweeps.exports.formats import EXPORT_FORMATS
 from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.loss_check import LossCheck
 from sweeps.exports.model_card import model_card
-from sweeps.exports.paths import remove_paths
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
 from sweeps.folder.manifest import load_manifest
@@ -72,7 +71,7 @@ def export(
         raise InputError(reason)
     alone = chosen.only_file if to.suffix == Path(chosen.only_file or "").suffix and not to.is_dir() else None
     refuse_taken(to)
-    for needed in (*[str(saved.trial.model_dir)] * (not is_config), "tokens", "models"):
+    for needed in (*([str(saved.trial.model_dir)] if not is_config else []), "tokens", "models"):
         storage.fetch(needed)
     check, cost, widened = None, None, list[str]()
     with staging(to) as written:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweeps.config.overrides import Overrides, as_strings
-from sweeps.config.recipes import recipe_path, recipes
+from sweeps.config.sweep_file import recipe_path, recipes
 from trainables.errors import InputError
 
 

@@ -17,7 +17,7 @@ from sweeps.folder.storage import load_results, open_storage
 from sweeps.summary.advice import warning_on
 from sweeps.terminal.console import Terminal
 from sweeps.wording import counted, printable
-from trainables.data.finetune.given_inputs import plain_values
+from trainables.data.finetune.row_format import plain_values
 from trainables.data.readers.reading import Reading
 from trainables.data.readers.sources import read_rows
 from trainables.errors import InputError, MissingFileError

@@ -56,7 +56,7 @@ def _entry(name: str, value: Any, sweep: Sweep, document: Document, at: Location
         return _options(value, document, location)
     if name not in Settings.model_fields:
         hint = key_hint(document, location, [*Settings.model_fields, *["baseline"] * in_arm])
-        own = " Your trainer's own go under options." * bool(sweep.trainer)
+        own = " Your trainer's own go under options." if sweep.trainer else ""
         raise document.error(location, f" is not a setting. {hint}".rstrip() + own)
     if not SettingRules(sweep.task).allows(name) and not document.doubts(("task",)):
         raise document.error(location, f" has no meaning for task: {sweep.task}.")

@@ -9,9 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from sweeps.config.overrides import displaced_by
-from sweeps.config.proxy import Proxy
-from sweeps.config.require import Requirement
 from sweeps.config.rules import SettingRules, from_json
+from sweeps.config.search import Proxy, Requirement
 from trainables.data.spec import DataSpec
 from trainables.extensions.user_code import check_name
 from trainables.fields import Checked, Count, NoneByName, Seed, Whole
@@ -21,7 +20,7 @@ from trainables.methods import METHODS
 from trainables.methods.method import Method
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.metric import Metric
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import RETAIN_LOSS
 from trainables.scoring.spec import MetricSpec, Objective
 from trainables.settings import Settings, flat
 from trainables.tasks import TASKS
@@ -207,7 +206,10 @@ class Sweep(Checked):
     def directions(self) -> dict[str, str]:
         """Everything that can be an objective."""
         costs = [cost for cost in COSTS.values() if cost.is_objective]
-        losses = [*TASKS[self.task].losses.values(), *[RETAIN_LOSS] * bool(self.data and self.data.retain)]
+        losses = [
+            *TASKS[self.task].losses.values(),
+            *([RETAIN_LOSS] if self.data and self.data.retain else []),
+        ]
         metrics: list[Metric | MetricSpec] = [*losses, *TASKS[self.task].metrics, *self.metrics, *costs]
         return {metric.name: metric.direction for metric in metrics}
 

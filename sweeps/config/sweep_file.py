@@ -1,26 +1,27 @@
-"""From a sweep file, a recipe's name or a mapping to a checked `Sweep`, or to a list of its mistakes."""
+"""From a sweep file, a recipe's name or a mapping to a checked `Sweep`, or to a list of its mistakes.
+
+`read_sweep` parses the YAML into a `Document`, which remembers each key's line, and applies the overrides.
+The checks then note every mistake on the document, so that the user gets them all at once.
+"""
 
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from sweeps.config.document import Document, Location, parse, read_document
-from sweeps.config.hints import choice_hint
+from sweeps.config.document import Document, Location, parse, problem_of, read_document
+from sweeps.config.hints import choice_hint, key_hint
 from sweeps.config.objects import Objects
 from sweeps.config.overrides import Overrides, apply_override, as_strings
-from sweeps.config.recipes import recipe_path, recipes
 from sweeps.config.sections import typed_section, typed_template_options
 from sweeps.config.sweep import Search, Sweep
-from sweeps.config.validation import note_mistakes
 from trainables.errors import InputError, MissingFileError, suggestion
 from trainables.scoring.metrics import METRICS, TASK_METRICS
-from trainables.scoring.metrics.costs import ANSWERS_PER_SECOND, OF_SERVING, TRAIN_SECONDS
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import ANSWERS_PER_SECOND, OF_SERVING, RETAIN_LOSS, TRAIN_SECONDS
 from trainables.tasks import TASKS
 
 SweepSource = str | Path | Mapping[str, Any]
@@ -251,3 +252,61 @@ def _check_for_trainer(sweep: Sweep, document: Document) -> None:
     for location, (given, reason) in unmet.items():
         if given:
             document.note(location, f" does not go with trainer. {reason}")
+
+
+FOLDER = Path(__file__).parents[1] / "recipes"
+
+
+def recipes() -> dict[str, str]:
+    """Each recipe's name and summary, which is the comment on its first line."""
+    files = sorted(FOLDER.glob("*.yaml"))
+    return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ") for path in files}
+
+
+def recipe_path(name: str) -> Path:
+    if name not in recipes():
+        raise InputError(f"There is no recipe {name}. {suggestion(name, recipes())}")
+    return FOLDER / f"{name}.yaml"
+
+
+_FOLLOWING = ("missing", "too_short")
+
+
+def note_mistakes(
+    failure: ValidationError, model: type[BaseModel], values: dict[str, Any], document: Document
+) -> list[Location]:
+    """One for each entry at fault. Returns their locations."""
+    faulty: dict[Location, None] = {}
+    # A misspelt key also makes the right one missing; the misspelling is the one to show.
+    for error in sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden"):
+        location, known = _follow(model, values, error["loc"], error["type"] == "missing")
+        if error["type"] == "extra_forbidden":
+            document.note(location, f" is not a key here. {key_hint(document, location, known)}")
+        # pydantic also reports each member of a union, and a list that its faulty items left too short.
+        elif location not in faulty and not (error["type"] in _FOLLOWING and document.doubts(location)):
+            document.note(location, problem_of(error))
+        faulty[location] = None
+    return list(faulty)
+
+
+def _follow(model: Any, values: Any, path: Location, missing: bool) -> tuple[Location, list[str]]:
+    """What of pydantic's `path` is in the file (it adds unions' members), and the keys allowed there."""
+    location: list[str | int] = []
+    known: list[str] = []
+    for step in path:
+        present = (
+            step in values if isinstance(values, dict) else isinstance(values, list) and type(step) is int
+        )
+        if not present and not (missing and step == path[-1]):
+            continue
+        location.append(step)
+        values = values[step] if present else None
+        if isinstance(step, str) and (fields := _fields(model)):
+            known, model = list(fields), fields[step].annotation if step in fields else None
+    return tuple(location), known
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation.model_fields
+    return next(filter(None, map(_fields, get_args(annotation))), {})

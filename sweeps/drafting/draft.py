@@ -86,7 +86,7 @@ class Draft:
             f"# {printable(self.title)}",
             f"# yaml-language-server: $schema={SCHEMA.as_uri()}",
             *_lines(document.tree, comments, ""),
-            *[""] * bool(self.footer),
+            *([""] if self.footer else []),
             *(f"# {printable(line)}" for line in self.footer),
         ]
         return "\n".join(lines) + "\n"

@@ -15,9 +15,15 @@ from sweeps.drafting import preferences
 from sweeps.drafting.columns import Columns, choose_columns
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
 from sweeps.folder.manifest import SweepManifest
-from sweeps.preflight.answers import AnswerKind, kind_among
-from sweeps.preflight.held_out import FEWEST_ROWS, eval_share, verdict_share
-from sweeps.preflight.lengths import LONGEST, suited_length
+from sweeps.preflight.suited import (
+    FEWEST_ROWS,
+    LONGEST,
+    AnswerKind,
+    eval_share,
+    kind_among,
+    suited_length,
+    verdict_share,
+)
 from sweeps.preflight.tuned_models import find_starting_model
 from sweeps.wording import counted, listed
 from trainables.data.finetune.preferences import refuse_pairs

@@ -10,12 +10,14 @@ from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
 from sweeps.folder.manifest import SweepManifest
 from sweeps.interop import model_keys
-from sweeps.resources.placement import Machine
+from sweeps.preflight.preparation import Site, prepare
+from sweeps.resources.placement import RESERVED_MB, Machine
 from sweeps.resources.ray_job import cluster_address
-from sweeps.wording import listed
+from sweeps.wording import listed, memory
 from trainables.data.readers.folders import file_format
 from trainables.data.readers.sources import READERS
 from trainables.errors import InputError
+from trainables.estimates.footprint import room_for
 
 # The sweep that an earlier start left under this name, if any.
 Begun = Callable[[str], SweepManifest | None]
@@ -79,7 +81,6 @@ def draft_for(path: Path, request: Request) -> Draft:
 
 
 def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Draft:
-    from sweeps.drafting.arms import unsuited_arms
     from sweeps.drafting.from_data import from_data
 
     draft = from_data(path.absolute(), request, begun)
@@ -118,3 +119,20 @@ def _may_quantize_all(draft: Draft) -> bool:
     """Arms that compare losses have no quantized one among them to fall back on."""
     has_one = any("quantization" in settings for settings in draft.tree["arms"].values())
     return not has_one and not draft.request.sets("train.quantization", "train.method")
+
+
+def unsuited_arms(file: SweepFile, machine: Machine) -> dict[str, str]:
+    """Why each should be left out. Of the model, only the configuration and the tokenizer are fetched."""
+    preparation = prepare(file, site=Site(planned_for=machine))
+    manifest, reasons = preparation.manifest, {}
+    device = manifest.placement.device
+    room = manifest.memory_limit_mb or machine.free_memory_mb - RESERVED_MB
+    for arm, coverage in preparation.coverages.items():
+        needs = [room_for(manifest.footprint(point).total, device) for point in coverage.points]
+        # Under a limit, the search itself keeps to the settings that fit.
+        if arm in manifest.search.left_out or (not manifest.memory_limit_mb and max(needs) > room):
+            needed = min(needs) if manifest.memory_limit_mb else max(needs)
+            reasons[arm] = f"it needs {memory(needed)}, and there is room for {memory(room)}"
+    if device != "cuda" and "lora" in file.sweep.arms.keys() - reasons:
+        reasons.setdefault("qlora", "without a CUDA GPU it is slower than lora, which fits")
+    return reasons

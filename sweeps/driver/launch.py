@@ -28,7 +28,7 @@ _CPU_SHARE = 0.01  # what following may take from the trials as the results grow
 def waiting_driver(work: str, sweep: Sweep) -> Iterator[subprocess.Popen[bytes]]:
     """It only imports `work`, a module:function, until `drive_and_follow` has it call that."""
     address = cluster_address(sweep.resources)
-    forks = ["--fork"] * (sweep.resources.fork_workers and not address)
+    forks = ["--fork"] if sweep.resources.fork_workers and not address else []
     environment = ray_environment(on_cluster=bool(address), offline=sweep.kind.is_prepared)
     if sweep.resources.address:
         environment["RAY_ADDRESS"] = sweep.resources.address  # which Ray takes `auto` to mean

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from sweeps.exports.delivery import without_folders
 from sweeps.exports.formats.export_format import ModelFormat
 from sweeps.exports.loss_check import LossCheck
-from sweeps.exports.paths import without_folders
 from sweeps.exports.prompting import system_prompt_of
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import SavedTrial
@@ -112,7 +112,7 @@ def _verdict(saved: SavedTrial) -> list[str]:
         notes.pop(warning, None)  # it names the team's server, and says nothing of the model
     is_alone = saved.manifest.command == "train" and training_helped(results) is not False
     lines = [
-        *[headline(results), *reasons(results)] * (not is_alone),
+        *([headline(results), *reasons(results)] if not is_alone else []),
         *(f"- {without_folders(note)}" for note in notes),
     ]
     return ["## Verdict and cautions", _block("text", "\n".join(map(printable, lines)))] if lines else []
@@ -129,8 +129,8 @@ def _prompting(saved: SavedTrial) -> str:
         "stop_ids": data.stop_ids,
     }
     said = "`generation_config.json` names the tokens that end an answer."
-    said += " It was trained with this system prompt." * bool(facts["system"])
-    said += " The options that it was trained with are the defaults of its chat template." * bool(options)
+    said += " It was trained with this system prompt." if facts["system"] else ""
+    said += " The options that it was trained with are the defaults of its chat template." if options else ""
     return f"{said}\n\n" + _block("yaml", _yaml({name: value for name, value in facts.items() if value}))
 
 

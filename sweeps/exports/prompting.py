@@ -84,7 +84,7 @@ def prompting_of(saved: SavedTrial, encoder: Encoder) -> Prompting:
         layout, notes = _chat_layout(encoder, system, before, after)
         tool_template = _with_options(encoder.tokenizer, spec.template_options)
     else:
-        layout = Layout(f"{system}\n\n" * bool(system) + before, "", "\n\n" + before, after)
+        layout = Layout((f"{system}\n\n" if system else "") + before, "", "\n\n" + before, after)
     if spec.prompt and len(fields_of(spec.prompt)) > 1:
         notes.append("data.prompt has several fields, so fill it in yourself and send that as the message.")
     if not system and any(row.system for row in rows):
@@ -193,7 +193,7 @@ def _wrapping(row: dict[str, Any], spec: DataSpec, is_chat: bool) -> tuple[str, 
 
 def _chat_layout(encoder: Encoder, default: str, before: str, after: str) -> tuple[Layout, list[str]]:
     def prompt(system: str, *texts: str) -> str:
-        turns: list[Turn] = [{"role": "system", "content": system}] * bool(system)
+        turns: list[Turn] = [{"role": "system", "content": system}] if system else []
         for number, text in enumerate([*texts, _ANSWER]):
             is_asked = number % 2 == 0
             content = before + text + after if is_asked else text

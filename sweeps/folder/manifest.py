@@ -27,7 +27,7 @@ from trainables.methods.priors import Prior
 from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 from trainables.scoring.metrics import COSTS
-from trainables.scoring.metrics.costs import TRAIN_SECONDS
+from trainables.scoring.metrics.recorded import TRAIN_SECONDS
 from trainables.scoring.spec import Objective
 from trainables.settings import Precision, Settings
 from trainables.storage.files import replace_text

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweeps.folder.manifest import SweepManifest
-from sweeps.folder.own_files import PREDICTIONS, REPORT, TRIALS, place_for
+from sweeps.folder.own_files import HALF_WRITTEN, PREDICTIONS, REPORT, TRIALS, place_for
 from sweeps.folder.results import Results, read_results
 from sweeps.folder.storage import LOG, Storage
 from sweeps.resources.ray_job import refuse_within_upload
@@ -127,3 +127,18 @@ def _holds_all(copy: Path, original: Path) -> bool:
 
 def _subfolders(parent: str, names: list[str]) -> list[str]:
     return [name for name in names if Path(parent, name).is_dir()]
+
+
+def remove_leftovers(results: Results, storage: Storage) -> None:
+    """Call while holding the folder, before any trial runs."""
+    for path in [path for pattern in HALF_WRITTEN for path in storage.folder.glob(pattern)]:
+        if path.is_file():
+            path.unlink()
+        else:
+            shutil.rmtree(path, ignore_errors=True)
+    for trial in results.trials:
+        # The results are saved before these are removed, so that they never name weights that are gone.
+        if trial.status != "running" and not trial.has_failed:
+            for name in ["checkpoints", *(["model"] if not trial.model_dir else [])]:
+                if (storage.folder / trial.folder / name).exists():
+                    storage.remove(f"{trial.folder}/{name}")

@@ -1,4 +1,9 @@
-"""`results.json`: what a sweep found. Paths in it are relative to the sweep's folder."""
+"""`results.json`: what a sweep found. Paths in it are relative to the sweep's folder.
+
+These are plain data, and their fields are public. `Results` holds every `Trial`, each `Arm`'s standing and
+the
+`Verdict`. The `Recorder` writes it, and the terminal, the report and MLflow follow it as it changes.
+"""
 
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
@@ -6,8 +11,8 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict
 
 from search_spaces.space import Point
-from sweeps.config.require import Requirement
 from sweeps.config.rules import from_json
+from sweeps.config.search import Requirement
 from sweeps.folder.migrations import load_stored, migrate_results
 from trainables.errors import InputError, SweepError
 from trainables.kinds import kind_of

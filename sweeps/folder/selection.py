@@ -1,4 +1,8 @@
-"""The trials and the metrics that speak for an arm."""
+"""Questions that everyone asks of the results: which trials count for an arm, and which is its best.
+
+An arm's *finalist* is its best search trial. Its *confirm trials* repeat the finalist on fresh seeds, and are
+the evidence for the verdict.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,8 +11,8 @@ from statistics import fmean
 from sweeps.folder.results import Results, Trial
 from trainables.errors import InputError
 from trainables.scoring.metrics import COSTS, METRICS, TASK_METRICS, on_split
-from trainables.scoring.metrics.losses import BITS_PER_BYTE
 from trainables.scoring.metrics.preferences import CHOSEN_LOSS
+from trainables.scoring.metrics.recorded import BITS_PER_BYTE
 from trainables.scoring.spec import Objective
 from trainables.settings import Settings
 from trainables.tasks import TASKS

@@ -11,9 +11,16 @@ from typing import Any
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import SweepManifest
-from sweeps.preflight.answers import AnswerKind, kind_among
-from sweeps.preflight.held_out import EVAL_SHARE, FEWEST_ROWS, eval_share, verdict_share
-from sweeps.preflight.lengths import LONGEST, suited_length
+from sweeps.preflight.suited import (
+    EVAL_SHARE,
+    FEWEST_ROWS,
+    LONGEST,
+    AnswerKind,
+    eval_share,
+    kind_among,
+    suited_length,
+    verdict_share,
+)
 from sweeps.wording import percent
 from trainables.data.finetune.prepare import contents_of, tokenizer_keys
 from trainables.data.finetune.shapes import Sample
@@ -74,7 +81,7 @@ def with_defaults(
 def _open_keys(sweep: Sweep) -> list[str]:
     has_own_lengths = all("max_length" in given for given in sweep.arms.values())
     may_rank = sweep.task == FINETUNE.name and any(metric.is_built_in for metric in sweep.metrics)
-    return [_EVAL, _TEST, *[_LENGTH] * (not has_own_lengths), *[_OBJECTIVE] * may_rank]
+    return [_EVAL, _TEST, *([_LENGTH] if not has_own_lengths else []), *([_OBJECTIVE] if may_rank else [])]
 
 
 def _is_left_out(file: SweepFile, key: str) -> bool:

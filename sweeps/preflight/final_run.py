@@ -127,7 +127,7 @@ def _account(winner: Trial, file: SweepFile, rows: int, *, with_eval: bool) -> s
     length = f"{given[0]}={settings[given[0]]:g}" if given else "epochs=1"
     data = f"{rows:,} examples" if rows else "all the text"
     said = f"Finishing {winner.id}, which ran {winner.steps:,} steps: {data}, {length}."
-    return said + " The eval rows are among them, so eval scores measure memory." * with_eval
+    return said + (" The eval rows are among them, so eval scores measure memory." if with_eval else "")
 
 
 def _cautions(stored: SweepManifest, results: Results, winner: Trial) -> list[str]:

@@ -20,7 +20,7 @@ from trainables.errors import InputError, MissingFileError
 from trainables.methods.targets import target_names
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES, METRICS, TASK_METRICS
-from trainables.scoring.metrics.losses import BITS_PER_BYTE
+from trainables.scoring.metrics.recorded import BITS_PER_BYTE
 from trainables.scoring.scores import check_metric
 from trainables.settings import Settings
 from trainables.storage.remote import is_uri

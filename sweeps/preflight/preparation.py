@@ -16,8 +16,8 @@ from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import Data, Models, SearchPlan, SweepManifest
 from sweeps.folder.own_code import code_of
 from sweeps.folder.storage import Storage
+from sweeps.preflight.cautions import model_notes, overlap_warnings, too_few, trainers_overlap
 from sweeps.preflight.defaults import with_defaults
-from sweeps.preflight.evidence import overlap_warnings, too_few, trainers_overlap
 from sweeps.preflight.four_bit import with_stored_quantization
 from sweeps.preflight.hardware import auto_precision, hardware_notes, needs_of
 from sweeps.preflight.inputs import (
@@ -33,13 +33,12 @@ from sweeps.preflight.inputs import (
 )
 from sweeps.preflight.kept_tokens import kept_tokens
 from sweeps.preflight.labels import find_labels
-from sweeps.preflight.model_notes import model_notes
 from sweeps.preflight.parts import try_parts
 from sweeps.preflight.priors import priors_of
 from sweeps.preflight.prompts import PromptCheck
-from sweeps.preflight.proxy import check_context, on_both_models, proxy_notes, proxy_rates
 from sweeps.preflight.retain import OnWorker, with_own_answers, with_retain_rows
 from sweeps.resources.placement import Machine, Needs, Node, Placement, place, place_on_cluster
+from sweeps.scheduling.proxy import check_context, on_both_models, proxy_notes, proxy_rates
 from sweeps.scheduling.spaces import coverage_of, memory_limit, pages
 from trainables.errors import InputError
 from trainables.estimates.model_shape import ModelShape
@@ -106,7 +105,8 @@ def prepare(
     # The search: each arm's presets, and what fits in memory.
     prompts, search, gpu = PromptCheck(manifest, configs), manifest.search, manifest.placement.gpu
     search = search.having(priors=priors_of(manifest, corners, earlier, prompts))
-    prompts.check_arms(_coverages(manifest.having(search=search), file), file)
+    if manifest.sweep.needs_row_text:
+        prompts.check_arms(_coverages(manifest.having(search=search), file), file)
     if site.hardware_on and not earlier:
         precision, gpu = site.hardware_on(manifest.placement)
         search, placed = (
@@ -348,7 +348,7 @@ def _setting_notes(
             notes.append(f"The arm {arm} trains with {', '.join(sorted(methods))}. Its name sets no method.")
     for name in ("shots", "system"):
         if sweep.train.get(name) and sweep.kind.is_prepared and not sweep.needs_row_text:
-            remedy = " A system prompt to train with is data.system." * (name == "system")
+            remedy = " A system prompt to train with is data.system." if name == "system" else ""
             notes.append(f"train.{name} is for arms that prompt, and is ignored.{remedy}")
     if device == "cpu" and any(point["precision"] == "fp16" for point in points):
         notes.append("fp16 is very slow on most CPUs; precision: auto takes the fastest type.")

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from search_spaces.coverage import Coverage
-from search_spaces.space import Point
 from sweeps.config.rules import prior_name
 from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.prompts import PromptCheck
+from sweeps.scheduling.spaces import scale_of
 from trainables.methods import METHODS
 from trainables.methods.priors import Prior, Scale
 from trainables.tasks import TASKS
@@ -52,10 +52,3 @@ def _scales(manifest: SweepManifest, coverage: Coverage, method: str) -> list[Sc
         points.insert(0, first)
     distinct = {tuple(point.get(name) for name in _SIZING): point for point in points}
     return [scale_of(manifest, point) for point in distinct.values()]
-
-
-def scale_of(manifest: SweepManifest, point: Point) -> Scale:
-    work = manifest.workload(point)
-    model, rows = work.model, work.batch_rows
-    active = model.parameters - model.block_weights + model.active_weights
-    return Scale(model.parameters, active, work.steps, rows, rows * work.mean_length)

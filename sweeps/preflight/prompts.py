@@ -53,8 +53,8 @@ class PromptCheck:
             point for point in points if self._manifest.sweep.kind_for(point["method"]).needs_row_text
         ):
             if (tokens := self._longest(point)) > (context := self._context(point)):
-                remedies = ["Lower shots"] * bool(point["shots"]) + ["Shorten system"] * bool(
-                    point.get("system")
+                remedies = (["Lower shots"] if point["shots"] else []) + (
+                    ["Shorten system"] if point.get("system") else []
                 )
                 raise InputError(
                     f"With shots: {point['shots']}, the longest held-out row takes {tokens:,} tokens, and "

@@ -108,5 +108,5 @@ def _on_arms(results: Results, moved: list[str], finalists: dict[str, str | None
 def _on_metrics(results: Results, now: SweepManifest) -> Iterator[str]:
     done = finished(trials_of(results, "search"))
     if lacking := [name for name in results.metrics if any(name not in trial.metrics for trial in done)]:
-        again = ", so the finalists are confirmed again" * bool(now.sweep.search.most_seeds)
+        again = ", so the finalists are confirmed again" if now.sweep.search.most_seeds else ""
         yield f"Earlier trials stored nothing to score by {listed(lacking)}{again}. New trials measure it."

@@ -19,7 +19,7 @@ from trainables.errors import InputError
 from trainables.models.quantization.spec import Quantization
 from trainables.runners.base_answers import base_answers
 from trainables.scoring.child_process import Child, ChildEnded
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import RETAIN_LOSS
 from trainables.settings import Settings
 from trainables.storage.cache import cached_folder, content_key
 
@@ -39,14 +39,14 @@ def with_retain_rows(manifest: SweepManifest, notes: list[str]) -> Data:
         found = [
             f"retain_loss is on the untrained model's answers to {len(general_prompts())} general prompts."
         ]
-        why = "are each scored on their own answers" * (len(compared) > 1)
+        why = "are each scored on their own answers" if len(compared) > 1 else ""
     else:
         longest = max(sweep.values_of("max_length"))
         folders = prepare_retain(spec, manifest.base, list(manifest.models.sources.values()), longest)
         data = _holding(data, dict(zip(manifest.models.sources, folders, strict=True)))
         opened = [Dataset(data.retain_dirs[name]) for name in compared]
         found = [note for rows in opened for note in rows.notes]
-        why = "have different tokenizers" * (len({rows.tokenizer_fingerprint for rows in opened}) > 1)
+        why = "have different tokenizers" if len({rows.tokenizer_fingerprint for rows in opened}) > 1 else ""
     notes += [note for note in dict.fromkeys(found) if note not in notes]
     if not why:
         return data

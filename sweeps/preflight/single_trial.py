@@ -16,7 +16,7 @@ from sweeps.folder.own_code import code_of, edited
 from sweeps.folder.results import Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import Storage, load_results
-from sweeps.preflight.evidence import overlap_warnings, too_few
+from sweeps.preflight.cautions import overlap_warnings, too_few
 from sweeps.preflight.inputs import check_data, check_targets, check_train_rows
 from sweeps.preflight.parts import try_parts
 from sweeps.preflight.preparation import prepare

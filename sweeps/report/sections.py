@@ -32,7 +32,7 @@ def failures(results: Results) -> list[Failure]:
 
 
 def trial_settings(results: Results, trial: Trial) -> str:
-    seed = [f"seed={trial.settings.get('seed')}"] * (trial.stage == "confirm")
+    seed = [f"seed={trial.settings.get('seed')}"] if trial.stage == "confirm" else []
     return " ".join(dict.fromkeys(searched_settings(results, trial) + seed))
 
 
@@ -59,7 +59,7 @@ def facts(results: Results) -> list[str]:
         *models,
         counted(len(results.arms), "arm"),
         counted(len(search), "search trial") + (f" ({unfinished})" if unfinished else ""),
-        *[counted(len(confirm), "confirm trial")] * bool(confirm),
+        *([counted(len(confirm), "confirm trial")] if confirm else []),
         *([duration(results.ended_at - results.started_at)] if results.ended_at else []),
     ]
 

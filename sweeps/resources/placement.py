@@ -1,6 +1,7 @@
 """How trials are laid onto this machine or a cluster: the device, the threads, and how many run at once."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -10,11 +11,37 @@ from typing import Literal, NamedTuple
 import psutil
 
 from sweeps.config.sweep import Resources
-from sweeps.resources.slurm import allocation
 from trainables.errors import InputError
 from trainables.fields import Checked
 from trainables.hardware.gpus import Gpu, smallest_gpu
 from trainables.settings import Device
+
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+
+
+class Allocation(NamedTuple):
+    """Outside a job, nothing is limited."""
+
+    cores: float = math.inf
+    memory_mb: float = math.inf
+    has_gpus: bool = True  # Slurm names them in CUDA_VISIBLE_DEVICES, but hides none from a job without any
+
+
+def allocation() -> Allocation:
+    if "SLURM_JOB_ID" not in os.environ:
+        return Allocation()
+    cores = _number("SLURM_CPUS_PER_TASK") or _number("SLURM_CPUS_ON_NODE")
+    memory_mb = (
+        _number("SLURM_MEM_PER_NODE")  # 0 asks for all of it
+        or _number("SLURM_MEM_PER_CPU") * cores
+        or _number("SLURM_MEM_PER_GPU") * _number("SLURM_GPUS_ON_NODE")
+    )
+    return Allocation(cores or math.inf, memory_mb or math.inf, any(map(os.environ.get, _GPU_VARIABLES)))
+
+
+def _number(name: str) -> int:
+    return int(os.environ.get(name) or 0)
+
 
 RESERVED_MB = 1000  # Ray's own processes and the writer of the results
 WORKER_MB = 200  # Ray's share of each worker, which a trial's peak leaves out
@@ -163,7 +190,7 @@ def choose_device(resources: Resources, machine: Machine) -> Device:
         raise InputError(f"resources.cpus is {resources.cpus}, but this machine has {machine.cores} cores.")
     cores = resources.workers * (resources.cpus or 1)
     if cores > machine.cores or (device == "cuda" and resources.workers > machine.gpus):
-        has = f"{machine.cores} cores" + f" and {machine.gpus} GPUs" * (device == "cuda")
+        has = f"{machine.cores} cores" + (f" and {machine.gpus} GPUs" if device == "cuda" else "")
         raise InputError(f"resources.workers is {resources.workers}, but this machine has only {has}.")
     return device
 

@@ -21,8 +21,7 @@ from sweeps.scheduling.proxy import proxy_point
 from sweeps.scheduling.pruning import rungs_for, thresholds_for
 from sweeps.scheduling.retries import retry_for, what_fitted
 from sweeps.scheduling.seeds import Seeds
-from sweeps.scheduling.standings import Standings
-from sweeps.scheduling.untrained import untrained_point
+from sweeps.scheduling.standings import Standings, untrained_point
 from sweeps.scheduling.widening import widenings
 from sweeps.wording import duration
 from trainables.methods import METHODS

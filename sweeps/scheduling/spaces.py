@@ -21,6 +21,7 @@ from trainables.estimates.footprint import room_for
 from trainables.estimates.workload import Workload
 from trainables.forward.passes import pass_tokens
 from trainables.methods import METHODS
+from trainables.methods.priors import Scale
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import FITTED, Device, Precision, Settings
 from trainables.training.refusals import refusal, weights_refusal
@@ -174,3 +175,10 @@ class _WidenedRules:
 
 def widened(space: Space, widenings: Sequence[Widening]) -> Space:
     return replace(space, rules=_WidenedRules(space.rules, widenings)) if widenings else space
+
+
+def scale_of(manifest: SweepManifest, point: Point) -> Scale:
+    work = manifest.workload(point)
+    model, rows = work.model, work.batch_rows
+    active = model.parameters - model.block_weights + model.active_weights
+    return Scale(model.parameters, active, work.steps, rows, rows * work.mean_length)

@@ -16,14 +16,14 @@ from sweeps.summary.figures import named, with_margin
 from sweeps.verdict.caveats import why_invalid
 from sweeps.wording import counted, listed, memory, number
 from trainables.scoring.metrics import COSTS, on_split
-from trainables.scoring.metrics.costs import (
+from trainables.scoring.metrics.recorded import (
     ANSWERS_PER_SECOND,
+    RETAIN_LOSS,
     SERVING_SIZE,
     TOKENS_PER_ROW,
     TRAIN_FLOPS,
     WEIGHTS,
 )
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 
 _SIGNS = {">=": "≥", "<=": "≤"}
 
@@ -41,7 +41,7 @@ def on_requirements(verdict: Verdict) -> str:
     """The headline of a sweep that has some."""
     required = listed(_required(verdict, metric) for metric in verdict.require)
     if not verdict.recommended:
-        closest = f" {verdict.closest} comes closest." * bool(verdict.closest and len(verdict.arms) > 1)
+        closest = f" {verdict.closest} comes closest." if verdict.closest and len(verdict.arms) > 1 else ""
         return f"No arm is shown to meet {required}.{closest}"
     if len(verdict.arms) == 1:
         return f"Ship {verdict.recommended}: it is shown to meet {required}."
@@ -57,9 +57,13 @@ def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
     serving = listed(_to_serve(results, arm) or [""])
     settings = evidence_for(results, arm)[0].settings
     known = [f"{name} {settings[name]}" for name in ("method", "model") if settings.get(name)]
-    what = f" ({', '.join(known)})" * bool(known and results.kind.is_prepared)
-    sure = ": the whole 95% interval is good enough" * any(metric not in COSTS for metric in verdict.require)
-    yield f"{arm}{what} has {listed(scores)}{sure}." + f" To serve: {serving}." * bool(serving)
+    what = f" ({', '.join(known)})" if known and results.kind.is_prepared else ""
+    sure = (
+        ": the whole 95% interval is good enough"
+        if any(metric not in COSTS for metric in verdict.require)
+        else ""
+    )
+    yield f"{arm}{what} has {listed(scores)}{sure}." + (f" To serve: {serving}." if serving else "")
     if others := [name for name in verdict.meeting if name != arm]:
         said = [*against_more_expensive(results, verdict, arm)]
         if same := [name for name in others if name not in verdict.dearer]:
@@ -113,8 +117,10 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
 def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
     """So that nobody is told of one arm and handed another."""
     if (trial := recommended_trial(results)) and results.kind_of(trial).export_format:
-        short = ", although it is not shown to be good enough" * bool(
-            verdict.require and not verdict.recommended
+        short = (
+            ", although it is not shown to be good enough"
+            if verdict.require and not verdict.recommended
+            else ""
         )
         yield f"export and predict take {trial.id}, the best trial of {trial.arm}{short}."
 

@@ -18,19 +18,19 @@ from sweeps.summary.headline import headline, reasons
 from sweeps.summary.notes import cautions, context
 from sweeps.wording import MISSING, counted, named_setting, number, printable
 from trainables.scoring.metrics import COSTS, on_split
-from trainables.scoring.metrics.costs import (
+from trainables.scoring.metrics.metric import Cost
+from trainables.scoring.metrics.recorded import (
     ANSWERS_PER_SECOND,
     BITS_PER_WEIGHT,
     EXAMPLES_PER_SECOND,
     PEAK_MEMORY,
+    RETAIN_LOSS,
     SERVING_SIZE,
     TFLOPS,
     TOKENS_PER_ROW,
     TRAIN_SECONDS,
     WEIGHTS,
 )
-from trainables.scoring.metrics.metric import Cost
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
 from trainables.settings import Settings
 
 
@@ -114,7 +114,12 @@ def _objective_columns(results: Results, arms: list[str]) -> list[tuple[str, lis
         gaps.append("leader" if name == verdict.leader else with_margin(arm.behind_leader, "+"))
         seeds.append(f"{arm.diverged} of {arm.n + arm.diverged}" if arm.diverged else MISSING)
         raised.append(counted(arm.raised, "answer") if arm.raised else MISSING)
-    return [(metric, scores), *[("behind", gaps)] * (len(arms) > 1), ("diverged", seeds), ("raised", raised)]
+    return [
+        (metric, scores),
+        *([("behind", gaps)] if len(arms) > 1 else []),
+        ("diverged", seeds),
+        ("raised", raised),
+    ]
 
 
 def _wanted(results: Results) -> list[str]:
@@ -149,7 +154,7 @@ def _cost_columns(results: Results, arms: list[str]) -> list[tuple[str, list[str
     is_quantized = any(trial.metrics.get(BITS_PER_WEIGHT.name, 16) < 16 for trial in trials)
     if is_quantized or mean_of(trials, SERVING_SIZE.name) is None:
         costs += [WEIGHTS, BITS_PER_WEIGHT]
-    costs += [SERVING_SIZE, *[TOKENS_PER_ROW] * differs(TOKENS_PER_ROW), ANSWERS_PER_SECOND]
+    costs += [SERVING_SIZE, *([TOKENS_PER_ROW] if differs(TOKENS_PER_ROW) else []), ANSWERS_PER_SECOND]
     if len({trial.settings.get("backend", "eager") for trial in trials}) > 1:
         costs += [EXAMPLES_PER_SECOND, TFLOPS]
     costs += [COSTS[name] for name in _wanted(results) if name in COSTS]

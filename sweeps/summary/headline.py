@@ -1,4 +1,7 @@
-"""The verdict in a sentence, and the reasons that follow it."""
+"""The verdict in a sentence, and the reasons that follow it.
+
+`headline` picks the case: no verdict yet, requirements, training that did not help, a winner or a tie.
+"""
 
 from sweeps.folder.results import Results, Trial, Verdict
 from sweeps.folder.selection import (
@@ -17,7 +20,7 @@ from sweeps.summary.figures import judged_metric, named
 from sweeps.verdict.caveats import FEWEST_ROWS, eligible_arms
 from sweeps.wording import counted, duration, listed, memory, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
-from trainables.scoring.metrics.losses import BITS_PER_BYTE, EVAL_LOSS
+from trainables.scoring.metrics.recorded import BITS_PER_BYTE, EVAL_LOSS
 
 
 def headline(results: Results) -> str:
@@ -42,7 +45,9 @@ def reasons(results: Results) -> list[str]:
     if not verdict.require:
         names_others = compared or _disagreement(results, verdict)
         return [*compared, *advice.handed_over(results, verdict)] if names_others else []
-    by_score = [f"By score alone: {_judged(results, verdict, verdict.leader)}"] * (len(verdict.arms) > 1)
+    by_score = (
+        [f"By score alone: {_judged(results, verdict, verdict.leader)}"] if len(verdict.arms) > 1 else []
+    )
     return [*advice.why_ship(results, verdict), *compared, *by_score, *advice.handed_over(results, verdict)]
 
 
@@ -77,16 +82,20 @@ def _search_only(results: Results) -> str:
             "No trial has finished yet." if running else "No trial finished, so there is nothing to compare."
         )
     if training_helped(results) is False:
-        return "So far: " * running + _no_help(results, f"the best trial, {best.id},", best.metrics[metric])
+        return ("So far: " if running else "") + _no_help(
+            results, f"the best trial, {best.id},", best.metrics[metric]
+        )
     if results.finishes:
         scores = [
             f"{name} {number(value)}" for name, value in best.metrics.items() if name.startswith("test_")
         ]
         return (
-            f"{results.finishes} is trained on all the data" + f": {', '.join(scores)}" * bool(scores) + "."
+            f"{results.finishes} is trained on all the data"
+            + (f": {', '.join(scores)}" if scores else "")
+            + "."
         )
     found = f"{best.id} is the best trial{' so far' * running}, with {metric} {number(best.metrics[metric])}."
-    advice = "; set search.seeds to train the finalists again" * (results.status == "finished")
+    advice = "; set search.seeds to train the finalists again" if results.status == "finished" else ""
     return f"{found} One seed proves no winner{advice}."
 
 
@@ -137,8 +146,8 @@ def _awaits_seeds(results: Results, trial: Trial) -> bool:
 
 def _won(results: Results, verdict: Verdict, winner: str) -> str:
     own = verdict.arms[winner]
-    score = f"{judged_metric(results)} {number(own.mean)}" + f" over {counted(own.n, 'seed')}" * (
-        not own.once
+    score = f"{judged_metric(results)} {number(own.mean)}" + (
+        f" over {counted(own.n, 'seed')}" if not own.once else ""
     )
     rivals = {name: arm for name, arm in verdict.arms.items() if name != winner}
     means = {name: arm.mean for name, arm in rivals.items() if arm.mean is not None and arm.diverged <= arm.n}

@@ -20,8 +20,7 @@ from sweeps.verdict.caveats import is_ruined
 from sweeps.verdict.edges import range_edges
 from sweeps.wording import counted, listed, number, percent, setting
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
-from trainables.scoring.metrics.diagnostics import CUT_ANSWERS, NO_LABEL
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import CUT_ANSWERS, NO_LABEL, RETAIN_LOSS
 from trainables.scoring.spec import Objective
 
 
@@ -89,7 +88,11 @@ def _edges(results: Results) -> Iterator[str]:
                 f"{arm}: the best {edge.setting}, {setting(edge.value)}, is at the "
                 f"{'top' if edge.side > 0 else 'bottom'} edge of its range, so a better one may lie beyond. "
                 f"Try {edge.setting}: {{{edge.kind}: {setting(edge.to_try)}}}. "
-                + "That many may not fit the model's context. " * (edge.setting == "shots" and edge.side > 0)
+                + (
+                    "That many may not fit the model's context. "
+                    if edge.setting == "shots" and edge.side > 0
+                    else ""
+                )
                 + "The same folder takes it, with a higher search.trials."
             )
 
@@ -211,7 +214,7 @@ def _over_baselines(results: Results) -> Iterator[str]:
             yield f"{trial.arm}: the baseline did not finish ({trial.status.replace('_', ' ')})."
         elif before is not None and after is not None:
             split = "" if objective.metric in COSTS else "eval split, "
-            split = "on the proxy, " * bool(trial.stands_for) + split
+            split = ("on the proxy, " if trial.stands_for else "") + split
             yield (
                 f"{trial.arm}: from the baseline ({split}one seed), tuning took {objective.metric} "
                 f"from {_change(objective, before, after)}."
@@ -229,7 +232,7 @@ def _scope(results: Results) -> Iterator[str]:
             if (results.max_seeds or 0) > 2
             else "so they are often tighter"
         )
-        paired = f" Distances behind the leader are paired, {how}." * (len(verdict.arms) > 1)
+        paired = f" Distances behind the leader are paired, {how}." if len(verdict.arms) > 1 else ""
         yield f"Each ± or range is a 95% interval over the fresh seeds{rows}.{paired}"
     if once := [name for name, arm in verdict.arms.items() if arm.once]:
         yield f"Nothing is random in {listed(once)}, so one score stands for every seed."
@@ -271,7 +274,7 @@ def by_field(results: Results) -> Iterator[str]:
             names = {name for trial in trials for name in trial.metrics if name.startswith(prefix)}
             scores = sorted((mean_of(trials, name) or 0.0, name.removeprefix(prefix)) for name in names)
             if each := [f"{field} {number(score, 3)}" for score, field in scores[:_FIELDS_SHOWN]]:
-                more = f", and {len(scores) - len(each)} more" * (len(scores) > len(each))
+                more = f", and {len(scores) - len(each)} more" if len(scores) > len(each) else ""
                 yield f"{metric} of {arm} by field, worst first: {', '.join(each)}{more}."
 
 

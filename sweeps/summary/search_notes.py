@@ -13,7 +13,7 @@ def time_chosen(results: Results) -> Iterator[str]:
     if (plan := results.time_plan) and len(plan.trial_seconds) == len(results.arms):
         each = ", ".join(f"{arm} {duration(seconds)}" for arm, seconds in plan.trial_seconds.items())
         trials = counted(max(arm.budget for arm in results.arms.values()), "trial")
-        seeds = "up to " * bool(results.max_seeds) + counted(plan.seeds, "seed")
+        seeds = ("up to " if results.max_seeds else "") + counted(plan.seeds, "seed")
         limit = duration(plan.finish_in)
         yield f"To finish in {limit}, the sweep chose {trials} and {seeds} an arm. A trial takes: {each}."
 
@@ -80,5 +80,5 @@ def _described(trial: Trial) -> str:
     small, real = trial.ran_with, trial.point
     model = [small["model"]] if small.get("model") != real.get("model") else []
     return ", ".join(
-        model + [counted(small.get("steps", 0), "step")] * (small.get("steps") != real.get("steps"))
+        model + ([counted(small.get("steps", 0), "step")] if small.get("steps") != real.get("steps") else [])
     )

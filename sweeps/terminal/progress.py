@@ -60,7 +60,7 @@ def _share(trial: Trial) -> float:
 def _settings(results: Results, trial: Trial) -> str:
     names = ["seed"] if trial.stage == "confirm" else list(results.arms[trial.arm].searched)
     chosen = [named_setting(name, trial.ran_with[name]) for name in names if name in trial.ran_with]
-    return " ".join(chosen + ["(baseline)"] * trial.baseline + ["(proxy)"] * bool(trial.stands_for))
+    return " ".join(chosen + ["(baseline)"] * trial.baseline + (["(proxy)"] if trial.stands_for else []))
 
 
 def _live_view(results: Results, pace: _Pace, height: int) -> RenderableType:
@@ -120,7 +120,7 @@ def _activities(results: Results | None, manifest: SweepManifest) -> list[str]:
     if results.status != "running":
         return ["Writing the report and MLflow's runs"]
     if not results.trials:
-        return ["Starting Ray" + ", and scoring the untrained model" * bool(manifest.models.sources)]
+        return ["Starting Ray" + (", and scoring the untrained model" if manifest.models.sources else "")]
     running = [trial for trial in results.trials if trial.status == "running"]
     return list(map(_activity, running)) or ["Waiting for a worker"]
 

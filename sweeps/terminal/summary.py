@@ -30,7 +30,10 @@ def show_start(
     terminal: Terminal, manifest: SweepManifest, notes: list[str], folder: Storage, *, resumed: bool
 ) -> None:
     budgets = ", ".join(f"{arm} {coverage_of(manifest, arm).budget}" for arm in manifest.sweep.arms)
-    seeds, up_to = manifest.sweep.search.most_seeds, "up to " * (manifest.sweep.search.seeds == "auto")
+    seeds, up_to = (
+        manifest.sweep.search.most_seeds,
+        ("up to " if manifest.sweep.search.seeds == "auto" else ""),
+    )
     confirm = f"; then {up_to}{counted(seeds, 'fresh seed')} for each finalist" if seeds else ""
     terminal.line(f"{'Resuming' if resumed else 'Sweep'} {manifest.sweep.name} in {folder}", "bold")
     if finish_in := manifest.sweep.search.finish_in:
@@ -86,7 +89,7 @@ def _show_arms(terminal: Terminal, found: Comparison) -> None:
             if sum(widths[n] for n in (*tables[-1], place)) > room:
                 tables.append([0])
             tables[-1].append(place)
-        tables += [[0, *range(cut, len(widths))]] * (cut < len(widths))
+        tables += [[0, *range(cut, len(widths))]] if cut < len(widths) else []
     for places in tables:
         columns, *rows = ([line[place] for place in places] for line in lines)
         terminal.console.print(table(columns, rows))

@@ -39,7 +39,7 @@ def log_artifacts(
     client.set_tag(parent, "verdict", table.headline[:5000])
     client.log_dict(parent, {"columns": table.columns, "data": table.rows}, "arms.json")
     has_predictions = has_ended and _log_all_predictions(client, parent, results, storage)
-    _tag_tables(client, parent, ["arms.json", *[_PREDICTIONS] * has_predictions])
+    _tag_tables(client, parent, ["arms.json", *([_PREDICTIONS] if has_predictions else [])])
     files = (
         folder / "sweep.json",
         folder / "results.json",

@@ -24,7 +24,7 @@ def describe(client: Any, run_id: str, table: Comparison, links: Mapping[str, st
     text = tags.get(_DESCRIPTION, "")
     last = tags.get(_OURS) or _fingerprint(_as_released(client, run_id, tags))
     before, after = _around(text, last) or ("", text and f"\n\n{text}")
-    linked = [" · ".join(f"[{_plain(name)}]({link})" for name, link in links.items()), ""] * bool(links)
+    linked = [" · ".join(f"[{_plain(name)}]({link})" for name, link in links.items()), ""] if links else []
     lines = _lines(table.headline, table.columns, table.rows, table.notes, _GAP)
     reasons = [line for reason in table.reasons for line in (_plain(reason), "")]
     ours = _fitted([*lines[:2], *linked, *reasons, *lines[2:]], _ROOM - len(before + after))

@@ -1,4 +1,10 @@
-"""From a sweep's trials to its verdict, its Pareto front and its best trial."""
+"""From a sweep's trials to its verdict, its Pareto front and its best trial.
+
+`conclude` is the one place that picks an arm. It is a function of the trials and the sweep file, and is
+called after every trial. `samples.py` gathers each arm's scores, `rule.py` ranks them, and `good_enough.py`
+weighs
+their costs. `docs/verdict.md` gives the rules for users.
+"""
 
 from pathlib import Path
 
@@ -16,19 +22,20 @@ from sweeps.folder.selection import (
     trials_of,
 )
 from sweeps.verdict.caveats import eligible_arms, is_ruined, why_invalid
-from sweeps.verdict.cheapest import IN_A_TIE, cheapest, costs_of
 from sweeps.verdict.edges import range_edges
-from sweeps.verdict.good_enough import Requirements
+from sweeps.verdict.good_enough import IN_A_TIE, Requirements, cheapest, costs_of
 from sweeps.verdict.rule import contenders, rank
 from sweeps.verdict.samples import Confirmed, Evidence
 from trainables.scoring.metrics import COSTS, METRICS
-from trainables.scoring.metrics.costs import OF_SERVING
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import OF_SERVING, RETAIN_LOSS
 from trainables.scoring.spec import Objective
 
 
 def conclude(results: Results, folder: Path, min_difference: float) -> Conclusion:
-    """`min_difference` is a share of the leader's mean."""
+    """Judge the trials so far.
+
+    `min_difference` is the least gap that wins, as a share of the leader's mean.
+    """
     search = trials_of(results, "search")
     front = pareto_front(search, results.objectives) if len(results.objectives) > 1 else []
     verdict = _verdict(results, folder, min_difference) if judged_trials(results) else None
@@ -111,7 +118,7 @@ def _other_metrics(results: Results) -> list[Objective]:
 
 
 def _choose(results: Results, verdict: Verdict) -> None:
-    """Without regard to `search.require`."""
+    """Choose the cheapest of the tied arms that are eligible, or else the best one that is not ruined."""
     fit = [] if why_invalid(results, verdict.split) else eligible_arms(results, verdict)
     replaces_leader = fit and is_ruined(results, verdict.tied[0], verdict.split)
     if (len(fit) > 1 or replaces_leader) and any(
@@ -123,6 +130,7 @@ def _choose(results: Results, verdict: Verdict) -> None:
 
 
 def _recommend(verdict: Verdict, requirements: Requirements) -> None:
+    """Under `search.require`, choose the cheapest arm that is good enough, or else the closest."""
     verdict.meeting = requirements.meeting()
     if verdict.meeting:
         verdict.recommended, verdict.dearer = requirements.cheapest(verdict.meeting)

@@ -14,7 +14,7 @@ from sweeps.verdict.intervals import UNBOUNDED, Bounds, Floats, Sample, left_out
 from trainables.data.examples import HeldOut
 from trainables.scoring.metrics import COSTS, LOSSES, METRICS, on_split
 from trainables.scoring.metrics.metric import SplitMetric
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import RETAIN_LOSS
 from trainables.training.trial_files import RowScores, SplitScores, read_scores
 
 

@@ -8,8 +8,7 @@ import pytest
 import yaml
 
 import sweeps
-from sweeps.config.recipes import recipe_path
-from sweeps.config.sweep_file import read_sweep
+from sweeps.config.sweep_file import read_sweep, recipe_path
 from trainables.errors import InputError
 
 AXOLOTL = """

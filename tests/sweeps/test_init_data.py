@@ -12,7 +12,7 @@ import sweeps
 from sweeps.config.sweep_file import read_sweep
 from sweeps.drafting.columns import choose_columns
 from sweeps.drafting.sources import read_or_draft
-from sweeps.preflight.answers import kind_of
+from sweeps.preflight.suited import kind_of
 from sweeps.resources.placement import Machine
 from tests.tiny import save_tiny_model
 from trainables.errors import InputError

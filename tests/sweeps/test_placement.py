@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from sweeps.config.sweep import Resources
-from sweeps.resources.placement import Machine, Needs, Node, place, place_on_cluster
-from sweeps.resources.slurm import allocation
+from sweeps.resources.placement import Machine, Needs, Node, allocation, place, place_on_cluster
 from trainables.errors import InputError
 from trainables.hardware.gpus import Gpu
 

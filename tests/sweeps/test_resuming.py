@@ -1,6 +1,7 @@
 """What a start makes of its folder. The trials are real, and `train` makes them, which needs no Ray."""
 
 import json
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -13,7 +14,8 @@ from sweeps.folder.opening import begun_sweep, stored_sweep
 from sweeps.folder.storage import Storage
 from sweeps.preflight.preparation import prepare
 from sweeps.preflight.reconcile import reconcile
-from tests.sweeps.played import opened
+from sweeps.preflight.resuming import update_trials
+from sweeps.preflight.single_trial import first_of_arm
 from tests.tiny_sweep import tiny_sweep
 
 OWN = """
@@ -42,8 +44,10 @@ def folder(file):
 
 def resume(file, folder):
     """As a sweep would, though one trial has made the folder."""
-    load_manifest(folder).having(command="run").save(folder)
-    return opened(folder, file)[1]
+    stored = stored_sweep(storage := Storage(folder))
+    as_a_sweep = replace(stored, manifest=stored.manifest.having(command="run"))
+    plan = reconcile(as_a_sweep, first_of_arm(read_sweep(file), None)[0].having(command="run"), str(folder))
+    return plan.notes + update_trials(stored.manifest, plan, storage)
 
 
 def answers(folder, split):

@@ -160,7 +160,7 @@ def test_no_model_wins_on_a_text_of_its_own(tiny_model, tmp_path, texts, winner)
         for trial in add_arm(results, arm, [0.5, 0.51, 0.49], retain_loss=loss):
             trial.settings["model"] = arm
     fingerprints = dict(zip(results.arms, texts, strict=True))
-    stored.model_copy(update={"retain_fingerprints": fingerprints}).save(tmp_path)
+    stored.having(data=stored.data.having(retain_fingerprints=fingerprints)).save(tmp_path)
     assert conclude(results, tmp_path, 0.01).verdict.metrics["retain_loss"].winner == winner
 
 

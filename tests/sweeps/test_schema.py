@@ -8,9 +8,8 @@ import yaml
 from jsonschema import Draft7Validator
 
 import sweeps
-from sweeps.config.recipes import FOLDER
 from sweeps.config.schema import SCHEMA, sweep_schema
-from sweeps.config.sweep_file import read_sweep
+from sweeps.config.sweep_file import FOLDER, read_sweep
 from tests.commands import ROOT
 from tests.released.test_public_names import EVERY_KEY
 from trainables.errors import InputError

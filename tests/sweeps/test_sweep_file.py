@@ -4,8 +4,7 @@ import pytest
 
 import sweeps
 from search_spaces.distributions import Distribution
-from sweeps.config.recipes import recipes
-from sweeps.config.sweep_file import read_sweep
+from sweeps.config.sweep_file import read_sweep, recipes
 from trainables.errors import InputError
 
 START = "model: m\ndata: {train: a.csv}\n"

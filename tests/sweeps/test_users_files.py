@@ -9,7 +9,7 @@ import pytest
 
 import sweeps
 from sweeps.commands import export as exporting
-from sweeps.driver.leftovers import remove_leftovers
+from sweeps.folder.opening import remove_leftovers
 from sweeps.folder.storage import Storage, open_storage
 from tests.jobs import TEMPLATES
 from tests.sweeps.played import opened, play

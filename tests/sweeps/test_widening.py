@@ -6,6 +6,7 @@ import pytest
 
 from search_spaces.distributions import Distribution
 from sweeps.scheduling.spaces import wider
+from sweeps.scheduling.standings import Standings
 from sweeps.summary.comparison import comparison
 from tests.sweeps.played import OWN, counts, opened, play
 
@@ -13,7 +14,7 @@ RATES = OWN | {"train": {"rank": 8}, "arms": {"a": {}}, "search": {"trials": 8, 
 
 
 def preset(folder, content, name):
-    return opened(folder / "fresh", content)[0].results.arms["a"].searched[name]
+    return Standings(opened(folder / "fresh", content)[0]).results.arms["a"].searched[name]
 
 
 def valley(name, best):

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from trainables.models.families import ARCHITECTURES, model_config
-from trainables.models.sizes import SIZES
+from trainables.models.families.family import SIZES
 from trainables.settings import Settings
 
 

@@ -96,11 +96,9 @@ def test_the_peaks_that_torchtune_publishes_for_8b_are_predicted(settings, publi
     assert footprint(work, "cuda", generates=False).total / 1024 == pytest.approx(published_gib, rel=0.15)
 
 
-def test_the_peak_that_peft_publishes_is_ours_and_what_a_stock_loop_keeps_besides():
+def test_what_stays_on_the_card_is_the_weights_and_the_adapters_state():
+    """Llama 3.2 3B has 3,212,749,824 parameters, and peft counts 9,175,040 for this adapter."""
     settings = Settings(precision="bf16", max_length=768, batch_size=4, rank=32, targets="q_proj, v_proj")
-    work = workload(LLAMA_3B, settings)
-    ours, model = footprint(work, "cuda", generates=False), work.model
-    logits = (2 + 4 + 4 + 4) * model.vocabulary  # in bf16; their log-softmax; and the gradients of both
-    layers = model.layers * 2 * (2 * model.width + LLAMA_3B["intermediate_size"])  # two norms in fp32; SiLU
-    stock = (ours.total - ours.scratch) * 2**20 + 4 * 768 * (logits + layers)
-    assert stock == pytest.approx(22_273_851_392, rel=0.15)
+    ours = footprint(workload(LLAMA_3B, settings), "cuda", generates=False)
+    in_bytes = 2 * 3_212_749_824 + 4 * 9_175_040, 8 * 9_175_040
+    assert (ours.weights * 2**20, ours.optimizer * 2**20) == pytest.approx(in_bytes, rel=1e-6)

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from torch import nn
 
-from trainables.backends.backend import Backend
+from trainables.backends.backend import Backend, Eager
 from trainables.backends.compiled import Compiled
-from trainables.backends.eager import Eager
 from trainables.backends.outside import Outside
 
 

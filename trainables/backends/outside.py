@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainables.backends.backend import Backend
-from trainables.backends.library import checked_product
+from trainables.backends.spec import checked_product
 
 aten = torch.ops.aten
 _NUMPY_TYPES = {torch.float32: "float32", torch.float16: "float16"}

@@ -12,9 +12,8 @@ from trainables.methods import METHODS
 from trainables.methods.targets import is_target, is_target_stack, listed_targets
 from trainables.models.experts import active_share, expert_stacks
 from trainables.models.families import ARCHITECTURES, FAMILIES, UNKNOWN, family_of
-from trainables.models.families.family import Family
+from trainables.models.families.family import Family, size_of
 from trainables.models.layers import Matrix, head_size, layer_configs, layer_shape, tower_parameters
-from trainables.models.sizes import size_of
 from trainables.settings import Settings
 
 

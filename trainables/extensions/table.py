@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any, Protocol, TypeVar
 
 from trainables.extensions.user_code import check_name
@@ -19,6 +20,8 @@ Entry = TypeVar("Entry", bound=_Named)
 
 class Table(Mapping[str, Entry]):
     """Holds each named instance of `interface` that a file of `package` makes, so a new file is a new entry.
+
+    Entries that are only data can be the rows of a tuple.
 
     Checking a sweep file reads the tables, so those files import heavy libraries only inside functions.
     With `own`, a `module:name` is looked up too: that makes the entry which stands for the user's function.
@@ -41,7 +44,8 @@ class Table(Mapping[str, Entry]):
     def _entries(self) -> dict[str, Entry]:
         entries: dict[str, Entry] = {}
         for file in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
-            for entry in vars(importlib.import_module(f"{self._package}.{file.name}")).values():
+            made = vars(importlib.import_module(f"{self._package}.{file.name}")).values()
+            for entry in chain.from_iterable(one if isinstance(one, tuple) else [one] for one in made):
                 if isinstance(entry, self._interface) and entries.setdefault(entry.name, entry) is not entry:
                     raise ValueError(f"{self._package} defines {entry.name} twice.")
         return {name: entries[name] for name in self._first} | entries
@@ -63,6 +67,6 @@ class Table(Mapping[str, Entry]):
         if self._own and ":" in name:
             return check_name(name)
         if name.lower() not in self:
-            choices = ", ".join(map(repr, self)) + " or your own module:function" * bool(self._own)
+            choices = ", ".join(map(repr, self)) + (" or your own module:function" if self._own else "")
             raise ValueError(f"{name} is not {self._noun}; it should be {choices}.")
         return name.lower()

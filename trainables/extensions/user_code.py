@@ -101,7 +101,7 @@ def source_file(module: str, folder: Path) -> Path | None:
     if beside := module_file(folder.absolute(), words):
         return beside
     spec = None if _has_no_file(words[0]) else importlib.util.find_spec(words[0])
-    places = spec and (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location)
+    places = spec and (spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else []))
     return next(filter(None, (module_file(Path(place).parent, words) for place in places or ())), None)
 
 

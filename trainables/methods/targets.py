@@ -33,7 +33,7 @@ def target_names(model: Any, targets: str | tuple[str, ...]) -> list[str]:
         if not matches and not target_stacks(model, target):
             raise InputError(
                 f"targets: {model.config.model_type} has no linear layer {target!r} in its blocks. "
-                + suggestion(target, ["all-linear", "attention", *["experts"] * bool(stacks), *kinds])
+                + suggestion(target, ["all-linear", "attention", *(["experts"] if stacks else []), *kinds])
             )
         chosen.update(matches)
     return [name for name in names if name in chosen]

@@ -34,7 +34,7 @@ def find_model(
     elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise MissingFileError(f"model: there is no folder {folder}.")
     else:
-        path = download(name, folder, revision, _SMALL_FILES + ["*.py"] * trust_remote_code)
+        path = download(name, folder, revision, _SMALL_FILES + (["*.py"] if trust_remote_code else []))
         revision = path.name
     if not (path / "config.json").exists():
         adapter = (path / "adapter_config.json").exists()

@@ -12,8 +12,7 @@ from typing import Any
 from ray import train, tune
 from ray.train.backend import Backend, BackendConfig
 
-from trainables.runners.mailbox import END, GIVE_WAY, Mailbox, open_queues
-from trainables.runners.train_worker import breaks_group, serve
+from trainables.runners.train_worker import END, GIVE_WAY, Mailbox, breaks_group, open_queues, serve
 from trainables.runners.worker import RUNNER_KEY, death_record, job_of, tune_result
 from trainables.training.job import Record, Thresholds
 

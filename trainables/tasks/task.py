@@ -12,8 +12,8 @@ from trainables.methods.method import Method
 from trainables.methods.priors import Prior, Scale
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES
-from trainables.scoring.metrics.losses import EVAL_LOSS
 from trainables.scoring.metrics.metric import Loss, Metric
+from trainables.scoring.metrics.recorded import EVAL_LOSS
 from trainables.settings import Settings
 from trainables.tasks.criterion import Criterion
 

@@ -20,9 +20,7 @@ from trainables.scoring.decoding import Reader, TokenBudget
 from trainables.scoring.generation import Written, sample_text, write_answers
 from trainables.scoring.label_choice import label_probabilities
 from trainables.scoring.metrics import on_split
-from trainables.scoring.metrics.costs import ANSWERS_PER_SECOND, TOKENS_PER_ROW
-from trainables.scoring.metrics.diagnostics import CUT_ANSWERS
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import ANSWERS_PER_SECOND, CUT_ANSWERS, RETAIN_LOSS, TOKENS_PER_ROW
 from trainables.scoring.spec import MetricSpec
 from trainables.tasks import TASKS
 from trainables.tasks.criterion import Measures

@@ -1,4 +1,8 @@
-"""The one loop, for fine-tuning and pretraining, under every runner."""
+"""The one training loop, for fine-tuning and pretraining, under every runner.
+
+`run_trial` takes a `Job` and yields `Record`s. The `Trainer` holds the model and takes the steps. This module
+decides when to report, evaluate, prune and save a checkpoint, and how the trial ends.
+"""
 
 import contextlib
 import math
@@ -12,7 +16,7 @@ import transformers
 from trainables.data.examples import HeldOut
 from trainables.errors import DivergedError, InputError
 from trainables.hardware.memory import release_memory
-from trainables.scoring.metrics.retain_loss import RETAIN_LOSS
+from trainables.scoring.metrics.recorded import RETAIN_LOSS
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints

@@ -11,8 +11,8 @@ from pathlib import Path
 from trainables.data.examples import HeldOut, Question
 from trainables.scoring.labels import label_of
 from trainables.scoring.metrics import TASK_METRICS
-from trainables.scoring.metrics.diagnostics import NO_LABEL
 from trainables.scoring.metrics.metric import SplitMetric, TaskMetric
+from trainables.scoring.metrics.recorded import NO_LABEL
 from trainables.scoring.scores import grade
 from trainables.scoring.spec import MetricSpec
 from trainables.training.trial_files import RowScores, SplitScores

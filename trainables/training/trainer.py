@@ -21,7 +21,7 @@ from trainables.hardware.memory import PeakMemory
 from trainables.hardware.sharing import SharedDevice, WholeDevice, is_timed
 from trainables.methods import METHODS
 from trainables.models.files import model_fingerprint
-from trainables.scoring.metrics.costs import REFERENCE_SECONDS
+from trainables.scoring.metrics.recorded import REFERENCE_SECONDS
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints

@@ -78,4 +78,4 @@ def card_code(saved: SavedTrial, imports: str, *lines: str) -> str:
 
 
 def trust_argument(saved: SavedTrial) -> str:
-    return ", trust_remote_code=True" * saved.manifest.sweep.trust_remote_code
+    return ", trust_remote_code=True" if saved.manifest.sweep.trust_remote_code else ""

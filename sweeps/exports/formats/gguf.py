@@ -139,7 +139,7 @@ class Gguf(ModelFormat):
         return MERGED.describe(saved)
 
     def prompting(self, saved: SavedTrial) -> str:
-        system = " The system prompt of training is its default." * bool(self._prompting.system)
+        system = " The system prompt of training is its default." if self._prompting.system else ""
         return f"A message is {self._prompting.message}. The template adds the rest.{system}"
 
     def notes(self, saved: SavedTrial) -> list[str]:

@@ -69,7 +69,7 @@ class PromptFormat(ModelFormat):
 
     def describe(self, saved: SavedTrial) -> str:
         settings = saved.settings
-        holds = "a system prompt and " * bool(settings.system) + counted(settings.shots, "training row")
+        holds = ("a system prompt and " if settings.system else "") + counted(settings.shots, "training row")
         quantized = f" It was scored and checked on the base in {settings.quantization}."
         return f"`{PROMPT_FILE}` holds {holds} to put before each request." + quantized * (
             settings.quantization != "none"

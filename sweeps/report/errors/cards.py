@@ -62,7 +62,7 @@ class Cards:
     def of(self, row: int) -> Card:
         answers, own = self._answers, self._stored[row]["row"] if self._stored else {}
         said = [self._said(runs, row) for runs in answers.arms.values()]
-        prompt = "… " * bool(self.opening) + self._prompts[row][len(self.opening) :]
+        prompt = ("… " if self.opening else "") + self._prompts[row][len(self.opening) :]
         return Card(
             prompt=clipped(prompt, _LONGEST_PROMPT),
             reference=clipped(answers.references[row], _LONGEST_ANSWER),
@@ -83,7 +83,7 @@ class Cards:
         short, metric, said = np.nan_to_num(runs.shortfall[:, row], nan=-1), self._answers.metric, []
         for text, own in sorted(seeds.items(), key=lambda pair: (-len(pair[1]), -short[pair[1][0]])):
             scores = {name: float(values[row]) for name, values in runs.scores[own[0]].items()}
-            details = [f"{len(own)} of {len(runs.texts)} seeds"] * (len(runs.texts) > 1)
+            details = [f"{len(own)} of {len(runs.texts)} seeds"] if len(runs.texts) > 1 else []
             if not math.isnan(sure := float(mean_of_known(np.array([runs.confidence[n][row] for n in own])))):
                 details.append(f"{sure:.0%} sure")
             if math.isnan(scores.get(metric, math.nan)):

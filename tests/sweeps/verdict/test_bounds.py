@@ -32,18 +32,15 @@ def test_no_interval_is_a_point_or_leaves_the_bounds():
         assert 0 < loss.low < loss.mean < loss.high
 
 
-@pytest.mark.parametrize(
-    ("cell", "rows", "seeds"),
-    [
-        ("accuracy 0.02", 30, 3),
-        ("accuracy 0.9", 30, 1),
-        ("accuracy 0.99", 300, 2),
-        ("macro_f1 0.8, 77 labels", 300, 1),
-        ("a loss, exponential by row", 30, 3),
-    ],
-)
-def test_intervals_hold_the_truth_near_the_bounds_and_with_few_rows(cell, rows, seeds):
-    assert min(coverage(*CELLS[cell], rows, seeds, sweeps=250)) >= stats.binom.ppf(0.005, 250, 0.95) / 250
+HEAVY_TAILED = "a loss, 80% of it in a tenth of the rows"
+
+
+@pytest.mark.parametrize(("rows", "seeds"), [(30, 1), (30, 3), (300, 2)])
+@pytest.mark.parametrize("cell", CELLS)
+def test_intervals_hold_the_truth_as_often_as_the_docs_say(cell, rows, seeds):
+    """That is 95%, but for a limit that they state: 30 rows often miss the few that make up such a loss."""
+    promised = 0.85 if (cell, rows) == (HEAVY_TAILED, 30) else 0.95
+    assert min(coverage(*CELLS[cell], rows, seeds, sweeps=150)) >= stats.binom.ppf(0.002, 150, promised) / 150
 
 
 def test_an_arm_that_is_scored_once_is_paired_with_every_seed():

@@ -127,5 +127,5 @@ def test_a_mean_is_rounded_to_its_margin(mean, margin, text):
 
 
 def test_the_comparison_imports_nothing_heavy():
-    code = "import sys, sweeps.verdict.comparison; print({'scipy', 'plotly', 'torch'} & set(sys.modules))"
+    code = "import sys, sweeps.summary.comparison; print({'scipy', 'plotly', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from sweeps.config.require import Requirement
+from sweeps.config.search import Requirement
 from sweeps.config.sweep_file import read_sweep
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import load_results

@@ -11,7 +11,7 @@ import sweeps
 from tests.commands import ROOT
 from tests.compatibility.templates import answers_in, called, prepare, returned, said, save_tokenizer, user
 from tests.tiny import save_tiny_model
-from trainables.data.answer_frame import AnswerFrame
+from trainables.data.examples import AnswerFrame
 from trainables.data.finetune.conversations import turns_of
 from trainables.training.trial_files import read_scores
 

@@ -56,7 +56,7 @@ def answer_tokens(
     ids = encoder.following(prompt, [before + answer + after for answer in answers])
     # A model that was not trained on these rows ends its line, and goes on to another example.
     is_line = not any("\n" in answer for answer in answers)
-    breaks = encoder.following(prompt + before + answers[0] + after, ["\n", "\n\n"] * is_line)
+    breaks = encoder.following(prompt + before + answers[0] + after, (["\n", "\n\n"] if is_line else []))
     return ids, list(dict.fromkeys([*data.stop_ids, *(found[0] for found in breaks if len(found) == 1)]))
 
 

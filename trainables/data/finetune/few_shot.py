@@ -52,7 +52,9 @@ class FewShot(Checked):
         own, turns = _apart(sample.turns)
         system = "\n\n".join(filter(None, [self.system, own]))
         earlier = [turn for example in self.examples for turn in _as_context(example, own)]
-        return Chat([*[{"role": "system", "content": system}] * bool(system), *earlier, *turns], sample.tools)
+        return Chat(
+            [*([{"role": "system", "content": system}] if system else []), *earlier, *turns], sample.tools
+        )
 
 
 def _endings(rows: Sequence[Plain]) -> tuple[str, tuple[str, ...]]:

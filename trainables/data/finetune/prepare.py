@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainables.data.answer_frame import AnswerFrame
-from trainables.data.examples import TokenizerSource
+from trainables.data.examples import AnswerFrame, TokenizerSource
 from trainables.data.finetune.all_rows import with_all_rows
 from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.conversations import is_answer

@@ -16,9 +16,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel, ValidationError
 
-from trainables.data.answer_frame import AnswerFrame
 from trainables.data.decoder import Decoder
-from trainables.data.examples import Example, HeldOut, Question, RowSizes
+from trainables.data.examples import AnswerFrame, Example, HeldOut, Question, RowSizes
 from trainables.data.finetune.shapes import Chat, Plain, Sample
 from trainables.errors import InputError
 from trainables.settings import LossOn

@@ -157,7 +157,7 @@ class Encoder:
         ids: list[list[int]] = [[] for _ in texts]
         batch, size = [], 0
         for index, text in enumerate(texts):
-            batch += [index] * bool(text)
+            batch += [index] if text else []
             if batch and ((size := size + len(text)) > _CHARACTERS_AT_ONCE or index + 1 == len(texts)):
                 encoded = self.tokenizer(
                     [texts[n] for n in batch],

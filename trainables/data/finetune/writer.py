@@ -179,7 +179,7 @@ class Writer:
 
 def split_notes(split: str, facts: SplitFacts, tally: Tally, max_length: int, unit: str) -> list[str]:
     def rows(count: int, unit: str = "row") -> str:
-        return f"{count:,} {split} {unit}" + "s" * (count != 1)
+        return f"{count:,} {split} {unit}" + ("s" if count != 1 else "")
 
     notes = [f"Dropped {rows(count)}: {reason}." for reason, count in facts.dropped.items()]
     if tally.no_room:

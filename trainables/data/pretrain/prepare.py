@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from trainables.data.finetune.splits import sources_of
 from trainables.data.pretrain.encoding import encode_pieces
-from trainables.data.pretrain.overlap import Files, Overlap
 from trainables.data.pretrain.store import MANIFEST, TOKEN_BYTES, Manifest
 from trainables.data.pretrain.texts import Text
 from trainables.data.pretrain.token_files import TokenFiles, are_token_files
@@ -21,6 +20,31 @@ from trainables.data.readers.sources import content_digest, resolve_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.storage.cache import cached_folder, content_key
+
+Files = dict[str, list[Path] | None]
+
+
+class Overlap(NamedTuple):
+    left_out: dict[str, list[Path]]  # by split
+    trained_on: list[str]  # splits of which nothing would be left, and which are kept whole
+
+    @classmethod
+    def of(cls, files: Files, contents: dict[str, str]) -> "Overlap":
+        trained, overlap = {path.resolve() for path in files["train"] or ()}, cls({}, [])
+        for split in [split for split in files if split != "train"]:
+            shared = [path for path in files[split] or () if path.resolve() in trained]
+            if shared == files[split] or contents[split] == contents["train"]:
+                overlap.trained_on.append(split)
+            elif shared:
+                overlap.left_out[split] = shared
+        return overlap
+
+    def notes(self) -> list[str]:
+        return [
+            f"Files of data.train that are left out of data.{split}: {len(paths):,}, such as {paths[0].name}."
+            for split, paths in self.left_out.items()
+        ]
+
 
 _USED_KEYS = {"train", "eval", "test", "limit", "encoding", "skip_broken", "tokenizer", "vocab_size"}
 DEFAULT_VOCAB_SIZE = 8192

@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from trainables.data.answer_frame import AnswerFrame
 from trainables.data.decoder import Decoder
-from trainables.data.examples import Example, HeldOut, Question, RowSizes
+from trainables.data.examples import AnswerFrame, Example, HeldOut, Question, RowSizes
 from trainables.errors import InputError
 from trainables.settings import LossOn
 

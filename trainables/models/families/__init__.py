@@ -1,4 +1,8 @@
-"""What each family of models needs: one file for each `model_type` that gets more than the defaults."""
+"""What each family of models needs beyond the defaults.
+
+Most families are a row of the table in `others.py`. Those that pretraining can build have a file of their
+own.
+"""
 
 from typing import Any
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from trainables.models.families.family import Buildable
-from trainables.models.sizes import size_of
+from trainables.models.families.family import Buildable, size_of
 from trainables.settings import Settings
 
 

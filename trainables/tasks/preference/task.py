@@ -11,7 +11,7 @@ from trainables.methods import METHODS
 from trainables.methods.priors import Prior
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import preferences
-from trainables.scoring.metrics.losses import EVAL_LOSS
+from trainables.scoring.metrics.recorded import EVAL_LOSS
 from trainables.settings import Settings
 from trainables.tasks.criterion import Criterion
 from trainables.tasks.task import Task

@@ -64,7 +64,7 @@ class Template:
             self.opening = self.render([USER], opening=True)
             whole = self.render([USER, ANSWER])
         except REFUSALS as error:
-            hint = " Check data.template_options." * bool(options)
+            hint = " Check data.template_options." if options else ""
             raise InputError(
                 f"The model's chat template fails on a plain question and answer: {error}.{hint}"
             ) from None

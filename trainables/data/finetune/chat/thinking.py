@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-from trainables.data.answer_frame import AnswerFrame
+from trainables.data.examples import AnswerFrame
 from trainables.data.finetune.chat.template import ANSWER, USER, WORDS, Template
 from trainables.data.finetune.conversations import Turn
 
@@ -53,7 +53,7 @@ class Thinking:
         self._switch = next(filter(self._switches, _SWITCHES), None)
         self.mode = self._mode()
         if self.mode:
-            advice = f" Set it with {self._switch} under data.template_options." * bool(self._switch)
+            advice = f" Set it with {self._switch} under data.template_options." if self._switch else ""
             note(f"Thinking is {self.mode}, in training, in metrics and in the saved chat template.{advice}")
 
     def _learn(self, place: Callable[[Turn, str], Turn], answer: Turn) -> bool:

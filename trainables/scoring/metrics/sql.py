@@ -1,4 +1,4 @@
-"""Whether the answer is the same SQL as the reference, however it is laid out."""
+"""The metrics for SQL: by the query's text, and by the rows that it returns."""
 
 from typing import TYPE_CHECKING
 
@@ -17,3 +17,13 @@ class SqlMatch(TaskMetric):
 
 
 SQL_MATCH = SqlMatch("sql_match", reserved=True)
+
+
+class SqlExecution(TaskMetric):
+    def grader(self, question: "Question", context: str | None) -> Grader:
+        from trainables.scoring.sql.execution import execution_grader
+
+        return execution_grader(question, context)
+
+
+SQL_EXECUTION = SqlExecution("sql_execution", reserved=True, reads_context=True)

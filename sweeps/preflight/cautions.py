@@ -1,10 +1,18 @@
-"""What the user should know about the parts of a model that learn, and those that do not."""
+"""What the user should know before training: about the models, and about how much a verdict can say."""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from search_spaces.space import Point
+from sweeps.config.sweep import Sweep
+from sweeps.folder.manifest import SweepManifest
+from sweeps.verdict.caveats import FEWEST_ROWS
+from sweeps.wording import counted
+from trainables.data.examples import HeldOut
+from trainables.data.finetune.splits import sources_of
+from trainables.data.finetune.store import Dataset
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.methods.targets import target_names, target_stacks
@@ -12,7 +20,50 @@ from trainables.models.experts import other_stacks
 from trainables.models.layers import tower_parameters
 from trainables.models.loading import four_bit_settings, has_first_layout, is_mxfp4
 from trainables.models.source import ModelSource
+from trainables.scoring.metrics import COSTS
 from trainables.settings import Device, Settings
+
+_FEW_ROWS = 10
+
+
+def too_few(manifest: SweepManifest) -> list[str]:
+    """Notes on seeds or rows that cannot tell the arms apart."""
+    sweep, notes = manifest.sweep, []
+    if len(sweep.arms) < 2:
+        return []
+    if (seeds := sweep.search.most_seeds) < 3:
+        outcome = "only a very large difference can name a winner" if seeds == 2 else "no winner can be named"
+        key = "max_seeds" if sweep.search.seeds == "auto" else "seeds"
+        notes.append(f"search.{key} is {seeds}, too few: {outcome}. Set it to 3 or more.")
+    if manifest.data.dirs and sweep.search.objective[0] not in COSTS:
+        split: HeldOut = "test" if manifest.data.has_test and seeds else "eval"
+        data = manifest.open_data(next(iter(manifest.data.dirs)), Path())
+        longest = max(sweep.values_of("max_length"))
+        rows = data.count(split) if isinstance(data, Dataset) else len(data.scoring(split, longest))
+        if rows < _FEW_ROWS:
+            outcome = "no winner can be named" if rows < FEWEST_ROWS else "only a large difference will show"
+            count = counted(rows, f"{split} row")
+            notes.append(f"The verdict has {count}, too few: {outcome}. Give data.{split} more rows.")
+    return notes
+
+
+def trainers_overlap(sweep: Sweep) -> list[str]:
+    """A trainer reads its own rows, so only a source that is named twice can be seen."""
+    if sweep.data is None:
+        return []
+    return [
+        split
+        for split, source in sources_of(sweep.data).items()
+        if split != "train" and source == sweep.data.train
+    ]
+
+
+def overlap_warnings(trained_on: list[str]) -> list[str]:
+    return [
+        f"Every {split} row is in the train split too, so scores on it measure memory and name no winner. "
+        f"Give data.{split} rows of its own, or a share such as 0.1."
+        for split in trained_on
+    ]
 
 
 def model_notes(source: ModelSource, model: Any, points: Iterable[Point], device: Device) -> list[str]:
@@ -43,7 +94,7 @@ def model_notes(source: ModelSource, model: Any, points: Iterable[Point], device
         method = METHODS[settings.method]
         if ":" in method.name or "targets" not in method.uses or not target_stacks(model, settings.targets):
             continue
-        described = f"Method {method.name}" + " with adapter_dropout" * bool(settings.adapter_dropout)
+        described = f"Method {method.name}" + (" with adapter_dropout" if settings.adapter_dropout else "")
         if method.trains_experts(settings):
             notes.append(
                 f"Each expert of {name} gets an adapter of its own. targets: attention leaves them out."

@@ -1,10 +1,11 @@
-"""DoRA (Liu and others, 2024): LoRA for each row's direction, and a magnitude that learns apart."""
+"""LoRA's variants. Each changes one thing: the update's form, its rates, its start or its scale."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trainables.methods.lora import Lora
 from trainables.methods.method import input_widths, output_widths
+from trainables.methods.priors import Prior
 from trainables.models.families.family import Family
 from trainables.models.layers import Matrix
 from trainables.settings import Settings
@@ -34,3 +35,42 @@ class Dora(Lora):
 
 
 DORA = Dora()
+
+
+class LoraPlus(Lora):
+    name = "lora_plus"
+    prior = Prior.of_rates(1e-5, 3e-4, 4e-3).with_ranks()
+    rate_ratio = 0.2
+    uses = Lora.uses | {"lora_plus_ratio"}
+
+    def lr_ratio(self, parameter: str, settings: Settings) -> float:
+        return settings.lora_plus_ratio if ".lora_B." in parameter else 1.0
+
+
+LORA_PLUS = LoraPlus()
+
+
+class Pissa(Lora):
+    name = "pissa"
+    prior = Prior.of_rates(2e-5, 4e-4, 5e-3).with_ranks()
+    rate_ratio = 0.27
+    reuses_base = False
+    can_shard_base = False
+    adapts_stacks = False
+    starts_by = ("method", "targets", "rank", "alpha", "alpha_ratio", "seed")
+    quantizations = ("none",)
+    why_not_quantized = "it subtracts its adapter from the base weights"
+    variant: ClassVar[dict[str, Any]] = {"init_lora_weights": "pissa_niter_4"}
+
+
+PISSA = Pissa()
+
+
+class RsLora(Lora):
+    name = "rslora"
+    prior = Prior.of_rates(3e-5, 5e-4, 6e-3).with_ranks()
+    rate_ratio = 0.33
+    variant: ClassVar[dict[str, Any]] = {"use_rslora": True}
+
+
+RSLORA = RsLora()

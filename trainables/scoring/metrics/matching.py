@@ -1,4 +1,4 @@
-"""Whether the answer is the reference, apart from white space at either end."""
+"""The metrics for answers that are right or wrong as a whole."""
 
 from typing import TYPE_CHECKING
 
@@ -16,3 +16,6 @@ class ExactMatch(TaskMetric):
 
 
 EXACT_MATCH = ExactMatch("exact_match", reserved=True)
+
+
+ACCURACY = ExactMatch("accuracy", reads_labels=True)

@@ -1,5 +1,9 @@
-"""The metrics that suit a data set's answers."""
+"""What suits a data set: the sizes of its splits, its `max_length` and its metrics.
 
+`init` writes these into a sweep file, and the preflight takes them where a sweep file is silent.
+"""
+
+import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -10,6 +14,64 @@ from typing import NamedTuple
 from sweeps.preflight.labels import are_labels
 from trainables.data.finetune.conversations import is_answer, parsed
 from trainables.data.finetune.shapes import Plain, Sample
+from trainables.data.finetune.tokens import Encoder
+from trainables.data.readers.reading import BrokenRow
+
+FEWEST_ROWS = 50  # with fewer, a test split would show nothing and take what there is to learn from
+EVAL_SHARE = 0.1
+
+
+def eval_share(rows: int, most: float = float("inf")) -> float:
+    """A tenth. Of a small file more, up to 150 rows, since a few rows cannot tell trials apart."""
+    if rows < FEWEST_ROWS:
+        return EVAL_SHARE
+    return _share(min(most, max(EVAL_SHARE * rows, min(0.15 * rows, 150), min(0.2 * rows, 30))), rows)
+
+
+def verdict_share(rows: int, most: float = float("inf")) -> float:
+    """The test split: a tenth, or a fifth up to 200 rows. A small file gives up to 40% to reach 100."""
+    wanted = max(0.1 * rows, min(0.2 * rows, 200), min(0.4 * rows, 100))
+    return _share(min(wanted, most), rows)
+
+
+def _share(count: float, rows: int) -> float:
+    return float(f"{count / rows:.3g}")
+
+
+LONGEST = 8192  # tokens
+_BYTES_A_TOKEN, _TEMPLATE_TOKENS = 3, 48  # on the safe side, for when there is no tokenizer to ask
+
+
+class Length(NamedTuple):
+    max_length: int
+    reason: str
+    cuts: bool
+
+
+def suited_length(samples: list[Sample], encoder: Encoder | None, room: float) -> Length:
+    """Enough for the longest row, unless it is far longer than nearly all others."""
+    by_size = sorted(samples, key=_size)
+    longest = by_size[-max(50, len(by_size) // 20) :]  # only these are worth tokenizing
+    counted = [length for sample in longest if encoder and (length := _tokens(sample, encoder))]
+    lengths = counted or [_size(sample) // _BYTES_A_TOKEN + _TEMPLATE_TOKENS for sample in longest]
+    lengths.sort(reverse=True)
+    usual = lengths[min(len(samples) // 100, len(lengths) - 1)]
+    max_length = int(min(room, LONGEST, 64 * math.ceil(1.1 * min(lengths[0], 2 * usual) / 64)))
+    about = "" if counted else "about "
+    fate = "" if lengths[0] <= max_length else ", and is cut"
+    return Length(max_length, f"the longest row seen has {about}{lengths[0]:,} tokens{fate}", bool(fate))
+
+
+def _size(sample: Sample) -> int:
+    return len(str(sample).encode())
+
+
+def _tokens(sample: Sample, encoder: Encoder) -> int:
+    try:
+        return max(len(example.ids) for example in encoder.encode([sample], [encoder.answers(sample)])[0])
+    except BrokenRow:
+        return 0
+
 
 _NUMBER = re.compile(r"[-+]?[$€£]?[\d.,]*\d%?")
 _SQL = re.compile(

@@ -1,0 +1,64 @@
+"""The metrics that score an answer by the words that it shares with its reference."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from trainables.scoring.grading import Grader, Unscorable
+from trainables.scoring.metrics.metric import TaskMetric
+
+if TYPE_CHECKING:
+    from trainables.data.examples import Question
+
+# Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words, so each character counts as one.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+
+
+def word_f1(reference: str, shared: Callable[[list[str], list[str]], int]) -> Grader:
+    wanted = _words(reference)
+    if not wanted:
+        raise Unscorable("the reference has no words")
+
+    def grade(prediction: str) -> float:
+        given = _words(prediction)
+        return 2 * shared(wanted, given) / (len(wanted) + len(given))
+
+    return grade
+
+
+def _words(text: str) -> list[str]:
+    spaced = _UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", text).casefold())
+    # Letters, numbers and marks: a regular expression's \w would cut Hindi words at their vowel signs.
+    runs = groupby(spaced, key=lambda character: unicodedata.category(character)[0] in "LNM")
+    return ["".join(run) for is_word, run in runs if is_word]
+
+
+class TokenF1(TaskMetric):
+    def grader(self, question: "Question", context: str | None) -> Grader:
+        return word_f1(question.reference, lambda first, second: (Counter(first) & Counter(second)).total())
+
+
+TOKEN_F1 = TokenF1("token_f1", reserved=True)
+
+
+class RougeL(TaskMetric):
+    def grader(self, question: "Question", context: str | None) -> Grader:
+        return word_f1(question.reference, _longest_common_subsequence)
+
+
+def _longest_common_subsequence(first: list[str], second: list[str]) -> int:
+    """The usual table, with a whole row in one integer: a zero bit is where the length goes up."""
+    places: dict[str, int] = {}
+    for place, word in enumerate(first):
+        places[word] = places.get(word, 0) | 1 << place
+    row = ones = (1 << len(first)) - 1
+    for word in second:
+        matched = row & places.get(word, 0)
+        row = ((row + matched) | (row - matched)) & ones
+    return len(first) - row.bit_count()
+
+
+ROUGE_L = RougeL("rouge_l", reserved=True)
