@@ -39,7 +39,7 @@ def run(
 
     `sweep` is a YAML file, a recipe's name or the same content as a mapping; or a data file, with a `model`
     among the `overrides`. Those are `"key=value"` strings or a mapping from dotted keys. `out` is a folder or
-    a URL. Bad input raises `InputError` before any training. A trial that fails does not raise:
+    a URL. Bad input raises `InputError`. A trial that fails does not raise:
     see `Results.raise_for_status`.
     """
     return run_in(Terminal(quiet=quiet), sweep, overrides, out)
@@ -60,7 +60,7 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
         raise InputError(too_short(finish_in, "starting and closing alone take longer"))
     uri = tracking_uri(file, storage)
     with ExitStack() as stack:
-        # It imports Ray while the sweep is being checked.
+        # Start the driver's process now, so that it imports Ray while the sweep is being checked.
         driver = stack.enter_context(waiting_driver("sweeps.commands.drive:drive_on_ray", file.sweep))
         with surveyed(address) if address else nullcontext() as cluster:
             workers = None if cluster is None else Workers(deadline, terminal.line)
@@ -68,7 +68,8 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
             sweep = stack.enter_context(
                 open_sweep(storage, partial(_check, terminal, file, storage, uri, site))
             )
-            if workers and sweep.plan.needs_workers:  # asking for one could start a machine
+            # Probing a worker may make the autoscaler start a node, so skip it if nothing is left to train.
+            if workers and sweep.plan.needs_workers:
                 _check_workers(workers, sweep, uri)
         with terminal.working("Checking the stored trials") if sweep.plan.is_resumed else nullcontext():
             manifest = sweep.write()

@@ -97,11 +97,15 @@ def _checked(document: Document, name: str) -> Sweep:
     if not document.doubts(("task",), ("trainer",)):  # they decide what the other sections may hold
         _check_across_sections(sweep, document)
     document.refuse_mistakes()
-    _doubt_templates(sweep, document)
+    _warn_of_template_slips(sweep, document)
     return sweep
 
 
 def _timed(search: Search, document: Document) -> Search:
+    """Allow one kind of time limit only.
+
+    Under `finish_in`, time decides the trials, so raise their default.
+    """
     if search.finish_in and search.time_limit:
         document.note(("search", "finish_in"), " and time_limit both limit the time. Keep one.")
     if search.finish_in and "trials" not in search.model_fields_set:
@@ -127,7 +131,7 @@ def _valid_part(tree: dict[str, Any], document: Document) -> Sweep:
     return Sweep.model_validate({"name": "any"} | rest)
 
 
-def _doubt_templates(sweep: Sweep, document: Document) -> None:
+def _warn_of_template_slips(sweep: Sweep, document: Document) -> None:
     for key in ("system", "prompt", "completion"):
         template = getattr(sweep.data, key, None) or ""
         if doubled := re.search(r"(?<!\{)\{\{ *(\w[\w -]*?) *\}\}", template):
@@ -231,7 +235,7 @@ def _check_for_loop(sweep: Sweep, document: Document) -> None:
 
 
 def _check_for_trainer(sweep: Sweep, document: Document) -> None:
-    """What only the built-in loop can honour."""
+    """Note as mistakes the keys that cannot be used with `trainer`."""
     unmet: dict[Location, tuple[object, str]] = {
         ("metrics",): (
             any(m.function for m in sweep.metrics),

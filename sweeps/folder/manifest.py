@@ -86,7 +86,9 @@ class SearchPlan(Part):
     native_precision: Precision  # what `precision: auto` means
     gpu_memory_mb: float | None = None  # a trial's share of the card
     priors: dict[str, dict[str, Prior]] = Field(default_factory=dict)  # by arm and `prior_name`
-    proxy_rates: dict[str, dict[str, float]] = Field(default_factory=dict)  # factors, by arm and method
+    proxy_rates: dict[str, dict[str, float]] = Field(
+        default_factory=dict
+    )  # the proxy's best rate over the real one's, by arm and method
     left_out: dict[str, str] = Field(default_factory=dict)  # by arm: why it does not fit in memory
     notes: list[str] = Field(default_factory=list)  # on how the arms are compared
 
@@ -130,12 +132,12 @@ class SweepManifest(Part):
         work = Workload(settings, shape, sizes, workers, is_sharded, room)
         if settings.end_on != "best" or settings.eval_every or "train.eval_every" in self.implied:
             return work
-        # It would have nothing to choose from.
+        # `end_on: best` needs evaluations on the way to choose from.
         looking = settings.model_copy(update={"eval_every": max(1, math.ceil(work.steps / _LOOKS))})
         return replace(work, settings=looking)
 
     def _shards_base(self, settings: Settings) -> bool:
-        """Copies of a frozen base are faster, if they leave room to train."""
+        """Shard a frozen base only if asked to, or if a copy on each GPU would leave little room to train."""
         shape, limit = self.models.shapes.get(settings.model or FROM_SCRATCH), self.memory_limit_mb
         crowds = shape and limit and settings.value_bytes * shape.parameters / 2**20 > _CROWDING * limit
         return self.sweep.resources.parallel == "fsdp" or bool(crowds)
@@ -144,7 +146,7 @@ class SweepManifest(Part):
         return footprint(self.workload(point), self.placement.device, generates=bool(self.sweep.metrics))
 
     def settings(self, point: Point) -> Settings:
-        """With those that follow from the data."""
+        """Return the point's settings, with the default `eval_every` of `end_on: best`."""
         return self.workload(point).settings if self.data.row_sizes else Settings.of(point)
 
     def job(self, point: Point, root: Path, folder: str) -> Job:

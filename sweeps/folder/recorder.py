@@ -101,7 +101,7 @@ class Recorder:
         results.own_metrics = {m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in}
 
     def start(self, tracking_uri: str | None) -> None:
-        """Warnings belong to one start."""
+        """Drop the warnings of the command before, and note where this one tracks to."""
         self.results.warnings = [*self.manifest.warnings, *self.manifest.search.left_out.values()]
         self.results.causes = {}
         self.track_to(tracking_uri)
@@ -124,6 +124,8 @@ class Recorder:
     def close(self, status: SweepStatus) -> None:
         results = self.results
         results.status, results.ended_at = status, results.ended_at or time.time()
+        if status == "finished":  # it may have been halted before, and then asked for less
+            results.halted_by = None
         for warning, cause in code_warnings(self.manifest, results):
             self.warn(warning, cause)
 
@@ -215,7 +217,7 @@ class Recorder:
         self._heard_from.discard(trial.id)
         if self.manifest.data.row_sizes:
             trial.metrics["predicted_memory_mb"] = self.manifest.footprint(trial.ran_with).total
-        # MLflow follows the working copy, and must not hear of a trial that S3 would forget in a kill.
+        # A remote folder is saved at once, so that MLflow never lists a trial that the stored results lack.
         if trial.retries or self.storage.uri:
             self.save()
         else:  # its worker need not wait for this

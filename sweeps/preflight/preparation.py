@@ -94,6 +94,7 @@ def prepare(
     manifest, notes = _outline(file, sources, shapes, placed(1, Needs()), earlier, begun)
     if file.sweep.resources.gpu and not site.planned_for:
         notes.append(f"resources.gpu is {card_named(file.sweep.resources.gpu).name}, which only plan reads.")
+    # The extremes of each arm's space, before its presets are fitted to the model and the memory.
     corners = _coverages(manifest, file)
     manifest = manifest.having(models=_checked_models(file, manifest, corners, shapes, notes))
 
@@ -122,12 +123,12 @@ def prepare(
 
     # The weights and the placement. They come last, so that a mistake elsewhere never costs a download.
     sweep, points = manifest.sweep, _points(coverages)
-    whole = find_models(replace(file, sweep=sweep), manifest, weights=not site.planned_for)
+    with_weights = find_models(replace(file, sweep=sweep), manifest, weights=not site.planned_for)
     trials = sum(coverage.budget + sweep.search.most_seeds for coverage in coverages.values())
     placement = placed(trials, needs_of(manifest, on_both_models(points, sweep)))
     manifest = manifest.having(
         models=manifest.models.having(
-            fingerprints={name: model_fingerprint(one) for name, one in whole.items()}
+            fingerprints={name: model_fingerprint(one) for name, one in with_weights.items()}
         ),
         placement=placement.model_copy(update={"reuses_workers": not any(map(pages, points))}),
         code=code_of(manifest),

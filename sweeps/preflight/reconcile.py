@@ -30,7 +30,7 @@ class Reconciliation:
     edited_metrics: Sequence[MetricSpec] = ()  # these score the stored answers again
     new_metrics: Sequence[MetricSpec] = ()  # and these for the first time
     restarted: Sequence[Trial] = ()  # failed trials whose code was edited, and whose checkpoints must go
-    has_grown: bool = False  # it has other ranges, arms, metrics or objectives
+    has_grown: bool = False  # its ranges, arms, metrics or objectives have changed in any way
     # By search trial, why it does not count now. None if no trial's standing can have changed.
     set_aside: dict[str, str] | None = None
     needs_workers: bool = True  # not if the sweep has finished and asks for nothing more
@@ -139,7 +139,8 @@ def changed_code(where: str, parts: Sequence[str], reason: str) -> InputError:
 
 def _searched_for(manifest: SweepManifest) -> object:
     sweep = manifest.sweep
-    return sweep.train, sweep.arms, [metric.name for metric in sweep.metrics], sweep.search.objective
+    settings = sweep.model_dump(mode="json", include={"train", "arms"})  # as stored, where a tuple is a list
+    return settings, [metric.name for metric in sweep.metrics], sweep.search.objective
 
 
 def _asks_for_more(earlier: SweepManifest, results: Results, wanted: SweepManifest) -> bool:

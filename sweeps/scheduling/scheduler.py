@@ -44,7 +44,7 @@ class Assignment:
 
 
 def base_of(point: Point) -> object:
-    """Equal for trials that a warm worker runs on one copy of the weights. None if they are not kept."""
+    """Return a key that is equal for trials that can share a loaded base, or None if this one cannot."""
     settings = Settings.of(point)
     if not METHODS[settings.method].reuses_base:
         return None
@@ -136,7 +136,7 @@ class Scheduler:
             self._begin_study(arm)
 
     def _revive_failed_sweep(self) -> None:
-        """Where nothing worked the fault was hardly the trials', and may have been mended since."""
+        """If every trial failed, queue them all again, since the cause may have been mended."""
         if self._results.status == "failed" and all(
             t.has_failed or t.status == "running" for t in self._results.trials
         ):
@@ -213,7 +213,8 @@ class Scheduler:
             return False
         if self._pacer:
             return time.time() > self._deadline
-        by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in self._arms)
+        due = (arm for arm in self._arms if self._searching(arm) or self._seeds.may_want_more(arm))
+        by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in due)
         return any(would_overrun(trials, self._deadline, self._since) for trials in by_arm)
 
     def next(self) -> Assignment | None:
@@ -325,7 +326,7 @@ class Scheduler:
 
     def take(self, key: str, record: Record) -> bool:
         """Note that trial's record. False when its worker is done with it, though it may run again."""
-        if key not in self._out:  # a worker that died after its last word
+        if key not in self._out:  # a worker's death may be reported after its trial's last record
             return False
         self._out[key] = True
         if self._pacer:
@@ -335,7 +336,7 @@ class Scheduler:
             take = self._recorder.take_untrained if key in self._untrained else self._recorder.take
             take(trial, record)
             if record.status != "running":
-                self._conclude(trial)
+                self._follow_up(trial)
         if record.status != "running":
             del self._out[key]
             self._held = base_of(trial.ran_with)
@@ -348,7 +349,7 @@ class Scheduler:
             self._halt_unless_one_trial_fits(self._pacer)
         return record.status == "running"
 
-    def _conclude(self, ended: Trial) -> None:
+    def _follow_up(self, ended: Trial) -> None:
         """Work out what follows from a trial's end, save it, and only then remove what is not needed."""
         self._standings.review()
         surplus = self._recorder.drop_models(self._standings.surplus_models(ended.arm))
@@ -381,7 +382,10 @@ class Scheduler:
         return True
 
     def thresholds(self, key: str) -> Thresholds:
-        """What that trial must stay under, by its arm's others so far. It prunes itself, and never waits."""
+        """Return a trial's pruning thresholds, from its arm's other trials.
+
+        The worker applies them itself.
+        """
         trial = self._untrained.get(key) or self._results.trial(key)
         # The gain over a baseline is reported, which needs its final score.
         if key in self._untrained or trial.baseline or not self._is_prunable(trial):
@@ -409,7 +413,7 @@ class Scheduler:
             study.learn(point, None)
 
     def _lies_beside_range(self, trial: Trial) -> bool:
-        """Then a trial that is set aside still shows which way the objective slopes."""
+        """Whether a trial that is set aside is out of range only, so that the sampler can learn from it."""
         space = self._standings.coverages[trial.arm].space
         is_scored = all(goal.metric in trial.metrics for goal in self._objectives)
         return (trial.status == "diverged" or (trial.status == "finished" and is_scored)) and (

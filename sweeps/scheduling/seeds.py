@@ -44,6 +44,11 @@ class Seeds:
         used = {trial.settings["seed"] for trial in trials[due[0]]}
         return results.trial(finalists[due[0]]), next(s for s in count(self._first) if s not in used)
 
+    def may_want_more(self, arm: str) -> bool:
+        """Whether the arm's finalist could still get another seed."""
+        most = 1 if is_scored_once(self._results, arm) else self._standings.most_seeds
+        return bool(self._results.arms[arm].finalist) and len(self._standings.trials(arm, "confirm")) < most
+
     def _look(self, ended: dict[str, int], max_seeds: int) -> list[str]:
         """Once for each trial that ends: it reads the scores of every row."""
         state = (

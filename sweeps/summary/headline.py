@@ -52,7 +52,7 @@ def reasons(results: Results) -> list[str]:
 
 
 def _disagreement(results: Results, verdict: Verdict) -> str:
-    """If the loss and the task metrics name several winners, or one that is not the arm to take."""
+    """Return a sentence if the metrics have different winners, or if their winner is not the choice."""
     losses = (by for loss in (EVAL_LOSS, BITS_PER_BYTE) if (by := verdict.by(loss.name)) and by.winner)
     others = [*task_metrics(results), *(metric.name for metric in preference_notes.accuracies(results))]
     rankings = [verdict, *map(verdict.by, others)]
@@ -127,9 +127,9 @@ def _judged(results: Results, verdict: Verdict, leader: str) -> str:
         )
     elif awaited := [trial.arm for trial in judged_trials(results) if _awaits_seeds(results, trial)]:
         sentence = (
-            f"{leader} leads on {judged_metric(results)}, but {listed(awaited)} finished no confirm trial. "
-            f"{_advice(results, verdict, leader)}"
+            f"{leader} leads on {judged_metric(results)}, but {listed(awaited)} finished no confirm trial."
         )
+        sentence += "" if verdict.require else f" {_advice(results, verdict, leader)}"
     elif verdict.winner:
         sentence = _won(results, verdict, leader)
     else:

@@ -14,7 +14,7 @@ from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from search_spaces.study import Study
 from sweeps.config.rules import SettingRules
-from sweeps.scheduling.pruning import bar
+from sweeps.scheduling.pruning import threshold
 from trainables.settings import Settings
 from trainables.training.refusals import refusal
 
@@ -239,7 +239,7 @@ def test_a_shape_that_cannot_be_built_costs_no_trial():
     ],
 )
 def test_a_trial_is_weak_only_when_clearly_behind_enough_peers(cost, peers, weak):
-    assert (cost > bar(peers)) is weak
+    assert (cost > threshold(peers)) is weak
 
 
 def test_wide_whole_ranges_are_searched_even_around_a_fractional_default():

@@ -71,7 +71,7 @@ def test_an_edited_metric_scores_the_stored_answers_again(file, folder):
     )
     assert resume(file, folder) == ["checks:size has changed, so the stored answers were scored again."]
     results, data = sweeps.load_results(folder), load_manifest(folder)
-    (model,) = data.models
+    (model,) = data.models.sources
     for place, metrics in (
         ("trials/one-01", results.trials[0].metrics),
         ("untrained/1", results.untrained[model]),

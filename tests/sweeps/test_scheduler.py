@@ -11,7 +11,8 @@ from sweeps.driver.loop import job_for
 from sweeps.folder.storage import load_results
 from sweeps.scheduling.scheduler import Scheduler
 from tests.commands import curve
-from tests.sweeps.played import opened
+from tests.sweeps.played import OWN, counts, opened
+from tests.sweeps.played import play as play_through
 from tests.tiny_sweep import tiny_sweep
 from trainables.errors import InputError
 from trainables.training.job import Record
@@ -104,3 +105,27 @@ def test_a_base_is_seldom_loaded_again_but_a_time_limit_keeps_the_arms_level(
     assert (len(order), set(order[:2])) == (20, {"lora", "qlora"})
     assert len(list(itertools.groupby(order))) <= most_loads
     assert (order[:8].count("lora") == 4) == bool(deadline)
+
+
+def test_a_slow_arm_that_has_finished_does_not_halt_the_others(tmp_path, monkeypatch):
+    clock, minutes = [1e9], {"slow": 30, "quick": 2}
+    monkeypatch.setattr(time, "time", lambda: clock[0])
+    sweep = OWN | {
+        "train": {"lr": 1e-3, "rank": 4},
+        "arms": {"slow": {}, "quick": {}},
+        "search": {"seeds": 3},
+    }
+    recorder, _ = opened(tmp_path, sweep)
+    scheduler = Scheduler(recorder, deadline=clock[0] + 60 * (4 * 30 + 20))
+    while not scheduler.must_halt and (assignment := scheduler.next()):
+        clock[0] += 60 * minutes[assignment.trial.arm]
+        scheduler.take(assignment.trial.id, Record(status="finished", metrics={"eval_loss": 1.0}))
+    assert (scheduler.is_done, counts(recorder.results, "confirm")) == (True, {"slow": 3, "quick": 3})
+
+
+def test_a_halted_sweep_that_is_asked_for_no_more_has_finished(tmp_path):
+    sweep = OWN | {"arms": {"a": {"lr": 1e-3, "rank": 4}}}
+    recorder, _ = opened(tmp_path, sweep)
+    play_through(recorder, lambda _: {"eval_loss": 1.0}, after_each=lambda: recorder.halt("time_limit"))
+    results = play_through(opened(tmp_path, sweep, ["search.seeds=0"])[0])
+    assert (recorder.results.halted_by, results.status, results.halted_by) == ("time_limit", "finished", None)

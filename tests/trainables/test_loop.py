@@ -77,7 +77,7 @@ def test_evaluating_for_pruning_changes_no_loss(job_with):
         "objective": Objective(metric="token_f1", direction="max"),
     }
     prunable = job.model_copy(update={"prunable": True, **by_answers})
-    assert {record.step: record.rung for record in run_trial(prunable) if record.rung} == {4: 1, 8: 2}
+    assert {record.step: record.rung for record in run_trial(prunable) if record.rung} == {4: 4, 8: 8}
     assert finish(prunable)[1] == finish(job)[1]
 
 

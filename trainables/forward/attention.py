@@ -126,6 +126,10 @@ def packed_attention(
     key, value = rows.by_token(key), rows.by_token(value)
     if rows.remembered is not None and not getattr(module, "is_kv_shared_layer", False):
         rows.remembered[module.layer_idx] = key, value
+    if value.is_cuda and torch.is_autocast_enabled("cuda"):
+        value = value.to(
+            torch.get_autocast_dtype("cuda")
+        )  # DoRA on int8 leaves it in fp32, which has no kernel
     if not dropout and is_plain and not rows.known and has_varlen_kernel(value):
         output = rows.by_node(_varlen(rows.by_token(query), key, value, rows, options))
     elif not rows.one_call and is_plain and (dropout or _tiles_pay(lengths)):

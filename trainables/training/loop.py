@@ -67,11 +67,11 @@ def _attempt(
     except GeneratorExit:
         trainer.close()
         raise
-    trainer.close()  # not after an error: nothing vouches for that base
+    trainer.close()  # not after an error, which may have left the base half changed
 
 
 class _GivenUpError(Exception):
-    """Before the first step. The cache keeps what there is of the reference."""
+    """A stop or the deadline came while the reference was being scored. The cache keeps its rows so far."""
 
 
 class _ReferenceWatch:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sweeps.report.errors.answers import Answers, Runs, mean_of_known
-from trainables.scoring.metrics.matching import EXACT_MATCH
+from trainables.scoring.metrics.accuracy import EXACT_MATCH
 
 MOST_LABELS = 200  # in the matrix, and in the table
 _LONGEST_LABEL = 100

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from trainables.scoring.labels import label_of
-from trainables.scoring.metrics.matching import ExactMatch
+from trainables.scoring.metrics.accuracy import ExactMatch
 from trainables.scoring.metrics.metric import SplitMetric
 
 if TYPE_CHECKING:
