@@ -1,4 +1,4 @@
-"""What a local Ray runs in place of Python. The fork server runs the worker, and this lives as long as that.
+"""Ray runs this in place of Python. It has the fork server run the worker, and waits for that to end.
 
     python -P -S fork_client.py SOCKET WORKER_SCRIPT ARGUMENT...
 
@@ -15,7 +15,10 @@ FORKED = "forked"
 
 
 def _ask(address: str, command: list[str]) -> str:
-    """Returns when the forked worker has ended, or at once with the reason why there is none."""
+    """Ask the server to fork a worker, and return `FORKED` once that has ended.
+
+    If the server cannot fork one, return the reason at once.
+    """
     request = {"pid": os.getpid(), "command": command, "environment": dict(os.environ)}
     with socket.socket(socket.AF_UNIX) as server, server.makefile(encoding="utf-8") as answers:
         try:

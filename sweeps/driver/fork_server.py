@@ -28,7 +28,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def start_fork_server(scratch: Path) -> None:
-    """Call from the main thread, before there is another. Only on Linux is such a fork safe."""
+    """Start the fork server, but only on Linux, since such a fork is not safe elsewhere.
+
+    Call this from the main thread, before any other thread exists.
+    """
     if sys.platform != "linux":
         return
     with socket.socket(socket.AF_UNIX) as listener:
@@ -45,7 +48,7 @@ def start_fork_server(scratch: Path) -> None:
 
 
 def forking_runtime_env(scratch: Path) -> dict[str, str]:
-    """Has Ray ask the server for its workers, if one was started."""
+    """Return the `runtime_env` that has Ray get its workers from the fork server, if one was started."""
     if not (scratch / _SOCKET).exists():
         return {}
     client = [sys.executable, "-P", "-S", fork_client.__file__, str(scratch / _SOCKET)]
@@ -69,7 +72,10 @@ def _serve(listener: socket.socket) -> None:
 
 
 def _gpu_obstacle() -> str | None:
-    """No forked process can use a GPU whose driver its parent has set up."""
+    """Return why a forked worker might be unable to use the GPU, or None if it can.
+
+    No forked process can use a GPU whose driver its parent has set up.
+    """
     import torch
 
     if torch.version.hip:

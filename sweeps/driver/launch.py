@@ -1,4 +1,4 @@
-"""Starting the driver, and following its results until it ends."""
+"""The user's side of the driver process: it starts `process.py`, and follows the results until that ends."""
 
 import contextlib
 import os
@@ -26,7 +26,10 @@ _CPU_SHARE = 0.01  # what following may take from the trials as the results grow
 
 @contextlib.contextmanager
 def waiting_driver(work: str, sweep: Sweep) -> Iterator[subprocess.Popen[bytes]]:
-    """It only imports `work`, a module:function, until `drive_and_follow` has it call that."""
+    """Start the driver process early, and kill its process group when the block is left.
+
+    The driver only imports `work`, a `module:function`, until `drive_and_follow` has it call that.
+    """
     address = cluster_address(sweep.resources)
     forks = ["--fork"] if sweep.resources.fork_workers and not address else []
     environment = ray_environment(on_cluster=bool(address), offline=sweep.kind.is_prepared)
@@ -53,6 +56,7 @@ def waiting_driver(work: str, sweep: Sweep) -> Iterator[subprocess.Popen[bytes]]
 def drive_and_follow(
     driver: subprocess.Popen[bytes], start: Start, folder: Path, show: Callable[[Results], None]
 ) -> None:
+    """Set the waiting driver going, and call `show` whenever the results change, until it ends."""
     assert driver.stdin is not None
     start.log.touch()
     try:
@@ -113,7 +117,7 @@ def _kill_group(driver: subprocess.Popen[bytes]) -> None:
 
 @contextlib.contextmanager
 def _stopping_on_signals(driver: subprocess.Popen[bytes]) -> Iterator[threading.Event]:
-    """The first signal asks; the second insists."""
+    """Ask the driver to stop at the first SIGINT or SIGTERM, and kill it at the second."""
     stopped = threading.Event()
 
     def stop() -> None:

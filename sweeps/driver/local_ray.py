@@ -1,4 +1,4 @@
-"""Ray's settings, and a Ray of our own that listens on loopback only and contacts nobody."""
+"""Configures Ray, and joins a cluster or starts a local Ray that listens on loopback and contacts nobody."""
 
 import os
 import secrets
@@ -23,6 +23,7 @@ _LONGEST_TEMP = 26
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """Make a temporary folder whose path is short enough for Ray's Unix sockets."""
     usual = tempfile.gettempdir()
     parent = usual if len(os.fsencode(usual)) <= _LONGEST_TEMP else "/tmp"
     return tempfile.TemporaryDirectory(prefix="sw-", dir=parent, ignore_cleanup_errors=True)
@@ -39,7 +40,10 @@ WORKER_ENVIRONMENT = {
 
 
 def ray_environment(*, on_cluster: bool, offline: bool) -> dict[str, str]:
-    """For the process that will start Ray or join it. Ray reads most of these when it is imported."""
+    """Return the environment for the process that will start Ray or join it.
+
+    Ray reads most of these variables when it is imported, so they must be set before that.
+    """
     from huggingface_hub.constants import HF_HOME
 
     anywhere = WORKER_ENVIRONMENT | {
@@ -100,7 +104,10 @@ def local_ray(placement: Placement, scratch: Path, may_retry: Callable[[], bool]
 
 
 def _leave_out_idle_helpers() -> None:
-    """`ray.init` has no switch for these two, which do nothing here and cost it 2 s to start and stop."""
+    """Keep Ray from starting its autoscaler and its API server.
+
+    They do nothing here and cost 2 s to start and stop, and `ray.init` has no switch for them.
+    """
     from ray._private.node import Node
 
     Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # the autoscaler; usage statistics

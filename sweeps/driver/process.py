@@ -5,7 +5,7 @@
 It is apart from the user's process because Ray is configured through the environment at import, prints
 from many threads and takes over signals. It is started early, and imports while the sweep is being checked.
 A line on its standard input sets it going. It stops in good order when that closes, which happens however
-the user's process ends. A byte after that line passes on a scheduler's warning.
+the user's process ends. A byte after that line passes on a warning signal, such as Slurm's.
 """
 
 import contextlib
@@ -33,7 +33,10 @@ _WATCH_SECONDS = 0.5
 
 
 class Start(Checked):
-    """What differs from one start to the next. It is sent through a pipe: a URI may hold a password."""
+    """The message that sets the driver going, with what differs from one start to the next.
+
+    It is sent through a pipe, because a URI may hold a password.
+    """
 
     where: str
     log: Path
@@ -80,7 +83,11 @@ def main() -> None:
 
 
 def _clear_up_after_a_kill(scratch: Path) -> None:
-    """The user's process does that too, but may be killed with us. Ray's agent would stay for a minute."""
+    """Fork a watcher that removes `scratch` and kills the driver's process group once the driver is gone.
+
+    The user's process does that too, but may be killed with the driver. Ray's agent would then stay for a
+    minute.
+    """
     driver = os.getpid()
     if not os.fork():
         try:

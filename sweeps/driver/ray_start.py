@@ -31,7 +31,10 @@ _LOG_LINES = 100
 
 
 def start_ray(scratch: Path, may_retry: Callable[[], bool], **options: Any) -> None:
-    """`ray.init`, with its files in `scratch`. Before each new try, Ray's logs go to standard error."""
+    """Call `ray.init` with its files in `scratch`, and try again if it fails.
+
+    Before each new try, Ray's logs go to standard error.
+    """
     import ray
 
     _leave_out_dashboard_agent()
@@ -55,9 +58,10 @@ def start_ray(scratch: Path, may_retry: Callable[[], bool], **options: Any) -> N
 
 
 def _leave_out_dashboard_agent() -> None:
-    """Nothing here calls it, and its imports take a second, or too long on a busy machine.
+    """Replace Ray's dashboard agent with an idle process.
 
-    The raylet crashes unless each of its two agents names its ports within 15 seconds, so we answer for it.
+    Nothing here calls the agent, and its imports take a second, or too long on a busy machine. The raylet
+    crashes unless each of its two agents names its ports within 15 seconds, so we answer for this one.
     """
     from ray._private import services
     from ray._private.node import Node
@@ -83,7 +87,10 @@ def _leave_out_dashboard_agent() -> None:
 
 
 def _choose_runtime_env_port() -> None:
-    """Then the raylet waits for neither agent. Not at first, since another program might take the port."""
+    """Choose the port of Ray's runtime environment agent, so that the raylet waits for neither agent.
+
+    The first try does without this, since another program might take the port.
+    """
     from ray._private.parameter import RayParams
 
     with socket.create_server(("127.0.0.1", 0)) as free:

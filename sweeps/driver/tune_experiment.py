@@ -35,7 +35,7 @@ def write_experiment(results: Results, folder: Path) -> None:
 
 
 def _rows(trial: Trial, results: Results, folder: Path) -> list[dict[str, Any]]:
-    """Its evaluations, and last what our own table has."""
+    """Return the rows of a trial's `result.json`: earlier evaluations, then its metrics in the results."""
     objective = results.objectives[0].metric
     earlier: list[dict[str, Any]] = [
         tune_metrics(point.metrics) | {"steps": point.step, "status": "running"}

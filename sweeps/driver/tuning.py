@@ -1,4 +1,9 @@
-"""Ray Tune runs the scheduler's trials. Tune's snapshots are never restored: the results are the state."""
+"""The executor that runs the scheduler's trials on Ray Tune.
+
+Tune only provides the workers. A Tune searcher passes on what `Scheduler.next` returns, and a Tune scheduler
+hands the records to `Scheduler.take`. Tune's snapshots are never restored, because the results hold all the
+state.
+"""
 
 import os
 import signal
@@ -21,9 +26,9 @@ from trainables.training.schedules import rung_steps
 
 
 class _Searcher(Searcher):  # type: ignore[misc]
-    """One searcher in front of the arms' Optuna studies.
+    """Gives Tune the scheduler's trials, as one searcher in front of all the arms' Optuna studies.
 
-    Tune's OptunaSearch has one study, and tells it that a pruned trial completed.
+    Tune's OptunaSearch would not do: it has one study, and tells it that a pruned trial completed.
     """
 
     def __init__(self, scheduler: Scheduler, config_of: Callable[[Assignment], dict[str, Any]]) -> None:
@@ -47,7 +52,11 @@ class _Searcher(Searcher):  # type: ignore[misc]
 
 
 def _with_missed_rungs(records: list[Record], job: Job) -> Iterator[Record]:
-    """A worker can pass a rung just as the driver dies. Its checkpoint has the score, among the points."""
+    """Yield the records, adding one for each earlier rung whose score a resumed trial brings with it.
+
+    A worker can pass a rung just as the driver dies. Its checkpoint then has the score, among the points of
+    its curve.
+    """
     objective = job.objective.metric
     for record in records:
         yield record
@@ -59,9 +68,7 @@ def _with_missed_rungs(records: list[Record], job: Job) -> Iterator[Record]:
 
 
 class _Records(FIFOScheduler):  # type: ignore[misc]
-    """Hands each record to our scheduler, and tells a running trial when the thresholds for pruning have
-    moved.
-    """
+    """Hands each record to our scheduler, and sends a running trial its pruning thresholds when they move."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         super().__init__()
@@ -83,7 +90,7 @@ class _Records(FIFOScheduler):  # type: ignore[misc]
 
 
 class _MetricsAlone(tune.Callback):  # type: ignore[misc]
-    """Tune keeps each trial's last result, and need not keep our records with it."""
+    """Removes our records from each result, so that Tune does not keep them with a trial's last one."""
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
@@ -92,6 +99,8 @@ class _MetricsAlone(tune.Callback):  # type: ignore[misc]
 
 
 class _LostWorkers(tune.Callback):  # type: ignore[misc]
+    """Tells the scheduler of a trial whose worker died, and so sent no last record."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
 
@@ -102,7 +111,7 @@ class _LostWorkers(tune.Callback):  # type: ignore[misc]
 
 
 class _DeafToWarnings(tune.Callback):  # type: ignore[misc]
-    """Tune takes SIGUSR1 to mean that it should end at once, which would leave no time for checkpoints."""
+    """Keeps SIGUSR1 ignored. Tune would end at once on it, which would leave no time for checkpoints."""
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)

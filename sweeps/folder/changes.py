@@ -1,4 +1,7 @@
-"""What differs between two starts of a sweep, and which of that its trials can outlive."""
+"""Compares two starts of a sweep, to find the changes after which old and new trials would not compare.
+
+`preflight/reconcile.py` uses the answers to refuse a start, or to set trials aside.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +38,10 @@ _MODEL_AND_LENGTH = ("model", "steps", "epochs", "tokens", "flops", "max_length"
 
 
 def changes(earlier: SweepManifest, now: SweepManifest, *, may_grow: bool = False) -> list[str]:
-    """Those that make a different sweep. One that may grow can get other ranges, and new arms and metrics."""
+    """Describe each change that makes `now` a different sweep from `earlier`.
+
+    With `may_grow`, other ranges, other objectives, and new arms and metrics are allowed.
+    """
     ignored = dict(_MAY_CHANGE)
     if not now.sweep.kind.is_prepared:  # its sources may be anything, so only their names can be compared
         ignored["data"] = set()
@@ -83,7 +89,11 @@ def _of_arms(then: Sweep, now: Sweep) -> Iterator[str]:
 
 
 def _is_replaced(name: str, *spaces: Space) -> bool:
-    """One value in place of another is a different experiment. A range for either is the same search."""
+    """Return whether a setting has changed so much that the arm is a different experiment.
+
+    One fixed value in place of another has. With a range on either side it is still the same search, unless
+    the setting is the model or a length.
+    """
     points = [space.point(space.known_good) for space in spaces]
     was, is_now = (space.entry(name, point) for space, point in zip(spaces, points, strict=True))
     if was == is_now or name in _MODEL_AND_LENGTH:
@@ -108,7 +118,7 @@ def _of_metrics(then: Sweep, now: Sweep) -> Iterator[str]:
 
 
 def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
-    """Also what a new arm would do to the others."""
+    """Describe changes in the data and the models, and any effect that a new arm would have on the others."""
     was, is_now = (max(one.sweep.values_of("max_length")) for one in (earlier, now))
     if was != is_now:
         yield f"the largest max_length, at which all trials are scored, was {was} and is now {is_now}"
@@ -145,7 +155,7 @@ def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
 
 
 def outside(space: Space, point: Point) -> list[str]:
-    """The settings in which a stored trial is not one that `space` could give."""
+    """Return the names of the settings in which a stored trial's `point` lies outside `space`."""
 
     def own(name: str, distribution: Distribution, chosen: Point) -> Any:
         is_within = name in point and point[name] in distribution

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def heartbeat(beat: Callable[[], None], pause: Callable[[], float]) -> Iterator[None]:
-    """`pause` gives the seconds until the next `beat`. None is under way once the block is left."""
+    """Call `beat` repeatedly in a thread while the block runs, waiting `pause()` seconds before each call.
+
+    Leaving the block waits for any call that is under way.
+    """
     ended = threading.Event()
 
     def repeat() -> None:

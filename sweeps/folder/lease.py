@@ -1,4 +1,4 @@
-"""A claim on a remote folder, which has no locks: a file that its holder keeps rewriting."""
+"""Keeps two sweeps from writing to one remote folder, where there are no file locks to do that."""
 
 import time
 import uuid
@@ -15,13 +15,18 @@ LAPSE_SECONDS = 15
 
 
 class Lease:
+    """A claim on a remote folder: a file that its holder keeps rewriting, and that lapses if it stops."""
+
     def __init__(self, remote: Remote, token: str | None = None) -> None:
         self._remote, self.token = remote, token or uuid.uuid4().hex
         self._name = f"{CLAIMS}/{self.token}"
         self._renewed_at = -float("inf")
 
     def take(self) -> bool:
-        """False if another holder lives. It is watched, not dated, so no two clocks need to agree."""
+        """Try to claim the folder, and return False if another holder is alive.
+
+        Other claims are watched for changes instead of being dated, so no two clocks need to agree.
+        """
         seen, deadline = self._others(), time.monotonic() + LAPSE_SECONDS
         while seen and time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 4)
@@ -53,7 +58,10 @@ class Lease:
         self._write()
 
     def check(self) -> None:
-        """Call before writing: a holder that was silent for too long may have been replaced."""
+        """Raise `SweepError` if the claim was lost.
+
+        Call this before writing: a holder that was silent for too long may have been replaced.
+        """
         if time.monotonic() - self._renewed_at > LAPSE_SECONDS / 2:
             self._renew()
 

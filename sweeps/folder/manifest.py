@@ -122,6 +122,7 @@ class SweepManifest(Part):
         return self.sweep.resources.max_memory_mb or self.search.gpu_memory_mb
 
     def workload(self, point: Point) -> Workload:
+        """Describe the work of a trial with these settings, for predicting its memory and time."""
         settings, model = Settings.of(point), point.get("model") or FROM_SCRATCH
         sizes = self.data.row_sizes[model]
         shape = self.models.shapes.get(model) or ModelShape.from_scratch(settings, sizes.vocabulary)
@@ -150,7 +151,7 @@ class SweepManifest(Part):
         return self.workload(point).settings if self.data.row_sizes else Settings.of(point)
 
     def job(self, point: Point, root: Path, folder: str) -> Job:
-        """A trial of the sweep in `root` that runs to its end and saves its model."""
+        """Make the job of a trial that runs to its end and saves its model, in `root / folder`."""
         sweep, model = self.sweep, point.get("model") or FROM_SCRATCH
         quality = [objective for objective in sweep.objectives() if objective.metric not in COSTS]
         measured = dict.fromkeys([*sweep.search.objective, *(metric.name for metric in sweep.metrics)])
@@ -186,12 +187,18 @@ class SweepManifest(Part):
         return TASKS[self.sweep.task].open(folder / self.data.dirs[model])
 
     def model_copy_dir(self, model: str) -> str | None:
-        """Where a sweep keeps another sweep's winner and, on a cluster, any model that is no hub's."""
+        """Return where in the sweep's folder a copy of the model belongs, or None for a model from a hub.
+
+        A copy is made of another sweep's winner and, on a cluster, of any model that is not from a hub.
+        """
         source = self.models.sources.get(model)
         return f"models/{self.models.fingerprints[model]}" if source and not source.revision else None
 
     def source(self, model: str, folder: Path) -> ModelSource:
-        """The copy in the sweep's `folder`, if it has one: a job's working directory does not last."""
+        """Return where to load the model from.
+
+        A copy in the sweep's `folder` is preferred, because a Ray job's working directory does not last.
+        """
         source, copy = self.models.sources[model], self.model_copy_dir(model)
         if copy and (folder / copy).exists():
             return source.model_copy(update={"path": (folder / copy).absolute()})

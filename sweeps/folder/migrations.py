@@ -45,7 +45,10 @@ def _manifest_from_1(stored: Json) -> Json:
 
 
 def _manifest_from_2(stored: Json) -> Json:
-    """No default of format 2 depended on the data. The sweep keeps those that it began with."""
+    """Split format 2's flat fields into parts, and pin its defaults so that the sweep keeps them.
+
+    None of those defaults depended on the data.
+    """
     sweep, implied = stored["sweep"], dict[str, Any]()
     task, search = TASKS[sweep["task"]], sweep["search"]
     if search["seeds"] == 5:  # the default before `auto`
@@ -64,7 +67,10 @@ def _manifest_from_2(stored: Json) -> Json:
 
 
 def migrate_results(stored: Json, folder: Path) -> Json:
-    """`results.json` has only gained fields, so those that it lacks tell its release."""
+    """Fill in the fields that older results lack.
+
+    `results.json` has only ever gained fields, so the missing ones tell which release wrote it.
+    """
     if "causes" not in stored:
         behind = [text for text in stored.get("warnings", []) if text.startswith("MLflow is behind")]
         stored["causes"] = {text: {"kind": "tracking"} for text in behind}

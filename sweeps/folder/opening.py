@@ -23,7 +23,10 @@ def default_folder(name: str) -> Path:
 
 
 def earlier_sweep(storage: Storage) -> SweepManifest | None:
-    """What was started there before. Refuses a place where a new sweep would overwrite files, or be lost."""
+    """Return the manifest of the sweep that was started in the folder before, if there is one.
+
+    Raise `InputError` for a place where a new sweep would overwrite files, or be lost.
+    """
     if not storage.uri:
         remedy = "Give --out a folder that all nodes share, or s3://BUCKET/FOLDER."
         refuse_within_upload(storage.folder, f"--out {storage}", remedy)
@@ -42,7 +45,7 @@ def earlier_sweep(storage: Storage) -> SweepManifest | None:
 
 @dataclass(frozen=True)
 class StoredSweep:
-    """What a folder holds."""
+    """The manifest and results that an earlier start left in a folder."""
 
     manifest: SweepManifest
     results: Results | None
@@ -65,7 +68,10 @@ def begun_sweep(storage: Storage) -> SweepManifest | None:
 
 
 def _was_only_timed(results: Results) -> bool:
-    """Its first steps showed that a trial is too long for `finish_in`. The remedy is to change the sweep."""
+    """Return whether the sweep halted as soon as its first steps showed `finish_in` to be too short.
+
+    Such a sweep counts as empty, because the remedy is to change it.
+    """
     plan = results.time_plan
     return bool(plan and results.halted_by == "finish_in") and all(
         plan and trial.status == "running" and trial.metrics.get("train_seconds", 0) <= plan.finish_in
@@ -119,7 +125,10 @@ def write_manifest(manifest: SweepManifest, storage: Storage) -> SweepManifest:
 
 
 def _holds_all(copy: Path, original: Path) -> bool:
-    """A folder may be there for nothing but a file that the user put into an earlier copy."""
+    """Return whether `copy` has each of the original's top-level files.
+
+    That it exists is not enough: it may remain only for a file that the user put into an earlier copy.
+    """
     return copy.exists() and all(
         (copy / path.name).exists() for path in original.glob("[!.]*") if path.is_file()
     )
@@ -130,7 +139,10 @@ def _subfolders(parent: str, names: list[str]) -> list[str]:
 
 
 def remove_leftovers(results: Results, storage: Storage) -> None:
-    """Call while holding the folder, before any trial runs."""
+    """Remove the half-written files, spent checkpoints and surplus weights that a killed start left.
+
+    Call this while holding the folder's claim, before any trial runs.
+    """
     for path in [path for pattern in HALF_WRITTEN for path in storage.folder.glob(pattern)]:
         if path.is_file():
             path.unlink()

@@ -1,4 +1,4 @@
-"""The user's code as part of a sweep's identity: which parts it has, and which have been edited."""
+"""Tracks the user's own functions in a sweep, since trials from before and after an edit may not compare."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def training_parts(sweep: Sweep) -> list[str]:
 
 
 def own_parts(sweep: Sweep) -> list[str]:
-    """Each `module:function` that the sweep runs."""
+    """Return each `module:function` of the user's that the sweep runs."""
     return [*training_parts(sweep), *(metric.function for metric in sweep.metrics if metric.function)]
 
 
@@ -28,17 +28,18 @@ def trained_with(trial: Trial, part: str, sweep: Sweep) -> bool:
 
 
 def code_of(manifest: SweepManifest) -> dict[str, str]:
-    """As the files are now."""
+    """Return a fingerprint of each of the user's functions, as their files are now."""
     found = {name: fingerprint(name, manifest.base) for name in own_parts(manifest.sweep)}
     return {name: digest for name, digest in found.items() if digest}
 
 
 def edited(earlier: SweepManifest, code: dict[str, str]) -> list[str]:
+    """Return the functions whose fingerprint in `code` differs from the one that `earlier` recorded."""
     return [name for name, digest in (earlier.code or {}).items() if code.get(name, digest) != digest]
 
 
 def code_warnings(manifest: SweepManifest, results: Results) -> Iterator[tuple[str, Cause]]:
-    """As a sweep ends: of code that was edited meanwhile, and of metrics that raised."""
+    """Yield a sweep's closing warnings: of code that was edited meanwhile, and of metrics that raised."""
     for name in edited(manifest, code_of(manifest)) if manifest.command == "run" else ():
         warning = (
             f"{name} was edited while the sweep ran, so its trials may not compare. Run the same command "

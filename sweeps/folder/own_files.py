@@ -1,4 +1,7 @@
-"""Which files of a sweep's folder are Sweepwright's. It may be the user's project too, as with `--out .`."""
+"""Tells Sweepwright's files in a sweep's folder from the user's, which must never be replaced or removed.
+
+The folder may be the user's project too, as with `--out .`.
+"""
 
 import re
 from collections.abc import Callable, Collection
@@ -31,7 +34,7 @@ HALF_WRITTEN = (
 
 
 def place_for(name: str, folder: Path) -> Path:
-    """Where the report or a table goes: under its usual name, unless the user has a file of that name."""
+    """Return the path for the report or a table: its usual name, unless the user has a file of that name."""
     path = folder / name
     if not path.exists():
         return path
@@ -43,7 +46,10 @@ def place_for(name: str, folder: Path) -> Path:
 
 
 def written_among(files: Collection[str], read: Callable[[str], bytes]) -> list[str]:
-    """Of these paths within a sweep's folder, those that a trial always has, or that a record lists."""
+    """Return those of `files`, which are paths within a sweep's folder, that Sweepwright wrote.
+
+    These are the standard files of a trial, and any that a folder's record of written files lists.
+    """
     found = [name for name in files if _OF_A_TRIAL.fullmatch(name)]
     for record in (Path(name) for name in files if Path(name).name == RECORD):
         listed = recorded_in(record.parent, read(record.as_posix()))

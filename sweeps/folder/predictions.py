@@ -19,12 +19,12 @@ _SPLITS: tuple[HeldOut, ...] = ("test", "eval")
 
 
 def fetch_rows(storage: Storage) -> None:
-    """What `HeldOutRows` reads, of a sweep on S3."""
+    """Download the files that `HeldOutRows` reads, if the sweep is at a URL."""
     storage.fetch("tokens", "*.questions")
 
 
 class HeldOutRows:
-    """The rows as they were prepared, in the order of every trial's predictions.
+    """Reads the eval and test rows as they were prepared, in the order of every trial's predictions.
 
     They have only the fields that may leave the sweep's folder, unless `every_field` is asked for.
     """
@@ -37,7 +37,10 @@ class HeldOutRows:
         self._read: dict[tuple[Path, str], list[dict[str, Any]]] = {}
 
     def of(self, split: HeldOut, model: str | None = None) -> list[dict[str, Any]]:
-        """Each has its `prompt`, its `reference` and the user's `row`. Empty if the tokens are gone."""
+        """Return the split's rows, each with `prompt`, `reference` and the user's `row`.
+
+        The list is empty if the tokens are gone.
+        """
         tokens = self._folders.get(model or "") or next(iter(self._folders.values()), None)
         if tokens is None:
             return []
@@ -60,7 +63,10 @@ class _Answerer:
 
 
 class PredictionTable:
-    """Test rows come before eval rows, and the trials behind the verdict before the others."""
+    """Yields one row for each stored answer, with the values that `columns` names.
+
+    Test rows come before eval rows, and the trials behind the verdict before the others.
+    """
 
     def __init__(self, results: Results, folder: Path, *, every_field: bool = False) -> None:
         self._folder, self._held_out = folder, HeldOutRows(folder, every_field=every_field)

@@ -118,6 +118,7 @@ class Recorder:
         self.results.halted_by = reason
 
     def stop(self) -> None:
+        """Mark a sweep that is still listed as running as stopped, and save."""
         self.results.status = self.results.as_left().status
         self.save()
 
@@ -213,7 +214,7 @@ class Recorder:
         self.begin(trial)
 
     def begin(self, trial: Trial) -> None:
-        """For a trial's first try, and for each that follows."""
+        """Note that a try of the trial is starting, whether it is the first or a later one."""
         self._heard_from.discard(trial.id)
         if self.manifest.data.row_sizes:
             trial.metrics["predicted_memory_mb"] = self.manifest.footprint(trial.ran_with).total
@@ -227,12 +228,15 @@ class Recorder:
         trial.retries, trial.adjusted = [*trial.retries, retry], trial.adjusted | adjusted
 
     def revive(self, trial: Trial) -> None:
-        """As if it had never failed."""
+        """Put a failed trial back to running, and forget its error, its retries and their adjustments."""
         trial.status, trial.error, trial.ended_at = "running", None, None
         trial.retries, trial.adjusted = [], {}
 
     def take(self, trial: Trial, record: Record) -> None:
-        """Note a trial's record. A last one is not saved yet: the caller first works out what follows."""
+        """Apply a record to its trial and to the trial's files.
+
+        A trial's last record is not saved yet, because the caller first works out what follows from it.
+        """
         if first := self._on_first_record:
             first()
             self._on_first_record = None
@@ -271,6 +275,7 @@ class Recorder:
             self.save_if_due()
 
     def take_untrained(self, scoring: Trial, record: Record) -> None:
+        """Apply a record of an untrained model's scoring. If that failed, the sweep only gets a warning."""
         model = scoring.settings["model"]
         if record.status == "finished":
             scores = {*self.manifest.sweep.directions()} - {*COSTS}

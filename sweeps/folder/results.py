@@ -1,8 +1,8 @@
-"""`results.json`: what a sweep found. Paths in it are relative to the sweep's folder.
+"""The contents of `results.json`, which holds what a sweep found.
 
-These are plain data, and their fields are public. `Results` holds every `Trial`, each `Arm`'s standing and
-the
-`Verdict`. The `Recorder` writes it, and the terminal, the report and MLflow follow it as it changes.
+These classes are plain data, and their fields are public. `Results` holds every `Trial`, each `Arm`'s
+standing and the `Verdict`. The `Recorder` writes it, and the terminal, the report and MLflow follow it as it
+changes. Paths in it are relative to the sweep's folder.
 """
 
 from pathlib import Path
@@ -40,14 +40,14 @@ class Retry(Stored):
 
 
 class Cause(Stored):
-    """What lies behind a warning."""
+    """The kind of problem behind a warning, so that code need not match the warning's text."""
 
     kind: Literal["tracking", "mirroring", "untrained", "raised", "changed_code", "finish_in"]
     error: str = ""  # with which the warning ends
 
 
 class Trial(Stored):
-    """One training run, of the search or on a fresh seed."""
+    """One run with one choice of settings: a search trial, or a confirm trial on a fresh seed."""
 
     id: str
     arm: str
@@ -81,12 +81,12 @@ class Trial(Stored):
 
     @property
     def point(self) -> Point:
-        """What the search proposed, as it names the settings."""
+        """The settings that the search proposed, under their flat names."""
         return {name: from_json(value) for name, value in flat(self.stands_for or self.settings).items()}
 
     @property
     def ran_with(self) -> Point:
-        """What was trained: on the proxy if there is one, and as it was fitted in memory."""
+        """The settings that were really used: the proxy's if any, with any changes to fit in memory."""
         return {name: from_json(value) for name, value in flat(self.settings).items()} | self.adjusted
 
     @property
@@ -104,6 +104,8 @@ class Widening(Stored):
 
 
 class Arm(Stored):
+    """Where one arm stands: its budget, the ranges that it searches and its best trial so far."""
+
     budget: int  # search trials; below search.trials when the arm has fewer distinct settings
     searched: dict[str, dict[str, list[Any]]] = {}  # {"lr": {"loguniform": [1e-4, 2e-2]}}
     finalist: str | None = None  # the best finished search trial
@@ -128,6 +130,8 @@ class Interval(Stored):
 
 
 class ArmVerdict(Interval):
+    """One arm's mean and 95% interval on a metric, and its gap to the leader."""
+
     n: int  # confirm trials that finished
     once: bool = False  # nothing in the arm is random, so one of them stands for every seed
     diverged: int = 0
@@ -138,7 +142,7 @@ class ArmVerdict(Interval):
 
 
 class Ranking(Stored):
-    """The arms by one metric."""
+    """The arms in order of one metric, with the winner or those that are tied."""
 
     metric: str
     direction: Direction
@@ -152,7 +156,7 @@ class Ranking(Stored):
 
 
 class Shortfall(Stored):
-    """The seeds, or the rows, that would show a requirement to be met. Neither, if the mean misses it."""
+    """How many seeds or rows would show a requirement to be met. Both are None if the mean misses it."""
 
     seeds: int | None = None
     rows: int | None = None
@@ -160,7 +164,7 @@ class Shortfall(Stored):
 
 
 class Verdict(Ranking):
-    """By the first objective, and what follows from all the metrics."""
+    """The ranking by the first objective, with the choice of arm that follows from all the metrics."""
 
     cheapest: str | None = None  # of the tied arms that are fit to recommend
     choice: str | None = None  # the one arm to use, to which `best` belongs
@@ -230,12 +234,12 @@ class Results(Stored):
         return kind_of(trial.settings.get("method"), self.trainer)
 
     def as_left(self) -> Self:
-        """For a reader who knows that the sweep's driver is gone."""
+        """Return the results with `running` changed to `stopped`, for use once the driver is gone."""
         return self.model_copy(update={"status": "stopped"}) if self.status == "running" else self
 
     @property
     def succeeded(self) -> bool:
-        """It has finished, or reached its time limit with a result."""
+        """Whether the sweep has finished, or has reached its time limit with a best trial."""
         return self.status == "finished" or (self.halted_by == "time_limit" and self.best is not None)
 
     def raise_for_status(self) -> Self:
@@ -258,7 +262,7 @@ class Results(Stored):
         ]
 
     def to_pandas(self) -> Any:
-        """That table as a `DataFrame`."""
+        """Return `table()` as a pandas `DataFrame`."""
         import pandas
 
         return pandas.DataFrame(self.table(), columns=self.columns())
@@ -283,6 +287,8 @@ def read_results(folder: Path) -> Results:
 
 
 class Conclusion(NamedTuple):
+    """What `conclude` returns: the verdict, and the trial ids of the Pareto front and of the best."""
+
     verdict: Verdict | None
     pareto: list[str]
     best: str | None

@@ -23,7 +23,10 @@ RUINOUS_FALL = 0.2  # of the chosen answers' likelihood a token. These losses lo
 
 
 def task_of(results: Results) -> Task:
-    """What decides which metrics the trials have. A trainer's have none of a task's own."""
+    """Return the task that decides which metrics the trials have.
+
+    A user's trainer reports none of a task's own metrics, so it counts as plain fine-tuning.
+    """
     return TASKS[results.task] if results.task and results.kind.is_prepared else FINETUNE
 
 
@@ -33,7 +36,7 @@ def losses_compare(results: Results) -> bool:
 
 
 def common_score(results: Results) -> Objective:
-    """What all trials can be drawn against: `eval_loss` or, where that differs among them, the objective."""
+    """Return a score to plot all trials by: `eval_loss`, or the objective if their losses differ."""
     own = [goal for goal in results.objectives if goal.metric not in COSTS]
     if losses_compare(results):
         return Objective()
@@ -61,14 +64,21 @@ def task_metrics(results: Results) -> list[str]:
 
 
 def trials_of(results: Results, stage: str, arm: str | None = None) -> list[Trial]:
-    """A longer search may find a new finalist. The confirm trials of the old one then no longer count."""
+    """Return the trials of a stage that still count, for one arm or for all.
+
+    A longer search may find a new finalist, and the confirm trials of the old one are then left out. So are
+    those that lack a metric that was added later.
+    """
     own = [trial for trial in results.trials if trial.stage == stage and arm in (None, trial.arm)]
     finalists = {None, *(known.finalist for known in results.arms.values())}
     return [trial for trial in own if trial.repeats in finalists and not trial.outdated]
 
 
 def judged_trials(results: Results, arm: str | None = None) -> list[Trial]:
-    """Those of the verdict. Finalists that await their seeds join in, if one of them is ahead of the rest."""
+    """Return the trials on which the verdict rests, which are usually the confirm trials.
+
+    Finalists that still await their seeds join them, if one of those is ahead of the confirmed arms.
+    """
     trials = confirming_trials(results)
     confirmed = {trial.arm for trial in trials if trial.status in ("finished", "diverged")}
     finalists = (results.trial(known.finalist) for known in results.arms.values() if known.finalist)
@@ -79,7 +89,10 @@ def judged_trials(results: Results, arm: str | None = None) -> list[Trial]:
 
 
 def _is_ahead(results: Results, waiting: list[Trial], confirm: list[Trial]) -> bool:
-    """Of the arm that the confirm trials favour, on the eval rows, which are all that they share."""
+    """Return whether the best waiting finalist is ahead of the arm that the confirm trials favour.
+
+    They are compared on the eval rows, which are all that they share.
+    """
     objective, best = results.objectives[0], best_of(waiting, results.objectives[0])
     by_arm = [finished(trial for trial in confirm if trial.arm == arm) for arm in results.arms]
 
@@ -118,6 +131,7 @@ def finished(trials: Iterable[Trial]) -> list[Trial]:
 
 
 def best_of(trials: Iterable[Trial], objective: Objective) -> Trial | None:
+    """Return the finished trial with the best score, or None. A ruined trial ranks below all that are not."""
     scored = [trial for trial in finished(trials) if objective.metric in trial.metrics]
 
     def standing(trial: Trial) -> tuple[bool, float, float, str]:
@@ -149,7 +163,7 @@ def is_scored_once(results: Results, arm: str) -> bool:
 
 
 def best_of_arm(results: Results, arm: str) -> Trial | None:
-    """Its best confirm trial, or else its finalist."""
+    """Return the arm's best confirm trial, or else its finalist."""
     confirm = trials_of(results, "confirm", arm)
     # They differ only in their seed, and scores that were revised may favour one whose weights are gone.
     kept = [trial for trial in confirm if trial.model_dir]
@@ -192,7 +206,7 @@ def best_untrained(results: Results, split: str) -> tuple[str, float] | None:
 
 
 def beats_untrained(results: Results, score: float | None, split: str) -> bool | None:
-    """None when there is nothing to compare."""
+    """Return whether `score` beats every untrained model, or None if there is nothing to compare."""
     untrained, cost = best_untrained(results, split), results.objectives[0].cost
     if untrained is None or score is None:
         return None
@@ -201,7 +215,10 @@ def beats_untrained(results: Results, score: float | None, split: str) -> bool |
 
 
 def training_helped(results: Results) -> bool | None:
-    """Whether the leading arm beats every untrained model. Also with no verdict, or an old one."""
+    """Return whether the leading arm beats every untrained model, or None if that is unknown.
+
+    It works from the scores, so it also serves results with no verdict or with one from an older release.
+    """
     if verdict := results.verdict:
         score = verdict.arms[verdict.leader].mean if verdict.leader else None
         return beats_untrained(results, score, verdict.split)
@@ -212,7 +229,10 @@ def training_helped(results: Results) -> bool | None:
 
 
 def likelihood_lost(results: Results, trials: Sequence[Trial], split: str = "eval") -> float | None:
-    """The share by which a token of a chosen answer has become less likely. None but for preferences."""
+    """Return the share by which training has lowered the likelihood of a token of the chosen answers.
+
+    It is None unless the task learns from preferences, and there are scores from before and after training.
+    """
     name = on_split(CHOSEN_LOSS.name, split)
     if task_of(results).answer_loss is not CHOSEN_LOSS or not trials:
         return None
@@ -222,7 +242,10 @@ def likelihood_lost(results: Results, trials: Sequence[Trial], split: str = "eva
 
 
 def is_barred(results: Results, trial: Trial) -> bool:
-    """By `search.keep_likelihood`. The verdict speaks for a whole arm."""
+    """Return whether `search.keep_likelihood` rules the trial out.
+
+    A trial on which the verdict rests is judged with its whole arm, and any other by itself.
+    """
     verdict = results.verdict
     return (
         trial.arm in verdict.ruined if verdict and trial in evidence_for(results, trial.arm) else trial.ruined
@@ -230,7 +253,11 @@ def is_barred(results: Results, trial: Trial) -> bool:
 
 
 def recommended_trial(results: Results) -> Trial | None:
-    """`best`, unless there is nothing worth using: training did not help, or no finalist held up."""
+    """Return the best trial, or None if it is not worth using.
+
+    That is so if training did not help, `search.keep_likelihood` bars it, or every confirm trial diverged. An
+    arm that meets `search.require` is worth using in any case.
+    """
     if results.best and results.verdict and results.verdict.recommended:  # it is good enough all the same
         return results.trial(results.best)
     if (
@@ -245,7 +272,7 @@ def recommended_trial(results: Results) -> Trial | None:
 
 
 def trial_named(results: Results, name: str) -> Trial:
-    """By its id, or an arm's best trial by the arm's name."""
+    """Return the trial with that id or, given an arm's name, that arm's best trial."""
     if name not in results.arms or any(trial.id == name for trial in results.trials):
         return results.trial(name)
     if (best := best_of_arm(results, name)) is None:

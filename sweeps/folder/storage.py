@@ -63,7 +63,11 @@ def _marker_name() -> str:
 
 
 class Storage:
-    """A folder that the driver and the workers all see, so nothing needs copying."""
+    """Gives access to a sweep's folder on a disk that the driver and the workers all see.
+
+    Code always reads and writes under `folder`, and calls `fetch`, `store` and `publish` around that. Here
+    they do nothing, since nothing needs copying. `RemoteStorage` overrides them for a sweep at a URL.
+    """
 
     uri: str | None = None
     claim_token: str | None = None
@@ -76,7 +80,7 @@ class Storage:
 
     @property
     def address(self) -> str:
-        """What opens it from any working directory."""
+        """The URL or absolute path, which opens the sweep from any working directory."""
         return self.uri or str(self.folder.absolute())
 
     def has(self, name: str) -> bool:
@@ -86,23 +90,23 @@ class Storage:
         return load_manifest(self.folder)
 
     def to_read(self) -> "Storage":
-        """A storage whose folder has all but the large files, for a process that holds no claim."""
+        """Return a storage with at least the small files at hand, for a reader that holds no claim."""
         return self
 
     def fetch(self, name: str, files: str = "*") -> None:
         """Bring a folder within the sweep's to this machine, or its `files` that match a pattern."""
 
     def fetch_predictions(self) -> None:
-        """Before they are written again, since the file of that name may be the user's."""
+        """Fetch `predictions.csv` before it is written again, since a file of that name may be the user's."""
 
     def store(self, name: str) -> None:
-        """Keep a file, or a folder that never changes, which was written on this machine."""
+        """Upload a file, or a folder that never changes, which was written on this machine."""
 
     def publish(self, *, now: bool = True) -> None:
-        """Keep what the driver has written, at once or within a few seconds."""
+        """Upload what the driver has written. Without `now`, skip that if it was done a moment ago."""
 
     def remove(self, name: str) -> None:
-        """What Sweepwright wrote in that folder. Anything else stays, and so do the folders that hold it."""
+        """Remove what Sweepwright wrote in the folder `name`. Other files stay, and so do their folders."""
         files = {f"{name}/{file}" for file in files_in(self.folder / name)}
         ours = [
             self.folder / one for one in written_among(files, lambda file: (self.folder / file).read_bytes())
@@ -117,17 +121,20 @@ class Storage:
                 folder.rmdir()
 
     def remove_file(self, name: str) -> None:
-        """One that the caller knows to be Sweepwright's."""
+        """Remove a file without any check. The caller must know that it is Sweepwright's."""
         (self.folder / name).unlink(missing_ok=True)
 
     def latest_checkpoint(self, trial_folder: str) -> Path | None:
-        """Relative to the sweep's folder."""
+        """Return the path of the trial's latest checkpoint, relative to the sweep's folder, or None."""
         saved = saved_checkpoints(self.folder / trial_folder)
         return saved[-1].relative_to(self.folder) if saved else None
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The system drops a lock when its holder dies, so a killed sweep never blocks the next start."""
+        """Hold the folder for this start, or raise `InputError` if another sweep is running in it.
+
+        The system drops a lock when its holder dies, so a killed sweep never blocks the next start.
+        """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             claim = FileLock(self.folder / ".driver.lock").acquire(blocking=False)
@@ -142,13 +149,13 @@ class Storage:
 
     @contextmanager
     def writing(self, claim_token: str | None) -> Iterator[None]:
-        """For the process that writes under another's claim, and may outlive it."""
+        """Hold the writer's lock, for a process that writes under another's claim and may outlive it."""
         with writer_lock(self.folder):
             yield
 
     @contextmanager
     def marker(self) -> Iterator[str]:
-        """The name of a file that only those see who share this storage."""
+        """Create a temporary file and yield its name, so that a worker can show that it sees this storage."""
         path = self.folder / _marker_name()
         path.touch()
         try:
@@ -161,7 +168,10 @@ class Storage:
 
 
 class RemoteStorage(Storage):
-    """The remote folder is the source of truth. A driver's working copy is made anew at each start."""
+    """Keeps a sweep at a URL, with a working copy in this machine's cache.
+
+    The remote folder is the source of truth. A driver's working copy is made anew at each start.
+    """
 
     def __init__(self, remote: Remote, copy: str = "driver") -> None:
         super().__init__(cache_root() / "remote" / remote.key / copy)
@@ -173,7 +183,7 @@ class RemoteStorage(Storage):
         self._down_since: float | None = None
 
     def _patiently(self, work: Callable[[], Value]) -> Value:
-        """A sweep that runs for days should outlast a short outage."""
+        """Call `work`, retrying if storage fails, so that a long sweep outlasts a short outage."""
         while True:
             try:
                 result = work()

@@ -21,7 +21,10 @@ SPLITS: tuple[HeldOut, ...] = ("eval", "test")
 
 @dataclass(frozen=True)
 class Answers:
-    """Of one trial, or untrained model, on one split. `metrics` and `raised` are those in the results."""
+    """The stored answers of one trial, or of one untrained model, on one split.
+
+    `metrics` and `raised` are the very dictionaries in the results, so `note` changes the results.
+    """
 
     folder: str
     model: str
@@ -61,9 +64,9 @@ def answers_in(results: Results) -> Iterator[Answers]:
 
 
 def charge_raised(results: Results, metrics: Sequence[MetricSpec], storage: Storage, newest: str) -> None:
-    """Give each answer that raised the worst score of the whole sweep. Its own trial knew only its own.
+    """Give each answer on which a metric raised the worst score of any answer in the sweep.
 
-    `newest` is the folder of the answers that have just come.
+    Its trial knew only the worst of its own answers. `newest` is the folder of those that have just come.
     """
     every = list(answers_in(results))
     for metric in (metric for metric in metrics if metric.function):
@@ -96,7 +99,10 @@ def charge_raised(results: Results, metrics: Sequence[MetricSpec], storage: Stor
 def scored_again(
     results: Results, manifest: SweepManifest, metrics: Sequence[MetricSpec], root: Path
 ) -> list[tuple[Answers, SplitScores]]:
-    """Changes nothing, so that a metric that fails here leaves the sweep as it was."""
+    """Score the stored answers with `metrics`, and return the new scores.
+
+    Nothing is written, so that a metric that fails here leaves the sweep as it was.
+    """
     revised = []
     for answers in answers_in(results):
         if not any(
@@ -115,7 +121,10 @@ def scored_again(
 
 
 def drop_from_curves(folder: Path, metrics: Sequence[MetricSpec]) -> None:
-    """The answers behind a curve's points were never stored."""
+    """Remove these metrics from a trial's curves.
+
+    The answers behind a curve's points were never stored, so they cannot be scored again.
+    """
     if points := read_points(folder):
         for point in points:
             for metric in metrics:

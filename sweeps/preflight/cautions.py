@@ -27,7 +27,7 @@ _FEW_ROWS = 10
 
 
 def too_few(manifest: SweepManifest) -> list[str]:
-    """Notes on seeds or rows that cannot tell the arms apart."""
+    """Return a note if there are too few seeds, or too few held-out rows, to tell the arms apart."""
     sweep, notes = manifest.sweep, []
     if len(sweep.arms) < 2:
         return []
@@ -48,7 +48,10 @@ def too_few(manifest: SweepManifest) -> list[str]:
 
 
 def trainers_overlap(sweep: Sweep) -> list[str]:
-    """A trainer reads its own rows, so only a source that is named twice can be seen."""
+    """Return the held-out splits that name the same source as the train split.
+
+    A user's trainer reads its own rows, so this is the only overlap that can be seen.
+    """
     if sweep.data is None:
         return []
     return [
@@ -67,7 +70,10 @@ def overlap_warnings(trained_on: list[str]) -> list[str]:
 
 
 def model_notes(source: ModelSource, model: Any, points: Iterable[Point], device: Device) -> list[str]:
-    """`model` needs no weights."""
+    """Return notes on what is unusual in how this model is loaded or trained.
+
+    `model` needs no weights. Raise `InputError` if `targets` names only experts that a method cannot adapt.
+    """
     name, notes = source.name, []
     if source.trial:
         notes.append(f"{name} is a sweep's folder, so the model is its best trial, {source.trial}.")

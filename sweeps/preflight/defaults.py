@@ -1,4 +1,8 @@
-"""The keys whose default depends on the data: the splits, `max_length` and the objective."""
+"""Chooses the defaults that depend on the data: the splits, `max_length` and the objective.
+
+The rules are in `suited.py`. The splits and the length are stored in the manifest as `implied`, so that a
+resumed sweep keeps them.
+"""
 
 import json
 import math
@@ -51,9 +55,9 @@ def with_defaults(
     configs: Mapping[str, Any],
     earlier: SweepManifest | None = None,
 ) -> tuple[Sweep, Implied, list[str]]:
-    """The sweep with those keys filled in, the values that its later starts must keep, and notes.
+    """Return the sweep with its defaults filled in, the values that later starts must keep, and notes.
 
-    The objective follows the sweep file's metrics, unless that would cost the sweep its trials.
+    The objective follows the sweep file's metrics, unless that would cost the sweep its earlier trials.
     """
     sweep, kept = file.sweep, dict(earlier.implied) if earlier else {}
     sweep = _with(sweep, {key: value for key, value in kept.items() if _is_left_out(file, key)})
@@ -103,7 +107,10 @@ def _with(sweep: Sweep, values: Implied) -> Sweep:
 
 
 def _share_of_corpus(spec: DataSpec, base: Path) -> float | None:
-    """No larger than the eval split, which the user has sized for the cost of scoring it."""
+    """Return the share of a text corpus to hold out for testing, or None for no test split.
+
+    It is no larger than an eval share, which the user has sized for the cost of scoring it.
+    """
     most = min(0.05, spec.eval, (1 - spec.eval) / 2) if isinstance(spec.eval, float) else 0.01
     if spec.eval == spec.train:
         return None
@@ -128,7 +135,7 @@ class _Rows:
         self._models, self._context = list(models.values()), context
 
     def cached(self, wanted: list[str]) -> tuple[Implied, list[str]]:
-        """With notes. A second start reads no row."""
+        """Return the `wanted` defaults and notes on them. They are cached, so a second start reads no row."""
         sweep, spec = self._sweep, self._spec
         key = content_key(
             *(
@@ -201,7 +208,11 @@ class _Rows:
         return verdict_share(train.rows, min(max(most[0], self._spec.limit.test or 0), *most[1:], train.rows))
 
     def _length(self) -> int:
-        """As `init` chooses it. Where a row may be longer than that, no less than the setting's default."""
+        """Choose `max_length` as `init` does.
+
+        If some row may be longer than that, it is at least the setting's default, as far as the context
+        allows.
+        """
         room = self._context - (self._kind.label_room if self._kind and self._sweep.labels else 0)
         encoders = [
             Encoder(one, lambda _: None, LONGEST, self._spec.template_options) for one in self._models

@@ -1,4 +1,4 @@
-"""The sweep file of `sweepwright finish`: one trial with a winner's settings, on all the data."""
+"""Builds the sweep file of `sweepwright finish`: one trial with a winner's settings, on all the data."""
 
 import math
 from dataclasses import replace
@@ -28,7 +28,10 @@ _OVERRIDABLE = ("resources.", "tracking.", "search.time_limit")
 def final_run_of(
     storage: Storage, trial_id: str | None, overrides: list[str], *, with_eval: bool
 ) -> tuple[SweepFile, list[str]]:
-    """With notes on how it differs from that trial."""
+    """Return the sweep file that trains a trial again on all the data, and notes on how the two differ.
+
+    The trial defaults to the sweep's best. With `with_eval`, the eval rows are trained on too.
+    """
     for needed in ("tokens", "models"):
         storage.fetch(needed)
     stored, results = load_manifest(storage.folder), load_results(storage.folder)
@@ -84,7 +87,10 @@ def _content(stored: SweepManifest, results: Results) -> dict[str, Any]:
 
 
 def _tokens(stored: SweepManifest, storage: Storage, *, with_eval: bool) -> dict[str, Path]:
-    """By model. Which held-out rows are kept depends on all the sweep's tokenizers, so all take part."""
+    """Return each model's folder of tokens for the final run.
+
+    Which held-out rows are kept depends on all the sweep's tokenizers, so all of them take part.
+    """
     sweep, task = stored.sweep, TASKS[stored.sweep.task]
     if not (with_eval or sweep.data_spec.limit.train):
         return {model: (storage.folder / tokens).absolute() for model, tokens in stored.data.dirs.items()}
@@ -100,7 +106,7 @@ def _tokens(stored: SweepManifest, storage: Storage, *, with_eval: bool) -> dict
 
 
 def _with_tokenizer(source: ModelSource) -> ModelSource:
-    """It is fetched again if this machine lacks it."""
+    """Return the source, after fetching its tokenizer again if this machine lacks it."""
     if source.path.is_dir():
         return source
     trusted = source.trust_remote_code
@@ -108,7 +114,10 @@ def _with_tokenizer(source: ModelSource) -> ModelSource:
 
 
 def _epochs(stored: SweepManifest, point: Point, rows: int) -> float | None:
-    """As many passes as the trial made over its own rows, and at least one. None if it is so already."""
+    """Return the final run's epochs: as many as the trial made over its own rows, and at least one.
+
+    Return None if the trial's own settings give that already.
+    """
     then = stored.workload(point)
     passes = point.get("epochs") or then.steps / math.ceil(then.rows / then.settings.batch_size)
     return None if passes >= 1 and rows == round(then.rows) else max(1.0, round(passes, 3))

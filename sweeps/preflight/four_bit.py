@@ -1,6 +1,6 @@
-"""Checkpoints that are stored in bitsandbytes' 4 bits.
+"""Adapts a sweep to models that are stored in bitsandbytes' 4 bits.
 
-They train as QLoRA, on the very codes that they hold.
+They train as QLoRA, on the very quantized weights that they hold.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from trainables.settings import Settings
 def with_stored_quantization(
     sweep: Sweep, models: Mapping[str, ModelSource], shapes: Mapping[str, Any]
 ) -> Sweep:
-    """Give each arm on such a checkpoint the checkpoint's format, or refuse an arm that needs another.
+    """Give each arm on a 4-bit model that model's format, or refuse an arm that needs another.
 
     `shapes` are the models without their weights.
     """

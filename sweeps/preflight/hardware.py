@@ -13,6 +13,7 @@ from trainables.settings import Precision
 
 
 def needs_of(manifest: SweepManifest, points: list[Point]) -> Needs:
+    """Predict the most device memory and host memory that a trial with any of these settings needs."""
     if not manifest.sweep.kind.is_prepared:
         return Needs()
     largest = room_for(max(manifest.footprint(point).total for point in points), manifest.placement.device)
@@ -37,5 +38,8 @@ def hardware_notes(manifest: SweepManifest, points: list[Point], machine: Machin
 
 
 def auto_precision(fastest: Precision, configs: Mapping[str, Any]) -> Precision:
-    """What `precision: auto` means for all arms, on a device whose `fastest` type is that."""
+    """Return what `precision: auto` means for all arms.
+
+    That is the device's `fastest` type, unless it is fp16 and one of the models overflows in that.
+    """
     return "fp32" if fastest == "fp16" and any(map(overflows_fp16, configs.values())) else fastest

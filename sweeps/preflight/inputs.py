@@ -28,7 +28,10 @@ from trainables.tasks import TASKS
 
 
 def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool) -> dict[str, ModelSource]:
-    """A sweep that was started before keeps the revisions that it pinned then, and its layout."""
+    """Find each model that the sweep starts from, and fetch its weights only if `weights` is set.
+
+    A sweep that was started before keeps the revisions that it pinned then, and each model's layout.
+    """
     sweep = file.sweep
     pinned = {sweep.model: sweep.revision}
     if earlier:
@@ -50,7 +53,7 @@ def find_models(file: SweepFile, earlier: SweepManifest | None, *, weights: bool
 
 
 def within_context(sweep: Sweep, configs: Mapping[str, Any]) -> Sweep:
-    """The default `max_length` gives way to a shorter context; one that was asked for does not."""
+    """Lower the default `max_length` to a model's shorter context, but refuse one that the user set."""
     for name, config in configs.items():
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         if context and "max_length" not in sweep.train and context < Settings().max_length:
@@ -66,7 +69,10 @@ def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dic
 
 
 def trainers_data_fingerprint(file: SweepFile) -> str:
-    """Of the sources that are files. A trainer may read anything, so only a missing data file is refused."""
+    """Return a fingerprint of those data sources of a user's trainer that are local files.
+
+    A trainer may read anything, so only a missing data file is refused.
+    """
     files = []
     for split, source in (sources_of(file.sweep.data) if file.sweep.data else {}).items():
         if isinstance(source, str) and not is_uri(source) and "*" not in source:
@@ -80,7 +86,7 @@ def trainers_data_fingerprint(file: SweepFile) -> str:
 
 
 def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[str]:
-    """Returns the notes that bear on the scores."""
+    """Check that the tokenized data suits the objective and the metrics, and return notes on the scores."""
     task = TASKS[sweep.task]
     per_token = [
         task.answer_loss.name,
@@ -156,7 +162,10 @@ def check_one_loss(file: SweepFile, coverages: Mapping[str, Coverage]) -> None:
 
 
 def check_embedding(name: str, model: Any, tokens: TrialData) -> None:
-    """By the ids in use, since some published tokenizers have spare tokens beyond their embedding."""
+    """Refuse data with a token id that the model's embedding has no row for.
+
+    Only the ids in use count, since some published tokenizers have spare tokens beyond their embedding.
+    """
     if (largest := tokens.largest_id()) >= (rows := model.get_input_embeddings().weight.shape[0]):
         raise InputError(
             f"The tokenizer of {name} is larger than its embedding: the data has the token id {largest:,}, "
@@ -166,6 +175,6 @@ def check_embedding(name: str, model: Any, tokens: TrialData) -> None:
 
 
 def check_targets(points: Iterable[Point], shapes: Mapping[str, Any]) -> None:
-    """`shapes` are the models without their weights."""
+    """Refuse `targets` that do not suit the model. `shapes` are the models without their weights."""
     for model, targets in {(point["model"], point["targets"]) for point in points if "targets" in point}:
         target_names(shapes[model], targets)

@@ -12,7 +12,10 @@ from trainables.tasks import TASKS
 
 
 def kept_tokens(now: SweepManifest, storage: Storage) -> tuple[Data, list[str]] | None:
-    """Find tokens of an earlier reading that were made from this very input. Returns warnings too."""
+    """Return the tokens that an earlier release made from this very input, with any warnings.
+
+    Return None if the folder has no such tokens, in which case the data is tokenized as usual.
+    """
     if not storage.has("sweep.json") or (earlier := storage.manifest()).data.reading == READING:
         return None
     stored, sweep = storage.to_read(), now.sweep

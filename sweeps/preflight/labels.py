@@ -31,7 +31,10 @@ class FoundLabels:
 def find_labels(
     sweep: Sweep, data: Mapping[str, TrialData], models: Mapping[str, ModelSource], configs: Mapping[str, Any]
 ) -> FoundLabels:
-    """Each mapping is by model."""
+    """Find the labels among the answers, and check them against the held-out rows.
+
+    `data`, `models` and `configs` are each keyed by the model's name.
+    """
     (model, first), max_length = next(iter(data.items())), max(sweep.values_of("max_length"))
     if not first.has_questions:
         if sweep.labels:

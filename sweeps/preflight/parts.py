@@ -1,4 +1,7 @@
-"""Tries the parts that a sweep names before any trial needs them, the user's own above all."""
+"""Tries out the trainer, metrics, backends, optimizers and methods of a sweep before a trial needs them.
+
+This matters most for the user's own code, whose mistakes would otherwise show only in a worker.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -33,7 +36,10 @@ class TriedParts:
 def try_parts(
     file: SweepFile, points: Mapping[str, Sequence[Point]], models: Mapping[str, ModelSource], device: Device
 ) -> TriedParts:
-    """`points` are each arm's corners. Raises `InputError`, with the line that names the part."""
+    """Try the sweep's parts at each arm's corners, which `points` gives by arm.
+
+    A part that fails raises `InputError`, with the line of the sweep file that names it.
+    """
     from trainables.hardware.devices import available_devices
 
     tried, base = TriedParts(), file.base
@@ -69,7 +75,7 @@ def try_parts(
 
 
 def refuse_unimportable(file: SweepFile, *, on_cluster: bool) -> None:
-    """For a sweep, whose trials run in other processes."""
+    """Refuse a user's function that the workers could not import, since trials run in other processes."""
     for name in own_parts(file.sweep):
         module, _, function = name.partition(":")
         remedy = f"to a file such as {file.base / 'own.py'}, and write own:{function}."
@@ -98,7 +104,7 @@ def _count(
 
 
 def _some(corners: Sequence[Point], *names: str) -> Iterator[Settings]:
-    """For each value of these settings, a few corners from the first to the last."""
+    """Yield a few evenly spaced corners for each combination of values of the named settings."""
     alike: dict[tuple[object, ...], list[Point]] = {}
     for point in corners:
         alike.setdefault(tuple(map(point.get, names)), []).append(point)

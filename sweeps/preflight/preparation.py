@@ -1,6 +1,6 @@
 """The preflight: everything that can be checked and prepared before any trial runs.
 
-`prepare` turns a sweep file into a manifest. It goes from the cheap checks to the dear ones, so that a
+`prepare` turns a sweep file into a manifest. It goes from the cheap checks to the slow ones, so that a
 mistake is named before data is tokenized, and long before weights are downloaded.
 """
 
@@ -53,7 +53,7 @@ from trainables.tasks import TASKS
 
 @dataclass(frozen=True)
 class Preparation:
-    """The manifest, each arm's space, and what the user should be told before training."""
+    """What `prepare` returns: the manifest, each arm's space, and notes to show before training."""
 
     manifest: SweepManifest
     coverages: dict[str, Coverage]
@@ -142,7 +142,7 @@ def prepare(
 def _placing(
     resources: Resources, machine: Machine | None, site: Site, earlier: SweepManifest | None
 ) -> Callable[..., Placement]:
-    """Return the function that places so many trials, with such needs, on the machine or the cluster."""
+    """Return a function from a number of trials and their `Needs` to a placement on machine or cluster."""
     if machine:
         return partial(place, resources, machine)
     gpu = earlier.placement.gpu if earlier else None
@@ -219,7 +219,7 @@ def _prepared_data(
     resumed_in: Storage | None,
     notes: list[str],
 ) -> tuple[Data, list[str]]:
-    """Tokenize the rows and check them. Returns warnings too."""
+    """Tokenize the rows and check them, and return the manifest's data with any warnings."""
     sweep, data, warnings = manifest.sweep, manifest.data, list[str]()
     if not sweep.kind.is_prepared:
         data = data.having(fingerprint=trainers_data_fingerprint(file), trained_on=trainers_overlap(sweep))

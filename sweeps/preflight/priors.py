@@ -23,7 +23,7 @@ def priors_of(
     earlier: SweepManifest | None,
     prompts: PromptCheck,
 ) -> dict[str, dict[str, Prior]]:
-    """By arm and `prior_name`. An arm that has begun keeps what it began with."""
+    """Return the preset ranges, by arm and `prior_name`. An arm that has begun keeps those it began with."""
     task = TASKS[manifest.sweep.task]
     found = {arm: dict(earlier.search.priors.get(arm, {})) if earlier else {} for arm in coverages}
     for arm, priors in found.items():
@@ -45,7 +45,7 @@ def priors_of(
 
 
 def _scales(manifest: SweepManifest, coverage: Coverage, method: str) -> list[Scale]:
-    """The first trial's, and then the others'."""
+    """Return the distinct sizes at which the arm trains with `method`, the first trial's first."""
     space = coverage.space.with_values(coverage.grid[0] | {"method": method})
     points = [point for point in coverage.workable if point["method"] == method]
     if coverage.refusal(first := space.point(space.known_good)) is None:

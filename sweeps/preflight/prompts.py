@@ -18,14 +18,17 @@ _MOST_PRESET_TOKENS = 4096  # more examples are slow to score and to serve, so t
 
 
 class PromptCheck:
-    """`configs` are the models', by name."""
+    """Builds an arm's few-shot prompts ahead of time, to see whether they fit the model's context.
+
+    `configs` holds each model's transformers config, by name.
+    """
 
     def __init__(self, manifest: SweepManifest, configs: Mapping[str, Any]) -> None:
         self._manifest, self._configs = manifest, configs
         self._prompters: dict[str, Prompter] = {}
 
     def preset(self, coverage: Coverage, method: str) -> Prior:
-        """The method's, without the numbers of examples that the data or the model has no room for."""
+        """Return the method's preset, less any numbers of shots that the data or model has no room for."""
         points = [point for point in coverage.workable if point["method"] == method]
 
         def fits(shots: int) -> bool:

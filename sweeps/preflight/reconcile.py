@@ -38,7 +38,10 @@ class Reconciliation:
 
 
 def reconcile(stored: StoredSweep | None, wanted: SweepManifest, where: str) -> Reconciliation:
-    """Raise `InputError` if the stored trials would not compare with new ones. `where` names the folder."""
+    """Decide what must happen to the stored trials before the wanted sweep can run in their folder.
+
+    Raise `InputError` if they would not compare with new ones. `where` names the folder in messages.
+    """
     if stored is None:
         return Reconciliation(wanted)
     earlier = stored.manifest
@@ -68,7 +71,10 @@ def reconcile(stored: StoredSweep | None, wanted: SweepManifest, where: str) -> 
 
 
 def _for_one_trial(stored: StoredSweep, wanted: SweepManifest, where: str) -> Reconciliation:
-    """An unfinished trial may go on with whatever its checkpoint allows, such as a smaller micro-batch."""
+    """Reconcile a sweep of one trial.
+
+    An unfinished trial may go on with whatever its checkpoint allows, such as a smaller micro-batch.
+    """
     earlier, is_done = stored.manifest, bool(stored.results and stored.results.best)
     if wanted.finishes and (is_done or not earlier.finishes):
         _refuse_changes(changes(earlier, wanted), where)

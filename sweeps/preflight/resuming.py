@@ -21,7 +21,10 @@ from trainables.training.trial_files import SplitScores, read_points
 
 
 def update_trials(earlier: SweepManifest, plan: Reconciliation, storage: Storage) -> list[str]:
-    """Call while holding the folder's claim, before the new manifest is written. Returns notes."""
+    """Score stored trials again or set them aside, as `plan` says, and return notes for the user.
+
+    Call this while holding the folder's claim, before the new manifest is written.
+    """
     now, recorder = plan.manifest, Recorder(plan.manifest, storage)
     results = recorder.results
     _read_every_file(results, storage.folder)

@@ -29,7 +29,10 @@ _LONGEST = 4096  # for a model that names no context
 
 
 def with_retain_rows(manifest: SweepManifest, notes: list[str]) -> Data:
-    """All that needs no weights: a file is tokenized, and `auto` is only checked."""
+    """Prepare `data.retain` as far as is possible without weights.
+
+    A file is tokenized. `auto` is only checked here, and `with_own_answers` makes its rows later.
+    """
     sweep, spec = manifest.sweep, manifest.sweep.data_spec
     data = manifest.data
     if spec.retain is None:
@@ -60,7 +63,10 @@ def with_retain_rows(manifest: SweepManifest, notes: list[str]) -> Data:
 def with_own_answers(
     manifest: SweepManifest, points: Sequence[Point], resumed_in: Storage | None, on_worker: OnWorker | None
 ) -> Data:
-    """For `auto`. A sweep that is resumed goes on with the answers in its folder."""
+    """Under `data.retain: auto`, add each untrained model's answers to general prompts as its rows.
+
+    A sweep that is resumed goes on with the answers in its folder.
+    """
     if manifest.sweep.data is None or manifest.sweep.data.retain != "auto":
         return manifest.data
     kept = _kept_answers(resumed_in) if resumed_in and resumed_in.has("sweep.json") else {}

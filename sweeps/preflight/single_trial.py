@@ -31,7 +31,7 @@ from trainables.training.checkpoints import read_state
 
 # Every such folder holds one trial of one arm, whose settings are all fixed.
 _ONE_TRIAL = {"trials": 1, "seeds": 0, "proxy": None}
-# The preflight has checked the sweep file's own, and the memory here decides the last two.
+# Not taken from a checkpoint: the preflight checked the sweep file's own, and the memory here decides FITTED.
 _PREPARED_FOR = {"model", "method", "optimizer", "max_length", *FITTED}
 
 
@@ -41,7 +41,10 @@ def first_of_arm(
     resumed_in: Storage | None = None,
     checkpoint_of: Callable[[SweepManifest, Trial], Path | None] = lambda *_: None,
 ) -> tuple[SweepManifest, Trial, list[str]]:
-    """What the file does not fix comes from the checkpoint, else the baseline, else the preset."""
+    """Return the manifest, the trial and notes for training one arm of a sweep file once.
+
+    A setting that the file does not fix comes from the checkpoint, else the baseline, else the preset.
+    """
     arms = file.sweep.arms
     if arm is None and len(arms) > 1:
         raise InputError(f"Say which arm to train with --arm. Choose from: {', '.join(arms)}.")
@@ -94,7 +97,11 @@ def first_of_arm(
 
 
 def _trained_with(checkpoint: Path, saved_in: Storage | None) -> Point:
-    """The file does not hold the budget or the model's name. The folder around it does, if there is one."""
+    """Return the settings with which a checkpoint was trained.
+
+    The checkpoint does not hold the budget or the model's name. The sweep's folder around it does, if there
+    is one.
+    """
     held = flat(read_state(checkpoint, mapped=True).get("identity", {}))
     found = {name: from_json(value) for name, value in held.items() if name not in ("model", "data")}
     if saved_in and saved_in.has("results.json"):
@@ -122,6 +129,7 @@ def _was_typed(file: SweepFile, location: Location) -> bool:
 def repeat_of(
     storage: Storage, trial_id: str | None, overrides: list[str]
 ) -> tuple[SweepManifest, Trial, list[str]]:
+    """Return the manifest, the trial and notes for training a stored trial again, by default the best."""
     folder = storage.folder
     for needed in ("tokens", "models"):
         storage.fetch(needed)
@@ -189,7 +197,10 @@ def repeat_of(
 
 
 def within_arm(override: str, arm: str, others: tuple[str, ...] = ("resources.",)) -> str:
-    """A setting's override, made the arm's. Of other keys, only those that begin as `others` may change."""
+    """Rewrite a setting's override so that it applies to the arm.
+
+    An override that begins with one of `others` is left as it is, and any other dotted key is refused.
+    """
     key = override.partition("=")[0]
     if key.startswith(others):
         return override
@@ -201,6 +212,7 @@ def within_arm(override: str, arm: str, others: tuple[str, ...] = ("resources.",
 
 
 def _holding_only(manifest: SweepManifest, arm: str, point: Point) -> SweepManifest:
+    """Return a new manifest for a sweep of one trial, with just this arm and these settings."""
     search = manifest.sweep.search.model_copy(update=_ONE_TRIAL)
     # A trial that does not train has no max_length, and its rows are those of the sweep's.
     train = {} if "max_length" in point else {"max_length": max(manifest.sweep.values_of("max_length"))}

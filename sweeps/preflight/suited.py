@@ -22,14 +22,20 @@ EVAL_SHARE = 0.1
 
 
 def eval_share(rows: int, most: float = float("inf")) -> float:
-    """A tenth. Of a small file more, up to 150 rows, since a few rows cannot tell trials apart."""
+    """Return the share of rows for the eval split, which is usually a tenth.
+
+    A small file gives more, up to 150 rows, since a few rows cannot tell trials apart.
+    """
     if rows < FEWEST_ROWS:
         return EVAL_SHARE
     return _share(min(most, max(EVAL_SHARE * rows, min(0.15 * rows, 150), min(0.2 * rows, 30))), rows)
 
 
 def verdict_share(rows: int, most: float = float("inf")) -> float:
-    """The test split: a tenth, or a fifth up to 200 rows. A small file gives up to 40% to reach 100."""
+    """Return the share of rows for the test split.
+
+    It is a tenth, or a fifth up to 200 rows, whichever is more. A small file gives up to 40% to reach 100.
+    """
     wanted = max(0.1 * rows, min(0.2 * rows, 200), min(0.4 * rows, 100))
     return _share(min(wanted, most), rows)
 
@@ -49,7 +55,7 @@ class Length(NamedTuple):
 
 
 def suited_length(samples: list[Sample], encoder: Encoder | None, room: float) -> Length:
-    """Enough for the longest row, unless it is far longer than nearly all others."""
+    """Choose a `max_length` that holds the longest row, unless that is far longer than nearly all others."""
     by_size = sorted(samples, key=_size)
     longest = by_size[-max(50, len(by_size) // 20) :]  # only these are worth tokenizing
     counted = [length for sample in longest if encoder and (length := _tokens(sample, encoder))]
@@ -83,9 +89,11 @@ _NEARLY_ALL = 0.9  # a messy file has some answers of another kind
 
 
 class AnswerKind(NamedTuple):
+    """The kind of answers that a data set has, such as JSON or labels, and the metrics that suit it."""
+
     what: str
     metrics: list[str]
-    is_objective: bool = True  # its first metric. Overlap with one of many good answers is too noisy to be
+    is_objective: bool = True  # whether metrics[0] may rank arms. With many good answers it is too noisy
     labels: tuple[str, ...] = ()
 
     @property
@@ -95,7 +103,7 @@ class AnswerKind(NamedTuple):
 
     @property
     def alike_labels(self) -> list[str]:
-        """The first that differ only in letter case, the form of a character, or a closing full stop."""
+        """The first group of labels that differ only in case, Unicode form or a closing full stop."""
         spellings = defaultdict(list)
         for label in self.labels:
             spellings[unicodedata.normalize("NFKC", label).casefold().removesuffix(".")].append(label)
@@ -103,13 +111,13 @@ class AnswerKind(NamedTuple):
 
 
 def kind_among(samples: Sequence[Sample]) -> AnswerKind | None:
-    """None unless most have an answer in words."""
+    """Return the kind of the samples' answers, or None if half or more have no answer in words."""
     answers = [answer for sample in samples if (answer := _answer_of(sample))]
     return kind_of(answers) if 2 * len(answers) > len(samples) else None
 
 
 def _answer_of(sample: Sample) -> str:
-    """Empty for plain text, and for a tool call."""
+    """Return the sample's last answer, which is empty for plain text and for a tool call."""
     if isinstance(sample, Plain):
         return sample.completion.strip() if sample.prompt else ""
     return str(next(filter(is_answer, reversed(sample.turns)))["content"]).strip()

@@ -1,4 +1,4 @@
-"""`model` as a finished sweep's folder: its best trial, as a plain model in the cache."""
+"""Lets `model` name a finished sweep's folder, by putting its best trial in the cache as a plain model."""
 
 import shlex
 import shutil
@@ -33,7 +33,10 @@ _WEIGHTS = ("adapter_*", "model*.safetensors*")
 def find_starting_model(
     name: str, base: Path, *, revision: str | None, trust_remote_code: bool, weights: bool
 ) -> ModelSource:
-    """As `find_model`, which it is for anything but a sweep's folder. Only `weights` merges an adapter."""
+    """Find a model as `find_model` does, or take the best trial if `name` is a sweep's folder.
+
+    An adapter is merged into its base only if `weights` is set.
+    """
     folder = base / Path(name).expanduser()
     if not is_uri(name) and ((folder / "config.json").exists() or not (folder / "sweep.json").exists()):
         return find_model(name, base, revision=revision, trust_remote_code=trust_remote_code, weights=weights)
@@ -49,6 +52,8 @@ def find_starting_model(
 
 
 class _Winner:
+    """The best trial of a finished sweep, which can be written out as a plain model."""
+
     def __init__(self, name: str, storage: Storage) -> None:
         self._folder, self._manifest = storage.folder, storage.manifest()
         self.trial = _best_trial(name, storage, self._manifest)
@@ -84,7 +89,7 @@ class _Winner:
         (folder / FINGERPRINT).write_text(self.fingerprint)
 
     def write_weights(self, folder: Path) -> None:
-        """In the precision that the trial computed in."""
+        """Write the weights, merging an adapter in the precision that the trial computed in."""
         import transformers
 
         transformers.utils.logging.disable_progress_bar()

@@ -1,4 +1,4 @@
-"""Why a sweep ends before its budget is spent."""
+"""The rules that end a sweep before its budget is spent: time runs out, or every trial fails alike."""
 
 import re
 import time
@@ -16,7 +16,7 @@ OVERTIME, _GRACE = 0.04, 0.03
 
 
 def deadline_of(search: Search, started_at: float) -> float | None:
-    """When running trials save a checkpoint and give way."""
+    """Return the time at which running trials must save a checkpoint and stop, or None without a limit."""
     if not search.finish_in:
         return search.time_limit and started_at + search.time_limit
     closing = 10 + search.finish_in / 50  # for the report, MLflow's copy of the model, and stopping Ray
@@ -24,6 +24,7 @@ def deadline_of(search: Search, started_at: float) -> float | None:
 
 
 def grace_of(search: Search) -> float:
+    """Return the seconds that running trials get after the deadline, before the sweep ends without them."""
     return min(GRACE_SECONDS, _GRACE * search.finish_in) if search.finish_in else GRACE_SECONDS
 
 
@@ -35,12 +36,15 @@ def too_short(finish_in: float, why: str) -> str:
 
 
 def kind_of_error(error: str | None) -> str:
-    """Sizes, ids and addresses differ between two failures of one kind."""
+    """Return an error's first line with sizes, ids and addresses masked, so that like failures match."""
     return re.sub(r"\b[0-9a-f]{8,}\b|\d+", "#", (error or "").partition("\n")[0])
 
 
 def all_fail_alike(results: Results) -> bool:
-    """Every arm must have had its turn: one arm's fault says nothing about the others."""
+    """Return whether enough trials have ended, all with the same failure, to give up on the sweep.
+
+    Every arm must have had its turn: one arm's fault says nothing about the others.
+    """
     ended = [trial for trial in results.trials if trial.status != "running"]
     return (
         len(ended) >= FEWEST_FAILURES
@@ -51,7 +55,10 @@ def all_fail_alike(results: Results) -> bool:
 
 
 def would_overrun(trials: list[Trial], deadline: float, since: float) -> bool:
-    """Whether one more like the trials that ran whole after `since` would end past the deadline."""
+    """Return whether one more trial would end past the deadline.
+
+    Its length is taken to be the median of the `trials` that began after `since` and finished with no retry.
+    """
     whole = [t for t in trials if t.status == "finished" and t.started_at >= since and not t.retries]
     # The first also waited for its worker to start.
     seconds = [t.ended_at - t.started_at for t in whole[1:] if t.ended_at]

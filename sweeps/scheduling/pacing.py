@@ -1,6 +1,7 @@
-"""`search.finish_in`: the most trials and seeds that the time holds, chosen anew whenever a trial ends.
+"""Fits a sweep into `search.finish_in`, by choosing the most trials and seeds that there is time for.
 
-The `Stopwatch` times each arm, `WorkLeft` adds up what any plan would still take, and the `Pacer` chooses.
+The choice is made again whenever a trial ends. The `Stopwatch` times each arm, `WorkLeft` adds up what any
+plan would still take, and the `Pacer` chooses.
 """
 
 import heapq
@@ -20,6 +21,8 @@ _CAUTION = 1.05  # on every trial that is still to run
 
 
 class WorkLeft:
+    """Estimates how long the rest of the sweep would take under any plan, at the pace measured so far."""
+
     def __init__(self, standings: Standings, stopwatch: Stopwatch, search_seconds: dict[str, float]) -> None:
         results, self._search_seconds = standings.results, search_seconds
         self._in_rounds = standings.manifest.sweep.search.seeds == "auto"
@@ -44,6 +47,7 @@ class WorkLeft:
         self._running = [rest(trial) for trial in results.trials if trial.status == "running"]
 
     def seconds(self, trials: int, seeds: int) -> float:
+        """Return the seconds still needed for every arm to reach that many search trials and seeds."""
         search = [
             each
             for turn in range(trials)
@@ -70,7 +74,7 @@ class WorkLeft:
 
 
 def last_end(lanes: int, seconds: Iterable[float]) -> float:
-    """When the last of these trials ends, if each goes to the worker that is free first."""
+    """Return when the last trial ends, if each goes to whichever of `lanes` workers is free first."""
     free_at = [0.0] * lanes
     for each in seconds:
         heapq.heapreplace(free_at, free_at[0] + each)
@@ -78,7 +82,11 @@ def last_end(lanes: int, seconds: Iterable[float]) -> float:
 
 
 class Pacer:
-    """`deadline` is when running trials give way. Plans end before it, by the share `OVERTIME`."""
+    """Chooses how many search trials and seeds each arm gets, so that the sweep ends in time.
+
+    Running trials are stopped at `deadline`. Plans aim to end before it, by the share `OVERTIME` of
+    `finish_in`.
+    """
 
     def __init__(self, standings: Standings, finish_in: float, deadline: float) -> None:
         self._standings, self._results, self._search = (
@@ -92,7 +100,7 @@ class Pacer:
 
     @property
     def earlier_plan(self) -> TimePlan | None:
-        """The stored one, if it answered the same wishes."""
+        """The stored plan, if it was made for the same `finish_in` and the same most trials and seeds."""
         plan, search = self._results.time_plan, self._search
         asked = (self._finish_in, search.trials, search.most_seeds)
         return plan if plan and (plan.finish_in, plan.most_trials, plan.most_seeds) == asked else None
@@ -116,6 +124,7 @@ class Pacer:
         )
 
     def _choose(self, had: int, work: WorkLeft) -> tuple[int, int]:
+        """Return the trials and seeds for each arm. `had` is the most search trials that any arm has had."""
         most_trials, most_seeds = self._search.trials, self._search.most_seeds
         ended = sorted(
             sum(t.status != "running" for t in self._standings.trials(arm, "confirm")) for arm in work.arms
@@ -145,13 +154,16 @@ class Pacer:
         return trials, bisect_left(range(1, most_seeds + 1), True, key=is_too_many)
 
     def _seeds_for(self, trials: int) -> int:
-        """What a search of that size must leave time for. An exact number comes before any second trial."""
+        """Return the number of seeds that a search of that many trials must leave time for.
+
+        An exact `search.seeds` is honoured in full before any arm gets a second trial.
+        """
         if self._search.seeds != "auto":
             return self._search.seeds
         return min(self._search.max_seeds, max(FEWEST_SEEDS, (trials + 3) // 2))
 
     def shortfall(self) -> float | None:
-        """The seconds that one trial an arm still needs, if the pace so far shows that they are too many."""
+        """Return the seconds still needed for one trial of each arm, if they exceed the time left."""
         untimed = [arm for arm in self._results.arms if self.stopwatch.search_seconds(arm) is None]
         needs: dict[str, float] = {}
         for trial in trials_of(self._results, "search") if untimed else ():
@@ -163,7 +175,10 @@ class Pacer:
         return needed if needed and needed > self._deadline - time.time() else None
 
     def _at_least(self, arm: str) -> float:
-        """For an arm that has not begun: half of what its FLOPs take at the best pace of another's."""
+        """Estimate the fewest seconds that a trial could take, for an arm that has not begun.
+
+        That is half of what its FLOPs would take at the best pace of another arm.
+        """
         manifest = self._standings.manifest
         if not manifest.data.row_sizes:  # a trainer's arms may differ in any way
             return 0.0

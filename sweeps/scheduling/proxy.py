@@ -1,7 +1,8 @@
-"""`search.proxy`: the cheaper trial that is run in place of the settings that the search proposes.
+"""Turns the settings that the search proposes into those of the cheaper trial that `search.proxy` asks for.
 
-The search itself stays in the real thing's terms. So ranges, fixed values and the memory limit mean what they
-always do, and a finalist's settings are confirmed just as they were proposed.
+A proxy has a smaller model, fewer steps or both. The search itself still proposes the real settings. So
+ranges, fixed values and the memory limit mean what they always do, and a finalist's settings are confirmed
+just as they were proposed.
 """
 
 import math
@@ -23,7 +24,7 @@ _IN_STEPS = ("warmup", "eval_every")  # they keep their share of the run
 
 
 def proxy_point(point: Point, arm: str, manifest: SweepManifest) -> Point | None:
-    """What stands in for `point`, or None if it is run itself."""
+    """Return the settings to run in place of `point`, or None if `point` itself is run."""
     if (small := scaled_down(point, manifest)) == point:
         return None
     factor = manifest.search.proxy_rates[arm][point["method"]]
@@ -31,7 +32,7 @@ def proxy_point(point: Point, arm: str, manifest: SweepManifest) -> Point | None
 
 
 def scaled_down(point: Point, manifest: SweepManifest) -> Point:
-    """With the proxy's model and length, and the same rate."""
+    """Return `point` with the proxy's model and number of steps, but with its learning rate unchanged."""
     if (proxy := manifest.sweep.search.proxy) is None or not manifest.sweep.kind_for(point["method"]).trains:
         return point
     small: Point = point | ({"model": proxy.model} if proxy.model else {})
@@ -46,18 +47,24 @@ def scaled_down(point: Point, manifest: SweepManifest) -> Point:
 
 
 def steps_of(point: Point, manifest: SweepManifest) -> int | None:
-    """None where only the user's trainer knows."""
+    """Return the steps that `point` trains for, or None if only the user's trainer knows."""
     return manifest.workload(point).steps if manifest.sweep.kind.is_prepared else point.get("steps")
 
 
 def on_both_models(points: list[Point], sweep: Sweep) -> list[Point]:
-    """For the checks of what a model must offer, such as the layers named in `targets`."""
+    """Return the points and their copies on the proxy model, if there is one.
+
+    Both models must pass the checks of what a model has to offer, such as the layers named in `targets`.
+    """
     model = sweep.search.proxy and sweep.search.proxy.model
     return [*points, *(point | {"model": model} for point in points if model)]
 
 
 def check_context(sweep: Sweep, configs: Mapping[str, Any]) -> None:
-    """The real trials' default `max_length` must not give way to a proxy."""
+    """Refuse a proxy model whose context is shorter than `max_length`.
+
+    The real trials' default `max_length` must not be lowered to suit a proxy.
+    """
     if config := configs.get(sweep.proxy_model or ""):
         context = getattr(config.get_text_config(), "max_position_embeddings", None)
         if context and (longest := max(sweep.values_of("max_length"))) > context:
@@ -70,7 +77,10 @@ def check_context(sweep: Sweep, configs: Mapping[str, Any]) -> None:
 def proxy_rates(
     manifest: SweepManifest, coverages: Mapping[str, Coverage], earlier: SweepManifest | None
 ) -> dict[str, dict[str, float]]:
-    """By arm and method, the proxy's best rate over the real thing's, as the presets' laws have them."""
+    """Return, by arm and method, the factor that turns a real learning rate into the proxy's.
+
+    It is the ratio of the best rates that the presets predict. A resumed sweep keeps its `earlier` factors.
+    """
 
     def factor(real: Point) -> float:
         if not manifest.sweep.kind.is_prepared:  # its model and its batches are unknown
@@ -89,6 +99,7 @@ def proxy_rates(
 
 
 def proxy_notes(manifest: SweepManifest, coverages: Mapping[str, Coverage]) -> Iterator[str]:
+    """Yield a note wherever the proxy's steps or model would save an arm nothing."""
     if (proxy := manifest.sweep.search.proxy) is None:
         return
     for arm, coverage in coverages.items():

@@ -23,9 +23,10 @@ _NEAR_ZERO, _NEAR_ZERO_SHARE = 0.05, 0.25
 
 
 def threshold(peers: Sequence[float], margin: float = MARGIN) -> float:
-    """The cost above which a trial is weak: past the median of its peers at a rung, and far from their best.
+    """Return the cost above which a trial is pruned: past its peers' median, and far from their best.
 
-    Costs are lower when better. The margin spares a trial in a field so tight that its order is noise.
+    `peers` are the other trials' costs at one rung, and lower is better. The margin spares a trial in a field
+    so tight that its order is noise.
     """
     if len(peers) < FEWEST_PEERS:
         return math.inf
@@ -33,9 +34,9 @@ def threshold(peers: Sequence[float], margin: float = MARGIN) -> float:
 
 
 def near_zero(scores: Sequence[float], best_final: float | None) -> bool:
-    """Whether a score that should rise has yet to take off for all, so that a few lucky rows order them.
+    """Return whether scores that should rise are all still so low that a few lucky rows decide their order.
 
-    The share of the best final score serves a metric on any scale.
+    The floor grows with the best final score, so that it serves a metric on any scale.
     """
     floor = max(_NEAR_ZERO, _NEAR_ZERO_SHARE * (best_final or 0))
     return all(0 <= score < floor for score in scores)
@@ -48,14 +49,20 @@ _PACE_FROM, _CEILING_FROM, _UNTIL = 0.2, 1 / 3, 5 / 6  # shares of a trial's len
 
 
 def _is_paced(manifest: SweepManifest) -> bool:
-    """Scores of generated answers are too noisy to extrapolate, and a Pareto front needs the runners-up."""
+    """Return whether trials are also pruned by extrapolating their curves, which needs a lone loss objective.
+
+    Scores of generated answers are too noisy to extrapolate, and a Pareto front needs the runners-up.
+    """
     objective, *others = manifest.sweep.objectives()
     is_loss = objective.metric in LOSSES if manifest.sweep.kind.is_prepared else objective.direction == "min"
     return is_loss and not others
 
 
 def rungs_for(trial: Trial, manifest: SweepManifest) -> tuple[int, ...]:
-    """As many as are cheap beside its training. A trainer's follow its reports."""
+    """Return a trial's rungs, in twelfths of its length: as many as are cheap beside its training.
+
+    A user's trainer gets none here, because its rungs follow its own reports.
+    """
     if manifest.sweep.kind.rungs_count_reports:
         return ()
     if not _is_paced(manifest):
@@ -68,6 +75,7 @@ def rungs_for(trial: Trial, manifest: SweepManifest) -> tuple[int, ...]:
 
 
 def thresholds_for(trial: Trial, others: Iterable[Trial], manifest: SweepManifest) -> Thresholds:
+    """Return the trial's threshold at each rung, from those `others` that it can fairly be compared with."""
     # A pace set by a trial that later blew up is no reason to stop one that has not.
     peers = [o for o in others if o is not trial and o.status in ("running", "finished", "pruned")]
     peers = [peer for peer in peers if not peer.ruined]
@@ -83,7 +91,11 @@ def thresholds_for(trial: Trial, others: Iterable[Trial], manifest: SweepManifes
 def thresholds_among(
     peers: Sequence[Trial], objective: Objective, *, reported: bool, paced: bool, decays_late: bool = False
 ) -> Thresholds:
-    """With `reported`, rungs count a trainer's reports, and only a finished trial tells how long one is."""
+    """Return the threshold that `peers` set at each rung.
+
+    With `reported`, rungs count a trainer's reports, and only a finished trial tells how long a trial is.
+    With `paced`, a threshold also describes the best peer, for the trial to measure its own pace against.
+    """
     cost, best = objective.cost, best_of(peers, objective)
     length = max((rung for peer in finished(peers) for rung in peer.rungs), default=0) if reported else PARTS
     final = best.metrics[objective.metric] if best else None

@@ -12,7 +12,7 @@ _ALIKE = 0.95  # a trial that is predicted this near to one that ran out of memo
 
 
 def retry_for(trial: Trial, record: Record, manifest: SweepManifest) -> tuple[Retry, Point] | None:
-    """The retry that `record` earns the trial, if any, and the settings that change for it."""
+    """Return the retry that `record` earns the trial and the settings that change for it, or else None."""
     if record.status == "out_of_memory" and manifest.sweep.kind.is_prepared:
         cause, change = "out_of_memory", _smaller(trial.ran_with, manifest)
     elif record.interrupted == "lost":
@@ -26,7 +26,10 @@ def retry_for(trial: Trial, record: Record, manifest: SweepManifest) -> tuple[Re
 
 
 def what_fitted(point: Point, earlier: list[Trial], manifest: SweepManifest) -> Point:
-    """The changes with which a new trial starts: those that its arm's needed, unless they were larger."""
+    """Return the memory-saving changes that a new trial starts with, so that it need not run out first.
+
+    They come from the arm's earlier trials, except those that were predicted to need clearly more memory.
+    """
 
     def needed(settings: Point) -> float:
         return manifest.footprint(settings).total
@@ -40,7 +43,11 @@ def what_fitted(point: Point, earlier: list[Trial], manifest: SweepManifest) -> 
 
 
 def _smaller(point: Point, manifest: SweepManifest) -> Point | None:
-    """Half a pass, down to one row. Only then checkpointing, which repeats the forward pass."""
+    """Return the next change that saves memory, or None if there is none left.
+
+    The micro-batch is halved, down to one row. Gradient checkpointing comes only after that, because it
+    repeats the forward pass.
+    """
     work = manifest.workload(point)
     settings, placement = work.settings, manifest.placement
     by_tokens = math.ceil(pass_tokens(placement.device, work.base_learns) / work.mean_length)

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Assignment:
-    """A trial for the next free worker. `terms` are fields of its `Job`."""
+    """A trial for the next free worker, with its folder and the `terms` that override fields of its `Job`."""
 
     trial: Trial
     folder: str
@@ -52,8 +52,10 @@ def base_of(point: Point) -> object:
 
 
 class Scheduler:
-    """It scores the untrained models first, then searches, and confirms each finalist once its search is
-    over.
+    """Hands out a sweep's trials in order, and acts on the records that they send back.
+
+    It scores the untrained models first, then searches each arm's settings, and confirms an arm's finalist on
+    fresh seeds once its search is over.
 
     A sweep of one trial has that trial in its results already. It runs first, so that its time and memory are
     its own, and the untrained model is scored after it only if there is a test split to compare on.
@@ -107,6 +109,7 @@ class Scheduler:
                 self._widen(arm)
 
     def _halt_unless_one_trial_fits(self, pacer: Pacer, *, is_late: bool = False) -> None:
+        """Halt the sweep with a warning if `search.finish_in` is too short for one trial of each arm."""
         needed, plan = pacer.shortfall(), self._results.time_plan
         if plan and (needed or (is_late and len(plan.trial_seconds) < len(self._arms))):
             self._recorder.halt("finish_in")
@@ -118,7 +121,7 @@ class Scheduler:
             self._recorder.warn(too_short(plan.finish_in, why), Cause(kind="finish_in"))
 
     def _begin_study(self, arm: str) -> None:
-        """Again whenever the arm's space has changed."""
+        """Build the arm's Optuna study from its trials so far. Call it again when the arm's space changes."""
         from search_spaces.study import Study  # a single trial does without Optuna
 
         self._studies[arm] = Study(
@@ -185,19 +188,22 @@ class Scheduler:
 
     @property
     def is_done(self) -> bool:
-        """The whole budget is spent."""
+        """Whether the whole budget is spent: nothing runs, waits or remains to be tried."""
         if self._out or self._untrained_waiting or self._interrupted:
             return False
         return not any(map(self._searching, self._arms)) and not self._seeds.next(self._arms, self._arms)
 
     @property
     def has_begun(self) -> bool:
-        """Some worker is at work."""
+        """Whether any trial that is assigned and has not ended has sent a record yet."""
         return any(self._out.values())
 
     @property
     def must_halt(self) -> bool:
-        """The sweep should end now, with any trials that still run left to be resumed."""
+        """Whether the sweep should end now, leaving any running trials to be resumed.
+
+        If time has run out, reading this also notes that in the results.
+        """
         if self._deadline and not self._results.halted_by and not self.is_done:
             late = time.time() - self._deadline > (grace_of(self._search) if self.has_begun else 0)
             if late or (not self._out and self._out_of_time):
@@ -208,7 +214,10 @@ class Scheduler:
 
     @property
     def _out_of_time(self) -> bool:
-        """If one arm has no time for another trial none gets one, so that none gets far ahead."""
+        """Whether it is too late to start another trial.
+
+        If one arm has no time for another trial, no arm gets one, so that none gets far ahead.
+        """
         if self._deadline is None:
             return False
         if self._pacer:
@@ -218,7 +227,7 @@ class Scheduler:
         return any(would_overrun(trials, self._deadline, self._since) for trials in by_arm)
 
     def next(self) -> Assignment | None:
-        """None when nothing can start now."""
+        """Return the next trial to run, or None if nothing can start now."""
         if self._results.halted_by or self.is_stopping or self._out_of_time:
             return None
         if self._untrained_waiting and not (self._manifest.is_single and self._interrupted):
@@ -234,10 +243,11 @@ class Scheduler:
         return assignment
 
     def _next_trial(self) -> Trial | None:
-        """Loading a base takes minutes at 8B, so the arms on the one that is loaded go first.
+        """Pick an interrupted trial, or else a new search trial, or else a new confirm trial.
 
-        They do not under a time limit, or before every arm has had a trial: a sweep that ends early should
-        have treated its arms alike.
+        Loading a base model takes minutes at 8B, so the arms that use the loaded one go first. They do not
+        under a time limit, or before every arm has had a trial: a sweep that ends early should have treated
+        its arms alike.
         """
         if self._interrupted:
             return self._interrupted.pop(0)
@@ -304,6 +314,7 @@ class Scheduler:
         return 1 + sum((trial.arm, trial.stage) == (arm, stage) for trial in self._results.all_trials)
 
     def _terms(self, trial: Trial) -> dict[str, Any]:
+        """Return the fields of the trial's `Job` that say how it is pruned, scored and saved."""
         objective = self._objectives[0].metric
         leader = self._standings.leader(self._standings.trials(trial.arm, trial.stage))
         is_alone = self._manifest.is_single or bool(self._manifest.finishes)
@@ -325,7 +336,10 @@ class Scheduler:
         return self._search.prune and searching and self._objectives[0].metric not in COSTS
 
     def take(self, key: str, record: Record) -> bool:
-        """Note that trial's record. False when its worker is done with it, though it may run again."""
+        """Store a record of the trial whose id is `key`, and return whether the trial is still running.
+
+        False means that its worker is done with it, though the trial may be queued to run again.
+        """
         if key not in self._out:  # a worker's death may be reported after its trial's last record
             return False
         self._out[key] = True
@@ -365,7 +379,10 @@ class Scheduler:
             self._teach(ended)
 
     def _put_back(self, trial: Trial, record: Record) -> bool:
-        """Queue the trial again if what ended it was not its own fault, or can be worked around."""
+        """Queue the trial again if what ended it was not its own fault, or can be worked around.
+
+        Return whether it was queued.
+        """
         if self._manifest.is_single and record.interrupted != "time_limit":
             return False
         if record.interrupted == "disk_full":
@@ -393,9 +410,10 @@ class Scheduler:
         return thresholds_for(trial, self._standings.trials(trial.arm, "search"), self._manifest)
 
     def _teach(self, trial: Trial) -> None:
+        """Tell the arm's study how a search trial ended, so that later proposals can learn from it."""
         if (
             trial.stage != "search" or trial.status == "running" or trial.has_failed
-        ):  # that says nothing of a score
+        ):  # a failure says nothing about the score of those settings
             return
         if trial.set_aside and not self._lies_beside_range(trial):
             return

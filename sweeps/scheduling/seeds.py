@@ -11,7 +11,12 @@ from sweeps.verdict.sequential import unsettled_arms
 
 
 class Seeds:
-    """An exact number goes arm by arm. Under `auto` the first two do, and the rest go round by round."""
+    """Chooses the confirm trials, which train each arm's finalist again on fresh seeds.
+
+    With an exact `search.seeds`, one arm gets all its seeds before the next. Under `auto` that holds for the
+    first two seeds, and the rest go round by round to the arms that could still change the verdict. Under
+    `search.finish_in` all seeds go in rounds, since any round may be the last.
+    """
 
     def __init__(self, standings: Standings) -> None:
         self._standings, self._results = standings, standings.results
@@ -21,9 +26,9 @@ class Seeds:
         self._unsettled: list[str] = []
 
     def next(self, searched: Collection[str], among: Collection[str]) -> tuple[Trial, int] | None:
-        """Given the arms whose search is over.
+        """Return the finalist to train next and its seed, or None if no arm in `among` can start one now.
 
-        None when no confirm trial can start now `among` those arms.
+        `searched` lists the arms whose search is over.
         """
         results, standings = self._results, self._standings
         finalists = {arm: finalist for arm in searched if (finalist := results.arms[arm].finalist)}
@@ -50,7 +55,10 @@ class Seeds:
         return bool(self._results.arms[arm].finalist) and len(self._standings.trials(arm, "confirm")) < most
 
     def _look(self, ended: dict[str, int], max_seeds: int) -> list[str]:
-        """Once for each trial that ends: it reads the scores of every row."""
+        """Return the arms for which another seed could change the verdict.
+
+        The answer is cached until another trial ends, because finding it reads the scores of every row.
+        """
         state = (
             ended,
             max_seeds,

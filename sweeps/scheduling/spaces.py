@@ -31,6 +31,8 @@ _FEWEST_PASS_TOKENS = 64
 
 @dataclass(frozen=True)
 class Limit:
+    """The memory that one trial may use, with the means to fit settings into it or to refuse them."""
+
     megabytes: float
     device: Device
     predict: Callable[[Point], float]
@@ -38,7 +40,10 @@ class Limit:
     origin: str = "resources.max_memory"
 
     def fitted(self, point: Point, given: Container[str]) -> Point:
-        """The fastest way to run `point` that fits, or else the smallest. What was `given` stays."""
+        """Return the fastest way to run `point` that fits in memory, or else the smallest way.
+
+        Settings that the user wrote, named in `given`, are never changed.
+        """
         plain, needs = Settings().model_dump(include={*FITTED}), []
         point = point | {name: plain[name] for name in FITTED if name in point and name not in given}
         point = {name: value for name, value in point.items() if value is not None or name not in FITTED}
@@ -59,10 +64,10 @@ class Limit:
 
 
 def _ways(point: Point, given: Container[str], work: Workload, device: Device) -> Iterator[Point]:
-    """From the best to the smallest.
+    """Yield the ways to run `point`, from the most preferred to the one that needs least memory.
 
-    Smaller passes cost least. Checkpointing repeats the forward pass. Weights in bf16 come last, because
-    they alone change what is computed.
+    Smaller passes cost least. Checkpointing repeats the forward pass. Weights in bf16 come last, because they
+    alone change what is computed.
     """
     is_split = work.trains and ("micro_batch_size" in given or "micro_batch_tokens" in given)
     splits: list[Point] = [{}] if is_split else [{}, *_smaller_passes(work, device)]
@@ -78,7 +83,11 @@ def _ways(point: Point, given: Container[str], work: Workload, device: Device) -
 
 
 def _smaller_passes(work: Workload, device: Device) -> Iterator[Point]:
-    """By tokens, so that short rows still fill a pass. A padded model pays by rows, for the longest."""
+    """Yield ever smaller micro-batches.
+
+    A packed model's are sized in tokens, so that short rows still fill a pass. A padded model's are sized in
+    rows, since each row costs as much as the longest.
+    """
     if work.model.packed and work.trains:
         tokens = pass_tokens(device, work.base_learns)
         while tokens >= _FEWEST_PASS_TOKENS:
@@ -106,11 +115,15 @@ def memory_limit(manifest: SweepManifest) -> Limit | None:
 
 
 def pages(point: Point) -> bool:
+    """Return whether the point uses a paged optimizer, whose state need not stay on the GPU."""
     return "optimizer" in point and OPTIMIZERS[point["optimizer"]].pages
 
 
 def coverage_of(manifest: SweepManifest, arm: str) -> Coverage:
-    """By arithmetic on the manifest alone, so the driver gets what the preflight got."""
+    """Return the arm's space, with its presets, its precision and the memory limit applied.
+
+    It depends on the manifest alone, so the driver gets the same space that the preflight got.
+    """
     sweep, limit = manifest.sweep, memory_limit(manifest)
     # An outside library gets NumPy arrays, which have no bf16. All arms then take fp32, to compare.
     outside = any(map(is_outside, sweep.values_of("backend")))
@@ -142,7 +155,11 @@ _FACTOR = 4  # for a bound of a loguniform range
 
 
 def wider(distribution: Distribution, side: int) -> Distribution:
-    """A list goes on by one step of its own. Presets hold positive numbers, on a log scale."""
+    """Return the range extended at the top (`side` 1) or at the bottom (-1).
+
+    A list gains one value, at the ratio of its last two. This relies on presets holding positive numbers on a
+    log scale.
+    """
     values = sorted(distribution.values, reverse=side < 0)
     if not distribution.is_listed:
         values[-1] = float(f"{values[-1] * _FACTOR**side:.2g}")
@@ -178,6 +195,7 @@ def widened(space: Space, widenings: Sequence[Widening]) -> Space:
 
 
 def scale_of(manifest: SweepManifest, point: Point) -> Scale:
+    """Return the sizes of the point's model, run and batch, from which presets predict a learning rate."""
     work = manifest.workload(point)
     model, rows = work.model, work.batch_rows
     active = model.parameters - model.block_weights + model.active_weights

@@ -17,7 +17,10 @@ from trainables.methods.lora import LORA
 
 
 class Standings:
-    """The scheduler's view of the results. It has the recorder note what it finds, and never saves."""
+    """Works out each arm's space, budget and finalist from the results, for the scheduler to act on.
+
+    It has the recorder note what it finds, but leaves saving to the caller.
+    """
 
     def __init__(self, recorder: Recorder, arms: Sequence[str] | None = None) -> None:
         self._recorder, self.folder = recorder, recorder.folder
@@ -58,6 +61,7 @@ class Standings:
         self._recorder.note_conclusion(conclude(self.results, self.folder, least))
 
     def plan_time(self, plan: TimePlan | None) -> None:
+        """Adopt a plan for `search.finish_in`, or none, and bring each arm's space and budget into line."""
         seeds = plan.seeds if plan else self.manifest.sweep.search.most_seeds
         is_auto = self.manifest.sweep.search.seeds == "auto" and seeds > 1
         self._recorder.note_plan(plan, seeds if is_auto else None)
@@ -98,6 +102,7 @@ class Standings:
         self._review(arm)
 
     def _review(self, arm: str) -> None:
+        """Mark the arm's ruined trials, and note its finalist, its budget and the ranges that it searches."""
         results, coverage, is_single = self.results, self.coverages[arm], self.manifest.is_single
         for trial in (trial for trial in results.trials if trial.arm == arm):
             lost = likelihood_lost(results, [trial]) if results.keeps_likelihood else None
@@ -128,6 +133,7 @@ _FOR_UNTRAINED = (
 
 
 def untrained_point(standings: Standings, model: str) -> Point:
+    """Return the settings of a trial of zero steps, which scores `model` as it is before training."""
     coverages = standings.coverages.values()
     points = [p for c in coverages for p in [*c.workable, c.baseline] if p and p["model"] == model]
     like = min(

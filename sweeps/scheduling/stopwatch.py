@@ -16,17 +16,19 @@ _FEWEST_STEPS, _FEWEST_SECONDS = 3, 3.0
 
 @dataclass
 class _Lap:
-    """One try of a trial in this start."""
+    """The timing of one try of a trial, since the sweep was last started."""
 
     began: float | None  # None while its worker is starting
     from_step: int = 0
-    first: CurvePoint | None = None  # the step before it may have compiled
+    first: CurvePoint | None = None  # pace counts from here: an earlier step may have compiled
     last: CurvePoint | None = None
     seconds: float | None = None
-    evaluating: float = 0.0  # the last time
+    evaluating: float = 0.0  # seconds that the latest evaluation took
 
 
 class Stopwatch:
+    """Times trials from their records, so that the `Pacer` can predict how long further ones will take."""
+
     def __init__(self, standings: Standings) -> None:
         self._standings, self._manifest = standings, standings.manifest
         self._laps: dict[str, _Lap] = {}
@@ -50,11 +52,12 @@ class Stopwatch:
             lap.seconds = time.time() - lap.began
 
     def search_seconds(self, arm: str) -> float | None:
-        """For one more trial that runs to its end. None until one has ended."""
+        """Estimate the seconds of one more whole search trial. Return None until the arm has ended one."""
         ended = [trial for trial in self._standings.trials(arm, "search") if trial.status != "running"]
         return fmean(map(self._whole, finished(ended) or ended)) if ended else None
 
     def confirm_seconds(self, arm: str) -> float:
+        """Estimate the seconds of one confirm trial of the arm, including its scoring on the test split."""
         if done := finished(self._standings.trials(arm, "confirm")):
             return fmean(map(self._whole, done))
         results = self._standings.results
@@ -72,7 +75,7 @@ class Stopwatch:
         return time.time() - lap.began if lap and lap.began else 0.0
 
     def step_seconds(self, trial: Trial) -> float | None:
-        """Of a running trial, once it has shown its pace."""
+        """Return a running trial's seconds per step, or None until it has shown its pace."""
         lap = self._laps.get(trial.id)
         if not lap or not lap.first or not lap.last:
             return None
@@ -80,7 +83,7 @@ class Stopwatch:
         return seconds / steps if steps >= _FEWEST_STEPS and seconds >= _FEWEST_SECONDS else None
 
     def _whole(self, trial: Trial) -> float:
-        """With the steps that it took in an earlier try, or never took."""
+        """Estimate a trial's full duration, adding the steps that it took in an earlier try or never took."""
         training, lap = trial.metrics.get("train_seconds", 0.0), self._laps.get(trial.id)
         each = training / trial.steps if trial.steps else 0.0
         if lap and lap.seconds is not None:

@@ -14,7 +14,10 @@ _EDGE = 0.15  # of a loguniform range, at either end
 
 
 def widenings(standings: Standings, arm: str) -> Iterator[Widening]:
-    """Ranges that the user wrote never widen, and one best trial widens a range only once."""
+    """Yield a step for each preset range of the arm that should grow beyond its best trial.
+
+    Ranges that the user wrote never widen, and one best trial widens a range only once.
+    """
     known, space = standings.results.arms[arm], standings.coverages[arm].space
     trials = standings.trials(arm, "search")
     if not known.finalist or len(trials) >= standings.most_trials:

@@ -29,7 +29,7 @@ _SIGNS = {">=": "≥", "<=": "≤"}
 
 
 def invalidity(results: Results, split: str, metric: str | None = None) -> str | None:
-    """`why_invalid` as a clause."""
+    """Return a clause that says why the scores can name no winner, or None if they can."""
     clauses = {
         "changed_code": "your code changed while the sweep ran",
         "trained_on": f"every {split} row was trained on",
@@ -38,7 +38,7 @@ def invalidity(results: Results, split: str, metric: str | None = None) -> str |
 
 
 def on_requirements(verdict: Verdict) -> str:
-    """The headline of a sweep that has some."""
+    """Return the headline of a sweep that has `search.require`."""
     required = listed(_required(verdict, metric) for metric in verdict.require)
     if not verdict.recommended:
         closest = f" {verdict.closest} comes closest." if verdict.closest and len(verdict.arms) > 1 else ""
@@ -50,6 +50,7 @@ def on_requirements(verdict: Verdict) -> str:
 
 
 def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
+    """Yield sentences on why the recommended arm is the one to ship, or on why there is none."""
     if not (arm := verdict.recommended):
         yield from _why_none(results, verdict)
         return
@@ -75,7 +76,7 @@ def why_ship(results: Results, verdict: Verdict) -> Iterator[str]:
 
 
 def against_more_expensive(results: Results, verdict: Verdict, arm: str) -> Iterator[str]:
-    """A clause for each cost that decided for `arm`, with the next best figure."""
+    """Yield a clause for each cost that decided for `arm`, comparing it with the next cheapest arm."""
     for cost in dict.fromkeys(verdict.dearer.values()):
         dearer = {
             n: mean_of(evidence_for(results, n), cost) or 0.0
@@ -94,7 +95,10 @@ def against_more_expensive(results: Results, verdict: Verdict, arm: str) -> Iter
 
 
 def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
-    """The best arm of each kind, by the metric that says most about the answers."""
+    """Yield a sentence that compares the best tuned arm with the best prompted one, if there are both.
+
+    It uses the metric that says most about the answers.
+    """
     names = [*verdict.require, verdict.metric, *task_metrics(results)]
     of_answers = [name for name in names if name in task_metrics(results)]
     by = next(filter(None, map(verdict.by, [*of_answers, verdict.metric])))
@@ -115,7 +119,10 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
 
 
 def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
-    """So that nobody is told of one arm and handed another."""
+    """Yield a sentence that names the trial which `export` and `predict` take.
+
+    Without it, a reader might be told of one arm and handed another.
+    """
     if (trial := recommended_trial(results)) and results.kind_of(trial).export_format:
         short = (
             ", although it is not shown to be good enough"
@@ -126,7 +133,7 @@ def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
 
 
 def warning_on(results: Results, trial: Trial) -> str | None:
-    """For a command that hands over `trial`, if it is not worth using or not good enough."""
+    """Return a warning for a command that hands over `trial`, if it is not worth using or not good enough."""
     verdict, objective = results.verdict, results.objectives[0]
     if is_barred(results, trial):
         return f"{trial.id} has made the chosen answers far less likely, so it may well write badly."

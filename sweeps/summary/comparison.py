@@ -36,10 +36,13 @@ from trainables.settings import Settings
 
 @dataclass(frozen=True)
 class Comparison:
-    """Holds no control characters. Names are otherwise as typed, so escape them for markup."""
+    """The headline, the table of arms and the notes, as plain text for any output to lay out.
+
+    It holds no control characters. Names are otherwise as typed, so escape them for markup.
+    """
 
     headline: str
-    reasons: list[str]  # read with it
+    reasons: list[str]  # to be shown with the headline
     columns: list[str]
     costs_from: int  # the first column that is a cost
     rows: list[list[str]]  # one an arm, best first
@@ -81,6 +84,7 @@ def mark_of(results: Results, arm: str) -> str:
 
 
 def settings_of(results: Results, arm: str) -> str:
+    """Describe the finalist's settings that were searched, or that differ from another arm's finalist."""
     finalist = finalist_of(results, arm)
     if finalist is None:
         return "no finished trial"
@@ -123,7 +127,7 @@ def _objective_columns(results: Results, arms: list[str]) -> list[tuple[str, lis
 
 
 def _wanted(results: Results) -> list[str]:
-    """Whatever the objective is, the table says something about quality."""
+    """Return the metrics to show beside the first objective, so that the table always covers quality."""
     task = task_of(results)
     names = [*task_metrics(results), *(metric.name for metric in (*task.metrics, *task.observed))]
     names = [*(names or [task.answer_loss.name]), *(goal.metric for goal in results.objectives)]

@@ -9,7 +9,10 @@ from trainables.scoring.metrics import on_split
 
 
 def with_margin(interval: Interval, sign: str = "") -> str:
-    """`0.412 ± 0.013`, or `0.95 (0.78 to 1)` if lopsided: the margin to two digits, and all to match."""
+    """Write an interval as `0.412 ± 0.013`, or as `0.95 (0.78 to 1)` if it is lopsided.
+
+    The margin gets two significant digits, and the other numbers get as many decimal places.
+    """
     mean, low, high = interval.mean, interval.low, interval.high
     if mean is None or low is None or high is None or high - low <= 2e-6 * abs(mean):
         return (sign if mean and mean > 0 else "") + number(mean)
@@ -48,7 +51,7 @@ def memories(mebibytes: Column) -> list[str]:
 
 
 def _in_one_unit(values: Column, units: list[tuple[str, int]], least: float) -> list[str]:
-    """The largest unit of which the largest value has at `least` so many."""
+    """Write all values in one unit: the largest in which the largest value comes to `least` or more."""
     largest = max((value for value in values if value is not None), default=0.0)
     name, size = next((unit for unit in reversed(units) if largest >= least * unit[1]), units[0])
     return [MISSING if value is None else f"{number(value / size, 3)} {name}" for value in values]

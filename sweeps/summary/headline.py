@@ -37,7 +37,7 @@ def headline(results: Results) -> str:
 
 
 def reasons(results: Results) -> list[str]:
-    """What a reader needs beside the headline, to know what to ship."""
+    """Return the sentences that a reader needs beside the headline, to know what to ship."""
     verdict = results.verdict
     if verdict is None or verdict.leader is None:
         return []

@@ -1,4 +1,4 @@
-"""Results as a notebook shows them: the verdict and the table of arms.
+"""Shows results in a notebook as the verdict and the table of arms.
 
 `Results` is plain data and knows nothing of the summary, so importing this module gives it the method that
 Jupyter looks for. The package does that for every public name.

@@ -1,4 +1,4 @@
-"""What a reader should know before trusting the table of arms."""
+"""Writes the notes under the table of arms: what a reader should know before trusting it."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from trainables.scoring.spec import Objective
 
 
 def cautions(results: Results) -> list[str]:
-    """Reasons why the ranking or the costs could mislead."""
+    """Return the reasons why the ranking or the costs could mislead."""
     return [
         *_warnings(results),
         *preference_notes.ruin(results),
@@ -45,7 +45,7 @@ def cautions(results: Results) -> list[str]:
 
 
 def context(results: Results) -> list[str]:
-    """What training gained, and what the figures mean."""
+    """Return notes on what training gained, and on what the figures mean."""
     return [
         *_over_untrained(results),
         *_forgetting(results),
@@ -266,7 +266,7 @@ def _counts(results: Results, name: str) -> str:
 
 
 def by_field(results: Results) -> Iterator[str]:
-    """For the leading arm."""
+    """Yield the leading arm's lowest scores by field, for each metric that scores fields separately."""
     for arm in ranked_arms(results)[:1] if results.kind.is_prepared else []:
         trials = evidence_for(results, arm)
         for metric in results.metrics:

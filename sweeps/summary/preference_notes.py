@@ -1,4 +1,4 @@
-"""Whether the ways to rank held-out answers agree, and what the best arm paid for its ranking."""
+"""Writes the notes on a preference sweep: where its accuracies disagree, and which arms lost likelihood."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def accuracies(results: Results) -> list[Ranking]:
 
 
 def ruined(results: Results) -> list[str]:
-    """Of the arms that lead, tie or are handed over, those that lost too much likelihood."""
+    """Return the arms that lead, tie or are handed over, yet made the chosen answers far less likely."""
     on_top = [
         *ranked_arms(results)[:1],
         *(results.verdict.tied if results.verdict else []),

@@ -9,7 +9,7 @@ from sweeps.wording import counted, duration, listed, setting
 
 
 def time_chosen(results: Results) -> Iterator[str]:
-    """Nothing until every arm has been timed."""
+    """Yield a note on the trials and seeds that `search.finish_in` chose, once every arm has been timed."""
     if (plan := results.time_plan) and len(plan.trial_seconds) == len(results.arms):
         each = ", ".join(f"{arm} {duration(seconds)}" for arm, seconds in plan.trial_seconds.items())
         trials = counted(max(arm.budget for arm in results.arms.values()), "trial")

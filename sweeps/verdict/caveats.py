@@ -1,4 +1,4 @@
-"""When scores, however they fall, support no winner or rule an arm out as the choice."""
+"""The checks that forbid naming a winner, or rule an arm out as the choice, whatever the scores are."""
 
 from typing import Literal
 
@@ -29,7 +29,7 @@ def why_invalid(results: Results, split: str, metric: str | None = None) -> Inva
 
 
 def eligible_arms(results: Results, verdict: Verdict) -> list[str]:
-    """The tied arms that may be recommended for being cheap."""
+    """Return the tied arms that are sound enough, and near enough to the leader, to be chosen on cost."""
     if not verdict.tied:
         return []
     leader = verdict.arms[verdict.tied[0]]
@@ -48,7 +48,10 @@ def eligible_arms(results: Results, verdict: Verdict) -> list[str]:
 
 
 def is_ruined(results: Results, arm: str, split: str | None = None) -> bool:
-    """By default on the split of the verdict."""
+    """Return whether preference training has made the arm's chosen answers far less likely.
+
+    `split` defaults to that of the verdict.
+    """
     return (likelihood_fall(results, arm, split) or 0) > RUINOUS_FALL
 
 

@@ -1,9 +1,8 @@
-"""From a sweep's trials to its verdict, its Pareto front and its best trial.
+"""Works out a sweep's verdict, its Pareto front and its best trial from its trials.
 
 `conclude` is the one place that picks an arm. It is a function of the trials and the sweep file, and is
 called after every trial. `samples.py` gathers each arm's scores, `rule.py` ranks them, and `good_enough.py`
-weighs
-their costs. `docs/verdict.md` gives the rules for users.
+weighs their costs. `docs/verdict.md` gives the rules for users.
 """
 
 from pathlib import Path
@@ -74,6 +73,7 @@ def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
 
 
 def _ranking(results: Results, found: Confirmed, by: Objective, min_difference: float) -> Ranking:
+    """Rank the arms by one metric, and name a winner only if the scores can be trusted to decide."""
     arms = rank(found.samples, found.diverged, by, results.max_seeds)
     for name, arm in arms.items():
         arm.raised = found.raised[name]

@@ -1,4 +1,4 @@
-"""Settings whose best value lies at the edge of the searched range, and the range to try instead."""
+"""Finds the settings whose best value lies at the edge of the searched range, and a range to try instead."""
 
 import math
 from dataclasses import dataclass
@@ -53,6 +53,7 @@ def range_edges(results: Results, arm: str) -> list[Edge]:
 
 
 def _listed(setting: str, value: float, values: list[float]) -> tuple[int, list[float]]:
+    """Return the edge of the list at which `value` lies (1, -1, or 0 for neither), and values to try."""
     # One of two values always wins, which says little, except of the rate that everything hangs on.
     if (len(values) < 3 and setting != "lr") or values[0] < value < values[-1]:
         return 0, []
@@ -66,6 +67,7 @@ def _listed(setting: str, value: float, values: list[float]) -> tuple[int, list[
 
 
 def _side(setting: str, value: float, kind: str, bounds: list[float], tried: list[Trial]) -> int:
+    """For a range, return 1 if `value` lies near its top, -1 if near its bottom, and otherwise 0."""
     if kind == "loguniform" and value <= 0:
         return 0
     low, high, at = map(math.log if kind == "loguniform" else float, (*bounds, value))

@@ -38,7 +38,10 @@ class Cheapest(NamedTuple):
 
 
 def cheapest(results: Results, arms: Sequence[str], order: Order) -> Cheapest:
-    """The first of `arms` that no cost tells from the cheapest. A cost counts only if all have it."""
+    """Return the cheapest of `arms`, comparing them by each cost of `order` in turn.
+
+    A cost counts only if every arm still in the running has it. If several arms remain, the first is taken.
+    """
     left, by = list(arms), dict[str, str]()
     for name, ratio in order:
         if len(costs := costs_of(results, left, name)) == len(left):
@@ -48,6 +51,7 @@ def cheapest(results: Results, arms: Sequence[str], order: Order) -> Cheapest:
 
 
 def counted_order(results: Results, arms: Sequence[str]) -> Order:
+    """Return the counted costs to compare `arms` by, falling back on weights if one has no serving size."""
     return COUNTED if len(costs_of(results, arms, SERVING_SIZE.name)) == len(arms) else BEFORE_SIZES
 
 
@@ -61,7 +65,11 @@ _MORE_ROWS = (1.5, 2, 3, 5, 10, 20, 50, 100)
 
 
 class Requirements:
-    """The confirm trials, held against `search.require`. `arms` are best first, which breaks ties of cost."""
+    """Tests each arm's confirm trials against `search.require`.
+
+    An arm meets a requirement only if its whole interval does, except for a cost that has no interval. Give
+    `arms` best first, since their order breaks ties of cost.
+    """
 
     def __init__(self, results: Results, evidence: Evidence, arms: Iterable[str]) -> None:
         self._results, self._required = results, results.require
@@ -80,7 +88,11 @@ class Requirements:
         return cheapest(self._results, arms, counted_order(self._results, self._arms))
 
     def closest(self) -> str | None:
-        """By how many requirements its means miss, then by how far, and then by how far its intervals do."""
+        """Return the arm that comes nearest to meeting the requirements, or None if no arm can be judged.
+
+        Arms are ordered by how many requirements their means miss, then by how far, and then by how far their
+        intervals do.
+        """
 
         def distance(arm: str) -> tuple[int, float, float]:
             missed, of_means, of_ends = 0, 0.0, 0.0
@@ -97,9 +109,10 @@ class Requirements:
         return {m: _shortfall(self._required[m], self._found[m].samples[arm]) for m in self._unmet(arm)}
 
     def unsettled(self, max_seeds: int) -> list[str]:
-        """The cheapest arm that may meet them, if it needs another seed to show that.
+        """Return the cheapest arm that may meet the requirements, if it needs another seed to show that.
 
-        It stops early only on an interval that is widened for the looks, so that they add few false passes.
+        Seeds stop early only on an interval that is widened to allow for looking after every seed, so that
+        those looks add few false passes.
         """
         left = [arm for arm in self._arms if self._may_meet(arm, max_seeds)]
         if not left:
@@ -140,14 +153,14 @@ def _is_met(requirement: Requirement, interval: Interval) -> bool:
 
 
 def _miss(requirement: Requirement, value: float | None) -> float:
-    """As a share of the bar, so that requirements in other units can be added."""
+    """Return how far `value` misses, as a share of the bar, so that misses in any units can be added."""
     if value is None:
         return math.inf
     return 0.0 if requirement.holds(value) else abs(value - requirement.bar) / (abs(requirement.bar) or 1)
 
 
 def _shortfall(requirement: Requirement, sample: Sample) -> Shortfall:
-    """What would show it to be met, if the mean and the spreads stayed as they are."""
+    """Estimate the seeds or rows that would show the requirement to be met, if mean and spreads held."""
     if not (spread := spread_of(sample)) or not requirement.holds(spread.mean):
         return Shortfall()
 

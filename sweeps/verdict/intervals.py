@@ -1,4 +1,8 @@
-"""95% intervals for a score that varies with both the seed and the sample of rows."""
+"""Computes 95% intervals for a score that varies with both the seed and the sample of held-out rows.
+
+`mean_interval` gives one arm's interval, and `paired_interval` that of the gap between two arms. Both take
+the `Sample`s that `samples.py` gathers.
+"""
 
 import math
 from collections.abc import Collection
@@ -50,13 +54,19 @@ def row_pulls(totals: Floats, weights: Floats) -> Floats:
 
 
 def left_out_pulls(value: float, without_row: Floats) -> Floats:
-    """The jackknife, for a score that is no mean of rows. The mean of these pulls is minus its bias."""
+    """Return each row's pull by the jackknife, for a score that is not a mean over rows.
+
+    The mean of these pulls is minus the score's bias.
+    """
     return (len(without_row) - 1) * (value - without_row)
 
 
 @dataclass(frozen=True)
 class Spread:
-    """What an arm's own interval is made from. With other `seeds` or `rows`, it predicts that interval."""
+    """The statistics from which one arm's interval is computed.
+
+    A copy with other `seeds` or `rows` predicts the interval that so many would give.
+    """
 
     mean: float
     bounds: Bounds
@@ -68,7 +78,7 @@ class Spread:
     row_bias: float = 0.0  # the bias of the mean, times its rows
 
     def interval(self, error: float = ERROR) -> Interval:
-        """An `error` below 5% pays for looking after every seed, as in `paired_interval`."""
+        """Return the interval. An `error` below 5% allows for repeated looks, as in `paired_interval`."""
         by_seeds = _seed_margin(self.seed_variance, self.seeds, error)
         below, above = (math.hypot(by_seeds, by_rows) for by_rows in self._row_margins())
         bias, (least, most) = self.row_bias / (self.rows or 1), self.bounds
@@ -79,7 +89,7 @@ class Spread:
         return Interval(mean=self.mean, low=max(self.mean - below, least), high=min(self.mean + above, most))
 
     def extremes(self, seeds: int) -> list["Spread"]:
-        """The lowest and highest that its mean may be with that many seeds, and the rows' noise alone."""
+        """Return copies at the lowest and highest mean that so many seeds may give, with row noise alone."""
         drift, (least, most) = _drift(self.seed_variance, self.seeds, seeds), self.bounds
         means = max(self.mean - drift, least), min(self.mean + drift, most)
         return [replace(self, mean=mean, seed_variance=0.0) for mean in means]
@@ -98,9 +108,10 @@ class Spread:
         return below, room * math.expm1(min(above / room, _LARGEST_LOG))
 
     def _share_margin(self, bound: float) -> float:
-        """A quantile of the beta distribution that the mean has with one more row, at `bound`.
+        """Return the rows' margin towards `bound`, for a score that is bounded at both ends.
 
-        For rows that are right or wrong, this is Clopper and Pearson's exact interval.
+        It comes from a quantile of the beta distribution that the mean has with one more row, at `bound`. For
+        rows that are right or wrong, this is Clopper and Pearson's exact interval.
         """
         (least, most), rows = self.bounds, self.rows
         span, end = most - least, float(bound > least)
@@ -115,7 +126,7 @@ class Spread:
 
 
 def spread_of(sample: Sample) -> Spread | None:
-    """None with too few seeds or rows to tell it."""
+    """Return the sample's `Spread`, or None if it has too few seeds or rows to estimate one."""
     if not sample.values:
         return None
     values, tables = sample.on(sorted(sample.values))
@@ -136,7 +147,7 @@ def mean_interval(sample: Sample) -> Interval:
 
 
 class _Gaps(NamedTuple):
-    """One arm minus another, seed by seed, and row by row where that can be."""
+    """One arm's scores minus another's, by seed, and also by row where the rows can be paired."""
 
     values: Floats
     tables: list[Floats]
@@ -150,7 +161,10 @@ class _Gaps(NamedTuple):
 
     @property
     def agree_by_chance(self) -> bool:
-        """A count of right answers often gives two seeds the same gap, which is no sign that all would."""
+        """Whether there are only two seeds, and they gave the same gap.
+
+        A count of right answers often does that, and it is no sign that all seeds would.
+        """
         return len(self.values) == FEWEST_SEEDS and math.isclose(*self.values, abs_tol=1e-12)
 
     def row_margin(self) -> float:
@@ -168,10 +182,10 @@ class _Gaps(NamedTuple):
 
 
 def paired_interval(first: Sample, second: Sample, error: float = ERROR) -> Interval:
-    """`first` minus `second`, on the seeds that both finished.
+    """Return the interval of `first` minus `second`, on the seeds that both finished.
 
-    An `error` below 5% pays for looking after every seed. It widens the seeds' term alone, since every
-    look has the same rows.
+    An `error` below 5% makes up for looking at the verdict after every seed. It widens the seeds' term alone,
+    since every look has the same rows.
     """
     gaps = _gaps(first, second)
     if not len(gaps.values):
@@ -196,13 +210,13 @@ def paired_interval(first: Sample, second: Sample, error: float = ERROR) -> Inte
 
 
 def row_margin(first: Sample, second: Sample) -> float:
-    """The part of their paired margin that no number of seeds takes away."""
+    """Return the part of two arms' paired margin that comes from the rows, which more seeds cannot shrink."""
     gaps = _gaps(first, second)
     return gaps.row_margin() if len(gaps.values) >= FEWEST_SEEDS else 0.0
 
 
 def largest_gap(first: Sample, second: Sample, seeds: int) -> float:
-    """How far apart, either way, more seeds may put their means, once both have that many."""
+    """Return how far apart, either way, two arms' means may be once both have that many seeds."""
     gaps = _gaps(first, second)
     if gaps.once:  # no seed moves it
         return 0.0
@@ -212,7 +226,7 @@ def largest_gap(first: Sample, second: Sample, seeds: int) -> float:
 
 
 def may_cross(sample: Sample, score: float | None, seeds: int) -> bool:
-    """Whether its mean is unknown, or may be on the other side of `score` once it has that many seeds."""
+    """Return whether the sample's mean is unknown, or may cross `score` once it has that many seeds."""
     values = np.array(list(sample.values.values()))
     if len(values) < FEWEST_SEEDS:
         return not sample.once
@@ -254,7 +268,7 @@ def _variance(values: Floats) -> float:
 
 
 def _bias(pulls: Floats) -> float:
-    """0 for a mean of rows, whose pulls add up to no more than rounding."""
+    """Estimate a score's bias from its pulls. A mean over rows has none: its pulls sum to rounding error."""
     return 0.0 if abs(mean := float(pulls.mean())) < 1e-9 else -mean
 
 
@@ -263,9 +277,10 @@ def _skew(by_row: Floats) -> float:
 
 
 def _with_tail(margin: float, skew: float, rows: int) -> tuple[float, float]:
-    """Below and above. A sample has most likely missed some of a long tail, so that side is widened.
+    """Return the margins below and above the mean, with the one on the side of a long tail widened.
 
-    It is the Cornish-Fisher term of t, doubled because such a sample understates its skew too.
+    A sample has most likely missed some of that tail. The correction is the Cornish-Fisher term of t, doubled
+    because such a sample understates its skew too.
     """
     t = _t(rows)
     tail = (2 * t**2 + 1) * skew / (3 * t * math.sqrt(rows))
@@ -277,7 +292,7 @@ def _seed_margin(variance: float, seeds: int, error: float) -> float:
 
 
 def _row_variance(pulls: Floats) -> float:
-    """What other rows would add to the mean's variance, less what the seeds' spread already holds."""
+    """Return the variance that the choice of rows adds to the mean, less what the seeds' spread holds."""
     seeds, rows = pulls.shape
     in_seeds = pulls.var(axis=0, ddof=1).mean() / seeds if seeds > 1 else 0.0
     return max(float(pulls.mean(axis=0).var(ddof=1) - in_seeds), 0.0) / int(rows)

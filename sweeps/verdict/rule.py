@@ -1,4 +1,4 @@
-"""Who leads, and who cannot be ruled out. `docs/verdict.md` gives the reasons."""
+"""Ranks the arms, and finds those that the leader has not beaten. `docs/verdict.md` gives the reasons."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,10 @@ EARLY_ERROR = 0.015  # of the 5%, what all the looks before the last one share
 
 
 def error_at(seeds: int, max_seeds: int | None) -> float:
-    """The chance of a false winner that the look after `seeds` may take. Those of all looks add up to 5%."""
+    """Return the chance of a false winner that is allowed when the verdict is checked after `seeds` seeds.
+
+    The chances of all checks up to `max_seeds` add up to 5%.
+    """
     if max_seeds is None or max_seeds <= FEWEST_SEEDS:
         return ERROR
     return EARLY_ERROR / (max_seeds - FEWEST_SEEDS) if seeds < max_seeds else ERROR - EARLY_ERROR
@@ -23,9 +26,10 @@ def rank(
     objective: Objective,
     max_seeds: int | None = None,
 ) -> dict[str, ArmVerdict]:
-    """The arms, best first: by fewest diverged seeds, then by their mean. Those with no score come last.
+    """Order the arms best first: by fewest diverged seeds, then by mean. Those with no score come last.
 
-    `max_seeds` is for seeds that may stop as soon as they have settled the verdict.
+    Give `max_seeds` if seeds may stop as soon as they have settled the verdict. The intervals of the gaps to
+    the leader are then widened to allow for that.
     """
     means = {name: mean_interval(sample) for name, sample in samples.items()}
 
@@ -61,7 +65,7 @@ def rank(
 def contenders(
     ranked: Mapping[str, ArmVerdict], min_difference: float, direction: Direction = "min"
 ) -> list[str]:
-    """The leader and every arm that it has not beaten. It wins when it is alone here.
+    """Return the leader and every arm that it has not beaten. The leader wins if it is alone in the list.
 
     A win needs every comparison to succeed, so each further arm makes a chance win harder, not easier.
     Picking the leader after the fact is paid for by the two-sided interval.

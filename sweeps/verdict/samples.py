@@ -1,4 +1,4 @@
-"""What the confirm trials have shown so far: each arm's scores by seed and by row."""
+"""Gathers each arm's scores, by seed and by row, into the `Sample`s from which intervals are computed."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +20,7 @@ from trainables.training.trial_files import RowScores, SplitScores, read_scores
 
 @dataclass(frozen=True)
 class Confirmed:
-    """By one metric. Each mapping is by arm."""
+    """What the judged trials show by one metric. Each mapping is keyed by arm."""
 
     split: HeldOut
     samples: dict[str, Sample]
@@ -30,7 +30,10 @@ class Confirmed:
 
 
 class Evidence:
-    """Reads a trial's scores once, however many metrics are asked for."""
+    """Collects the scores of the trials behind the verdict, for one metric at a time.
+
+    It reads each trial's file of row scores once, however many metrics are asked for.
+    """
 
     def __init__(
         self, results: Results, folder: Path, trials: Callable[[Results, str], list[Trial]] = judged_trials
@@ -43,6 +46,7 @@ class Evidence:
         self._scores: dict[tuple[str, HeldOut], SplitScores | None] = {}
 
     def by(self, metric: str) -> Confirmed:
+        """Return every arm's sample of `metric`, on the test split if possible and else on eval."""
         done = finished(trial for own in self._trials.values() for trial in own)
         names = {name for trial in done for name in trial.metrics}
         is_tested = any(name.startswith("test_") for name in names) and on_split(metric, "test") in names
@@ -86,7 +90,7 @@ class Evidence:
         return Confirmed(split, in_order, diverged, raised, same_scale)
 
     def on_eval(self, trial: Trial, metric: str) -> Sample:
-        """One trial's score as it stands, so that an interval covers the eval rows alone."""
+        """Return one trial's score as a sample whose interval covers the eval rows alone, and no seeds."""
         sample = Sample({0: trial.metrics[metric]}, once=True)
         if rows := self._rows({0: trial}, metric, "eval").get(0):
             pulls, count = self._pulls(trial, metric, "eval", rows), int(np.count_nonzero(rows.weights))
@@ -101,7 +105,7 @@ class Evidence:
         return self._scores[trial.id, split]
 
     def _rows(self, trials: Mapping[int, Trial], metric: str, split: HeldOut) -> dict[int, RowScores]:
-        """By seed. None at all, unless every trial has as many."""
+        """Return the row scores by seed, or nothing unless every trial has the same number of them."""
         if metric in COSTS:
             return {}
         found = {}
@@ -124,7 +128,10 @@ class Evidence:
         return slope * row_pulls(np.array(rows.totals), np.array(rows.weights))
 
     def _bounds(self, metric: str, samples: Iterable[Sample], tables: list[RowScores]) -> Bounds:
-        """A user's metric declares none. It gets those of a share, or 0 alone, if its rows keep to them."""
+        """Return the lowest and highest values that the metric can take.
+
+        A user's metric declares none. It gets 0 and 1, or just a floor of 0, if all its rows keep to them.
+        """
         if metric in METRICS and metric not in self._results.own_metrics:
             known, seen = [METRICS[metric].bounds], [v for own in samples for v in own.values.values()]
         else:

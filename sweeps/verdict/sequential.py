@@ -1,4 +1,4 @@
-"""`search.seeds: auto`: the arms for which one more seed can still change the verdict."""
+"""Finds the arms for which one more seed can still change the verdict, for `search.seeds: auto`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +14,7 @@ from trainables.scoring.spec import Objective
 
 
 def unsettled_arms(results: Results, folder: Path, min_difference: float, max_seeds: int) -> list[str]:
+    """Return the arms that need another seed, either to settle the winner or for `search.require`."""
     evidence = Evidence(results, folder, confirming_trials)
     found = evidence.by(results.objectives[0].metric)
     arms = _for_the_winner(results, found, min_difference, max_seeds)
@@ -40,9 +41,10 @@ def unsettled(
     max_seeds: int,
     untrained: float | None = None,
 ) -> list[str]:
-    """All arms that are not beaten, while anything between them is open, so that they keep the same seeds.
+    """Return the arms that need another seed to settle the winner.
 
-    It is asked anew after every trial: a beaten arm comes back if a new leader does not beat it.
+    While any question between the unbeaten arms is open they all get one, so that they keep the same seeds.
+    This is asked anew after every trial: a beaten arm comes back if a new leader does not beat it.
     """
     unseen = [arm for arm, sample in samples.items() if not sample.has_tried(FEWEST_SEEDS)]
     if unseen or not samples:
