@@ -14,7 +14,7 @@ from trainables.settings import Settings
 
 
 class Lora(Method):
-    """Also the base of its variants, which differ in `variant`: further arguments of peft's `LoraConfig`."""
+    """This is plain LoRA, and the base of its variants, whose `variant` adds arguments to `LoraConfig`."""
 
     name = "lora"
     # The rates assume α = 32 at every rank, which keeps the best rate nearly independent of the rank.

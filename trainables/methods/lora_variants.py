@@ -12,6 +12,8 @@ from trainables.settings import Settings
 
 
 class Dora(Lora):
+    """DoRA learns a magnitude for each output of a layer, apart from the direction that LoRA updates."""
+
     name = "dora"
     can_shard_base = False
     casts_inputs = True
@@ -38,6 +40,8 @@ DORA = Dora()
 
 
 class LoraPlus(Lora):
+    """LoRA+ trains B at `lora_plus_ratio` times the learning rate of A."""
+
     name = "lora_plus"
     prior = Prior.of_rates(1e-5, 3e-4, 4e-3).with_ranks()
     rate_ratio = 0.2
@@ -51,6 +55,8 @@ LORA_PLUS = LoraPlus()
 
 
 class Pissa(Lora):
+    """PiSSA starts the adapter from each weight's top singular vectors, and subtracts it from the base."""
+
     name = "pissa"
     prior = Prior.of_rates(2e-5, 4e-4, 5e-3).with_ranks()
     rate_ratio = 0.27
@@ -67,6 +73,8 @@ PISSA = Pissa()
 
 
 class RsLora(Lora):
+    """Rank-stabilized LoRA scales the update by α/√r in place of α/r."""
+
     name = "rslora"
     prior = Prior.of_rates(3e-5, 5e-4, 6e-3).with_ranks()
     rate_ratio = 0.33

@@ -1,4 +1,4 @@
-"""The user's own method: a `module:function` from the settings to a peft configuration."""
+"""A user's own method is a `module:function` that takes the settings and returns a peft config."""
 
 import copy
 from pathlib import Path
@@ -17,7 +17,10 @@ _NEEDS_A_TRAINER = "The built-in loop trains adapters inside the model; for this
 
 
 class OwnMethod(Lora):
-    """Its rate is searched and its activations are estimated like LoRA's. It may have no rank to search."""
+    """Wraps the user's function as a `Method`, with LoRA's learning rates and estimate of activations.
+
+    The rank is not searched by default, since the adapter may have none.
+    """
 
     prior = Prior.of_rates(1e-4, 1.5e-3, 2e-2)
     reuses_base = False  # it may train biases, or replace layers
@@ -47,7 +50,10 @@ class OwnMethod(Lora):
         return config
 
     def count_on(self, model: Any, settings: Settings, import_from: Path) -> int:
-        """Its trainable parameters on `model`, which needs no weights, and is of no use afterwards."""
+        """Apply the adapter to `model`, check that the loop can train it, and count what learns.
+
+        `model` needs no weights, and is of no use afterwards.
+        """
         peft, function = import_peft(), load(self.name, import_from)
         config = self.peft_config(settings, model, import_from)
         try:

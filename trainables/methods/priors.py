@@ -1,4 +1,4 @@
-"""What is searched by default and tried first, and how that follows the size of the model and of the run.
+"""The default search ranges and first settings, and the scaling laws that fit them to a model and a run.
 
 `python -m benchmarks.searches.priors` fits the laws, and `benchmarks/README.md` says how far they are off.
 """
@@ -14,7 +14,7 @@ _RANKS, _RANKS_FOR_MANY_ROWS = (4, 8, 16, 32), (16, 32, 64, 128)
 
 
 class Scale(NamedTuple):
-    """Of one trial."""
+    """A scale holds the sizes of one trial, from which its best learning rate is predicted."""
 
     parameters: float
     active_parameters: float  # fewer in a mixture of experts
@@ -28,7 +28,10 @@ class Scale(NamedTuple):
 
 
 class Power(NamedTuple):
-    """A factor of a law: 1 at `usual`, and constant beyond `least` and `most`, where nothing was measured."""
+    """This is one factor of a `RateLaw`, (value / usual) ** exponent.
+
+    The value is clamped between `least` and `most`, since nothing was measured beyond them.
+    """
 
     exponent: float
     usual: float
@@ -40,6 +43,8 @@ class Power(NamedTuple):
 
 
 class RateLaw(NamedTuple):
+    """A rate law predicts the best learning rate from the model's size, the batch size and the steps."""
+
     rate: float
     size: Power
     batch: Power
@@ -61,7 +66,7 @@ PRETRAINING_LAW = RateLaw(
 
 @dataclass(frozen=True)
 class Prior:
-    """What is searched by default, as a sweep file would write it, and the setting to try first."""
+    """A prior is a default search space, in a sweep file's syntax, and the settings to try first."""
 
     searched: Mapping[str, Mapping[str, tuple[Any, ...]]]
     first: Mapping[str, Any] = field(default_factory=dict)
@@ -88,7 +93,10 @@ class Prior:
         return Prior({**self.searched, **rated.searched}, {**self.first, **rated.first})
 
     def fitted(self, rates: Sequence[float], rows: int) -> "Prior":
-        """Around the best `rates` of an arm's trials, the first trial's first. They train on up to `rows`."""
+        """Return this prior with its range around `rates`, the predicted best rates of an arm's trials.
+
+        `rates[0]` is tried first. `rows` is the most that a trial trains on, and many rows get higher ranks.
+        """
         prior = self._with_rates(min(rates) / _BELOW, rates[0], max(rates) * _ABOVE)
         return (
             prior.with_ranks(_RANKS_FOR_MANY_ROWS)

@@ -1,4 +1,4 @@
-"""Which of a model's linear layers get an adapter. Importing this loads no torch."""
+"""Resolve the `targets` setting to the layers that get an adapter. Importing this loads no torch."""
 
 from typing import Any
 
@@ -23,7 +23,10 @@ def is_target_stack(name: str, target: str, family: Family) -> bool:
 
 
 def target_names(model: Any, targets: str | tuple[str, ...]) -> list[str]:
-    """The full names of the linear layers meant. Each given name must match one, or a stack of experts."""
+    """Return the full names of the linear layers that `targets` selects.
+
+    A target that matches neither a layer nor a stack of experts raises `InputError`.
+    """
     family = family_of(model)
     names, stacks = list(family.target_layers(model)), list(expert_stacks(model))
     kinds = sorted({name.rpartition(".")[2] for name in [*names, *stacks]})
@@ -40,7 +43,7 @@ def target_names(model: Any, targets: str | tuple[str, ...]) -> list[str]:
 
 
 def target_stacks(model: Any, targets: str | tuple[str, ...]) -> list[str]:
-    """The full names of the stacks of experts meant."""
+    """Return the full names of the stacked expert weights that `targets` selects."""
     family = family_of(model)
     return [
         name

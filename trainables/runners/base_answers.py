@@ -1,4 +1,4 @@
-"""A base model's greedy answers, from a process of its own that takes its memory with it when it ends."""
+"""Generate a base model's greedy answers. This runs in its own process, so its memory is freed at the end."""
 
 from itertools import takewhile
 from typing import Any
@@ -20,7 +20,10 @@ def base_answers(
     stop_ids: list[int],
     most_tokens: int,
 ) -> list[list[int]] | str:
-    """The ids of each answer, with its stop token if it reached one; or why there are none. All is JSON."""
+    """Return each answer's token ids, with its stop token if it reached one, or a text saying why not.
+
+    The arguments and the result are plain JSON values.
+    """
     import torch
     import transformers
 

@@ -1,4 +1,4 @@
-"""What the driver asks of a cluster's nodes before it trains on them."""
+"""Checks that the driver runs on a cluster's nodes before it trains on them."""
 
 import contextlib
 import socket
@@ -13,7 +13,7 @@ from trainables.storage.remote import Remote, is_uri
 
 
 def hardware_here(device: Device) -> tuple[Precision, Gpu | None] | str:
-    """What `precision: auto` means on this node, and its GPU; or why that cannot be used."""
+    """Return what `precision: auto` means on this node and its GPU, or a text saying why it is unusable."""
     from trainables.hardware.devices import native_precision
 
     try:
@@ -26,12 +26,12 @@ def hardware_here(device: Device) -> tuple[Precision, Gpu | None] | str:
 
 
 def reach(where: str, marker: str, server: str | None) -> tuple[str | None, bool]:
-    """What keeps this node from the storage, and whether it can connect to the tracking server."""
+    """Return this node's problem with the storage, if any, and whether it reaches the tracking server."""
     return _storage_problem(where, marker), server is None or connects(server)
 
 
 def _storage_problem(where: str, marker: str) -> str | None:
-    """Why this node cannot read the driver's file `marker` in `where`, or write beside it."""
+    """Say why this node cannot read the driver's file `marker` in `where` or write beside it, or None."""
     reply = f"{marker}-{uuid.uuid4().hex}"
     try:
         if is_uri(where):

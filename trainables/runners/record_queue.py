@@ -1,4 +1,4 @@
-"""Between a trial's thread and the one that hands its records to the driver, so that neither waits."""
+"""A queue from the thread that trains to the thread that sends its records, so training never waits."""
 
 import threading
 from collections.abc import Callable
@@ -9,6 +9,12 @@ from trainables.training.trial_files import CurvePoint
 
 
 class RecordQueue(Outbox):
+    """This is the `Outbox` that the runners give a trial.
+
+    It keeps each record until the driver is known to have stored it. A checkpoint includes the curve points
+    of those that remain, so a kill leaves no gap in the curve.
+    """
+
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._changed = threading.Condition()
@@ -27,13 +33,16 @@ class RecordQueue(Outbox):
             self._changed.notify()
 
     def close(self) -> None:
-        """No record will follow."""
+        """Mark that no record will follow, and wake a waiting `take`."""
         with self._changed:
             self._closed = True
             self._changed.notify()
 
     def take(self) -> list[Record]:
-        """Waits for new records; none once it is closed. Asking again means that the driver has the last."""
+        """Wait for new records and return them. The list is empty once the queue is closed and drained.
+
+        Calling this again confirms that the driver has received the previous ones.
+        """
         with self._changed:
             saved = [
                 n for n, record in enumerate(self._unstored[: self._taken], 1) if record.before_checkpoint

@@ -1,4 +1,4 @@
-"""Running a job. Where the driver shares no disk, the job's inputs come here and its files go back."""
+"""Run a job on a worker. If it shares no disk with the driver, fetch the inputs and upload the outputs."""
 
 import shutil
 import socket
@@ -32,7 +32,7 @@ def run_job(
 
 
 def run_staged(job: Job, queue: RecordQueue, cache: ModelCache, group: ProcessGroup) -> None:
-    """`run_job` on a worker: any error becomes the last record, and the queue is closed."""
+    """Fetch what the job needs and run it. Any error becomes the last record, and the queue is closed."""
     try:
         _staged(job, queue, cache, group)
     except Exception as error:
@@ -58,7 +58,10 @@ def _staged(job: Job, queue: RecordQueue, cache: ModelCache, group: ProcessGroup
 
 @contextmanager
 def _scratch_folder() -> Iterator[Path]:
-    """A killed worker leaves its checkpoints behind. Its lock dies with it, so the next one clears up."""
+    """Yield a locked temporary folder, after removing any that killed workers left behind.
+
+    A worker's lock dies with it, so a folder whose lock is free has no owner.
+    """
     parent = cache_root() / "staging"
     parent.mkdir(parents=True, exist_ok=True)
     for other in parent.glob("*.lock"):
@@ -77,7 +80,7 @@ def _scratch_folder() -> Iterator[Path]:
 
 
 def with_weights(source: ModelSource) -> ModelSource:
-    """A hub model that this node lacks is fetched."""
+    """Return the model's source on this node, downloading a hub model whose weights are missing here."""
     return _from_hub(source) if source.revision and not has_weights(source.path) else source
 
 
@@ -95,6 +98,7 @@ _remote = cache(Remote)
 
 
 def _fetched(job: Job, replica: Replica) -> Job:
+    """Download the job's inputs, and return a copy of the job whose paths point to them."""
     remote, root = replica.remote, replica.folder
     paths: dict[str, object] = {
         "data_dir": job.data_dir and fetched_once(remote, job.data_dir.as_posix()),

@@ -25,13 +25,17 @@ class _SharedDevices(Backend):  # type: ignore[misc]
 
 
 class _OwnGroup(BackendConfig):  # type: ignore[misc]
-    """The workers make their own process group. Unlike `TorchConfig`, this spares the controller torch."""
+    """Lets the workers make their own process group. Unlike `TorchConfig`, it needs no torch in the
+    controller.
+    """
 
     backend = None
     backend_cls = _SharedDevices
 
 
 class _TrainRun(threading.Thread):
+    """This thread runs one `TorchTrainer.fit`, whose workers take jobs and send records through mailboxes."""
+
     def __init__(self, queues: Any, placement: dict[str, Any]) -> None:
         super().__init__(daemon=True, name=uuid.uuid4().hex)
         self.orders = Mailbox(queues, f"{self.name}/orders")
@@ -54,7 +58,7 @@ class _TrainRun(threading.Thread):
 
         class LocalTrainer(TorchTrainer):  # type: ignore[misc]
             def _create_default_callbacks(self) -> list[Any]:
-                # That process needs Ray's dashboard. Without one it cleans nothing, and complains for ever.
+                # The cleaner needs Ray's dashboard. Without one it cleans nothing, and complains for ever.
                 usual = super()._create_default_callbacks()
                 return [one for one in usual if type(one).__name__ != "PlacementGroupCleanerCallback"]
 
@@ -71,14 +75,17 @@ class _TrainRun(threading.Thread):
 
 
 class TrainRunner(tune.Trainable):  # type: ignore[misc]
-    """Holds no CPU itself: on a small cluster its workers would otherwise wait for it for ever."""
+    """Relays jobs and thresholds from Tune to Ray Train's workers, and their records back.
+
+    It reserves no CPU itself: on a small cluster its workers would otherwise wait for that CPU for ever.
+    """
 
     def setup(self, config: dict[str, Any]) -> None:
         self._queues = open_queues()
         self._runs: list[_TrainRun] = []
         self._last: Record | None = None
         self._gives_way = False
-        # It begins at the first step: while an actor starts, Tune may give its trial to another.
+        # The job starts in `step`: while an actor starts, Tune may give its trial to another.
         self._waiting: dict[str, Any] | None = config
 
     def _start(self, config: dict[str, Any], *, fresh: bool) -> None:

@@ -38,13 +38,15 @@ class _Queues:
 
 
 def open_queues() -> Any:
-    """On the caller's node, so that they outlive a worker's."""
+    """Start the actor that holds the queues. It is on the caller's node, to outlive a worker's node."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     return ray.remote(_Queues).options(num_cpus=0, label_selector=here).remote()
 
 
 @dataclass(frozen=True)
 class Mailbox:
+    """A mailbox is one named queue between the runner and its workers. `get` returns None on a timeout."""
+
     queues: Any
     name: str
 
@@ -60,13 +62,17 @@ IDLE_SECONDS = 30
 
 
 def breaks_group(record: Record, workers: int) -> bool:
-    """After such a record the others may wait in a collective, or the device may be in no state to go on."""
+    """Say whether the workers must be replaced after this record.
+
+    After a failure the others may be stuck in a collective call, or the device may be unusable.
+    """
     if record.interrupted == "time_limit":
         return False
     return record.status == "failed" or (record.status == "out_of_memory" and workers > 1)
 
 
 def serve(config: dict[str, Mailbox]) -> None:
+    """Train one job after another on this worker, until told to end or left idle."""
     enter_worker()
     from trainables.runners.staging import run_staged
     from trainables.training.trial_model import ModelCache
@@ -90,7 +96,10 @@ def serve(config: dict[str, Mailbox]) -> None:
 
 
 def _deliver(queue: RecordQueue, orders: Mailbox, records: Mailbox, workers: int) -> Any:
-    """Runs beside the training, which then never waits. Returns the order that follows the trial."""
+    """Send the lead's records and take orders, in a thread of its own so that training never waits.
+
+    Returns the order that follows the trial.
+    """
     try:
         while taken := queue.take():
             records.put(taken)
@@ -109,13 +118,16 @@ def _deliver(queue: RecordQueue, orders: Mailbox, records: Mailbox, workers: int
 
 
 def _discard(queue: RecordQueue, *_: object) -> None:
-    """The lead's records say the same."""
+    """Drain the queue of a worker other than the lead, whose records say the same as the lead's."""
     while queue.take():
         pass
 
 
 def _join_group() -> "ProcessGroup":
-    """Ray Train's own set-up would listen on every interface, and leave gloo to guess one."""
+    """Set up torch.distributed on the network interface that Ray uses.
+
+    Ray Train's own set-up would listen on every interface, and leave gloo to guess one.
+    """
     import torch
     from ray.train import collective, get_context
     from torch import distributed

@@ -11,7 +11,7 @@ from trainables.training.job import Record, Thresholds
 
 
 class WarmRunner(tune.Trainable):  # type: ignore[misc]
-    """Trials run in a thread of their own. Tune's steps only fetch their records, so training never waits."""
+    """Runs each trial in a background thread. Tune's `step` only fetches records, so training never waits."""
 
     def setup(self, config: dict[str, Any]) -> None:
         enter_worker()
@@ -29,7 +29,7 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
         from trainables.runners.staging import run_staged
         from trainables.training.process_group import ProcessGroup
 
-        # No sooner: while an actor starts, Tune may give its trial to one that has come free.
+        # Not in `setup`: while an actor starts, Tune may give its trial to one that has come free.
         if self._trial is None:
             self._trial = self._thread.submit(run_staged, self._job, self._queue, self._cache, ProcessGroup())
         if not (records := self._queue.take()):
@@ -55,7 +55,7 @@ class WarmRunner(tune.Trainable):  # type: ignore[misc]
 
 
 def _check_device(failure: Record) -> None:
-    """Some CUDA errors last as long as the process. Raising has Tune replace it, for the next trials."""
+    """Raise if a CUDA error has broken this process for good, so that Tune replaces it for later trials."""
     import torch
 
     try:

@@ -1,4 +1,4 @@
-"""What the runners share: what Tune gives and gets, how a worker begins, and what is said when one dies."""
+"""Both runners use these: Tune's configs and results, a worker's start-up, and the record of its death."""
 
 import gc
 import os
@@ -18,7 +18,7 @@ _STEERING = ("done", "should_checkpoint", "experiment_tag", "logdir", "arm", "st
 
 
 def tune_config(job: Job, **placement: Any) -> dict[str, Any]:
-    """To Tune, a trial's config is its settings. The rest of the job rides along under one key."""
+    """Pack a job as a Tune config: its settings at the top level, and the rest under `RUNNER_KEY`."""
     rest = job.model_dump(mode="json", exclude={"settings"})
     return job.settings.model_dump(mode="json", exclude_unset=True) | {RUNNER_KEY: {"job": rest, **placement}}
 
@@ -29,7 +29,7 @@ def job_of(config: dict[str, Any]) -> Job:
 
 
 def tune_metrics(metrics: Mapping[str, float]) -> dict[str, float]:
-    """A metric called `done` would end the trial, so any with a name of Tune's goes under `metrics/`."""
+    """Put metrics whose names Tune reserves under `metrics/`. One called `done` would end the trial."""
     from ray.tune.result import AUTO_RESULT_KEYS, DEBUG_METRICS, RESULT_DUPLICATE
 
     taken = {*AUTO_RESULT_KEYS, *DEBUG_METRICS, RESULT_DUPLICATE, *_STEERING, RUNNER_KEY}
@@ -42,6 +42,7 @@ def tune_result(records: list[Record]) -> dict[str, Any]:
 
 
 def enter_worker() -> None:
+    """Prepare a new worker process: restore the user's home folder, and import the training libraries."""
     if home := os.environ.get(USER_HOME):
         os.environ["HOME"] = home
     if why := os.environ.get("SWEEPWRIGHT_NOT_FORKED"):  # by sweeps/driver/fork_client.py
@@ -54,7 +55,7 @@ def enter_worker() -> None:
 
 
 def import_before_fork() -> None:
-    """torch and transformers. Not bitsandbytes or peft, which set up any GPU as they are imported."""
+    """Import torch and transformers, but not bitsandbytes or peft, which set up any GPU on import."""
     from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
 
     import trainables.forward.paths  # noqa: F401
@@ -62,7 +63,7 @@ def import_before_fork() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Importing makes much for the garbage collector to walk, now and later, and no garbage."""
+    """Pause the garbage collector during imports, then freeze their objects, which are many and all live."""
     gc.disable()
     try:
         yield
@@ -72,6 +73,7 @@ def importing() -> Iterator[None]:
 
 
 def death_record(error: BaseException | None) -> Record:
+    """Make the last record of a trial whose worker died, from the error that Ray gave."""
     failures = list(getattr(error, "worker_failures", {}).values())  # Ray Train's, by rank
     cause = getattr(failures[0], "health_check_failure", failures[0]) if failures else error
     told = str(cause or "").strip() or "It left without a word."

@@ -1,4 +1,7 @@
-"""What sweeps on one machine share, such as tokens and quantized weights. All of it can be made again."""
+"""The cache holds what sweeps on one machine share, such as tokens and quantized weights.
+
+All of it can be made again.
+"""
 
 import hashlib
 import json
@@ -25,12 +28,12 @@ def content_key(*parts: object) -> str:
 
 
 def cached_folder(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
-    """The cache's folder `kind/key`. One process on the machine calls `fill`, and any others wait for it."""
+    """Return the cache's folder `kind/key`. If it is missing, one process calls `fill` as others wait."""
     return cached_folders(kind, [key], lambda folders: fill(folders[key]))[0]
 
 
 def cached_folders(kind: str, keys: Sequence[str], fill: Callable[[dict[str, Path]], object]) -> list[Path]:
-    """The same for folders that are filled together. `fill` gets an empty one for each key."""
+    """Like `cached_folder`, for folders that are filled together. `fill` gets an empty one for each key."""
     root = cache_root() / kind
     folders = [root / key for key in keys]
     if not all(map(Path.exists, folders)):

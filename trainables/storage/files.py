@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all, and the record of what a folder was given."""
+"""Write files and folders atomically, and record which of a folder's files Sweepwright wrote."""
 
 import json
 import os
@@ -64,7 +64,10 @@ def files_in(folder: Path) -> list[str]:
 
 
 def recorded_in(folder: Path, record: bytes) -> list[str]:
-    """The files that `new_folder` wrote there, its record last. A copy elsewhere is the user's."""
+    """List the files that `new_folder` wrote in `folder`, with the record itself last.
+
+    The list is empty if the record is damaged or names another folder, since a copy belongs to the user.
+    """
     with suppress(ValueError, KeyError, TypeError):
         if (content := json.loads(record))["folder"] == _place(folder):
             return [*(name for name in content["files"] if name != RECORD), RECORD]
@@ -72,7 +75,7 @@ def recorded_in(folder: Path, record: bytes) -> list[str]:
 
 
 def _place(folder: Path) -> str:
-    """As much of its path as stays the same when a sweep is moved."""
+    """Return the last two parts of a folder's path, which stay the same when a sweep is moved."""
     return "/".join(folder.parts[-2:])
 
 

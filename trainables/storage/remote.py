@@ -1,4 +1,4 @@
-"""A folder at a URL, in any file system. Names are relative to it, with `/` between their parts."""
+"""Read and write the files of a folder at a URL. Names are relative to it, with `/` between their parts."""
 
 import hashlib
 import os
@@ -27,7 +27,11 @@ def is_uri(where: str | Path) -> bool:
 
 
 class Remote:
-    """Single files under one address. `Replica` keeps whole folders in step."""
+    """Reads and writes single files under one URL. `Replica` builds on it to sync whole folders.
+
+    A written file is seen only once it is whole. The errors of every store become `RemoteError`, with secrets
+    removed, so callers catch one type.
+    """
 
     def __init__(self, uri: str | Path) -> None:
         self.uri = checked_uri(str(uri))
@@ -47,7 +51,7 @@ class Remote:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[str]:
-        """The path to write to, so that `name` is seen only once it is whole."""
+        """Yield the path to write to, so that `name` is seen only once it is whole."""
         with self._explained(name):
             if self._writes_whole:
                 yield self._path(name)
@@ -67,7 +71,7 @@ class Remote:
             return bool(self._files.get_file_info(self._path(name)).type != FileType.NotFound)
 
     def list(self, name: str = "") -> dict[str, tuple[int, int]]:
-        """The size and time of each file below `name`, or of that file itself."""
+        """Map each file below `name`, or that file itself, to its size and its modification time in ns."""
         from pyarrow.fs import FileSelector
 
         with self._explained(name):
@@ -84,6 +88,7 @@ class Remote:
         return files
 
     def read(self, name: str) -> bytes | None:
+        """Return a file's bytes, or None if it does not exist."""
         with (
             self._explained(name),
             suppress(FileNotFoundError),
@@ -97,14 +102,14 @@ class Remote:
             stream.write(content)
 
     def upload(self, path: Path, name: str) -> None:
-        """A file."""
+        """Copy the local file `path` to `name`."""
         from pyarrow import fs
 
         with self._replacing(name) as target:
             fs.copy_files(str(path.absolute()), target, fs.LocalFileSystem(), self._files)
 
     def download(self, name: str, path: Path) -> None:
-        """A file. A running sweep may just have removed it, and then `path` is left alone."""
+        """Copy the file `name` to `path`. If a running sweep has just removed it, `path` is left alone."""
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.absolute().with_name(f".{path.name}.{os.getpid()}.partial")
         try:
@@ -116,13 +121,13 @@ class Remote:
             partial.unlink(missing_ok=True)
 
     def remove(self, name: str) -> None:
-        """A file."""
+        """Delete one file, if it exists."""
         with self._explained(name), suppress(FileNotFoundError):
             self._files.delete_file(self._path(name))
 
 
 def _copy_in_ranges(stored: Any, descriptor: int) -> None:
-    """Arrow's own copy asks for one MiB at a time, and waits for each."""
+    """Download large ranges in parallel. Arrow's own copy asks for one MiB at a time, and waits for each."""
 
     def copy(start: int) -> None:
         piece = memoryview(stored.read_at(min(RANGE_BYTES, stored.size() - start), start))

@@ -13,14 +13,14 @@ EVERYTHING = "**/*"
 
 
 class Replica:
-    """A local `folder` of `remote`'s files. It copies only those that have changed, by size and time."""
+    """A replica is a local copy of a remote folder. It copies only files whose size or time has changed."""
 
     def __init__(self, remote: Remote, folder: Path) -> None:
         self.remote, self.folder = remote, folder
         self._in_step: dict[str, tuple[int, int]] = {}
 
     def pull(self, name: str = "", wanted: Callable[[str], bool] = bool, *, delete: bool = False) -> None:
-        """Fetch the `wanted` files below `name`. With `delete`, drop all local ones that are not there."""
+        """Fetch the `wanted` files below `name`. `delete` removes every local file that `name` lacks."""
         there = self.remote.list(name)
         for file in self._files(EVERYTHING).keys() - there.keys() if delete else ():
             (self.folder / file).unlink()
@@ -33,7 +33,10 @@ class Replica:
                     self._in_step[file] = version
 
     def push(self, *patterns: str, delete: bool = False) -> None:
-        """Send what has changed, pattern by pattern. With `delete`, drop what is gone from here."""
+        """Upload the changed files that match the globs, in the order of the globs.
+
+        `delete` also removes each remote file that this replica had synced and that the globs no longer find.
+        """
         here = self._files(*patterns)
         for file, version in here.items():
             if self._in_step.get(file) != version:
@@ -44,7 +47,7 @@ class Replica:
             del self._in_step[file]
 
     def assume_pushed(self, *patterns: str, among: Callable[[str], bool] = bool) -> None:
-        """For files that another process has brought in step."""
+        """Mark the matching files as uploaded, because another process has synced them."""
         self._in_step |= {file: version for file, version in self._files(*patterns).items() if among(file)}
 
     def _files(self, *patterns: str) -> dict[str, tuple[int, int]]:
@@ -61,7 +64,7 @@ def _version(path: Path) -> tuple[int, int] | None:
 
 
 def fetched_once(remote: Remote, name: str) -> Path:
-    """A folder that never changes, from this machine's cache."""
+    """Return a cached copy of a remote folder that never changes, downloading it only the first time."""
 
     def fill(folder: Path) -> None:
         Replica(remote, folder).pull(name)
@@ -72,7 +75,7 @@ def fetched_once(remote: Remote, name: str) -> Path:
 
 
 def fetched_afresh(remote: Remote) -> Path:
-    """The file or folder at `remote`, which may have changed since the last call."""
+    """Return a cached copy of the file or folder at `remote`, after fetching whatever has changed."""
     root = cache_root() / "mirrored" / remote.key
     is_bucket = "/" not in remote.uri.partition("://")[2]
     above, _, name = (remote.uri, "", "") if is_bucket else remote.uri.rpartition("/")

@@ -15,13 +15,13 @@ from trainables.errors import InputError, without_secrets
 
 # pathlib makes s3:/bucket of s3://bucket.
 URI = re.compile(r"(\w{2,}):/+(.*)")
-# They have no folders, and show a file only once it is whole.
+# These stores have no folders, and show a file only once it is whole.
 OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
 _OF_THIS_MACHINE = {"file", "local"}
 
 
 def checked_uri(text: str) -> str:
-    """As it is stored and shown, so it may hold no secret."""
+    """Normalize a URL. It is stored and shown, so one that holds a password or options is refused."""
     found = URI.fullmatch(text)
     if not found or not found[2]:
         raise InputError(f"{without_secrets(text)}: give a path, or a URL such as s3://BUCKET/FOLDER.")
@@ -44,7 +44,7 @@ def checked_uri(text: str) -> str:
 
 
 def connect(uri: str) -> tuple[Any, str]:
-    """The file system, and the path in it."""
+    """Return a URL's Arrow file system, and its path within that."""
     from pyarrow import fs
 
     scheme, _, path = uri.partition("://")
@@ -65,7 +65,10 @@ def connect(uri: str) -> tuple[Any, str]:
 
 
 def modified_ns(files: Any, file: Any) -> int:
-    """Most of fsspec's listings lack it. A file whose time is unknown counts as changed just now."""
+    """Return a file's modification time, asking fsspec for it if the listing lacks it, as most do.
+
+    A file whose time is unknown counts as changed just now.
+    """
     if file.mtime_ns is not None:
         return int(file.mtime_ns)
     with suppress(NotImplementedError, FileNotFoundError):

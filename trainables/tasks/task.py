@@ -1,4 +1,4 @@
-"""What the sweep file, the preflight and the loop ask about a task."""
+"""`Task` is the interface through which the sweep file, the preflight and the loop use a task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,18 +25,23 @@ FROM_SCRATCH = ""  # stands for the model's name in a task that starts from none
 
 
 class Task(ABC):
-    """Subclass it in a file of this folder, and make one instance there. The default loss is next-token."""
+    """A task prepares a sweep's data, gives each trial its rows, and chooses the loss.
+
+    One instance serves every trial, so whatever a trial must remember belongs in its `Criterion`, which by
+    default is the next-token loss. To add a task, subclass this in a file of this folder and make one
+    instance there. `finetune.py` is a short example.
+    """
 
     name: str
     starts_from_model = True  # else the settings describe a model to build
-    uses: frozenset[str] = frozenset()  # of the settings that not every task has
-    defaults: ClassVar[dict[str, Any]] = {}  # where they are not those of `Settings`
+    uses: frozenset[str] = frozenset()  # the task-specific settings that it reads
+    defaults: ClassVar[dict[str, Any]] = {}  # its defaults that differ from those of `Settings`
     prior: Prior | None = None  # in place of the method's
     losses: Mapping[str, Loss] = LOSSES  # what each evaluation gives, besides the sweep's `metrics`
     metrics: tuple[Metric, ...] = ()  # what its criterion adds to those. Any may be an objective
     objective = "eval_loss"  # unless the sweep names one
-    observed: tuple[Metric, ...] = ()  # shown beside those, though no value is the best
-    answer_loss: Metric = EVAL_LOSS  # of the held-out answers, a token
+    observed: tuple[Metric, ...] = ()  # shown too, but never an objective: no value is the best
+    answer_loss: Metric = EVAL_LOSS  # the metric that is the held-out answers' loss per token
     loss_settings: frozenset[str] = frozenset()  # trials that differ in one have no common eval_loss
     writes_sample = False
 
@@ -50,7 +55,10 @@ class Task(ABC):
         *,
         prompts: bool = False,
     ) -> dict[str, Path]:
-        """Tokenize into the cache: a folder for each model's name. `prompts` says that some arm does."""
+        """Tokenize the data into the cache, and return a folder for each model's name.
+
+        Relative paths start from `base`. `prompts` says that some arm is prompted, and needs the rows' text.
+        """
 
     def prepare_all(
         self,
@@ -61,53 +69,60 @@ class Task(ABC):
         *,
         with_eval: bool,
     ) -> dict[str, Path]:
-        """For `finish`: as `prepare`, with no limit on the train split and the same held-out splits."""
+        """Prepare the data for `finish`, with no limit on the train split and the same held-out splits."""
         if with_eval:
             raise InputError(f"task: {self.name} cannot train on its eval split. Leave --with-eval out.")
         unlimited = spec.model_copy(update={"limit": spec.limit.model_copy(update={"train": None})})
         return self.prepare(unlimited, base, models, max_length)
 
     def reader(self, spec: DataSpec) -> "RowReader[Any] | None":
-        """None for a task whose data is running text, and not rows."""
+        """Return the reader of this task's rows, or None if its data is running text."""
         return None
 
     @abstractmethod
     def open(self, folder: Path) -> "TrialData":
-        """One of those folders."""
+        """Open a folder that `prepare` or `prepare_all` returned."""
 
     def folder_names(
         self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
     ) -> dict[str, str]:
-        """What an earlier release named those folders for this very input. A new task has none."""
+        """Return the names that `recipe`, an earlier release's, gives the folders for this input.
+
+        Stored sweeps are recognised by them. A new task has none.
+        """
         return {}
 
     def training(self, data: "TrialData", settings: Settings) -> Sequence[Any]:
-        """The rows that a trial learns from: `Example`s, or what else its criterion takes."""
+        """Return the rows that a trial learns from: `Example`s, or whatever else its criterion takes."""
         return data.training(settings.max_length, settings.loss_on)
 
     def prior_of(self, method: Method, scales: Sequence[Scale] = ()) -> Prior:
-        """For an arm whose trials have these scales, the first trial's first. With none, a wide one."""
+        """Return an arm's default search space, fitted to the `scales` of its trials.
+
+        The first scale is the first trial's. With no scales, the wide prior is returned as it is.
+        """
         prior = self.prior or method.prior
         if not scales:
             return prior
         return prior.fitted([self.best_rate(method, scale) for scale in scales], max(s.rows for s in scales))
 
     def prior_for(self, prior: Prior, chosen: Mapping[str, Any]) -> Prior:
-        """`prior_of`, once a trial's deciding settings are `chosen`."""
+        """Adjust the result of `prior_of` to settings that a trial has `chosen`, such as its loss."""
         return prior
 
     def applies(self, name: str, chosen: Mapping[str, Any]) -> bool:
-        """Whether a setting that it `uses` means anything beside those `chosen`."""
+        """Say whether the setting `name`, one of `uses`, has any effect given the `chosen` settings."""
         return True
 
     def best_rate(self, method: Method, scale: Scale) -> float:
         return method.best_rate(scale)
 
     def refusal(self, settings: Settings) -> str | None:
+        """Say why this task cannot be trained with these settings, or return None."""
         return None
 
     def has_one_loss(self, points: Iterable[Mapping[str, Any]]) -> bool:
-        """Whether trials with these settings can be compared by their `losses`."""
+        """Say whether trials with these settings share a loss, so that their `losses` can be compared."""
         return len({tuple(point.get(name) for name in self.loss_settings) for point in points}) <= 1
 
     def criterion(self, settings: Settings) -> Criterion:

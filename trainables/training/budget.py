@@ -18,7 +18,9 @@ from trainables.training.schedules import steps_per_epoch
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """Matrix products only, on real tokens; work repeated by gradient checkpointing is not counted.
+    """Estimates the FLOPs of training on a micro-batch, from the shapes of the model's layers.
+
+    It counts only matrix products on real tokens, and not the work that gradient checkpointing repeats.
 
     A weight costs 2 FLOPs a token forward, 2 to pass the gradient back, and 2 more only if it learns.
     """
@@ -61,7 +63,10 @@ class FlopCounter:
 
 
 def total_steps(settings: Settings, rows: Sequence[Any], flops: FlopCounter, criterion: Criterion) -> int:
-    """One epoch unless the settings name a budget. Tokens and FLOPs are rounded down to whole steps."""
+    """Turn the settings' budget of steps, epochs, tokens or FLOPs into a number of steps.
+
+    The default is one epoch. Tokens and FLOPs are rounded down to whole steps, but to at least one.
+    """
     if settings.steps is not None:
         return settings.steps
     per_epoch = steps_per_epoch(len(rows), settings.batch_size)

@@ -1,4 +1,7 @@
-"""Checkpoint files: written whole or not at all, and read without running any code from them."""
+"""Checkpoint files are written atomically, and read with `weights_only` so that they cannot run code.
+
+`Trainer` decides what a checkpoint holds. This module names, writes, reads and removes the files.
+"""
 
 import os
 import pickle
@@ -22,7 +25,7 @@ def best_path(trial_folder: Path) -> Path:
 
 
 def saved_checkpoints(trial_folder: Path) -> list[Path]:
-    """Oldest first."""
+    """List a trial's checkpoints, earliest step first."""
     return sorted(path for path in (trial_folder / "checkpoints").glob("*") if is_checkpoint(path.name))
 
 
@@ -35,7 +38,10 @@ def step_of(path: Path) -> int:
 
 
 def remove_others(trial_folder: Path, step: int) -> None:
-    """Keeps the last two. Later steps belong to a run that was abandoned by resuming before them."""
+    """Delete all checkpoints but the last two up to `step`.
+
+    Any with a later step belong to a run that was abandoned by resuming before them.
+    """
     path = checkpoint_path(trial_folder, step)
     kept = [saved for saved in saved_checkpoints(trial_folder) if saved <= path][-KEPT:]
     for saved in set(saved_checkpoints(trial_folder)) - set(kept):
@@ -43,7 +49,10 @@ def remove_others(trial_folder: Path, step: int) -> None:
 
 
 def write_state(path: Path, state: dict[str, Any], wholes: Iterable[Any] | None = None) -> None:
-    """If its tensors are shards, `wholes` gives each whole in turn, in the order of `tensors_in`."""
+    """Write `state` to `path` atomically.
+
+    If its tensors are shards, `wholes` yields each unsharded tensor in turn, in the order of `tensors_in`.
+    """
     import torch
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +75,7 @@ def write_state(path: Path, state: dict[str, Any], wholes: Iterable[Any] | None 
 
 
 def with_tensors(state: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested dicts, lists and tuples, in which `change` has replaced each tensor."""
+    """Copy nested dicts, lists and tuples, replacing each tensor with `change(tensor)`."""
     import torch
 
     if isinstance(state, dict):
@@ -83,7 +92,7 @@ def tensors_in(state: Any) -> list[Any]:
 
 
 def _save_in_turn(state: dict[str, Any], wholes: Iterable[Any], file: BinaryIO) -> None:
-    """torch's way to write more than fits in memory: the file with holes first, and then what fills them."""
+    """Save more than fits in memory: have torch write the file with holes, then fill in each tensor."""
     import torch
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -100,7 +109,10 @@ def _save_in_turn(state: dict[str, Any], wholes: Iterable[Any], file: BinaryIO) 
 
 
 def read_state(path: Path, *, mapped: bool = False) -> dict[str, Any]:
-    """`mapped` reads a tensor only as it is used, for those that are on their way to a GPU or a shard."""
+    """Load a checkpoint onto the CPU, or raise `InputError` if it is damaged or of another format.
+
+    `mapped` memory-maps the file, which spares RAM when its tensors are on their way to a GPU or a shard.
+    """
     import torch
 
     try:

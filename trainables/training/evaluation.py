@@ -1,4 +1,4 @@
-"""Scores on a held-out split: the loss always, and task metrics from generated answers."""
+"""Evaluation on a held-out split: always the loss, and also any task metrics, from generated answers."""
 
 import math
 import time
@@ -61,6 +61,11 @@ class Evaluator:
     def scores(
         self, split: HeldOut, metrics: Sequence[MetricSpec], *, retains: bool = True, is_final: bool = True
     ) -> SplitScores:
+        """Score each row of a split by the task's losses and by `metrics`.
+
+        `retains` adds the loss on the job's retain rows, if it has any. Without `is_final`, no answers are
+        generated just to measure their lengths.
+        """
         likeliest: list[NDArray[np.bool_]] = []
         if own := self._criterion.scores(self._data, split, self.measures(is_final=is_final)):
             losses = {name: RowScores(**rows._asdict()) for name, rows in own.items()}
@@ -80,7 +85,11 @@ class Evaluator:
         return Measures(self._inference.token_losses, lengths, self._job.max_new_tokens)
 
     def summary(self, scores: SplitScores, split: HeldOut) -> dict[str, float]:
-        """By their public names: `eval_loss` and `exact_match`, `test_loss` and `test_exact_match`."""
+        """Reduce the rows' scores to one number for each metric, under its public name.
+
+        The names are like `eval_loss` and `exact_match` on eval, and `test_loss` and `test_exact_match` on
+        test.
+        """
         means = {name: rows.value for name, rows in scores.rows.items() if sum(rows.weights)}
         losses = self._task.losses.items()
         values = means | {
@@ -89,13 +98,16 @@ class Evaluator:
         return {on_split(name, split): value for name, value in (values | scores.details).items()}
 
     def routing(self) -> dict[str, float]:
-        """For a mixture of experts. It is no part of the eval loss, or of the loss that is trained on."""
+        """Measure the router loss of a mixture of experts. Neither the eval nor the training loss has it."""
         examples = self._data.scoring("eval", self._job.settings.max_length)
         loss = self._inference.run(partial(router_loss, self._trial_model.model, examples))
         return {} if loss is None else {"router_loss": loss}
 
     def serving(self) -> dict[str, float]:
-        """What an answer costs. Scoring skips the tokens that it knows already, so it cannot be timed."""
+        """Measure what an answer costs: tokens for each row and, if the job asks, answers a second.
+
+        The timing needs a run of its own, because scoring skips the tokens that it already knows.
+        """
         job = self._job
         examples = self._data.scoring("eval", job.settings.max_length)
         costs = {TOKENS_PER_ROW.name: sum(len(example.ids) for example in examples) / len(examples)}
@@ -112,7 +124,7 @@ class Evaluator:
         return costs
 
     def sample(self) -> str:
-        """A short text that continues the start of the eval split."""
+        """Generate a short text that continues the start of the eval split."""
         job, trial_model = self._job, self._trial_model
         prompt = self._data.scoring("eval", job.settings.max_length)[0].ids[:8].tolist()
         model, tokenizer = trial_model.model, trial_model.tokenizer
@@ -123,7 +135,7 @@ class Evaluator:
     def _losses(
         self, data: TrialData, split: HeldOut
     ) -> tuple[dict[str, RowScores], list[NDArray[np.bool_]]]:
-        """Also, for each example, which of its supervised tokens the model would have chosen itself."""
+        """Return the losses by row and, for each example, which supervised tokens were the likeliest."""
         settings = self._job.settings
         examples = data.scoring(split, settings.max_length)
         together = None
@@ -216,7 +228,7 @@ class Evaluator:
     def _generated(
         self, questions: list[Question], longest: float, begun: list[list[int]]
     ) -> list[Prediction]:
-        """`longest` is the tokens of the split's longest reference."""
+        """Generate an answer to each question. `longest` is the token count of the longest reference."""
         written = self._written(questions, self._job.max_new_tokens or answer_room(longest), begun)
         texts = [one.text for one in written]
         answers = [
@@ -235,7 +247,10 @@ class Evaluator:
 
 
 def _known_answer(question: Question, example: Example, likeliest: NDArray[np.bool_]) -> list[int]:
-    """Greedy decoding follows the reference for as long as each of its tokens was the likeliest."""
+    """Return the start of the model's greedy answer, as far as computing the loss has revealed it.
+
+    Greedy decoding follows the reference for as long as each of its tokens was the likeliest.
+    """
     start = len(question.prompt_ids)
     if example.ids[:start].tolist() != question.prompt_ids:
         return []  # the loss was taken on a shortened prompt

@@ -1,4 +1,4 @@
-"""Passes through a trial's model that teach it nothing: for scoring, and for a loss that looks ahead."""
+"""Forward passes without gradients, for evaluation and for losses that need a look at the batch first."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,10 @@ _ROWS_IN_MEMORY = 512
 
 
 class Inference:
-    """All workers make each call together. It leaves the model ready to train on."""
+    """Runs work on a trial's model in eval mode, and then puts the model back into training mode.
+
+    All workers make each call together.
+    """
 
     def __init__(self, parallel: Alone, settings: Settings, group: ProcessGroup, turns: WholeDevice) -> None:
         self._parallel, self._settings, self._group, self._turns = parallel, settings, group, turns
@@ -44,13 +47,16 @@ class Inference:
             model.train()
 
     def dealt(self, count: int, work: Callable[[list[int]], list[Value]]) -> list[Value]:
-        """Each worker takes a share of so many rows, and all get a value for every row."""
+        """Divide `count` rows among the workers for `work`, and give every worker the values of all rows."""
         return self._group.dealt(range(count), lambda rows: self.run(partial(work, rows)))
 
     def token_scores(
         self, count: int, examples_of: Callable[[int], Sequence[Example]], most: int | None = None
     ) -> list[tuple[NDArray[np.float64], NDArray[np.bool_]]]:
-        """`TokenScores` for each example of so many rows. A pass has whole rows, and `most` if given."""
+        """For each example of `count` rows, return its tokens' losses and which were the model's top pick.
+
+        A row is never split across passes. `most`, if given, replaces the settings' `micro_batch_size`.
+        """
         settings, device = self._settings, self._forward.model.device
         settings = settings.model_copy(update={"micro_batch_size": most}) if most else settings
         tokens = pass_tokens(device.type, not METHODS[settings.method].is_adapter)

@@ -1,4 +1,7 @@
-"""What goes into a trial and what comes out. Importing this loads no torch."""
+"""The messages between the driver and a trial: a `Job` goes in, and `Record`s come out through an `Outbox`.
+
+The driver imports this module too, so it must not load torch.
+"""
 
 import math
 import sys
@@ -30,7 +33,10 @@ Interruption = Literal["lost", "disk_full", "time_limit"]
 
 
 class Job(Checked):
-    """One trial, with every choice made."""
+    """A job is all that a worker needs to run one trial: its settings, model, data and what to score.
+
+    The driver has made every choice already. A job can be dumped as JSON, so it travels in Tune's config.
+    """
 
     task: str = "finetune"
     settings: Settings
@@ -41,18 +47,18 @@ class Job(Checked):
     device: Device = "cpu"
     threads: int = 1
     shards: bool = True  # whether several workers may use FSDP
-    shards_base: bool = False  # for an adapter's frozen base too
+    shards_base: bool = False  # whether FSDP may also shard an adapter's frozen base
     gpu_share: float = 1.0  # below 1, other trials run on its device
     trainer: str | None = None  # the user's module:function, in place of the loop
-    data: dict[str, Any] | None = None  # for that function: the sweep file's section
+    data: dict[str, Any] | None = None  # the sweep file's data section, for that function
     expected: tuple[str, ...] = ()  # the metrics that it must return
     remote: str | None = None  # the sweep's remote folder, from which relative paths start
-    deadline: float | None = None  # when to save a checkpoint and give way
+    deadline: float | None = None  # the Unix time at which to save a checkpoint and stop
 
     metrics: tuple[MetricSpec, ...] = ()
     import_from: Path = Path()  # the folder of the user's code
     max_new_tokens: int | None = None
-    generation_tokens: int = MOST_GENERATION_TOKENS  # in one batch of answers
+    generation_tokens: int = MOST_GENERATION_TOKENS  # the limit for one batch of generated answers
     labels: Labels = Labels()
     objective: Objective = Objective()  # a score of the eval split: decides pruning and `end_on: best`
     prunable: bool = False
@@ -69,7 +75,7 @@ class Job(Checked):
 
     @property
     def uses_fsdp(self) -> bool:
-        """If it has several workers."""
+        """Whether the trial would be sharded with FSDP if it ran on several workers."""
         return self.shards and can_shard(self.settings, frozen_base=self.shards_base)
 
     def open_data(self) -> TrialData:
@@ -78,12 +84,15 @@ class Job(Checked):
 
 
 class Record(BaseModel):
-    """Where a trial stands. `points` holds the steps since the last record."""
+    """A record reports a trial's status and metrics so far. A trial sends many, and the last is its result.
+
+    `points` holds only the part of the curve that is new since the previous record.
+    """
 
     status: Status = "running"
     step: int = 0
     total_steps: int | None = None
-    reference_rows: int | None = None  # while a reference is scored, before the first step: those done
+    reference_rows: int | None = None  # rows that the reference model has scored, before the first step
     metrics: dict[str, float] = {}
     points: list[CurvePoint] = []
     rung: int | None = None  # set where the trial may be pruned
@@ -91,14 +100,15 @@ class Record(BaseModel):
     saved_model: bool = False
     sample: str | None = None
     error: str | None = None
-    before_checkpoint: bool = False  # whoever takes this stores the curve so far at once
+    before_checkpoint: bool = False  # a checkpoint follows, so the driver must store the curve now
     interrupted: Interruption | None = None  # a failure that is not the trial's own, so it can go on later
 
 
 class Outbox:
-    """Where a running trial puts its records, and finds what it has been told since. No call ever waits.
+    """A running trial puts its records here, and reads the driver's thresholds and requests to stop.
 
-    This one keeps nothing, which suits a caller that takes each record of `run_trial` as it comes.
+    No call blocks, so training never waits for the driver. This base class discards the records, which suits
+    a caller that iterates over `run_trial`. The runners use the subclass `RecordQueue`.
     """
 
     def __init__(self, job: Job) -> None:
@@ -119,17 +129,20 @@ class Outbox:
         pass
 
     def unstored_points(self) -> list[CurvePoint]:
-        """The end of the curve that a kill would lose. A checkpoint takes it along."""
+        """Return the curve points that a kill would lose, so that a checkpoint can include them."""
         return []
 
     def is_behind(self, rung: int, cost: float, kept: float = math.inf) -> bool:
-        """`kept` is the cost of an earlier checkpoint on which the trial may still end."""
+        """Add the trial's cost at this rung to its curve, and say whether the threshold prunes it.
+
+        `kept` is the cost of an earlier checkpoint on which the trial may still end.
+        """
         self.curve.costs[rung] = cost
         return rung in self.thresholds and self.thresholds[rung].stops(self.curve, rung, kept)
 
 
 def last_record(before: Record, error: BaseException) -> Record:
-    """How a trial ends on `error`, given the record before."""
+    """Make the final record of a trial that raised `error`, from the record that it sent before."""
     record = before.model_copy(update={"points": [], "rung": None, "saved_model": False})
     if isinstance(error, DivergedError):
         record.status, record.error = "diverged", str(error)

@@ -36,7 +36,11 @@ DIVERGED_RATIO = 3
 def run_trial(
     job: Job, cache: ModelCache | None = None, group: ProcessGroup | None = None, outbox: Outbox | None = None
 ) -> Generator[Record, None, None]:
-    """Every record of a trial. The last has a final status, whatever went wrong, unless it was stopped."""
+    """Run one trial, and yield its records.
+
+    An error becomes a last record with a final status, except that a checkpoint which does not fit the job
+    raises `InputError`. A trial that is stopped through its outbox ends without a final record.
+    """
     transformers.utils.logging.disable_progress_bar()
     last = Record()
     try:
@@ -75,7 +79,7 @@ class _GivenUpError(Exception):
 
 
 class _ReferenceWatch:
-    """Scoring a reference can take an hour. Meanwhile the trial says so, and heeds what it is told."""
+    """Reports progress and checks for a stop while the reference model is scored, which can take an hour."""
 
     def __init__(self, group: ProcessGroup, outbox: Outbox) -> None:
         self._group, self._outbox, self._told_at = group, outbox, time.monotonic()
@@ -94,7 +98,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
     outbox = outbox or Outbox(job)
     rungs = rung_steps(trainer.total_steps, job.rungs) if job.prunable else {}
     outbox.curve.places = rung_places(rungs, trainer.total_steps)
-    for point in trainer.recovered_points:  # rungs of which the driver never heard
+    for point in trainer.recovered_points:  # the driver may never have received these rungs
         if point.step in rungs and job.objective.metric in point.metrics:
             outbox.curve.costs[rungs[point.step]] = job.objective.cost(point.metrics[job.objective.metric])
     yield _record(trainer, trainer.recovered_points)
@@ -104,7 +108,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
 
         at_end, rung = trainer.step == trainer.total_steps, rungs.get(trainer.step)
         evaluates = _every(settings.eval_every, trainer.step) and not at_end
-        # The workers' clocks differ, so the lead's counts.
+        # The workers' clocks differ, so the lead worker decides for all.
         reports, saves, is_stopping, stopped = group.from_lead(partial(_due, trainer, saved_at, outbox))
         if stopped:
             return
@@ -138,7 +142,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
                 )
                 return
             if job.remote:
-                yield _record(trainer, [])  # a record is what sends a checkpoint on its way
+                yield _record(trainer, [])  # putting a record uploads the checkpoint
     try:
         last = _finish(trainer, best)
     except Exception as error:
@@ -151,7 +155,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
 
 
 def _due(trainer: Trainer, saved_at: float, outbox: Outbox) -> tuple[bool, bool, bool, bool]:
-    """Whether it is time for a record, for a checkpoint, to give way to the time limit, and to stop."""
+    """Say which are due: a record, a checkpoint, a stop for the time limit, and a stop by the driver."""
     at_end, period = trainer.step == trainer.total_steps, trainer.settings.checkpoint_every
     is_stopping = not at_end and outbox.is_late
     saves = (
@@ -177,7 +181,7 @@ def _record(trainer: Trainer, points: list[CurvePoint], scores: dict[str, float]
 
 
 def _interim_scores(trainer: Trainer, best: "_Best | None") -> dict[str, float]:
-    """Answers are generated, and the retain rows scored, only if the objective needs them."""
+    """Evaluate in mid-training. Answers are generated, and retain rows scored, only for the objective."""
     needed = [metric for metric in trainer.job.metrics if metric.name == trainer.job.objective.metric]
     retains = trainer.job.objective.metric == RETAIN_LOSS.name
     scores = trainer.evaluator.summary(
@@ -189,7 +193,7 @@ def _interim_scores(trainer: Trainer, best: "_Best | None") -> dict[str, float]:
 
 
 class _Best:
-    """For `end_on: best`: the best weights so far wait on disk, where they outlive a kill."""
+    """Tracks the best weights so far for `end_on: best`. They are kept on disk, so they survive a kill."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -221,6 +225,7 @@ class _Best:
 
 
 def _finish(trainer: Trainer, best: _Best) -> Record:
+    """Score the trained model, save it if it is wanted, and return the trial's last record."""
     job, objective = trainer.job, trainer.job.objective
 
     def scored(split: HeldOut) -> dict[str, float]:

@@ -12,17 +12,24 @@ from trainables.training.trial_files import CurvePoint
 
 @dataclass
 class Work:
+    """These are the totals of training work, for one step or for a trial so far."""
+
     seconds: float = 0.0
     examples: int = 0
     tokens: int = 0
     flops: int = 0
-    # On a shared device: of the steps during which the other trials waited.
+    # On a shared device, these count only the steps during which the other trials waited.
     seconds_alone: float = 0.0
     tokens_alone: int = 0
 
 
 @dataclass
 class Meter:
+    """A meter times the steps and collects their losses for the curve.
+
+    Reading a value from a GPU stalls it, so the losses stay on the device until `read` is called.
+    """
+
     device: torch.device
     work: Work = field(default_factory=Work)
     _since: float | None = None
@@ -30,7 +37,7 @@ class Meter:
     _on_device: list[torch.Tensor] = field(default_factory=list)
 
     def start(self) -> None:
-        """The clock runs from here to the next `read`."""
+        """Start the clock, unless it is running. It runs until the next `read`."""
         if self._since is None:
             self._since = time.perf_counter()
 
@@ -67,7 +74,7 @@ class Meter:
         return points
 
     def metrics(self, compile_seconds: float) -> dict[str, float]:
-        """`train_seconds` includes compiling; the rates are the steady ones, without it."""
+        """Return the totals and the throughput. `train_seconds` includes compiling, and the rates do not."""
         work = self.work
         seconds, steady = work.seconds, work.seconds - compile_seconds
         if work.tokens_alone:  # as with the device to itself, whoever its neighbours were

@@ -1,4 +1,7 @@
-"""A model as its workers train it: alone, or as copies kept equal by DDP. `sharded.py` adds FSDP."""
+"""How the workers of a trial hold its model: `Alone` for one, and `Replicated` for DDP.
+
+`sharded.py` adds FSDP. The step and the evaluation make the same calls on all three.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +19,7 @@ SummedLoss = Callable[[PaddedForward, MicroBatch], torch.Tensor]
 
 
 class Alone:
-    """One worker. Its subclasses spread the same calls over several."""
+    """Trains on one worker, and defines the calls that the subclasses for DDP and FSDP override."""
 
     name = "none"
     is_sharded = False  # every pass needs all workers
@@ -31,27 +34,27 @@ class Alone:
         return self._loss(self.forward, micro_batch)
 
     def holding_gradients(self) -> AbstractContextManager[None]:
-        """Around each pass of a step but its last."""
+        """Return a context that puts off syncing gradients, for each pass of a step but its last."""
         return nullcontext()
 
     def after_backward(self) -> None:
-        """After a step's last pass."""
+        """Finish syncing the gradients, after a step's last backward pass."""
 
     def computed(self, work: Callable[[], Value]) -> Value:
-        """All workers call this together, and each `work` makes any number of passes without gradients."""
+        """Run `work`, which may make any number of passes without gradients. All workers call together."""
         return work()
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        """As one worker would hold it. All workers call this together."""
+        """Gather a sharded tensor into the one that a lone worker would hold. All workers call together."""
         return tensor
 
     def own_share(self, whole: torch.Tensor) -> torch.Tensor:
-        """Of a weight that learns, or of an optimizer's state for it."""
+        """Return this worker's shard of a trainable weight, or of the optimizer's state for it."""
         return whole
 
 
 class Pass(nn.Module):
-    """DDP and FSDP hook into a module's call, and our loss calls the model's parts."""
+    """Wraps the loss in a module: DDP and FSDP hook a module's call, and our loss calls only its parts."""
 
     def __init__(self, forward: PaddedForward, loss: SummedLoss) -> None:
         super().__init__()
@@ -62,6 +65,8 @@ class Pass(nn.Module):
 
 
 class Replicated(Alone):
+    """Trains with DDP: each worker holds the whole model, and their gradients are averaged."""
+
     name = "ddp"
 
     def __init__(self, forward: PaddedForward, loss: SummedLoss) -> None:

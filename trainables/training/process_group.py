@@ -1,4 +1,7 @@
-"""The workers of one trial, and how they stay of one mind. A worker alone is a group of one."""
+"""Collective calls among the workers of one trial, so that they all make the same decisions.
+
+The worker of rank 0 is called the lead. A lone worker is a group of one.
+"""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -16,7 +19,7 @@ _PATIENCE = timedelta(days=1)
 
 
 class ProcessGroup:
-    """One worker alone. `Distributed` makes the same calls collective, so the loop has one path for both."""
+    """This is a group of one. `Distributed` makes its calls collective, so one loop serves both."""
 
     rank = 0
     size = 1
@@ -30,23 +33,24 @@ class ProcessGroup:
         return work()
 
     def from_each(self, value: Value) -> list[Value]:
+        """Gather every worker's value, in the order of their ranks."""
         return [value]
 
     def summed(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
     def as_on_lead(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Overwrite `tensor` in place with the lead's, and return it."""
         return tensor
 
     def dealt(self, rows: Sequence[Row], work: Callable[[list[Row]], list[Value]]) -> list[Value]:
-        """`work` gives a value for each row. Each worker does a share, and gets them all."""
+        """Divide the rows among the workers for `work`, and give every worker the values of all rows."""
         shares = self.from_each(work([rows[row] for row in range(self.rank, len(rows), self.size)]))
         return [shares[row % self.size][row // self.size] for row in range(len(rows))]
 
 
 class Distributed(ProcessGroup):
-    """The default process group. Decisions go through a gloo group beside it, so no GPU waits for them."""
+    """Wraps torch's default process group. Python values go through a gloo group, so no GPU waits on them."""
 
     def __init__(self) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()

@@ -1,4 +1,9 @@
-"""How a running trial judges itself at a rung, from its own curve and the threshold that it was sent."""
+"""Early stopping of a search trial that is unlikely to win.
+
+A rung is a point in training at which the trial is evaluated. A cost is its objective there, signed so that
+lower is better. The driver sends a `Threshold` for a rung, and the trial compares its own `Curve` with it, so
+it never has to wait for an answer.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -13,7 +18,7 @@ SLOWING, SPEEDING_UP = 0.5, 2.0
 
 @dataclass
 class Curve:
-    """A trial's own costs by rung, lower being better."""
+    """A curve holds one trial's cost at each rung that it has reached. Lower is better."""
 
     costs: dict[int, float] = field(default_factory=dict)
     places: dict[int, float] = field(default_factory=dict)  # where whole steps move a rung off its number
@@ -22,7 +27,7 @@ class Curve:
         return max((other for other in self.costs if other <= rung - gap), default=None)
 
     def pace(self, rung: int, gap: float) -> float | None:
-        """How far the cost fell for each rung, over at least the last `gap`."""
+        """Return the fall in cost per rung since the latest rung at least `gap` back, or None."""
         if (since := self.before(rung, gap)) is None:
             return None
         distance = self.places.get(rung, rung) - self.places.get(since, since)
@@ -30,7 +35,7 @@ class Curve:
 
 
 class Leader(Checked):
-    """The best finished trial of the arm, as seen from one rung."""
+    """This describes the arm's best finished trial, for comparison with a running trial at one rung."""
 
     final: float
     gain: float  # how far its cost still fell from this rung on
@@ -39,14 +44,17 @@ class Leader(Checked):
 
 
 class Threshold(Checked):
-    """What a trial must reach at one rung."""
+    """A threshold says what a trial must reach at one rung to go on training."""
 
     ceiling: float | None = None  # above this it is far behind its peers
     leader: Leader | None = None
-    ends_on_last: bool = False  # seen of a user's trainer, which might have returned its best
+    ends_on_last: bool = False  # a user's trainer was seen to return its last score, not its best
 
     def stops(self, curve: Curve, rung: int, kept: float) -> bool:
-        """`kept` is the cost of an earlier checkpoint on which the trial may still end."""
+        """Say whether to prune: the trial is far behind its peers, or not on course to beat the leader.
+
+        `kept` is the cost of an earlier checkpoint on which the trial may still end.
+        """
         cost, leader, kept = curve.costs[rung], self.leader, math.inf if self.ends_on_last else kept
         part = (leader.length if leader else PARTS) / PARTS
         pace, longer = curve.pace(rung, part), curve.pace(rung, 2 * part)

@@ -10,7 +10,7 @@ from trainables.tasks import TASKS
 
 
 def refusal(settings: Settings, task: str, device: Device) -> str | None:
-    """Why these settings cannot be trained, or None. `precision` must not be `auto` any more."""
+    """Say why these settings cannot be trained, or return None. `precision: auto` must be resolved first."""
     assert settings.precision != "auto"
     method, optimizer = METHODS[settings.method], OPTIMIZERS[settings.optimizer]
     if optimizer.matrices_only and not method.trains_matrices:
@@ -26,7 +26,7 @@ def refusal(settings: Settings, task: str, device: Device) -> str | None:
 
 
 def weights_refusal(settings: Settings) -> str | None:
-    """Any other optimizer would round the updates away."""
+    """Refuse bf16 weights except with bf16 AdamW, since other optimizers would round the updates away."""
     can_round = settings.precision == "bf16" and OPTIMIZERS[settings.optimizer] is ADAMW
     if settings.weight_precision == "bf16" and not can_round:
         return f"weight_precision bf16 needs precision bf16 and optimizer {ADAMW.name}"

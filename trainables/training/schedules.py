@@ -26,7 +26,7 @@ def warmup_steps(settings: Settings, total_steps: int) -> int:
 
 
 def lr_factor(settings: Settings, step: int, total_steps: int) -> float:
-    """The share of `lr` used at `step`, counted from 1. No step is wasted on a rate of zero."""
+    """Return the share of `lr` to use at `step`, counted from 1. No step is wasted on a rate of zero."""
     warmup = warmup_steps(settings, total_steps)
     if step <= warmup:
         return step / warmup
@@ -35,7 +35,10 @@ def lr_factor(settings: Settings, step: int, total_steps: int) -> float:
 
 
 def first_pruning_step(settings: Settings, total_steps: int) -> int:
-    """A high rate looks worst as warm-up ends, so it first gets as long again to recover."""
+    """Return the first step at which a trial may be pruned, which is twice the warm-up.
+
+    A high learning rate looks worst as warm-up ends, so it first gets as long again to recover.
+    """
     return max(2 * warmup_steps(settings, total_steps), 1)
 
 
@@ -46,12 +49,12 @@ def rung_steps(total_steps: int, rungs: Sequence[int]) -> dict[int, int]:
 
 
 def rung_places(rungs: dict[int, int], total_steps: int) -> dict[int, float]:
-    """Where each of `rung_steps` really lies, in twelfths."""
+    """Return where each rung really lies, in twelfths of the trial, once it is rounded to a whole step."""
     return {rung: PARTS * step / total_steps for step, rung in rungs.items()}
 
 
 def next_reported_rung(rung: int) -> int:
-    """The rung that follows, for a user's trainer.
+    """Return the rung after `rung` for a user's trainer, whose rungs count its reports.
 
     Its length is unknown, so the rungs thin out as it goes.
     """
@@ -63,7 +66,10 @@ def steps_per_epoch(rows: int, batch_size: int) -> int:
 
 
 def rows_of_step(step: int, rows: int, batch_size: int, seed: int) -> list[int]:
-    """A function of the step alone, so a resumed run rereads nothing. An epoch's last batch may be short."""
+    """Return the row numbers of a step's batch. An epoch's last batch may be short.
+
+    They are computed from the seed and the step, so a resumed trial need not replay earlier batches.
+    """
     epoch, batch = divmod(step - 1, steps_per_epoch(rows, batch_size))
     return [int(row) for row in _order(rows, seed, epoch)[batch * batch_size : (batch + 1) * batch_size]]
 

@@ -19,7 +19,7 @@ from trainables.training.process_group import ProcessGroup
 
 
 class Sharded(Alone):
-    """Of a frozen base only that is sharded: each worker has the whole adapter, as under DDP."""
+    """Trains with FSDP. With an adapter, only the frozen base is sharded, and the adapter is replicated."""
 
     name = "fsdp"
     is_sharded = True
@@ -51,7 +51,7 @@ class Sharded(Alone):
         self._pass.load_state_dict(weights, strict=False, assign=True)
 
     def _take_weights(self) -> dict[str, nn.Parameter]:
-        """This worker's shares by name. FSDP finds the model's own on the meta device, and copies nothing."""
+        """Return this worker's shards by name, leaving meta tensors behind so FSDP copies nothing."""
         adapter, shares, blanks, named = set(self._adapter), {}, {}, {}
         for name, weight in list(self._pass.named_parameters(remove_duplicate=False)):
             if weight in adapter:
@@ -86,7 +86,11 @@ class Sharded(Alone):
 
     @torch.no_grad()
     def computed(self, work: Callable[[], Value]) -> Value:
-        """Before each pass the workers ask who has one. Those who have none left go along on two tokens."""
+        """Run `work` on every worker, though each may need a different number of forward passes.
+
+        FSDP needs all workers in each pass, so they first ask who has one. A worker that has none left joins
+        in with a dummy input of two tokens.
+        """
         ids, entered = torch.zeros(1, 2, dtype=torch.long, device=self._shards.device), list[nn.Module]()
 
         def announce(block: nn.Module, _: object) -> None:

@@ -34,9 +34,10 @@ _WAIT_SECONDS = 1
 
 
 class SharedStart:
-    """A criterion's `Shared`. All workers call it together, and only the lead touches the files.
+    """Implements a criterion's `Shared` with files in the cache.
 
-    `on_progress` gets the rows that are done every few seconds, also while waiting, and may raise to stop.
+    All workers call it together, and only the lead touches the files. `on_progress` gets the number of
+    finished rows every few seconds, also while waiting for another trial, and may raise to stop.
     """
 
     def __init__(
@@ -75,7 +76,10 @@ class SharedStart:
 
     @cached_property
     def _folder(self) -> Path | None:
-        """Named by all that decides how the model rounds. None if no other trial is known to start alike."""
+        """The cache folder, named by everything that affects how the untrained model rounds.
+
+        It is None on all workers but the lead, and when no other trial is known to start from the same model.
+        """
         job, settings = self._job, self._job.settings
         method = METHODS[settings.method]
         if not self._group.leads or job.source is None or method.starts_by is None:
@@ -94,7 +98,7 @@ class SharedStart:
         return folder
 
     def _claim(self, held: ExitStack, keys: Keys, part: range, patience: float) -> list[int] | None:
-        """The rows of `part` that are left to compute, or None while another trial has it."""
+        """Lock `part` and return its rows that are left to compute, or None if another trial holds it."""
         if self._folder:
             name = content_key(keys[part[0]])[:2]  # few files. Parts that share one only wait a turn
             try:
@@ -116,7 +120,7 @@ class SharedStart:
                 path.unlink(missing_ok=True)  # what it held is computed again
 
     def _add(self, values: dict[str, float]) -> None:
-        """An answer may be in several rows. Its first value stays, so that every trial gets the same."""
+        """Store new values. A key that is known keeps its first value, so that every trial gets the same."""
         with FileLock(self._folder / ".lock") if self._folder else nullcontext():
             self._read_new_files()
             new = {key: value for key, value in values.items() if key not in self._known}
@@ -128,5 +132,5 @@ class SharedStart:
 
 @lru_cache(maxsize=8)
 def _identity(source: ModelSource, files: object) -> str:
-    """A worker reads a local model again only if its `files` have changed."""
+    """Identify a model's weights. `files` only keys the cache, so a changed model is read again."""
     return f"{weights_identity(source)} in layout {source.layout}"

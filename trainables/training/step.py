@@ -23,7 +23,12 @@ from trainables.training.updater import Updater
 
 
 class Stepper:
-    """Needs only a model on its device. `sample_memory` is called wherever memory is high."""
+    """A stepper splits a batch into micro-batches, accumulates their gradients and updates the weights.
+
+    It joins the task's `Criterion`, DDP or FSDP, and the `Updater`. It needs only a model on its device, and
+    no job or data files, so `check-gpu` can take the very step that a trial takes. It calls `sample_memory`
+    wherever memory use is high.
+    """
 
     def __init__(
         self,
@@ -47,7 +52,7 @@ class Stepper:
         else:
             shares_gradients = group.size > 1 and METHODS[settings.method].trains
             self.parallel = Replicated(forward, loss) if shares_gradients else Alone(forward, loss)
-        self._inference = Inference(self.parallel, settings, group, WholeDevice())  # a step has its turn
+        self._inference = Inference(self.parallel, settings, group, WholeDevice())  # the step holds the turn
         model = self.parallel.forward.model
         self.backend = attach_backend(settings.backend, model, import_from)
         self.updater = Updater(
@@ -55,7 +60,7 @@ class Stepper:
         )
 
     def micro_batches(self, rows: list[Any]) -> list[MicroBatch]:
-        """Those of all workers."""
+        """Split a step's rows into micro-batches, and return those of all workers."""
         workers, examples = self._group.size, self.criterion.examples
         if workers > 1:  # dealt in this order, the shares come out even
             rows = sorted(rows, key=lambda row: sum(len(example.ids) for example in examples(row)))

@@ -26,7 +26,7 @@ _QUIET_NAN = 0x7FC00000
 
 
 class StochasticAdamW(torch.optim.Optimizer):
-    """Its chances follow from the seed and the step alone, so replicas and resumed runs round alike."""
+    """This AdamW rounds at random, by the seed and the step, so replicas and resumed trials round alike."""
 
     def __init__(self, groups: list[Group], settings: Settings) -> None:
         super().__init__(groups, {"lr": settings.lr, "betas": settings.betas})
@@ -54,7 +54,7 @@ class StochasticAdamW(torch.optim.Optimizer):
             state["step"] += 1
 
     def _update(self, held: list[Tensor], gradient: Tensor, group: Any, steps: int, shift: int) -> None:
-        """One step of a piece of a weight and of its two moments, which `held` lists."""
+        """Update one piece of a weight in place. `held` lists that piece and its two moments."""
         weight, mean, square = wide = torch.stack(held).float()
         adamw(
             [weight],

@@ -1,4 +1,4 @@
-"""A task metric's scores, as a split's file holds them.
+"""Grade generated answers by a task metric, and put the result into a split's `SplitScores`.
 
 An answer on which the metric raised has no score in its prediction, and the worst one in the rows.
 """
@@ -56,7 +56,7 @@ def score_answers(
 
 
 def _score_fields(scores: SplitScores, metric: TaskMetric) -> None:
-    """A field's score is over the rows whose reference has it."""
+    """Add a score for each field of the answers, averaged over the rows whose reference has that field."""
     rows = [metric.fields(answer.reference, answer.prediction) for answer in scores.predictions]
     taken: set[str] = set()
     for field, count in Counter(field for row in rows for field in row).most_common(_MOST_FIELDS):
@@ -70,5 +70,6 @@ def _score_fields(scores: SplitScores, metric: TaskMetric) -> None:
 
 
 def raised_rows(scores: SplitScores, metric: str) -> list[int]:
+    """List the rows on whose answers the metric raised an error."""
     pairs = zip(scores.predictions, scores.rows[metric].weights, strict=False)
     return [row for row, (answer, weight) in enumerate(pairs) if weight and answer.scores.get(metric) is None]

@@ -1,4 +1,4 @@
-"""The parts of one training run, put together, and the state that a checkpoint holds."""
+"""`Trainer` assembles the parts of one trial, and saves and restores them as a checkpoint."""
 
 import time
 from collections import deque
@@ -44,7 +44,11 @@ _MAY_CHANGE = {
 
 
 class Trainer:
-    """One trial's model, data, optimizer and meters, ready for `loop.train` to step."""
+    """A trainer holds one trial's model, data, optimizer and meters, and takes one step at a time.
+
+    Building one loads the model and resumes from the job's checkpoint, if any. It has no loop of its own:
+    `loop.train` calls `take_step`, and decides when to evaluate and save. Each worker of a trial has one.
+    """
 
     def __init__(
         self,
@@ -112,14 +116,14 @@ class Trainer:
         self.memory.restart()
 
     def _rows_after(self, step: int) -> Iterator[Any]:
-        """Those of the later steps, each once."""
+        """Yield each row that the steps after `step` will train on, once."""
         count, size = len(self.rows), self.settings.batch_size
-        steps = range(step + 1, self.total_steps + 1)[: 2 * steps_per_epoch(count, size)]  # has a whole epoch
+        steps = range(step + 1, self.total_steps + 1)[: 2 * steps_per_epoch(count, size)]  # covers every row
         places = {row for later in steps for row in rows_of_step(later, count, size, self.settings.seed)}
         yield from (self.rows[place] for place in sorted(places))
 
     def next_micro_batches(self) -> list[MicroBatch]:
-        """Move on one step, and give its rows: those of all workers."""
+        """Advance the step counter, and return that step's micro-batches for all workers."""
         self.meter.start()
         self.step += 1
         chosen = rows_of_step(self.step, len(self.rows), self.settings.batch_size, self.settings.seed)
@@ -148,12 +152,12 @@ class Trainer:
         return time.perf_counter() - self.stepper.backend.metrics().get("compile_seconds", 0)
 
     def compare_peaks(self) -> None:
-        """The trial's peak is that of the worker that used most. All workers call this together."""
+        """Set the trial's peak memory to the highest of its workers'. All workers call this together."""
         peaks = self.group.from_each(self._peaks())
         self._earlier_peaks = {name: max(found[name] for found in peaks) for name in peaks[0]}
 
     def costs(self) -> dict[str, float]:
-        """What the run has cost so far, before any checkpoint that it resumed from too."""
+        """Return the trial's time, memory and size metrics so far, including the work before a resume."""
         backend = self._backend_metrics()
         timed = self.meter.metrics(backend.get("compile_seconds", 0))
         if self._shared.seconds is not None:
@@ -191,7 +195,7 @@ class Trainer:
         return {name: parameter.detach() for name, parameter in self.trial_model.trainable.items()}
 
     def set_weights(self, weights: dict[str, torch.Tensor] | None) -> None:
-        """All workers call this together. The lead gives them, whole."""
+        """Load the lead worker's unsharded `weights` into every worker. All workers call this together."""
         for name, weight in self.weights().items():
             whole = torch.empty(weight.shape, device=self.device) if weights is None else weights[name]
             weight.copy_(self.stepper.parallel.own_share(self.group.as_on_lead(whole.to(self.device))))
@@ -200,7 +204,10 @@ class Trainer:
         return checkpoints.read_state(path, mapped=self.device.type != "cpu" or bool(self.trial_model.shards))
 
     def write_state(self, path: Path, state: dict[str, Any]) -> None:
-        """All workers call this together. The lead writes what one worker would, so any group can read it."""
+        """Write `state` unsharded from the lead worker, so that any number of workers can read it.
+
+        All workers call this together, since they may have to gather the shards.
+        """
         parallel = self.stepper.parallel
         wholes = map(parallel.whole, checkpoints.tensors_in(state)) if parallel.shards_state else None
         if self.group.leads:
@@ -229,6 +236,7 @@ class Trainer:
         self.group.from_lead(lambda: checkpoints.remove_others(folder, self.step))
 
     def _identity(self) -> dict[str, Any]:
+        """Return the settings, model and data that a checkpoint must match for this trial to resume it."""
         trained = self.settings.model_dump(mode="json", exclude=_MAY_CHANGE | {"model"})
         source = self.job.source
         winner = f" ({source.trial}, {model_fingerprint(source)})" if source and source.trial else ""

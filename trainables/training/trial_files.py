@@ -17,7 +17,7 @@ _LABELS_STORED = 10
 
 
 class CurvePoint(BaseModel):
-    """What was measured at one step: `loss`, `lr`, `grad_norm`, `tokens_per_second`, `eval_loss`…"""
+    """A point holds what was measured at one step, such as `loss`, `lr`, `grad_norm` or `eval_loss`."""
 
     format: Literal[1] = 1
     step: int
@@ -26,7 +26,7 @@ class CurvePoint(BaseModel):
 
 
 class RowScores(BaseModel):
-    """A metric by row. Its value is sum(totals) / sum(weights); a row that was not scored weighs 0."""
+    """This holds one metric row by row. Its value is sum(totals) / sum(weights); an unscored row weighs 0."""
 
     totals: list[float]
     weights: list[float]
@@ -42,7 +42,7 @@ class Prediction(BaseModel):
     reference: str
     prediction: str
     generated: str | None = None  # with its reasoning and the template's marks, if it had any
-    is_cut: bool = False  # at its limit of tokens
+    is_cut: bool = False  # generation stopped at its limit of tokens
     scores: dict[str, float | None] = {}
     # Only where `labels` restricts the answer:
     probabilities: dict[str, float] = {}  # of the ten likeliest labels, likeliest first
@@ -50,7 +50,7 @@ class Prediction(BaseModel):
 
     @classmethod
     def of_labels(cls, question: Question, probabilities: Mapping[str, float]) -> Self:
-        """`probabilities` begin with the likeliest label, which is the answer."""
+        """Make a prediction from the labels' probabilities, likeliest first. The first is the answer."""
         kept = {label: round(share, 6) for label, share in islice(probabilities.items(), _LABELS_STORED)}
         answer = next(iter(kept))
         return cls(
@@ -63,7 +63,10 @@ class Prediction(BaseModel):
 
 
 class SplitScores(BaseModel):
-    """One held-out split. The loss is under `eval_loss` for either split; `perplexity` is its exp."""
+    """This holds a trial's scores and predictions on one held-out split, as `scores-SPLIT.json` stores them.
+
+    The loss is under `eval_loss` for the test split too, and `perplexity` is its exponential.
+    """
 
     format: Literal[1] = 1
     rows: dict[str, RowScores]
@@ -73,7 +76,7 @@ class SplitScores(BaseModel):
 
     @property
     def answer_losses(self) -> RowScores:
-        """The next-token loss of each row's answer, weighted by its tokens. Of preferences, the chosen."""
+        """The next-token loss of each row's answer (a pair's chosen one), weighted by its tokens."""
         return self.rows.get(CHOSEN_LOSS.name) or self.rows["eval_loss"]
 
 
@@ -102,7 +105,7 @@ def append_points(folder: Path, points: Iterable[CurvePoint]) -> None:
 
 
 def read_points(folder: Path) -> list[CurvePoint]:
-    """The curves so far. A step has one point from training and may have one from evaluation."""
+    """Read the curves so far. A step has one point from training and may have one from evaluation."""
     path = folder / "curves.jsonl"
     if not path.exists():
         return []

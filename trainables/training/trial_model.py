@@ -45,7 +45,10 @@ class ModelCache:
         self.tokenizer_mb = 0.0
 
     def take(self, key: object) -> Base | None:
-        """The cache is empty afterwards, so a base that a trial cannot use is not in its memory."""
+        """Return the cached base if it matches `key`, and otherwise None.
+
+        The cache is emptied either way, so a base that a trial cannot use does not take up its memory.
+        """
         kept, self._kept = self._kept, None
         return kept[1] if kept and kept[0] == key else None
 
@@ -65,9 +68,10 @@ class ModelCache:
 
 
 class TrialModel:
-    """`model` is a transformers model with any adapter applied in place.
+    """Loads or builds a trial's base model, applies the method to it, and saves the result.
 
-    What learns is fp32, unless `weight_precision` says otherwise.
+    `model` is a transformers model with any adapter applied in place. Trainable weights are fp32, unless
+    `weight_precision` says otherwise.
     """
 
     def __init__(self, job: Job, data: TrialData, cache: ModelCache, group: ProcessGroup) -> None:
@@ -152,10 +156,11 @@ class TrialModel:
             self._adapted.save_pretrained(self._first_adapter.name, save_embedding_layers=False)
 
     def note_base(self) -> None:
-        """Call once the weights are where they stay."""
+        """Hash an adapter's frozen base for `check_base`. Call it once the weights are placed and sharded."""
         self._digest = weights_digest(self.model) if self._adapted else None
 
     def check_base(self) -> dict[str, float]:
+        """Raise if the frozen base has changed since `note_base`, and otherwise return a metric saying so."""
         if self._digest is None:
             return {}
         if weights_digest(self.model) != self._digest:
@@ -163,7 +168,7 @@ class TrialModel:
         return {"base_unchanged": 1.0}
 
     def save(self, path: Path, whole: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """What stock transformers or peft loads, the tokenizer, and how the base was held in training.
+        """Save the model for stock transformers or peft, with its tokenizer and a note on how it was trained.
 
         All workers call this together, and `whole` joins their shares of a weight.
         """

@@ -15,6 +15,11 @@ from trainables.training.stochastic_rounding import StochasticAdamW
 
 
 class Updater:
+    """An updater owns a trial's optimizers and fp16 loss scaler, and turns gradients into new weights.
+
+    There may be two optimizers: if the chosen one updates only matrices, AdamW takes the other parameters.
+    """
+
     def __init__(
         self,
         model: Any,
@@ -77,7 +82,7 @@ def _optimizers(model: Any, settings: Settings, import_from: Path) -> dict[torch
 
 
 def _groups(named: dict[str, torch.nn.Parameter], settings: Settings) -> list[Group]:
-    """Decay acts on matrices only: it would pull gains towards zero."""
+    """Group parameters by decay and learning rate. Only matrices decay, or gains would be pulled to zero."""
     groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
     for name, parameter in named.items():
         is_matrix = sum(size > 1 for size in parameter.shape) >= 2 or ".lora_A." in name or ".lora_B." in name

@@ -1,4 +1,7 @@
-"""A trial by the user's own `train(settings, report)`, in place of the loop."""
+"""Run a trial with the user's own `train(settings, report)` function in place of the built-in loop.
+
+Its calls to `report` become the same `Record`s that the loop yields, so it is pruned and compared alike.
+"""
 
 import inspect
 import math
@@ -37,7 +40,10 @@ def load_trainer(name: str, import_from: Path) -> UserFunction:
 
 
 def run_user_trainer(job: Job, outbox: Outbox) -> None:
-    """Puts the trial's records. The last has a final status, whatever went wrong, unless it was stopped."""
+    """Call the user's function, and put the trial's records into `outbox`.
+
+    The last has a final status, whatever the function raised, unless the trial was stopped.
+    """
     assert job.trainer is not None
     trainer, report = load_trainer(job.trainer, job.import_from), _Report(job, outbox)
     torch.set_num_threads(job.threads)
@@ -60,7 +66,7 @@ def run_user_trainer(job: Job, outbox: Outbox) -> None:
 
 def _settings(job: Job) -> dict[str, Any]:
     def found(source: Any) -> Any:
-        """A worker's current folder is not the sweep file's."""
+        """Resolve a path against the sweep file's folder, which is not a worker's current folder."""
         path = job.import_from / Path(source).expanduser() if isinstance(source, str) else None
         return str(path.absolute()) if path and (path.exists() or "*" in source) else source
 
@@ -94,10 +100,10 @@ def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 class _Report:
-    """The `report` that the trainer calls.
+    """This is the `report` function that the user's trainer calls.
 
     A rung is the number of a report that has the objective: each of the first thirty, then ever fewer. The
-    scheduler sets a bar only at those that lie well into a trial.
+    scheduler sets a threshold only at those that lie well into a trial.
     """
 
     def __init__(self, job: Job, outbox: Outbox) -> None:
@@ -144,7 +150,10 @@ class _Report:
             self.flush(status="finished", total_steps=self._step)
 
     def _note(self, metrics: dict[str, float], *, on_curve: bool = True) -> bool:
-        """False if the trial has diverged. Other values that are not finite, as in fp16, are left out."""
+        """Record the metrics, and return False if the loss or the objective is not finite.
+
+        Other values that are not finite, as is routine in fp16, are left out.
+        """
         for name in ("loss", self._job.objective.metric):
             if not math.isfinite(metrics.get(name, 0)):
                 self.flush(status="diverged", error=f"{name} is {metrics[name]} at step {self._step}.")

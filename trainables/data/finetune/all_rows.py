@@ -1,4 +1,4 @@
-"""The train split of a final run: every row that a sweep left unused, beside the very same held-out rows."""
+"""Add the rows that a sweep left unused to the train split, for `finish`. Held-out rows stay the same."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,7 +20,10 @@ class _Joined(Split[Content]):
 
 
 def with_all_rows(splits: dict[str, Split[Content]], *, with_eval: bool) -> dict[str, Split[Content]]:
-    """No row is added that a split which stays held out has too."""
+    """Return the splits with no limit on train, which with `with_eval` also gets the eval rows.
+
+    A row is not added if it is a copy of a row that stays held out, or in the same group as one.
+    """
     train, held_out = splits["train"], ("test",) if with_eval else ("eval", "test")
     barred = [(splits[name].spool, splits[name].pool) for name in held_out if name in splits]
 

@@ -1,4 +1,4 @@
-"""The different answers of prepared data, where they are few, and the tokens that another would have."""
+"""Find the distinct answers of data that has few, such as class labels, and tokenize candidate answers."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _ROWS_READ = 200
 def training_answers(
     data: TrialData, model: TokenizerSource, max_length: int, most: int
 ) -> Counter[str] | None:
-    """Each example's last answer, stripped and counted. None if more than `most` differ."""
+    """Count the train examples' last answers, stripped. Return None if more than `most` differ."""
     spellings: Counter[tuple[int, ...]] = Counter()
     for example in data.training(max_length, "completion"):
         ids = _last_answer(example)
@@ -34,7 +34,7 @@ def training_answers(
 def answer_tokens(
     answers: Sequence[str], data: TrialData, model: TokenizerSource, max_length: int
 ) -> tuple[list[list[int]], list[int]]:
-    """Each answer's ids as the eval rows would have them, and the tokens that may follow to end one."""
+    """Return each answer's ids as an eval row would have them, and the tokens that may end an answer."""
     encoder = Encoder(model, lambda _: None, max_length, {})
     questions, examples = data.questions("eval")[:_ROWS_READ], data.scoring("eval", max_length)
     # What the template puts around an answer, such as a space before it or an empty thought.

@@ -1,4 +1,4 @@
-"""The ways in which people write a conversation, brought to one: OpenAI's roles, with text as content."""
+"""Convert the many formats of a conversation, such as ShareGPT's, to OpenAI's roles with text as content."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trainables.data.readers.reading import BrokenRow, check_nesting
 from trainables.data.templates import as_text
 
-# role, content, and where they apply reasoning, tool_calls, name, tool_call_id and weight (only ever 0).
+# A turn has role and content, and may have reasoning, tool_calls, name, tool_call_id and weight (only 0).
 Turn = dict[str, Any]
 
 MAX_TURNS = 2_000
@@ -36,12 +36,13 @@ _PRINTED_TURNS = re.compile(r"\s*\[\{'(role|content|from|value)':")
 
 
 def is_answer(turn: Turn) -> bool:
+    """Say whether a turn is trained on: it is the assistant's, is not empty, and has no weight of 0."""
     has_content = bool(turn["content"].strip() or turn.get("tool_calls"))
     return turn["role"] == "assistant" and turn.get("weight") != 0 and has_content
 
 
 def parsed(value: Any) -> Any:
-    """A list or object that was stored as JSON text, as in a CSV cell. Other values are unchanged."""
+    """Parse a list or object that was stored as JSON text, as in a CSV cell. Other values are unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -54,7 +55,7 @@ def parsed(value: Any) -> Any:
 
 
 def as_turns(value: Any) -> list[Any] | None:
-    """The list that `value` is or spells, if that is a conversation and not other data."""
+    """Return the list of messages that `value` is or encodes, or None if it is not a conversation."""
     messages = _listed_turns(value)
     if isinstance(messages, str) and _PRINTED_TURNS.match(messages):
         raise BrokenRow("a cell holds turns that are neither JSON nor a Python list. Save the rows as JSONL.")
@@ -65,7 +66,7 @@ def as_turns(value: Any) -> list[Any] | None:
 
 
 def turns_of(value: Any, unused: set[str]) -> list[Turn]:
-    """`unused` gathers the keys of turns, and the kinds of part, that are left out."""
+    """Convert a conversation to `Turn`s. Keys and kinds of part that are left out are added to `unused`."""
     messages = _listed_turns(value)
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise BrokenRow('a conversation must be a list of turns such as {"role": "user", "content": "…"}.')
@@ -94,7 +95,7 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
 
 
 def _listed_turns(value: Any) -> Any:
-    """pandas writes a list into a CSV cell as Python prints it."""
+    """Parse turns from JSON, or from Python's printed form, which pandas writes into a CSV cell."""
     if isinstance(value := parsed(value), str) and value.lstrip().startswith("[{'"):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parsed(json.dumps(ast.literal_eval(value.strip())))
@@ -102,7 +103,7 @@ def _listed_turns(value: Any) -> Any:
 
 
 def _given(message: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives every turn the fields of all turns, filled with nulls."""
+    """Lower-case a turn's keys and drop its nulls, since Arrow gives every turn the fields of all turns."""
     return {key.lower(): value for key, value in message.items() if value is not None}
 
 
@@ -111,7 +112,7 @@ def _speaker(given: dict[str, Any]) -> str:
 
 
 def _turns(message: dict[str, Any], number: int, unused: set[str]) -> list[Turn]:
-    """One turn, after any results of tools that it holds as parts."""
+    """Convert one message to a turn, preceded by a turn for each tool result among its parts."""
     given = _given(message)
     if (speaker := _speaker(given)) not in _ROLES:
         raise BrokenRow(f'turn {number} has the role "{speaker}". Use system, user, assistant or tool.')

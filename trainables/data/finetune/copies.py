@@ -1,4 +1,7 @@
-"""Which rows must stay in one split: copies, near-copies, and the rows of one `data.group`."""
+"""Find the rows that must stay in one split, so that training data does not leak into the held-out scores.
+
+These are copies, near-copies, and the rows of one `data.group`.
+"""
 
 import hashlib
 import re
@@ -32,19 +35,19 @@ _WITHOUT_MARKS = _WithoutMarks()
 
 
 def digest(content: object) -> bytes:
-    """Eight bytes that stand for a sample, or a prompt."""
+    """Hash a sample or a prompt to eight bytes."""
     return hashlib.blake2b(ascii(content).encode(), digest_size=8).digest()
 
 
 def prompt_of(sample: Sample) -> str | list[Turn]:
-    """All that comes before the first answer."""
+    """Return all that comes before a sample's first answer."""
     if isinstance(sample, Plain):
         return sample.prompt
     return sample.turns[: next(n for n, turn in enumerate(sample.turns) if is_answer(turn))]
 
 
 def near_digest(content: str | Sequence[Turn]) -> bytes:
-    """The same whatever the case, spacing and punctuation. Within numbers those count: 1.5 is not 15."""
+    """Hash text ignoring case, spacing and punctuation, except within numbers: 1.5 is not 15."""
     text = content if isinstance(content, str) else "\nturn\n".join(map(_said, content))
     text = unicodedata.normalize("NFKC", text).casefold()
     numbers = [_NUMBER_PARTS.findall(run) for run in _NUMBERS.findall(text)]
@@ -56,7 +59,7 @@ def _said(turn: Turn) -> str:
 
 
 def near_digests(sample: Sample) -> tuple[bytes, bytes]:
-    """Of its prompt, and of the rest. Text with no prompt is its own."""
+    """Return the `near_digest` of a sample's prompt and of the rest. With no prompt, both are the rest's."""
     prompt = prompt_of(sample)
     rest = sample.completion if isinstance(sample, Plain) else sample.turns[len(prompt) :]
     answer = near_digest(rest)
@@ -64,7 +67,10 @@ def near_digests(sample: Sample) -> tuple[bytes, bytes]:
 
 
 def copy_keys(prompts: Sequence[Digests], answers: Sequence[Digests]) -> list[Digests]:
-    """For each source, a key for each row, which its copies share. The train source comes first."""
+    """Give each row of each source a key that its copies share. The train source must come first.
+
+    The key is the prompt's digest. For a standing request, such as "Write a poem", the answer counts too.
+    """
     known, rows = np.unique(prompts[0], return_counts=True)
     common = known[rows > _STANDING_SHARE * len(prompts[0])]
     standing = [one for one in common if len(np.unique(answers[0][prompts[0] == one])) >= _STANDING_ANSWERS]
@@ -75,7 +81,7 @@ def copy_keys(prompts: Sequence[Digests], answers: Sequence[Digests]) -> list[Di
 
 
 def families(keys: Digests, groups: Digests) -> NDArray[np.integer]:
-    """A number for each row, which those share that a chain of copies and groups links to it."""
+    """Number the rows so that those linked by any chain of copies and groups share a number."""
     if not groups.any():
         return keys
     from scipy.sparse import coo_array

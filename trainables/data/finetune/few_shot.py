@@ -1,4 +1,4 @@
-"""A few-shot prompt: what goes before a row, and where its answer ends. `prompt.json` holds one."""
+"""A few-shot prompt says what goes before a row and where its answer ends. It is saved as `prompt.json`."""
 
 from collections.abc import Sequence
 from itertools import count
@@ -14,7 +14,10 @@ PROMPT_FILE = "prompt.json"
 
 
 class FewShot(Checked):
-    """Each example is a list of chat turns. Plain text has two: its prompt and its completion."""
+    """This holds a system prompt and examples, which a prompted trial saves in place of weights.
+
+    Each example is a list of chat turns. One of plain text has two: its prompt and its completion.
+    """
 
     format: Literal[1] = 1
     system: str = ""
@@ -25,14 +28,14 @@ class FewShot(Checked):
 
     @classmethod
     def of(cls, system: str, examples: Sequence[Sample], typical: Sequence[Sample]) -> Self:
-        """`typical` training rows show which texts can end an answer: those that no answer has inside."""
+        """Build the prompt. For plain text, it picks stop texts that no answer in `typical` contains."""
         plain = [sample for sample in typical if isinstance(sample, Plain)]
         separator, stop = _endings(plain) if plain else ("", ())
         return cls(system=system, examples=list(map(_turns, examples)), separator=separator, stop=stop)
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self | None:
-        """None for the folder of a model that was trained."""
+        """Load the prompt saved in `folder`. Return None if there is none, as for a trained model."""
         file = folder / PROMPT_FILE
         return cls.model_validate_json(file.read_bytes()) if file.exists() else None
 
@@ -46,7 +49,7 @@ class FewShot(Checked):
         return "".join(part + self.separator for part in [self.system, *examples] if part)
 
     def around(self, sample: Sample) -> Sample:
-        """The row behind the system prompt and the examples, which carry no loss."""
+        """Put the system prompt and the examples before `sample`. They carry no loss."""
         if isinstance(sample, Plain):
             return Plain(self.text + sample.prompt, sample.completion)
         own, turns = _apart(sample.turns)
@@ -58,7 +61,7 @@ class FewShot(Checked):
 
 
 def _endings(rows: Sequence[Plain]) -> tuple[str, tuple[str, ...]]:
-    """What lies between two examples, and the texts at which an answer ends."""
+    """Choose the separator between two examples, and the texts at which an answer ends."""
     answers = [row.completion.strip() for row in rows]
 
     def is_free(text: str) -> bool:
@@ -83,12 +86,15 @@ def _turns(sample: Sample) -> list[Turn]:
 
 
 def _apart(turns: list[Turn]) -> tuple[str, list[Turn]]:
-    """The system prompt, and the other turns."""
+    """Split turns into the system prompt and the other turns."""
     return (turns[0]["content"], turns[1:]) if turns[0]["role"] == "system" else ("", turns)
 
 
 def _as_context(example: list[Turn], rows_system: str) -> list[Turn]:
-    """A conversation has one system turn, so an example's own opens its first turn, if it differs."""
+    """Return an example's turns with no loss on them.
+
+    A conversation has one system turn, so an example's own opens its first turn if it differs from the row's.
+    """
     system, (first, *others) = _apart(example)
     if system and system != rows_system:
         first = first | {"content": f"{system}\n\n{first['content']}"}

@@ -1,4 +1,4 @@
-"""Preference data that was given for supervised fine-tuning, where a bad answer would be learnt too."""
+"""Catch preference data that was given for supervised fine-tuning, which would learn the bad answers too."""
 
 import re
 
@@ -13,7 +13,10 @@ _NEGATIVE = re.compile(r"\W*(false|no|0)\W*", re.IGNORECASE)
 
 
 def refuse_pairs(location: str, row: Row, spec: DataSpec) -> None:
-    """Pairs that also hold a whole conversation or an answer are made for this use, and pass."""
+    """Raise `InputError` for a row with a chosen and a rejected answer.
+
+    It passes if `data.completion` is set, or if it also holds an answer or a whole conversation for this use.
+    """
     if spec.completion is not None or not (find_field("chosen", row) and find_field("rejected", row)):
         return
     cells = Cells(row)
@@ -27,7 +30,7 @@ def refuse_pairs(location: str, row: Row, spec: DataSpec) -> None:
 
 
 def drop_if_labelled_bad(cells: Cells, sample: Sample, shape: str) -> None:
-    """LLaMA-Factory's `kto_tag` judges the answer, and so does `label` in TRL's two shapes."""
+    """Raise `Unusable` if the row marks its answer as bad, by LLaMA-Factory's `kto_tag` or TRL's `label`."""
     answer = sample.completion if isinstance(sample, Plain) else sample.turns[-1]["content"]
     # Beside the answer "No", a false label is the class of a yes-or-no task.
     judges = shape in ("conversation", "prompt and completion") and not _NEGATIVE.fullmatch(answer)

@@ -60,7 +60,7 @@ def prepare_data(
     all_rows: bool = False,
     with_eval: bool = False,
 ) -> list[Path]:
-    """A prepared folder for each model. When they are all cached, no tokenizer is loaded.
+    """Return a prepared folder for each model. When they are all cached, no tokenizer is loaded.
 
     With `prompts` it keeps the rows' text too, of which few-shot prompts are made. `all_rows` lifts the
     train split's limit, and `with_eval` then adds the eval rows to it.
@@ -88,7 +88,7 @@ def prepare_with(
     all_rows: bool = False,
     with_eval: bool = False,
 ) -> list[Path]:
-    """`prepare_data`, for any task that reads rows."""
+    """Do the work of `prepare_data` with a task's own `reader` and `write` function."""
     spec = reader.spec
     contents = contents_of(spec, base)
     keys = _keys(spec, contents, models, max_length, Recipe())
@@ -130,7 +130,10 @@ def _keys(
     max_length: int,
     recipe: Recipe,
 ) -> list[str]:
-    """Stored sweeps are recognised by these, so an earlier recipe must go on giving the same."""
+    """Return each model's cache key.
+
+    Stored sweeps are recognised by these keys, so an earlier recipe must go on giving the same ones.
+    """
     tokenizers = tokenizer_keys(models, recipe)
     # Which held-out rows are kept depends on every tokenizer in the sweep.
     settings = spec.model_dump(exclude={*contents, "retain", "tokenizer", "vocab_size", "show", "copies"})
@@ -165,7 +168,7 @@ def _tokenizer_key(model: TokenizerSource, transformers: str) -> str:
 
 @dataclass
 class Kept:
-    """Eight bytes of hash for each row that was kept, and for its prompt."""
+    """This holds a hash of each kept row and of its prompt, for counting the overlap between splits."""
 
     rows: bytearray = field(default_factory=bytearray)
     prompts: bytearray = field(default_factory=bytearray)
@@ -202,7 +205,7 @@ def write_manifests(
     fingerprint: str,
     unit: str = "row",
 ) -> None:
-    """`unit` is what the writers have counted."""
+    """Write each folder's `data.json` and tokenizer. `unit` names what the writers counted, in notes."""
     written, facts = dict[str, Kept](), {}
     for name, split in splits.items():
         kept = rows[name]

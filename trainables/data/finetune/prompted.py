@@ -1,4 +1,4 @@
-"""A prepared folder as a prompted model sees it: each held-out row behind the same few-shot prompt."""
+"""Present a prepared folder to a prompted model, with the same few-shot prompt before each held-out row."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ _LONGEST_ROWS = 3  # a prompt adds all but the same tokens to every row
 
 
 class _Loaded(NamedTuple):
-    """A `TokenizerSource`."""
+    """This is a `TokenizerSource` for a tokenizer that is already loaded."""
 
     name: str
     path: Path
@@ -49,7 +49,7 @@ class Prompter:
         self.encoder.stop_ids = data.stop_ids
 
     def prompt(self, settings: Settings) -> FewShot:
-        """Under one seed, fewer examples are the first of more."""
+        """Draw `shots` examples by the trial's seed. With one seed, more shots only add to the fewer."""
         if settings.shots > len(self.rows):
             raise InputError(f"shots is {settings.shots}, and the train split has {len(self.rows):,} rows.")
         # NumPy keeps RandomState's stream the same in every version.
@@ -57,7 +57,7 @@ class Prompter:
         return FewShot.of(settings.system or "", [self.rows[row] for row in chosen], self._typical)
 
     def longest(self, prompt: FewShot) -> int:
-        """The tokens of the longest held-out row behind `prompt`, its answer included."""
+        """Count the tokens of the longest held-out row, with `prompt` before it and its answer included."""
         found = []
         for split in self.data.splits[1:]:
             order = np.argsort(self.data.index(split)["uncut_length"])
@@ -66,7 +66,7 @@ class Prompter:
         return max(found)
 
     def encoded(self, prompt: FewShot, split: Any, rows: Sequence[int]) -> Iterator[list[Example]]:
-        """Each row's examples, with loss on the answers on which the other methods are scored."""
+        """Yield each row's examples after `prompt`, with loss on the answers that other methods score."""
         samples, stored = self.data.samples(split), self.data.scoring(split, 0)
         numbers = self.data.row_numbers(split, 0)
         for row in rows:
@@ -95,7 +95,10 @@ class Prompter:
             raise BrokenRow("behind them, the model's template writes its answer otherwise.")
 
     def _before_separator(self, prompt: FewShot, sample: Plain, answer: list[int]) -> Example:
-        """To the first token that reaches past the answer. It may hold the answer's end, as ".\\n" does."""
+        """Tokenize an answer followed by the separator, up to the first token that reaches past it.
+
+        That token may also hold the answer's end, as ".\\n" does.
+        """
         text = sample.completion.removesuffix(self.encoder.eos) + prompt.separator + "A"
         ((tokens,),) = self.encoder.encode([sample], [[Answer(sample.prompt, text, "", 0)]])
         ((start, end),) = tokens.spans
@@ -106,7 +109,10 @@ class Prompter:
 
 
 class PromptedData(Dataset):
-    """The same rows and answers as the other methods'. No row is cut to make room for the prompt."""
+    """This `Dataset` puts a few-shot prompt before each held-out row.
+
+    It scores the same rows and answers as the other methods do, so no row is cut to make room for the prompt.
+    """
 
     def __init__(self, prompter: Prompter, prompt: FewShot) -> None:
         super().__init__(prompter.data.folder)
@@ -128,7 +134,10 @@ class PromptedData(Dataset):
         return np.where(np.diff(numbers, prepend=-1), by_row[numbers], 0).astype(np.int64)
 
     def questions(self, split: HeldOut) -> Sequence[Question]:
-        """`prompt` stays the row's own text, so that the examples are not stored with every prediction."""
+        """Return the questions with the few-shot prompt in their ids.
+
+        `prompt` stays the row's own text, so that the examples are not stored with every prediction.
+        """
         questions, examples = [], 0
         for question, row in zip(self._stored.questions(split), self._rows(split), strict=True):
             examples += len(row)
@@ -144,6 +153,6 @@ class PromptedData(Dataset):
 
 
 def _answers(example: Example) -> list[list[int]]:
-    """Each run of tokens that carry loss."""
+    """Return each run of tokens that carry loss."""
     runs = groupby(zip(example.ids.tolist(), example.supervised.tolist(), strict=True), lambda pair: pair[1])
     return [[token for token, _ in run] for supervised, run in runs if supervised]

@@ -1,4 +1,4 @@
-"""New input for a trained model, read as its sweep read the rows, though it has no answer."""
+"""Format new input for a trained model just as its sweep formatted the rows, though it has no answer."""
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
@@ -27,9 +27,10 @@ _ANSWER_TURN: Turn = {"role": "assistant", "content": _ANSWER}
 
 
 class RowFormat(Checked):
-    """Takes a row, a list of chat messages, or a text: the value of a row's only field.
+    """This remembers how a sweep read its rows, and turns new input into a `Sample` in the same way.
 
-    The default is for a model that only continues text.
+    The input is a row, a list of chat messages, or a text, which is taken as the value of a row's only field.
+    The default format is for a model that only continues text.
     """
 
     shape: str = "text"
@@ -48,7 +49,7 @@ class RowFormat(Checked):
 
     @property
     def needs(self) -> list[tuple[str, ...]]:
-        """A row needs one field of each group."""
+        """The groups of field names that the prompt is made from. A row needs one field of each group."""
         own = [(name,) for name in dict.fromkeys(fields_of(f"{self.prompt or ''} {self.system or ''}"))]
         return [*(shape.needs[0] for shape in SHAPES if shape.name == self.shape), *own]
 
@@ -56,19 +57,20 @@ class RowFormat(Checked):
         return all(any(find_field(name, fields) for name in group) for group in self.needs)
 
     def takes(self, fields: Collection[str]) -> bool:
+        """Say whether a row with these fields can be read, in the sweep's shape or as a conversation."""
         return self.fits(fields) or any(find_field(name, fields) for name in CONVERSATION.needs[0])
 
     def empty(self, row: Row) -> list[str]:
-        """The fields that it needs, and that this row has without a value."""
+        """List the needed fields that this row has but leaves empty."""
         blank = [group[0] for group in self.needs if Cells(row).optional(*group) in (None, "")]
         return blank if self.fits(row) else []
 
     def typed(self, line: str) -> str | Row:
-        """A line of JSON that has a row's fields is that row."""
+        """Read a typed line as a row if it is JSON with a row's fields, and otherwise as text."""
         return row if isinstance(row := parsed(line), dict) and self.takes(row) else line
 
     def sample(self, given: object) -> Sample:
-        """With a stand-in for its last answer. Raises `BrokenRow`."""
+        """Turn an input into a sample with a placeholder as its last answer, or raise `BrokenRow`."""
         if isinstance(given, str):
             given = self._row_of(given)
         elif as_turns(given):
@@ -109,7 +111,7 @@ class RowFormat(Checked):
         return shape_of("", row, spec).sample(Cells(row), spec)
 
     def _of_messages(self, row: Row) -> Sample:
-        """For a model whose own rows were no conversations."""
+        """Read chat messages for a model whose training rows were not conversations."""
         found = CONVERSATION.sample(Cells(row), self._spec(None))
         roles = [turn["role"] for turn in found.turns] if isinstance(found, Chat) else []
         if self.chat:
@@ -127,7 +129,7 @@ class RowFormat(Checked):
 
 
 def served_inputs(given: Any, rows: RowFormat) -> list[Any]:
-    """The inputs of one call, from any of the forms in which MLflow hands them over."""
+    """List the inputs of one call, from any of the forms in which MLflow hands them over."""
     given = plain_values(given)
     if isinstance(given, dict) and given and all(_is_column(value) for value in given.values()):
         given = [dict(zip(given, values, strict=True)) for values in zip(*given.values(), strict=True)]
@@ -149,7 +151,7 @@ def _is_column(value: object) -> bool:
 
 
 def plain_values(value: Any) -> Any:
-    """In JSON's types, where pandas or NumPy had others."""
+    """Convert pandas and NumPy values to JSON's types, at any depth."""
     if hasattr(value, "columns") and hasattr(value, "notna"):
         value = value.astype(object).where(value.notna(), None).to_dict("records")
     elif hasattr(value, "tolist"):

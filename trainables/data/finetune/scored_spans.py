@@ -1,4 +1,4 @@
-"""Which tokens of a held-out row are scored, so that every tokenizer is scored on the same bytes."""
+"""Choose which tokens of a held-out row are scored, so that every tokenizer is scored on the same bytes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class ScoredSpan(NamedTuple):
 
 
 class _Tokenized(NamedTuple):
-    """One answer by one tokenizer."""
+    """This is one answer as one tokenizer encoded it."""
 
     encoder: Encoder
     ids: list[int]
@@ -27,14 +27,14 @@ class _Tokenized(NamedTuple):
 
     @property
     def opens_text(self) -> bool:
-        """Then its first token has nothing before it, and is not predicted."""
+        """Whether nothing precedes the answer, so that its first token cannot be predicted."""
         return not self.answer.prompt and not self.encoder.opening
 
     def text(self, stop: int) -> str:
         return str(self.encoder.tokenizer.decode(self.ids[:stop], clean_up_tokenization_spaces=False))
 
     def bytes_before(self, stop: int) -> int:
-        """Of the answer. Part of a character counts for one."""
+        """Count the answer's bytes before token `stop`. Part of a character counts for one."""
         before = "" if self.opens_text else self.text(self.start)
         return len(self.text(stop)[len(before) :].replace(_PART_OF_A_CHARACTER, "?").encode())
 
@@ -42,7 +42,10 @@ class _Tokenized(NamedTuple):
 def same_text(
     encoders: Sequence[Encoder], encoded: Sequence[list[Tokens]], max_length: int
 ) -> list[dict[int, ScoredSpan]]:
-    """For each tokenizer, a span by the answer's number. An answer that one has no room for is left out."""
+    """For each tokenizer, map each answer's number to its scored span.
+
+    An answer for which any tokenizer has no room is left out for all.
+    """
     rows = [
         [
             _Tokenized(encoder, tokens.ids, *span, answer)
@@ -59,7 +62,7 @@ def same_text(
 
 
 def _spans(versions: Sequence[_Tokenized], max_length: int) -> list[ScoredSpan]:
-    """Of one answer: from the first place where all predict a token, to the last that all reach."""
+    """Find one answer's spans, from the first place where all predict a token to the last that all reach."""
     if any(one.start >= max_length for one in versions):
         return []
     starts, skipped = [one.start for one in versions], 0
@@ -83,7 +86,10 @@ def _spans(versions: Sequence[_Tokenized], max_length: int) -> list[ScoredSpan]:
 def _common_boundary(
     versions: Sequence[_Tokenized], places: list[int], way: int
 ) -> tuple[list[int], int] | None:
-    """The nearest places in that direction which are equally many bytes into the answer, and those bytes."""
+    """Move `places` in the direction `way` until all are equally many bytes into the answer.
+
+    Returns the places and that number of bytes, or None if they never meet.
+    """
     places = list(places)
     sizes = [one.bytes_before(place) for one, place in zip(versions, places, strict=True)]
     while len(versions) > 1:

@@ -1,4 +1,4 @@
-"""Which fields of a row are the prompt and which the answer."""
+"""Recognise a row's shape, such as Alpaca or chat, and so which fields are its prompt and its answer."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ def check_answered(sample: Sample) -> None:
 
 
 class Cells:
-    """A row that remembers what was asked of it, so that what is unused, empty or converted can be named."""
+    """Wraps a row and tracks which fields are read, so that notes can name the unused, empty or converted."""
 
     def __init__(self, row: Row) -> None:
         self.row, self.used, self.empty = row, set[str](), set[str]()
@@ -134,7 +134,7 @@ def _history(cells: Cells) -> list[tuple[str, str]]:
 
 
 def _two_fields(prompt: str, answer: str) -> "Shape":
-    """Either may be text or a list of turns."""
+    """Make the shape of a prompt field and an answer field, either of which may be text or turns."""
 
     def sample(cells: Cells, spec: DataSpec) -> Sample:
         asked, said = as_turns(cells.required(prompt)), as_turns(cells.required(answer))
@@ -179,11 +179,13 @@ def _text(cells: Cells, spec: DataSpec) -> Sample:
 
 
 class Shape(NamedTuple):
+    """A shape is a known layout of fields, with the function that turns such a row into a `Sample`."""
+
     name: str
     # The row needs one field of each group.
     needs: list[tuple[str, ...]]
     sample: Callable[[Cells, DataSpec], Sample]
-    takes_turns: bool = False  # as its answer
+    takes_turns: bool = False  # its answer may be a list of turns
 
 
 _CONVERSATION = ("messages", "conversations", "conversation", "chat")
@@ -211,7 +213,7 @@ def recognise(fields: Collection[str], spec: DataSpec) -> Shape | None:
 
 
 def shape_of(location: str, row: Row, spec: DataSpec) -> Shape:
-    """The shape of a file whose first row is `row`."""
+    """Return the shape of a file whose first row is `row`, or raise an error that suggests templates."""
     if spec.completion is not None:
         return Shape("templates", [], _templated)
     if shape := recognise(row, spec):

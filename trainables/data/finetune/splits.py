@@ -42,7 +42,10 @@ Content = TypeVar("Content")
 
 
 class RowReader(ABC, Generic[Content]):
-    """What a task makes of a row."""
+    """A reader turns a row into a task's own `Content`, so that all tasks with rows share the splitting.
+
+    `SampleReader` is the one for fine-tuning, and `data/preference/` has its own.
+    """
 
     kind = ""  # sets its folders apart in the cache
     keeps_splits_apart = False  # even where that leaves a split with no rows, which is then refused
@@ -59,19 +62,19 @@ class RowReader(ABC, Generic[Content]):
 
     @abstractmethod
     def read(self, cells: Cells) -> Content:
-        """Raises `Unusable` or `BrokenRow`."""
+        """Convert a row. Raise `Unusable` if it has nothing to learn, and `BrokenRow` if it is malformed."""
 
     @abstractmethod
     def samples(self, content: Content) -> Sequence[Sample]:
-        """Each of its answers, with the prompt."""
+        """Return a sample for each answer in `content`, with the prompt."""
 
     @abstractmethod
     def digests(self, content: Content) -> tuple[bytes, bytes]:
-        """The first is that of its copies too. The second tells rows apart where many share the first."""
+        """Return two hashes. Copies share the first, and the second parts rows where many share the first."""
 
 
 class SampleReader(RowReader[Sample]):
-    """For fine-tuning."""
+    """Reads each row as one `Sample`, for fine-tuning."""
 
     def begin(self, location: str, row: Row) -> str:
         if self.spec.rejected is not None:
@@ -96,7 +99,7 @@ class SampleReader(RowReader[Sample]):
 
 @dataclass
 class Spool:
-    """The usable rows of one source, on disk so that memory does not grow with them."""
+    """A spool holds the usable rows of one source on disk, so that memory does not grow with them."""
 
     file: IO[bytes]
     rows: int = 0
@@ -111,23 +114,25 @@ class Spool:
 
     @property
     def wholes(self) -> Digests:
-        """Of the prompt with its answer."""
+        """A hash of each row's prompt together with its answer."""
         return self.column(0) * np.uint64(3) + self.column(1)
 
     @property
     def groups(self) -> Digests:
-        """0 for a row with none."""
+        """A hash of each row's `data.group` field, or 0 for a row with none."""
         return self.column(2)
 
 
 @dataclass
 class Split(Generic[Content]):
+    """A split is the `chosen` rows of a spool. Iterating yields each one's location, row and content."""
+
     spool: Spool
     chosen: NDArray[np.bool_]
     # The rows that the split has before its limit, and those of its own source that were unusable.
     pool: NDArray[np.int64]
     dropped: Counter[str]
-    is_trained_on: bool = False  # all of it
+    is_trained_on: bool = False  # the train split has a copy of every row
 
     def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
         self.spool.file.seek(0)
@@ -140,7 +145,7 @@ class Split(Generic[Content]):
 
 
 def copies_of(spool: Spool, other: Spool, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """For each row of `spool`, whether it is a copy of one of those `rows` of `other`."""
+    """For each row of `spool`, say whether it is a copy of one of those `rows` of `other`."""
     return np.isin(spool.keys, other.keys[rows])
 
 
@@ -157,7 +162,7 @@ def sources_of(spec: DataSpec) -> dict[str, str | HubSource]:
 def make_splits(
     reader: RowReader[Content], base: Path, scratch: Path, stack: ExitStack
 ) -> dict[str, Split[Content]]:
-    """The splits can be iterated, one at a time, until `stack` is closed."""
+    """Read and split the data. The splits can be iterated, one at a time, until `stack` is closed."""
     spec, spools, pools = reader.spec, {}, {}
     for split, source in sources_of(spec).items():
         spools[split] = Spool(stack.enter_context(tempfile.TemporaryFile(dir=scratch)))  # noqa: SIM115
@@ -194,7 +199,11 @@ def make_splits(
 def _leave_out_seen(
     name: str, split: Split[Content], earlier: dict[str, Split[Content]], reader: RowReader[Content]
 ) -> None:
-    """Drops the rows that were trained on, or chose the finalists. If that is all of them, they stay."""
+    """Drop held-out rows that are copies of an earlier split's rows, or in the same group as one.
+
+    Such rows were trained on, or chose the finalists. With `copies: exact`, only the train split counts,
+    unless the reader keeps splits apart. If no row would be left, they all stay or `InputError` is raised.
+    """
     is_exact = reader.spec.copies == "exact" and not reader.keeps_splits_apart
     for other, theirs in list(earlier.items())[: 1 if is_exact else None]:
         rows = np.flatnonzero(theirs.chosen)
@@ -222,7 +231,7 @@ def _leave_out_seen(
 
 
 def _share(order: NDArray[np.int64], count: int, digests: NDArray[np.integer]) -> NDArray[np.int64]:
-    """About the first `count` rows of `order`, each with all its copies."""
+    """Take about the first `count` rows of `order`, each with all its copies."""
     _, first_copies, groups, sizes = np.unique(
         digests, return_index=True, return_inverse=True, return_counts=True
     )

@@ -1,4 +1,4 @@
-"""A prepared folder, as trials read it. Importing this loads neither `datasets` nor `transformers`.
+"""`Dataset` reads a prepared folder for a trial. Importing this loads neither `datasets` nor `transformers`.
 
 For each split, `.tokens` holds the examples' ids end to end, `.mask` a byte for each id, 1 in an answer,
 `.index` an `INDEX` record for each example, `.rows` the number of each example's row, and `.questions` a line
@@ -38,7 +38,7 @@ Item = TypeVar("Item")
 
 
 def seen_in(split: str, same: str | None) -> str:
-    """Why a held-out row was dropped."""
+    """Word the reason for dropping a held-out row that `split` has too."""
     return f"the {split} split has the same {same}"
 
 
@@ -52,6 +52,8 @@ class SplitFacts(BaseModel):
 
 
 class Manifest(BaseModel):
+    """This is a prepared folder's `data.json`, which says what the folder holds and how it was made."""
+
     format: Literal[1, 2] = 2
     fingerprint: str
     tokenizer_fingerprint: str
@@ -68,6 +70,8 @@ class Manifest(BaseModel):
 
 
 class Lazy(Sequence[Item]):
+    """This sequence makes each item only when it is asked for, so the data can stay on disk."""
+
     def __init__(self, rows: NDArray[np.intp], make: Callable[[int], Item]) -> None:
         self._rows, self._make = rows, make
 
@@ -85,7 +89,7 @@ class Lazy(Sequence[Item]):
 
 
 class Shown(NamedTuple):
-    """A split as a trial sees it, with an entry for each example."""
+    """This is a split as a trial sees it, for `describe`. It has an entry for each example."""
 
     examples: Sequence[Example]
     records: NDArray[Any]  # of `INDEX`
@@ -95,7 +99,10 @@ class Shown(NamedTuple):
 
 
 class Dataset:
-    """Implements `TrialData`. It holds no open file, so it is cheap to send to a worker."""
+    """Implements `TrialData` over a folder that `Writer` filled, by memory-mapping its files.
+
+    It holds no open file, so it is cheap to send to a worker.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
@@ -132,7 +139,7 @@ class Dataset:
         ]
 
     def count(self, split: str) -> int:
-        """Its rows."""
+        """Count a split's rows. It may have more examples than rows."""
         return int(self.row_numbers(split, self.manifest.max_length)[-1]) + 1
 
     def overlaps(self, split: HeldOut) -> list[str]:
@@ -147,7 +154,7 @@ class Dataset:
         return self._map(split, "rows", "<i8")
 
     def training_rows(self, max_length: int, loss_on: LossOn) -> NDArray[np.intp]:
-        """The rows of `index("train")` in which such a trial has something to learn."""
+        """Return the positions in `index("train")` of the examples that have a token to learn."""
         if max_length > self.manifest.max_length:
             raise ValueError(f"The data was prepared for a max_length of {self.manifest.max_length} at most.")
         index = self.index("train")
@@ -184,7 +191,7 @@ class Dataset:
         return Lazy(np.flatnonzero(index["question_end"]), question)
 
     def samples(self, split: str) -> Sequence[Sample]:
-        """One for each row."""
+        """Return each row's text, before any chat template. It is stored only for a sweep that prompts."""
         if not (self.folder / f"{split}.samples").exists():
             raise InputError(
                 "This sweep's data was prepared without the text of its rows, which a prompt is made of. "
@@ -298,7 +305,10 @@ class Dataset:
 
 
 def nested_sample(numbers: NDArray[Any], usable: NDArray[np.intp], count: int) -> NDArray[np.intp]:
-    """The `usable` examples of the first `count` rows in one fixed random order. `numbers` are their rows."""
+    """Pick the `usable` examples of `count` rows, so that a smaller sample is part of any larger one.
+
+    `numbers` gives each example's row. The rows are taken in one fixed random order.
+    """
     # NumPy keeps RandomState's stream the same in every version.
     places = np.random.RandomState(0).permutation(numbers[-1] + 1)[numbers[usable]]
     if count > len(in_order := np.unique(places)):
@@ -310,7 +320,7 @@ def nested_sample(numbers: NDArray[Any], usable: NDArray[np.intp], count: int) -
 
 
 def row_sizes(lengths: dict[str, NDArray[Any]], sample: Sequence[Example], whole_rows: int) -> RowSizes:
-    """From the lengths of each split's examples, and some of the train split's."""
+    """Summarize the data's sizes from each split's example lengths and a sample of train examples."""
     train = lengths["train"]
     tokens, shares = sum(len(row.ids) for row in sample), (np.arange(_QUANTILES) + 0.5) / _QUANTILES
     return RowSizes(
@@ -325,7 +335,7 @@ def row_sizes(lengths: dict[str, NDArray[Any]], sample: Sequence[Example], whole
 
 
 def stored_questions(folder: Path, split: HeldOut) -> list[dict[str, Any]]:
-    """Each row's `prompt`, `reference` and `row`, from that one file. Empty if it is not there."""
+    """Read each row's `prompt`, `reference` and `row` from the `.questions` file alone, if it exists."""
     path = folder / f"{split}.questions"
     try:
         return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []

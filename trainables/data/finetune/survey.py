@@ -1,4 +1,4 @@
-"""A look at a source's rows before they are split: how many there are, and some from all over it."""
+"""Count and sample a source's rows, without splitting or tokenizing them."""
 
 import random
 from collections.abc import Iterator
@@ -32,7 +32,10 @@ class Survey(Generic[Content]):
 
 
 def survey(reader: RowReader[Content], base: Path, split: str) -> Survey[Content]:
-    """Rows that cannot be used are passed over. Tokenizing counts them, or names them by their line."""
+    """Read a source once, and keep a uniform sample of its rows.
+
+    Unusable rows are skipped in silence, since tokenizing later counts them or names them by their line.
+    """
     kept, chance, count = list[tuple[Content | None, bytes]](), random.Random(0), 0
     for count, row in enumerate(_rows(reader, base, split), 1):
         if (place := count - 1 if count <= SAMPLED_ROWS else chance.randrange(count)) < SAMPLED_ROWS:
@@ -52,7 +55,7 @@ def survey(reader: RowReader[Content], base: Path, split: str) -> Survey[Content
 
 
 def train_has_all(reader: RowReader[Content], base: Path, contents: list[Content]) -> bool:
-    """Whether the train source has a copy of each."""
+    """Say whether the train source has a copy of each of `contents`."""
     missing = {reader.digests(content)[0] for content in contents}
     for row in _rows(reader, base, "train"):
         if (content := _content(reader, row)) is not None:

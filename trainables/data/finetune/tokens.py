@@ -1,4 +1,4 @@
-"""From a sample's answers to token ids: one example, or several where one cannot serve every answer."""
+"""Tokenize a sample into one example, or into several where one sequence cannot serve every answer."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ _CHARACTERS_AT_ONCE = 500_000  # the tokenizer's own records of them take far mo
 
 
 class Tokens(NamedTuple):
-    """One example."""
+    """This is one example: its token ids, and where its answers lie in them."""
 
     ids: list[int]
     # Where each answer starts and ends. Its end token is inside, and the example's first token never is.
@@ -86,7 +86,7 @@ class Encoder:
         return [Answer(sample.prompt, text + self.eos, text, len(text.encode()))]
 
     def encode(self, samples: Sequence[Sample], answers: Sequence[list[Answer]]) -> list[list[Tokens]]:
-        """The examples of each sample."""
+        """Tokenize the samples, given each one's `answers`, and return each one's examples."""
         runs = self._runs(answers)
         encoded = iter(self._continuations([text for row in runs for run in row for text in _texts(run)]))
         rows: list[list[Tokens]] = []
@@ -106,16 +106,19 @@ class Encoder:
         return rows
 
     def last_prompt(self, sample: Sample) -> tuple[str, list[int]]:
-        """The text and the ids before the sample's last answer."""
+        """Return the text and the ids that come before the sample's last answer."""
         tokens = self.encode([sample], [self.answers(sample)])[0][-1]
         return tokens.answers[-1].prompt, tokens.ids[: tokens.spans[-1][0]]
 
     def following(self, before: str, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text where it comes after `before`."""
+        """Return the ids that each text has when it comes after `before`."""
         return self._continuations([_Text(before, text) for text in texts])
 
     def _runs(self, rows: Sequence[list[Answer]]) -> list[list[list[Answer]]]:
-        """An answer joins the example before it if its prompt begins with that, in text and in ids."""
+        """Group each row's answers into examples.
+
+        An answer joins the example before it if its prompt begins with that example, in text and in ids.
+        """
         follows = [[b.prompt.startswith(a.prompt + a.text) for a, b in pairwise(row)] for row in rows]
         seams = []
         for row, joins in zip(rows, follows, strict=True):
@@ -172,7 +175,7 @@ class Encoder:
 
 
 def _texts(run: list[Answer]) -> list[_Text]:
-    """Context and answers in turn, starting and ending with context."""
+    """List an example's context and answers in turn, starting and ending with context."""
     texts, done, before = [], 0, ""
     for answer in run:
         texts += [_Text(before, answer.prompt[done:]), _Text(answer.prompt, answer.text)]

@@ -37,13 +37,18 @@ class Tally:
     pieces: int = 0  # of the rows that were split
 
     def include(self, other: "Tally", rows: int) -> None:
-        """The counts of a second answer, for `rows` that have either or both."""
+        """Add the counts for the rows' second answers. `rows` is how many have either answer or both."""
         self.rows, self.longest = rows, max(self.longest, other.longest)
         self.cut += other.cut
         self.without_tools += other.without_tools
 
 
 class Writer:
+    """A writer tokenizes rows with one model's tokenizer, and writes the files that `store.py` describes.
+
+    Open a split with `writing`, `encode` a batch, and store each row with `add` or `add_held_out`.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -64,7 +69,7 @@ class Writer:
         self.special = re.compile("|".join(map(re.escape, self.encoder.tokenizer.all_special_tokens)))
 
     def beside(self) -> Self:
-        """For writing a second split at the same time, with the same encoder, notes and tallies."""
+        """Return a writer for a second split at the same time, with the same encoder, notes and tallies."""
         return copy.copy(self)
 
     @contextmanager
@@ -81,12 +86,12 @@ class Writer:
             yield
 
     def keep(self, sample: Sample) -> None:
-        """For each row that was added."""
+        """Store the text of a row that was just added, if the sweep needs it for few-shot prompts."""
         if self._samples:
             self._samples.write(json.dumps(sample).encode() + b"\n")
 
     def encode(self, batch: Sequence[tuple[str, Row, Sample]]) -> list[list[Tokens] | None]:
-        """Each row's examples. None for a row that the chat template refuses, when such rows are skipped."""
+        """Return each row's examples, or None for a skipped row that the chat template refuses."""
         samples, answers = {}, []
         for number, (location, _, sample) in enumerate(batch):
             if special := self.special.search(repr(sample)):
@@ -161,7 +166,7 @@ class Writer:
         scored_bytes: int = 0,
         question: tuple[int, int, int] = (0, 0, 0),
     ) -> bytes:
-        """Returns the ids that carry loss."""
+        """Write one example, cut at `max_length`, and return the ids that carry loss."""
         ids = np.array(tokens.ids[: self.max_length], dtype=self.token_type)
         mask = np.zeros(len(ids), dtype=np.bool_)
         for start, end in spans:

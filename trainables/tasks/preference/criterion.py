@@ -1,4 +1,4 @@
-"""From the losses of the answers' tokens to a preference loss, in a step and on a held-out split."""
+"""Compute a preference loss from the answers' token losses, in training and on a held-out split."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -28,12 +28,16 @@ _ROWS_IN_MEMORY = 4096
 
 
 class PreferenceCriterion(Criterion):
-    """What a row's loss needs of the rest of its step is found first, so no split changes the gradient."""
+    """Computes the trial's preference loss, such as DPO or KTO, and the metrics of preferences.
+
+    Whatever depends on the whole batch, such as KTO's KL estimate, is found first in `begin_step`, so the
+    split into micro-batches does not change the gradient.
+    """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._loss, self._reference = loss_of(settings), Reference()
-        self._is_reference = settings.steps == 0  # then it gains exactly nothing, and not rounding errors
+        self._is_reference = settings.steps == 0  # so its gain is exactly 0, with no rounding error
         self._kl = self._imitation_weight = 0.0  # of the step
 
     def examples(self, row: Preference) -> Sequence[Example]:
@@ -93,7 +97,7 @@ class PreferenceCriterion(Criterion):
         return scores
 
     def _held_out(self, data: TrialData, split: HeldOut) -> tuple[list[Preference], list[list[Example]]]:
-        """Also the mismatched answers of some, if the loss needs them."""
+        """Return a split's rows and, if the loss needs a KL estimate, some rows' mismatched answers."""
         stored = cast(PreferenceData, data)
         rows = list(stored.preferences(split, self.settings.max_length))
         if self._is_reference or not self._loss.needs_kl:
@@ -113,7 +117,7 @@ class PreferenceCriterion(Criterion):
     def _sides(
         self, rows: Sequence[Preference], losses: Sequence[Tensor], with_reference: bool
     ) -> tuple[Answers, Answers, Tensor]:
-        """From the token losses of the rows' `examples`. Also each chosen example's whole loss."""
+        """Sum token losses into the chosen and rejected `Answers`, and each chosen example's loss."""
         device = losses[0].device
         answers = [answer for row in rows for answer in row.answers]
         is_chosen = np.array([answer is row.chosen for row in rows for answer in row.answers])
@@ -142,7 +146,7 @@ class PreferenceCriterion(Criterion):
     def _own_loss(
         self, rows: Sequence[Preference], chosen: Answers, rejected: Answers, imitated: Tensor, kl: float
     ) -> Rows:
-        """That of one step on all the rows."""
+        """Return, row by row, the training loss that one step on all these rows would have."""
         terms = self._loss.terms(chosen, rejected, kl, self.settings).numpy()
         if self._loss.imitates:
             tokens = np.array([self.examples(row)[0].supervised.sum() for row in rows if row.chosen])
@@ -158,12 +162,12 @@ class PreferenceCriterion(Criterion):
 
 
 def preference_scores(rows: Sequence[Preference], chosen: Answers, rejected: Answers) -> dict[str, Rows]:
-    """In a split that has both pairs and single answers, only the pairs are ranked."""
+    """Compute the preference metrics by row. If a split has any pairs, only the pairs are ranked."""
     has = np.array([(row.chosen is not None, row.rejected is not None) for row in rows]).T
     is_pair = has.all(axis=0)
 
     def by_side(quantity: str) -> Floats:
-        """A line for each side and a column for each row, with 0 for an answer that it lacks."""
+        """Return a 2 x rows array of chosen and rejected values, with 0 for a missing answer."""
         values = np.zeros(has.shape)
         values[has] = np.concatenate([getattr(side, quantity).numpy() for side in (chosen, rejected)])
         return values

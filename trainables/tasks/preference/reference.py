@@ -1,4 +1,7 @@
-"""The reference model, as numbers: what the trial's own model made of each answer before its first step."""
+"""The reference model is the trial's own model before its first step.
+
+Its log-probabilities are computed up front and cached, so no second model is held in memory.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -13,7 +16,11 @@ _GENERATED = 32
 
 
 class Reference:
-    """Keyed by an answer's tokens, so trials share whichever rows they have in common, however cut."""
+    """Holds the reference model's log-probability of each answer, and the lengths of its own answers.
+
+    An answer is keyed by its tokens, so trials share the rows that they have in common, whatever their
+    `max_length` or `train_rows`.
+    """
 
     def __init__(self) -> None:
         self._values: dict[str, float] = {}
@@ -28,7 +35,7 @@ class Reference:
         return [self._values[_key(answer)] for answer in answers]
 
     def kl(self, mismatched: Sequence[Sequence[Example]], token_losses: TokenLosses) -> float:
-        """KTO's estimate: the mean gain on the reference, over answers that belong to other prompts."""
+        """Estimate KTO's KL term: the mean log-ratio to the reference on mismatched answers, at least 0."""
         now = [-losses.sum() for losses in token_losses(mismatched)]
         then = self.logps(answer for row in mismatched for answer in row)
         return max(float(np.mean(now) - np.mean(then)), 0.0)
@@ -45,7 +52,7 @@ class Reference:
 
 
 class Asked:
-    """A few of a split's prompts, each once, and how many tokens an answer may take."""
+    """This picks a few distinct prompts of a split, and a token limit, for measuring the answers' lengths."""
 
     def __init__(
         self, questions: Sequence[Question], answers: Sequence[Example], most_tokens: int | None

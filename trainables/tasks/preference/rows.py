@@ -1,4 +1,4 @@
-"""A split's preferences, as one loss needs them."""
+"""Shape the stored preference rows into what a trial's loss needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +19,7 @@ class WithMismatched(Preference):
 
 
 def training_rows(data: PreferenceData, settings: Settings) -> Sequence[Preference]:
+    """Return the train rows for the trial's loss, or raise `InputError` if the data does not suit it."""
     loss = loss_of(settings)
     for split in data.splits:
         if loss.needs_pairs and not data.is_paired(split):
@@ -40,9 +41,10 @@ def training_rows(data: PreferenceData, settings: Settings) -> Sequence[Preferen
 
 
 def with_mismatched(rows: Sequence[Preference], max_length: int) -> Sequence[WithMismatched]:
-    """Each row takes the answers of the one before it in a shuffled ring. Neighbours often share a prompt.
+    """Add to each row its prompt with another row's answers, for KTO's KL estimate.
 
-    The ring is the same for every seed and batch size, so one reference serves all trials.
+    The other row is the one before it in a shuffled ring, because neighbours in the data often share a
+    prompt. The ring is the same for every seed and batch size, so one reference serves all trials.
     """
     ring = np.random.RandomState(0).permutation(len(rows))
     before = np.empty_like(ring)
@@ -65,6 +67,6 @@ def with_mismatched(rows: Sequence[Preference], max_length: int) -> Sequence[Wit
 
 
 def with_loss_on_all(example: Example) -> Example:
-    """Up to its last supervised token."""
+    """Return the example with loss on its prompt too, up to its last supervised token."""
     places = np.arange(len(example.ids))
     return Example(example.ids, (places > 0) & (places <= places[example.supervised][-1]))

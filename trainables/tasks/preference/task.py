@@ -1,4 +1,4 @@
-"""What the sweep file and the preflight ask about `task: preference`."""
+"""This is the `Task` for `task: preference`. It imports the code that needs torch only when a trial does."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
