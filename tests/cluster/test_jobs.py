@@ -188,16 +188,18 @@ def test_a_folder_of_ones_own_is_stopped_and_resumed_on_two_nodes_at_once(cluste
     job.communicate(timeout=120)
     assert results_in(shared)["status"] == "stopped"
     store = mlflow.MlflowClient(f"sqlite:///{shared}/mlflow.db")
-    assert {run.info.status for run in store.search_runs([results_in(shared)["mlflow_experiment_id"]])} == {
-        "KILLED"
-    }
+    runs = store.search_runs([results_in(shared)["mlflow_experiment_id"]])
+    # LoRA went first, since scoring the untrained model had loaded its base.
+    assert {run.info.run_name: run.info.status for run in runs} == {"lora-01": "FINISHED"} | dict.fromkeys(
+        ("tiny", "full", "lora", "full-01"), "KILLED"
+    )
     signs = ("-m sweeps", "ray::RayTrainWorker", "ray::TrainRunner", "ray::TrainController")
     wait_until(lambda: not any(map(cluster.processes, signs)), seconds=60)
     early_points = (shared / "trials/full-01/curves.jsonl").read_text().splitlines()[:10]
 
     ended(submit(cluster, own_folder, "sweep.yaml", "--out", shared))
     assert (shared / "trials/full-01/curves.jsonl").read_text().splitlines()[:10] == early_points
-    for trial, parallel in zip(results_in(shared)["trials"], ("fsdp", "ddp"), strict=True):
+    for trial, parallel in zip(results_in(shared)["trials"], ("ddp", "fsdp"), strict=True):
         assert (trial["status"], trial["hardware"]["parallel"]) == ("finished", parallel)
         (alone,) = sweeps.train(shared, trial=trial["id"], out=tmp_path / parallel, quiet=True).trials
         assert trial["metrics"]["eval_loss"] == pytest.approx(alone.metrics["eval_loss"], rel=1e-3)
