@@ -31,6 +31,12 @@ def write_sweep(folder, source, **sections):
     return folder / "sweep.yaml"
 
 
+def _heed_signals():
+    """The tests may run as a background job, which ignores SIGINT, or under nohup, which ignores SIGHUP."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def start(*arguments, cwd, env=None):
     """With `env`, even an empty one, in a new Python as from a shell. Without, it starts sooner."""
     if env is None:
@@ -42,7 +48,7 @@ def start(*arguments, cwd, env=None):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+        preexec_fn=_heed_signals,
     )
 
 
