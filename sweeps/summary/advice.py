@@ -115,7 +115,8 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
     else:
         outcome = "Tuning beats prompting" if kinds[first] else "Prompting beats tuning"
     scores = " against ".join(f"{number(by.arms[name].mean, 3)} for {name}" for name in (first, second))
-    yield f"{outcome} on {named(by)}: {scores}, a gap of {with_margin(gap)}."
+    distance = "" if gap.mean is None else f", a gap of {with_margin(gap)}"
+    yield f"{outcome} on {named(by)}: {scores}{distance}."
 
 
 def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:

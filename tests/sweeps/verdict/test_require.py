@@ -8,9 +8,10 @@ from scipy import stats
 
 from sweeps.config.search import Requirement
 from sweeps.config.sweep_file import read_sweep
+from sweeps.folder.results import Interval
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import load_results
-from sweeps.summary.advice import warning_on
+from sweeps.summary.advice import tuning_or_prompting, warning_on
 from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.played import OWN, counts, opened, play
@@ -104,6 +105,16 @@ def test_a_prompt_that_is_good_enough_is_shipped_though_training_did_not_help(re
     assert (own.low, own.high) == pytest.approx(tuple(stats.binomtest(360, ROWS).proportion_ci()))
     assert (verdict.helped, recommended_trial(results).arm) == (False, "prompted")
     assert "Neither tuning nor prompting clearly wins" in text.reasons[2]
+
+
+def test_a_gap_that_is_not_known_yet_is_left_out(results, tmp_path):
+    add(results, tmp_path, "lora", [390] * 3)
+    add(results, tmp_path, "prompted", [200], shots=0)
+    verdict, _ = judged(results, tmp_path)
+    verdict.by("accuracy").arms["prompted"].behind_leader = Interval()  # as while a finalist awaits its seeds
+    assert list(tuning_or_prompting(results, verdict)) == [
+        "Neither tuning nor prompting clearly wins on test_accuracy: 0.975 for lora against 0.5 for prompted."
+    ]
 
 
 def test_an_arm_that_diverged_is_not_shown_to_be_good_enough(results, tmp_path):
