@@ -18,6 +18,8 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.suited import (
     FEWEST_ROWS,
     LONGEST,
+    MOST_LONG_ANSWERS,
+    MOST_TESTED,
     AnswerKind,
     eval_share,
     kind_among,
@@ -59,8 +61,8 @@ _ARMS: dict[str, dict[str, Any]] = {
 _SAMPLED_ROWS = 4000
 _FEW_ROWS = 1000
 _LONGEST_HINT = 250  # bytes
-_MOST_ROWS = {"train": 4000, "eval": 300, "test": 1000}
-_MOST_LONG_ANSWERS = {"eval": 200, "test": 400}  # each is generated, for every trial
+_MOST_ROWS = {"train": 4000, "eval": 300, "test": MOST_TESTED}
+_MOST_LONG_ROWS = {"eval": 200, "test": MOST_LONG_ANSWERS}  # each is generated, for every trial
 
 
 def from_data(path: Path, request: Request, begun: Callable[[str], SweepManifest | None]) -> Draft:
@@ -147,7 +149,7 @@ def _hold_out(draft: Draft, count: int, kind: AnswerKind | None, began_with: Dat
     held_out = listed(f"{share:.0%} for {split}" for split, share in shares.items())
     draft.assume(f"Of {counted(count, 'row')}, it holds out {held_out}.", "data.eval", "data.test")
     shares["train"] = 1 - sum(shares.values())
-    most = _MOST_ROWS | (_MOST_LONG_ANSWERS if kind and not kind.is_objective else {})
+    most = _MOST_ROWS | (_MOST_LONG_ROWS if kind and not kind.is_objective else {})
     own = [split for split in ("eval", "test") if draft.request.sets(f"data.{split}")]
     if limits := {split: n for split, n in most.items() if count * shares[split] > n and split not in own}:
         draft.set("data.limit", limits, "random samples, to keep trials short")

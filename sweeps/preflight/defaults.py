@@ -19,6 +19,8 @@ from sweeps.preflight.suited import (
     EVAL_SHARE,
     FEWEST_ROWS,
     LONGEST,
+    MOST_LONG_ANSWERS,
+    MOST_TESTED,
     AnswerKind,
     eval_share,
     kind_among,
@@ -45,7 +47,6 @@ Implied = dict[str, Any]  # by dotted key
 _EVAL, _TEST, _LENGTH, _OBJECTIVE = "data.eval", "data.test", "train.max_length", "search.objective"
 _RULES = 1  # part of the cache's key: raise it when a rule here changes
 _FEWEST_FAMILIES = 10
-_MOST_TESTED, _MOST_LONG_ANSWERS = 1000, 400  # rows, of which each is scored in many trials
 _FEWEST_BYTES, _MOST_TESTED_BYTES = 100_000, 2_000_000  # of a corpus
 
 
@@ -161,7 +162,7 @@ class _Rows:
         if _EVAL in wanted:
             is_room = not isinstance(spec.test, float) or spec.test <= 0.5
             found[_EVAL] = (
-                eval_share(self._train.rows, max(_MOST_TESTED, spec.limit.eval or 0))
+                eval_share(self._train.rows, max(MOST_TESTED, spec.limit.eval or 0))
                 if is_room
                 else EVAL_SHARE
             )
@@ -200,7 +201,7 @@ class _Rows:
         if given and train_has_all(self._reader, self._base, given.sampled):
             return None  # a smoke test
         writes_much = self._sweep.metrics and not (self._kind and self._kind.is_objective)
-        most = [_MOST_LONG_ANSWERS if writes_much else _MOST_TESTED]
+        most = [MOST_LONG_ANSWERS if writes_much else MOST_TESTED]
         if limit := self._spec.limit.eval:  # the user has said what scoring may cost
             most.append(max(200, 3 * limit))
         if isinstance(evaluated, float):

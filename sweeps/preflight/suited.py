@@ -18,6 +18,7 @@ from trainables.data.finetune.tokens import Encoder
 from trainables.data.readers.reading import BrokenRow
 
 FEWEST_ROWS = 50  # with fewer, a test split would show nothing and take what there is to learn from
+MOST_TESTED, MOST_LONG_ANSWERS = 1000, 400  # held-out rows, of which each is scored in many trials
 EVAL_SHARE = 0.1
 
 

@@ -75,9 +75,8 @@ class Scheduler:
         self._seeds = Seeds(standings)
         self._held: object = None  # the base that the free worker holds: that of the trial that ended last
         self._spent: set[str] = set()  # arms with budget left but no new settings
-        self.is_stopping = (
-            False  # the machine is about to be taken away, so trials save a checkpoint and stop
-        )
+        # The machine is about to be taken away, so trials save a checkpoint and stop.
+        self.is_stopping = False
         self._deadline, self._since = deadline, time.time()
         self._out: dict[str, bool] = {}  # what was assigned and has not ended, and whether it has begun
         self._revive_failed_sweep()
