@@ -175,9 +175,11 @@ class Mirror:
         ]
         if trial.status != "running" and (ended_at := trial.ended_at):
             # Logged last at the last step, these are what MLflow shows as the run's values.
-            last = {name: value for name, value, step, _ in curves if step == trial.steps}
+            # The points of that step may have been logged in an earlier round.
+            last = {name: run.metrics.get(name) for name, at in run.last_steps.items() if at == trial.steps}
+            last |= {name: value for name, value, step, _ in curves if step == trial.steps}
             if run.status == trial.status:  # it was scored again after it ended
-                last, ended_at = run.metrics, time.time()
+                last, ended_at = dict(run.metrics), time.time()
             curves += [(k, v, trial.steps, ended_at) for k, v in trial.metrics.items() if last.get(k) != v]
         source = self._manifest.models.sources.get(trial.settings.get("model", ""))
         tags = facts | {f"hardware.{name}": value for name, value in trial.hardware.items()}
