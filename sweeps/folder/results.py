@@ -139,6 +139,7 @@ class ArmVerdict(Interval):
     rows: int | None = None  # that were scored in each of them
     at_range_edge: list[str] = []
     behind_leader: Interval = Interval()
+    chance_best: float | None = None  # the probability that it is the best of the arms that were scored
 
 
 class Ranking(Stored):
@@ -151,6 +152,7 @@ class Ranking(Stored):
     tied: list[str]
     arms: dict[str, ArmVerdict]  # best first
     leader: str | None = None
+    equivalent: list[str] = []  # the leader and the arms that are shown to be within `min_difference` of it
     min_difference: float = 0.0  # a share of the leader's mean
     rows: int | None = None  # how many the intervals cover; None when they cover the seeds alone
 
@@ -168,6 +170,7 @@ class Verdict(Ranking):
 
     cheapest: str | None = None  # of the tied arms that are fit to recommend
     choice: str | None = None  # the one arm to use, to which `best` belongs
+    regret: float | None = None  # what taking `choice` is expected to lose, in the objective's unit
     ruined: list[str] = []  # the arms that search.keep_likelihood bars from being the choice
     helped: bool | None = None  # whether the leader beats every untrained model; None if none was scored
     is_bounded: bool = False  # whether its intervals keep to the metrics' bounds
