@@ -28,7 +28,7 @@ from search_spaces.space import Space
 from search_spaces.study import Study
 from sweeps.config.rules import SettingRules
 from sweeps.folder.results import Trial
-from sweeps.scheduling.pruning import SIXTHS, TWELFTHS, thresholds_among
+from sweeps.scheduling.pruning import SIXTHS, thresholds_among
 from trainables.scoring.spec import Objective
 from trainables.settings import Settings
 from trainables.training.job import Job, Outbox
@@ -91,7 +91,7 @@ def _played(
 ) -> Trial:
     """If it finishes, its `steps` are one past its curve."""
     length, outbox = len(curve.losses), Outbox(_JOB)
-    outbox.thresholds = thresholds_among(earlier, Objective(), reported=reported, paced=True)
+    outbox.thresholds = thresholds_among(earlier, Objective(), reported=reported)
     by_step = _reported_rungs(length) if reported else rung_steps(length, rungs)
     outbox.curve.places = {} if reported else rung_places(by_step, length)
     earliest = 1 if reported else first_pruning_step(Settings(), length)
@@ -157,7 +157,6 @@ REPORTED: dict[str, Pruner] = {
     "successive halving": halving,
 }
 BUILT_IN: dict[str, Pruner] = {
-    "ours, 10 rungs": partial(ours, reported=False, rungs=TWELFTHS),
     "ours, 5 rungs": partial(ours, reported=False, rungs=SIXTHS),
     "ours, 2 rungs": partial(ours, reported=False, rungs=THIRDS),
     "successive halving": halving,
@@ -165,17 +164,16 @@ BUILT_IN: dict[str, Pruner] = {
 
 
 def measure(pruner: Pruner, grids: list[list[Curve]], end_on: str, trials: int, orders: int) -> np.ndarray:
-    """The mean share of steps saved, and how often the winner or one within seed noise finished."""
+    """The mean share of steps saved, and how often the very best of the search's trials finished."""
     outcomes = []
     for grid in grids:
-        noise = seed_noise(grid, end_on)
         for order in range(orders):
             ends = list(pruner(grid, min(trials, len(grid)), order, end_on))
             curves = [curve for curve, _ in ends]
             spent = sum(min(end, len(curve.losses)) for curve, end in ends)
             kept = min(curve.final(end_on) for curve, end in ends if end > len(curve.losses))
             winner = min(curve.final(end_on) for curve in curves)
-            outcomes.append((1 - spent / sum(len(c.losses) for c in curves), kept <= winner + noise))
+            outcomes.append((1 - spent / sum(len(c.losses) for c in curves), kept == winner))
     return np.mean(outcomes, axis=0)
 
 

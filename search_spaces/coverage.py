@@ -47,7 +47,10 @@ class Coverage:
         needed = len(self.grid) + (self.baseline is not None and self.baseline not in (self.listed or ()))
         if len(self.grid) > 1 and needed > trials:
             with_baseline = " with the baseline" if needed > len(self.grid) else ""
-            raise SpaceError(f"its grid needs {needed} trials{with_baseline}, and search.trials is {trials}")
+            raise SpaceError(
+                f"its grid needs {needed} trials{with_baseline}, and it may have {trials}: "
+                f"set search.trials to {needed} or more"
+            )
 
     @property
     def points(self) -> list[Point]:

@@ -79,6 +79,13 @@ class Distribution:
             return round(value) if self.kind == "int" else value
         return min(ordered.values, key=lambda v: abs(math.log(v / value) if low > 0 else v - value))
 
+    def clamped(self, value: Any) -> Any:
+        """Return the allowed value nearest to `value`, which may be a bound."""
+        if self.is_listed and value in self:
+            return self.values[self.values.index(value)]
+        inside = self.nearest(min(max(value, min(self.values)), max(self.values)))
+        return inside if self.options is not None else self.tidy(inside)
+
     def share_of(self, value: Any) -> float:
         if (options := self.options) is not None:
             return (options.index(value if self.is_listed else int(value)) + 0.5) / len(options)

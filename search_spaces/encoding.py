@@ -133,6 +133,17 @@ def comparable_costs(trials: Sequence[Outcome], shares: Sequence[float]) -> tupl
     return mixed - mixed.min(), _DOUBT * (pruned | columns[0][1])
 
 
+def cost_unit(trials: Sequence[Outcome]) -> float:
+    """Return what 1 in `comparable_costs` is worth in the first objective, or 0 if all trials tie."""
+    return _usual_gap(_first_costs(trials)) * math.log1p(_WARP) / _WARP
+
+
+def _usual_gap(costs: Array) -> float:
+    finite = costs[np.isfinite(costs)]
+    behind = finite[finite > finite.min()] - finite.min() if finite.size else finite
+    return float(np.quantile(behind, 0.5, method="lower")) if behind.size else 0.0
+
+
 def _first_costs(trials: Sequence[Outcome]) -> Array:
     """Return the first objective's costs. A pruned trial is taken to end as far behind as it stopped."""
     finished = [t for t in trials if t.state == TrialState.COMPLETE and np.isfinite(t.costs[0])]
@@ -159,6 +170,5 @@ def _warped(costs: Array) -> tuple[Array, np.ndarray]:
     """Scale and clip costs, so that one huge cost does not flatten the rest. Also say which were clipped."""
     finite = np.isfinite(costs)
     gaps = np.where(finite, costs - (costs[finite].min() if finite.any() else 0), np.inf)
-    if (behind := gaps[finite & (gaps > 0)]).size:
-        gaps = gaps / np.quantile(behind, 0.5, method="lower")
+    gaps = gaps / (_usual_gap(costs) or 1)
     return np.log1p(_WARP * np.minimum(gaps, _CLIP)) / np.log1p(_WARP), gaps > _CLIP

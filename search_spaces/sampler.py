@@ -15,7 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from search_spaces.distributions import Distribution
 from search_spaces.domain import Domain, InferredDomain
-from search_spaces.encoding import Array, Coordinates, Outcome, comparable_costs
+from search_spaces.encoding import Array, Coordinates, Outcome, comparable_costs, cost_unit
 from search_spaces.space import RATE, Pick, Point
 
 _MOST_LISTED = 800  # a space with up to so many points has all of them ranked
@@ -54,7 +54,7 @@ class PriorSampler(optuna.samplers.BaseSampler):
     Args:
         first_guesses: A value to start from, for any of the parameters. The others start in the middle.
         seed: Makes a sequential search repeatable.
-        domain: A space that is known beforehand, with first guesses of its own, as a sweep's arm has. Without
+        domain: A space that is known beforehand, with a prior of its own, as a sweep's arm has. Without
             one, the parameters that all ended trials share are modelled, and any others are drawn at random.
     """
 
@@ -90,15 +90,27 @@ class PriorSampler(optuna.samplers.BaseSampler):
         if not search_space:
             return {}
         domain = self._domain or InferredDomain(search_space, self._first_guesses)
-        earlier = [
-            _outcome(other, domain, study.directions)
-            for other in study.get_trials(deepcopy=False)
-            if other.number != trial.number and other.params
-        ]
-        for draft in _Ranking(domain, self._chance).in_order(earlier, len(study.directions)):
+        others = (other for other in study.get_trials(deepcopy=False) if other.number != trial.number)
+        earlier = [_outcome(other, domain, study.directions) for other in others if other.params]
+        start = self._first_guesses if self._domain else {}  # an inferred domain has them as its prior
+        for draft in _Ranking(domain, self._chance).in_order(earlier, len(study.directions), start):
             if (params := domain.params_of(draft)) is not None:
                 return params
         raise SpaceExhausted
+
+    def expected_gain(self, study: optuna.Study, beyond: float = 0.0) -> float:
+        """Return by how much the most promising trial is expected to improve on the best, less `beyond`.
+
+        It is in the unit of the study's first objective. Stop the study once that is not worth a trial.
+        """
+        trials = [trial for trial in study.get_trials(deepcopy=False) if trial.params]
+        if not trials:
+            return math.inf
+        domain = self._domain or InferredDomain(
+            self.infer_relative_search_space(study, trials[-1]), self._first_guesses
+        )
+        earlier = [_outcome(trial, domain, study.directions) for trial in trials]
+        return _Ranking(domain, self._chance).expected_gain(earlier, beyond)
 
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -135,9 +147,17 @@ class _Ranking:
         self._drafts = domain.space.reduced_to(domain.searched)
         self._coordinates = Coordinates(domain.space, domain.searched)
 
-    def in_order(self, earlier: Sequence[Outcome], objectives: int) -> Iterator[Point]:
+    def in_order(
+        self, earlier: Sequence[Outcome], objectives: int, start: Mapping[str, Any]
+    ) -> Iterator[Point]:
         """Yield drafts from the most promising down, and then random ones in case all those are refused."""
-        first = self._drafts.point(self._space.known_good)
+
+        def begin(name: str, distribution: Distribution, chosen: Point) -> Any:
+            if name in start and (start[name] in distribution or distribution.is_numeric):
+                return distribution.clamped(start[name])
+            return self._space.known_good(name, distribution, chosen)
+
+        first = self._drafts.point(begin)
         if not earlier or not self._searched:
             yield first
         if self._searched:
@@ -157,6 +177,16 @@ class _Ranking:
                 scores = self._novelty(places, earlier)
             yield from (drafts[i] for i in np.lexsort((-scores, self._near_repeats(places, earlier))))
             yield from (self._drafts.point(self._anywhere) for _ in range(_LAST_TRIES))
+
+    def expected_gain(self, earlier: Sequence[Outcome], beyond: float) -> float:
+        """Return the highest expected improvement of any new candidate, in the first objective's unit."""
+        ended = [trial for trial in earlier if trial.has_ended]
+        if not self._searched or not (unit := cost_unit(ended)):
+            return 0.0
+        costs, doubts = comparable_costs(ended, [1.0])
+        places = self._coordinates.of(self._candidates([ended[i].point for i in np.argsort(costs)[:3]]))
+        gains = self._improvement(places, earlier, costs, doubts, beyond / unit)
+        return unit * float(gains[~self._near_repeats(places, earlier)].max(initial=0))
 
     def _shares(self, objectives: int) -> list[float]:
         """Draw weights for the objectives, to trace the Pareto front. The first gets the most on average."""
@@ -215,7 +245,9 @@ class _Ranking:
             place[0, 0] += _RATE_STEP if place[0, 0] < -0.1 else -_RATE_STEP
         return place
 
-    def _improvement(self, places: Array, earlier: Sequence[Outcome], costs: Array, doubts: Array) -> Array:
+    def _improvement(
+        self, places: Array, earlier: Sequence[Outcome], costs: Array, doubts: Array, beyond: float = 0.0
+    ) -> Array:
         """Score places by their expected improvement. In a long search, the weaker trials are thinned out."""
         # scikit-learn takes a second to load, which the first trials need not wait for.
         from search_spaces.surrogate import Observed, expected_improvement
@@ -226,7 +258,7 @@ class _Ranking:
         order, half = np.argsort(costs, kind="stable"), _MOST_TRIALS // 2
         kept = [*order[:half], *order[half :: max(1, math.ceil(len(order[half:]) / half))]]
         seen = Observed(self._places([ended[i] for i in kept]), costs[kept], doubts[kept], numeric, settings)
-        return expected_improvement(seen, places, self._places(running))
+        return expected_improvement(seen, places, self._places(running), beyond)
 
     def _novelty(self, places: Array, earlier: Sequence[Outcome]) -> Array:
         """Score places while all trials are tied: away from those, and further out the more there are."""

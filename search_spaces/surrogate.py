@@ -71,7 +71,7 @@ class _Model:
             places * self.weights, targets
         )
 
-    def improvements(self, candidates: Array, running: Array) -> Array:
+    def improvements(self, candidates: Array, running: Array, beyond: float) -> Array:
         """For each scale and candidate. A running trial is taken to end as predicted (Kriging believer)."""
         tried = np.vstack([self.seen.places, running])
         places = np.vstack([tried, candidates])
@@ -84,20 +84,23 @@ class _Model:
             )
         means = _SCALES[:, None] * found[:, 0] + self._bowl(places) - found[:, 1]
         spread = _EXPLORATION * np.maximum(spread[len(tried) :], 1e-6)
-        lead = (means[:, : len(tried)].min(axis=1, keepdims=True) - means[:, len(tried) :]) / spread
+        best = means[:, : len(tried)].min(axis=1, keepdims=True) - beyond * _SCALES[:, None]
+        lead = (best - means[:, len(tried) :]) / spread
         gain = spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
         return np.asarray(gain / _SCALES[:, None])
 
 
-def expected_improvement(seen: Observed, candidates: Array, running: Array) -> Array:
+def expected_improvement(seen: Observed, candidates: Array, running: Array, beyond: float = 0.0) -> Array:
+    """Return by how much each candidate is expected to pass the best cost so far, less `beyond`."""
     # The trials have the cores, and threads that wait for one are slower than none.
     with _POOLS.limit(limits=1), config_context(assume_finite=True, skip_parameter_validation=True):
         models = sorted(_models(seen), key=lambda model: -model.log_evidence)
-        gains = np.zeros(len(candidates))
+        gains, total = np.zeros(len(candidates)), 0.0
         for model in models[: max(2, _MOST_ROWS // len(seen.costs))]:
             chances = np.exp(model.log_evidences - models[0].log_evidence)
-            gains += chances @ model.improvements(candidates, running)
-    return gains
+            gains += chances @ model.improvements(candidates, running, beyond)
+            total += chances.sum()
+    return gains / total
 
 
 def _models(seen: Observed) -> list[_Model]:

@@ -96,7 +96,7 @@ class ProductSearch:
     def prunes(self, trial: Played) -> bool:
         peers = [self._recorded(t) for t in self.trials if t is not trial and t.status != "diverged"]
         rung = self._rungs[trial.step]
-        threshold = thresholds_among(peers, Objective(), reported=False, paced=True).get(rung)
+        threshold = thresholds_among(peers, Objective(), reported=False).get(rung)
         return bool(threshold and threshold.stops(Curve(self._recorded(trial).rungs), rung, math.inf))
 
     def _recorded(self, trial: Played) -> Trial:

@@ -76,7 +76,8 @@ def _without_nulls(value: object) -> object:
 
 
 class Search(Checked):
-    trials: Count = 8
+    trials: Annotated[Count | Literal["auto"], BeforeValidator(_count_or_auto)] = "auto"
+    max_trials: Count = 8
     objective: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("eval_loss",)
     prune: bool = True
     proxy: Annotated[Proxy | None, NoneByName] = None
@@ -89,6 +90,11 @@ class Search(Checked):
     keep_models: Literal["best", "all"] = "best"
     time_limit: _Duration = None  # of a start
     finish_in: _Duration = None
+
+    @property
+    def most_trials(self) -> int:
+        """For each arm."""
+        return self.max_trials if self.trials == "auto" else self.trials
 
     @property
     def most_seeds(self) -> int:

@@ -25,7 +25,6 @@ from trainables.scoring.metrics.recorded import ANSWERS_PER_SECOND, OF_SERVING, 
 from trainables.tasks import TASKS
 
 SweepSource = str | Path | Mapping[str, Any]
-_MOST_TIMED_TRIALS = 32  # an arm, when search.finish_in chooses them
 
 
 @dataclass(frozen=True)
@@ -108,8 +107,6 @@ def _timed(search: Search, document: Document) -> Search:
     """
     if search.finish_in and search.time_limit:
         document.note(("search", "finish_in"), " and time_limit both limit the time. Keep one.")
-    if search.finish_in and "trials" not in search.model_fields_set:
-        return search.model_copy(update={"trials": _MOST_TIMED_TRIALS})
     return search
 
 

@@ -20,6 +20,7 @@ _MAY_CHANGE: dict[str, Any] = {
     "metrics": {"__all__": {"time_limit"}},
     "search": {
         "trials",
+        "max_trials",
         "seeds",
         "max_seeds",
         "prune",

@@ -51,6 +51,7 @@ def _manifest_from_2(stored: Json) -> Json:
     """
     sweep, implied = stored["sweep"], dict[str, Any]()
     task, search = TASKS[sweep["task"]], sweep["search"]
+    implied["search.trials"] = search["trials"]  # there was no `auto`
     if search["seeds"] == 5:  # the default before `auto`
         implied["search.seeds"] = 5
     if not sweep.get("trainer"):

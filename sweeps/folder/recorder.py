@@ -95,6 +95,7 @@ class Recorder:
         """Copy what a reader of the results needs from the manifest, and what a later start may change."""
         manifest, results = self.manifest, self.results
         results.notes = [*manifest.data.notes, *manifest.search.notes]
+        results.has_verdict = manifest.sweep.search.most_seeds > 0 and not manifest.is_single
         results.trained_on = manifest.data.trained_on
         results.keeps_likelihood = manifest.sweep.search.keep_likelihood
         results.require = dict(manifest.sweep.search.require)

@@ -26,6 +26,7 @@ FORMAT = 1
 COLUMNS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 TrialStatus = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
 Halt = Literal["time_limit", "finish_in", "disk_full", "same_failure"]
+Stop = Literal["tuned", "behind"]
 SweepStatus = Literal["running", "finished", "stopped", "failed"]
 
 
@@ -106,7 +107,8 @@ class Widening(Stored):
 class Arm(Stored):
     """Where one arm stands: its budget, the ranges that it searches and its best trial so far."""
 
-    budget: int  # search trials; below search.trials when the arm has fewer distinct settings
+    budget: int  # search trials: the most that it may get, and those that it had once it has `stopped`
+    stopped: Stop | None = None  # why `search.trials: auto` gave it no more
     searched: dict[str, dict[str, list[Any]]] = {}  # {"lr": {"loguniform": [1e-4, 2e-2]}}
     finalist: str | None = None  # the best finished search trial
     widened: list[Widening] = []
@@ -132,10 +134,10 @@ class Interval(Stored):
 class ArmVerdict(Interval):
     """One arm's mean and 95% interval on a metric, and its gap to the leader."""
 
-    n: int  # confirm trials that finished
+    n: int  # runs with a score: its confirm trials and, as a rule, its finalist
     once: bool = False  # nothing in the arm is random, so one of them stands for every seed
     diverged: int = 0
-    raised: int = 0  # answers of its confirm trials that the metric could not score
+    raised: int = 0  # answers of those runs that the metric could not score
     rows: int | None = None  # that were scored in each of them
     at_range_edge: list[str] = []
     behind_leader: Interval = Interval()
@@ -158,7 +160,7 @@ class Ranking(Stored):
 
 
 class Shortfall(Stored):
-    """How many seeds or rows would show a requirement to be met. Both are None if the mean misses it."""
+    """How many fresh seeds or rows would show something. Both are None if no likely number would."""
 
     seeds: int | None = None
     rows: int | None = None
@@ -171,6 +173,9 @@ class Verdict(Ranking):
     cheapest: str | None = None  # of the tied arms that are fit to recommend
     choice: str | None = None  # the one arm to use, to which `best` belongs
     regret: float | None = None  # what taking `choice` is expected to lose, in the objective's unit
+    open: list[str] = []  # the leader's rivals that are neither beaten nor shown to be equivalent
+    to_settle: Shortfall | None = None  # for the leader and each of those
+    is_noise_assumed: bool = False  # no run was repeated, so the seeds' noise has not been measured
     ruined: list[str] = []  # the arms that search.keep_likelihood bars from being the choice
     helped: bool | None = None  # whether the leader beats every untrained model; None if none was scored
     is_bounded: bool = False  # whether its intervals keep to the metrics' bounds
@@ -207,6 +212,7 @@ class Results(Stored):
     require: dict[str, Requirement] = {}  # by metric
     arms: dict[str, Arm]
     keeps_likelihood: bool = False  # search.keep_likelihood
+    has_verdict: bool = False  # whether the sweep is to end in one, which search.seeds: 0 turns off
     max_seeds: int | None = None  # under search.seeds: auto
     time_plan: TimePlan | None = None
     untrained_dirs: dict[str, str] = {}  # by model: the folder with its scores and predictions

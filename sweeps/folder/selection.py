@@ -1,7 +1,7 @@
 """Questions that everyone asks of the results: which trials count for an arm, and which is its best.
 
-An arm's *finalist* is its best search trial. Its *confirm trials* repeat the finalist on fresh seeds, and are
-the evidence for the verdict.
+An arm's *finalist* is its best search trial, and its *confirm trials* repeat the finalist on fresh seeds.
+They are the evidence for the verdict.
 """
 
 import math
@@ -75,55 +75,53 @@ def trials_of(results: Results, stage: str, arm: str | None = None) -> list[Tria
 
 
 def judged_trials(results: Results, arm: str | None = None) -> list[Trial]:
-    """Return the trials on which the verdict rests, which are usually the confirm trials.
+    """Return the trials on which the verdict rests: each arm's finalist, and its confirm trials.
 
-    Finalists that still await their seeds join them, if one of those is ahead of the confirmed arms.
+    A finalist whose score is not as good as a fresh seed's only stands in until the arm has one.
     """
-    trials = confirming_trials(results)
-    confirmed = {trial.arm for trial in trials if trial.status in ("finished", "diverged")}
-    finalists = (results.trial(known.finalist) for known in results.arms.values() if known.finalist)
-    waiting = [trial for trial in finalists if trial.arm not in confirmed and not trial.stands_for]
-    if _is_ahead(results, waiting, trials):
-        trials = [*(trial for trial in trials if trial.arm in confirmed), *waiting]
-    return [trial for trial in trials if arm in (None, trial.arm)]
+    confirm = trials_of(results, "confirm")
+    if not results.has_verdict and not confirm:
+        return []
+    found = []
+    for name, known in results.arms.items():
+        if arm not in (None, name):
+            continue
+        own = [trial for trial in confirm if trial.arm == name]
+        if known.finalist and not (finalist := results.trial(known.finalist)).stands_for:
+            is_unbiased = known.budget == 1 or _tests_objective(results, finalist)
+            if not _is_confirmed(own) or (is_unbiased and _is_complete(results, finalist)):
+                found.append(finalist)
+        found += own
+    return found
 
 
-def _is_ahead(results: Results, waiting: list[Trial], confirm: list[Trial]) -> bool:
-    """Return whether the best waiting finalist is ahead of the arm that the confirm trials favour.
-
-    They are compared on the eval rows, which are all that they share.
-    """
-    objective, best = results.objectives[0], best_of(waiting, results.objectives[0])
-    by_arm = [finished(trial for trial in confirm if trial.arm == arm) for arm in results.arms]
-
-    def standing(trials: list[Trial], metric: str) -> tuple[bool, int, float]:
-        score = mean_of(trials, metric)
-        diverged = sum(one.status == "diverged" and one.arm == trials[0].arm for one in confirm)
-        return (
-            all(one.ruined for one in trials),
-            diverged,
-            math.inf if score is None else objective.cost(score),
-        )
-
-    if best is None or not any(by_arm):
-        return best is not None and any(trial.status == "diverged" for trial in confirm)
-    tested = on_split(objective.metric, "test")
-    judged_by = tested if any(tested in trial.metrics for trial in confirm) else objective.metric
-    leading = min(filter(None, by_arm), key=lambda trials: standing(trials, judged_by))
-    return standing([best], objective.metric) < standing(leading, objective.metric)
+def awaits_seed(results: Results, arm: str) -> bool:
+    """Return whether the arm cannot be compared with the others until it has had a confirm trial."""
+    if not (finalist := results.arms[arm].finalist) or _is_confirmed(trials_of(results, "confirm", arm)):
+        return False
+    return not _is_complete(results, results.trial(finalist))
 
 
-def confirming_trials(results: Results, arm: str | None = None) -> list[Trial]:
-    """The confirm trials, or the finalists themselves if `search.finish_in` has left no time for one."""
-    plan, confirm = results.time_plan, trials_of(results, "confirm")
-    if (
-        plan
-        and plan.most_seeds
-        and results.status != "running"
-        and all(t.status == "running" for t in confirm)
-    ):
-        confirm = [results.trial(known.finalist) for known in results.arms.values() if known.finalist]
-    return [trial for trial in confirm if arm in (None, trial.arm)]
+def is_tested_on(trial: Trial) -> bool:
+    return any(name.startswith("test_") for name in trial.metrics)
+
+
+def _is_confirmed(confirm: list[Trial]) -> bool:
+    return any(trial.status in ("finished", "diverged") for trial in confirm)
+
+
+def _tests_objective(results: Results, trial: Trial) -> bool:
+    """Return whether the trial has a score of the objective on the test rows, which did not choose it."""
+    metric = results.objectives[0].metric
+    return metric != (tested := on_split(metric, "test")) and tested in trial.metrics
+
+
+def _is_complete(results: Results, finalist: Trial) -> bool:
+    """Return whether the finalist is the real thing, and has every score that a confirm trial would have."""
+    has_test = any(map(is_tested_on, results.trials))
+    has_test |= any(name.startswith("test_") for scores in results.untrained.values() for name in scores)
+    has_metrics = {*results.metrics} <= finalist.metrics.keys()
+    return not finalist.stands_for and has_metrics and (is_tested_on(finalist) or not has_test)
 
 
 def finished(trials: Iterable[Trial]) -> list[Trial]:
@@ -163,15 +161,15 @@ def is_scored_once(results: Results, arm: str) -> bool:
 
 
 def best_of_arm(results: Results, arm: str) -> Trial | None:
-    """Return the arm's best confirm trial, or else its finalist."""
-    confirm = trials_of(results, "confirm", arm)
+    """Return the best of the arm's trials on which the verdict rests, or else its finalist."""
+    judged = judged_trials(results, arm)
     # They differ only in their seed, and scores that were revised may favour one whose weights are gone.
-    kept = [trial for trial in confirm if trial.model_dir]
-    return best_of(kept or confirm, results.objectives[0]) or finalist_of(results, arm)
+    kept = [trial for trial in judged if trial.model_dir]
+    return best_of(kept or judged, results.objectives[0]) or finalist_of(results, arm)
 
 
 def evidence_for(results: Results, arm: str) -> list[Trial]:
-    """The trials behind an arm's figures: its finished confirm trials, or without a verdict its finalist."""
+    """The trials behind an arm's figures: those that were judged, or without a verdict its finalist."""
     if results.verdict:
         return finished(judged_trials(results, arm))
     finalist = finalist_of(results, arm)

@@ -27,14 +27,12 @@ _FEW_ROWS = 10
 
 
 def too_few(manifest: SweepManifest) -> list[str]:
-    """Return a note if there are too few seeds, or too few held-out rows, to tell the arms apart."""
+    """Return a note if there are no seeds, or too few held-out rows, to tell the arms apart."""
     sweep, notes = manifest.sweep, []
     if len(sweep.arms) < 2:
         return []
-    if (seeds := sweep.search.most_seeds) < 3:
-        outcome = "only a very large difference can name a winner" if seeds == 2 else "no winner can be named"
-        key = "max_seeds" if sweep.search.seeds == "auto" else "seeds"
-        notes.append(f"search.{key} is {seeds}, too few: {outcome}. Set it to 3 or more.")
+    if not (seeds := sweep.search.most_seeds):
+        notes.append("search.seeds is 0, so there will be no verdict. Leave it out for one.")
     if manifest.data.dirs and sweep.search.objective[0] not in COSTS:
         split: HeldOut = "test" if manifest.data.has_test and seeds else "eval"
         data = manifest.open_data(next(iter(manifest.data.dirs)), Path())

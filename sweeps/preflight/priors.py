@@ -40,7 +40,9 @@ def priors_of(
                 scales = [] if is_wide else _scales(manifest, coverages[arm], method)
                 priors[method] = task.prior_of(METHODS[method], scales)
         for point in coverages[arm].points:
-            priors.setdefault(prior_name(point), task.prior_for(priors[point["method"]], point))
+            if prior_name(point) not in priors:
+                steps = None if is_wide else scale_of(manifest, point).steps
+                priors[prior_name(point)] = task.prior_for(priors[point["method"]], point, steps)
     return found
 
 

@@ -153,10 +153,10 @@ def _asks_for_more(earlier: SweepManifest, results: Results, wanted: SweepManife
     then, now = earlier.sweep.search, wanted.sweep.search
     return (
         results.status != "finished"
-        or now.trials > then.trials
+        or now.most_trials > then.most_trials
         or now.most_seeds > then.most_seeds
         or (now.finish_in, now.keep_likelihood) != (then.finish_in, then.keep_likelihood)
-        or ("auto" in (now.seeds, then.seeds) and now != then)
+        or ("auto" in (now.seeds, then.seeds, now.trials, then.trials) and now != then)
     )
 
 

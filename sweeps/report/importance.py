@@ -9,7 +9,7 @@ from scipy.special import fdtrc
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import trials_of
 from sweeps.verdict.edges import is_number
-from sweeps.verdict.intervals import Floats
+from sweeps.verdict.noise import Floats
 from trainables.scoring.spec import Objective
 
 

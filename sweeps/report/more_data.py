@@ -9,9 +9,9 @@ from scipy.special import stdtrit
 
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import best_of, finished, trials_of
+from sweeps.folder.selection import best_of, evidence_for, trials_of
 from sweeps.report.figure import Figure, arm_colours, axis, figure, hover, label, trace
-from sweeps.verdict.intervals import ERROR, FEWEST_SEEDS, paired_interval
+from sweeps.verdict.intervals import ERROR, paired_interval
 from sweeps.verdict.samples import Evidence
 from sweeps.wording import counted, number
 from trainables.scoring.metrics import COSTS
@@ -98,8 +98,7 @@ def _row_margin(evidence: Evidence, before: Trial, after: Trial, metric: str) ->
 
 def _seed_margin(results: Results, arm: str, metric: str) -> float | None:
     """Of the gap between two single trials, if seeds move each as they move the arm's finalist."""
-    confirm = finished(trials_of(results, "confirm", arm))
-    scores = [trial.metrics[metric] for trial in confirm if metric in trial.metrics]
-    if len(scores) < FEWEST_SEEDS:
+    scores = [trial.metrics[metric] for trial in evidence_for(results, arm) if metric in trial.metrics]
+    if len(scores) < 2:
         return None
     return float(stdtrit(len(scores) - 1, 1 - ERROR / 2)) * math.sqrt(2) * stdev(scores)

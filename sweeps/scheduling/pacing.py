@@ -15,8 +15,8 @@ from sweeps.folder.selection import is_scored_once, trials_of
 from sweeps.scheduling.halting import OVERTIME
 from sweeps.scheduling.standings import Standings
 from sweeps.scheduling.stopwatch import Stopwatch
-from sweeps.verdict.intervals import FEWEST_SEEDS
 
+FEWEST_SEEDS = 1  # with the finalist's own run, that is enough to measure the noise
 _CAUTION = 1.05  # on every trial that is still to run
 
 
@@ -102,7 +102,7 @@ class Pacer:
     def earlier_plan(self) -> TimePlan | None:
         """The stored plan, if it was made for the same `finish_in` and the same most trials and seeds."""
         plan, search = self._results.time_plan, self._search
-        asked = (self._finish_in, search.trials, search.most_seeds)
+        asked = (self._finish_in, search.most_trials, search.most_seeds)
         return plan if plan and (plan.finish_in, plan.most_trials, plan.most_seeds) == asked else None
 
     def plan(self) -> TimePlan:
@@ -113,10 +113,13 @@ class Pacer:
             trials, seeds = self._choose(had, WorkLeft(self._standings, self.stopwatch, seconds))
         else:  # every arm is timed first, on as many trials as keep the workers busy
             fewest = min(len(self._standings.trials(arm, "search")) for arm in arms)
-            trials, seeds = min(max(self._lanes // len(arms), fewest, 1), search.trials), search.most_seeds
+            trials, seeds = (
+                min(max(self._lanes // len(arms), fewest, 1), search.most_trials),
+                search.most_seeds,
+            )
         return TimePlan(
             finish_in=self._finish_in,
-            most_trials=search.trials,
+            most_trials=search.most_trials,
             most_seeds=search.most_seeds,
             trials=trials,
             seeds=seeds,
@@ -125,7 +128,7 @@ class Pacer:
 
     def _choose(self, had: int, work: WorkLeft) -> tuple[int, int]:
         """Return the trials and seeds for each arm. `had` is the most search trials that any arm has had."""
-        most_trials, most_seeds = self._search.trials, self._search.most_seeds
+        most_trials, most_seeds = self._search.most_trials, self._search.most_seeds
         ended = sorted(
             sum(t.status != "running" for t in self._standings.trials(arm, "confirm")) for arm in work.arms
         )
@@ -140,7 +143,7 @@ class Pacer:
         trials = bisect_left(
             range(1, most_trials + 1), True, key=lambda n: work.seconds(n, self._seeds_for(n)) > left
         )
-        if trials < had:  # equal budgets come before a third seed
+        if trials < had:  # equal budgets come before a second seed
             fewest = min(FEWEST_SEEDS, most_seeds)
             trials = bisect_left(range(1, had + 1), True, key=lambda n: work.seconds(n, fewest) > to_spare)
         trials = max(trials, 1)
@@ -160,7 +163,7 @@ class Pacer:
         """
         if self._search.seeds != "auto":
             return self._search.seeds
-        return min(self._search.max_seeds, max(FEWEST_SEEDS, (trials + 3) // 2))
+        return min(self._search.max_seeds, max(FEWEST_SEEDS, trials // 2))
 
     def shortfall(self) -> float | None:
         """Return the seconds still needed for one trial of each arm, if they exceed the time left."""

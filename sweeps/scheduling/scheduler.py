@@ -21,7 +21,9 @@ from sweeps.scheduling.proxy import proxy_point
 from sweeps.scheduling.pruning import rungs_for, thresholds_for
 from sweeps.scheduling.retries import retry_for, what_fitted
 from sweeps.scheduling.seeds import Seeds
+from sweeps.scheduling.siblings import sibling_start, siblings
 from sweeps.scheduling.standings import Standings, untrained_point
+from sweeps.scheduling.stopping import why_stop
 from sweeps.scheduling.widening import widenings
 from sweeps.wording import duration
 from trainables.methods import METHODS
@@ -32,6 +34,8 @@ from trainables.training.job import Record, Thresholds
 
 if TYPE_CHECKING:
     from search_spaces.study import Study
+
+_STARTS = 2  # the trials of an arm that the sampler places without any result
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ def base_of(point: Point) -> object:
 class Scheduler:
     """Hands out a sweep's trials in order, and acts on the records that they send back.
 
-    It scores the untrained models first, then searches each arm's settings, and confirms an arm's finalist on
-    fresh seeds once its search is over.
+    It scores the untrained models first, then searches each arm's settings, and then confirms finalists on
+    fresh seeds.
 
     A sweep of one trial has that trial in its results already. It runs first, so that its time and memory are
     its own, and the untrained model is scored after it only if there is a test split to compare on.
@@ -93,6 +97,8 @@ class Scheduler:
         for arm in () if self._manifest.is_single else self._arms:
             self._begin_study(arm)
             self._widen(arm)
+        self._is_auto = self._search.trials == "auto" and not self._manifest.is_single
+        self._stop_searches()
         finish_in = self._search.finish_in
         self._pacer = Pacer(standings, finish_in, deadline) if finish_in and deadline else None
         if not (self._pacer and self._pacer.earlier_plan and self.is_done):  # else it has had its time
@@ -124,7 +130,11 @@ class Scheduler:
         from search_spaces.study import Study  # a single trial does without Optuna
 
         self._studies[arm] = Study(
-            arm, self._standings.coverages[arm], len(self._objectives), self._search.seed
+            arm,
+            self._standings.coverages[arm],
+            len(self._objectives),
+            self._search.seed,
+            may_stop=self._search.trials == "auto",
         )
         self._spent.discard(arm)
         for trial in self._results.all_trials:
@@ -136,6 +146,18 @@ class Scheduler:
             self._standings.widen(arm, steps)
             self._recorder.save()
             self._begin_study(arm)
+
+    def _stop_searches(self) -> None:
+        """Ask anew of each idle arm whether another trial would pay.
+
+        Any trial's end can change the answer.
+        """
+        for arm, study in self._studies.items():
+            trials, most = self._standings.trials(arm, "search"), self._standings.coverages[arm].budget
+            is_open = len(trials) < most and all(trial.status != "running" for trial in trials)
+            self._standings.stop(
+                arm, why_stop(self._standings, arm, study, self._tried[arm]) if is_open else None
+            )
 
     def _revive_failed_sweep(self) -> None:
         """If every trial failed, queue them all again, since the cause may have been mended."""
@@ -251,8 +273,8 @@ class Scheduler:
         if self._interrupted:
             return self._interrupted.pop(0)
         arms = self._arms
-        if self._deadline is None and all(self._tried.values()):
-            loaded = [arm for arm in arms if self._is_loaded(arm)]
+        if self._deadline is None and all(self._tried[arm] or self._follows_sibling(arm) for arm in arms):
+            loaded = [arm for arm in arms if self._is_loaded(arm) and not self._follows_sibling(arm)]
             if trial := self._next_search(loaded) or self._next_confirm(loaded):
                 return trial
         return self._next_search(arms) or self._next_confirm(arms)
@@ -270,11 +292,34 @@ class Scheduler:
             t.status == "running" for t in self._standings.trials(arm, "search")
         )
 
+    def _follows_sibling(self, arm: str) -> bool:
+        """Whether the arm should let a sibling's search go first, so as to begin at what that finds."""
+        if not self._is_auto or self._deadline or self._tried[arm]:
+            return False
+        earlier = self._arms[: self._arms.index(arm)]
+        return any(other in earlier and self._searching(other) for other in siblings(self._standings, arm))
+
+    def _awaits_result(self, arm: str) -> bool:
+        """Whether a running trial of the arm may yet show that no other is needed."""
+        if (
+            not self._is_auto
+            or len(self._objectives) > 1
+            or not self._studies[arm].has_tried_grid(self._tried[arm])
+        ):
+            return False
+        trials = self._standings.trials(arm, "search")
+        return len(trials) >= _STARTS and any(trial.status == "running" for trial in trials)
+
     def _next_search(self, arms: list[str]) -> Trial | None:
-        standings, waiting = self._standings, filter(self._wants_search, arms)
-        for arm in sorted(waiting, key=lambda arm: (len(self._tried[arm]), not self._is_loaded(arm))):
+        standings = self._standings
+        waiting = [arm for arm in arms if self._wants_search(arm) and not self._awaits_result(arm)]
+        waiting.sort(
+            key=lambda arm: (self._follows_sibling(arm), len(self._tried[arm]), not self._is_loaded(arm))
+        )
+        for arm in waiting:
             tried = self._tried[arm]
-            point = self._studies[arm].propose(tried)
+            start = sibling_start(standings, arm) if self._is_auto and len(tried) < _STARTS else {}
+            point = self._studies[arm].propose(tried, start)
             if point is None:
                 self._spent.add(arm)
                 continue
@@ -317,14 +362,16 @@ class Scheduler:
         objective = self._objectives[0].metric
         leader = self._standings.leader(self._standings.trials(trial.arm, trial.stage))
         is_alone = self._manifest.is_single or bool(self._manifest.finishes)
+        may_be_judged = trial.stage == "search" and self._results.has_verdict and not trial.stands_for
         selective = objective not in COSTS and self._search.keep_models == "best"
         return {
             "prunable": self._is_prunable(trial),
             "rungs": rungs_for(trial, self._manifest),
             "passed": trial.rungs,
             "thresholds": self.thresholds(trial.id),
-            "scores_test": (trial.stage == "confirm" or is_alone) and self._tests,
-            "times_answers": trial.stage == "confirm",
+            "scores_test": (trial.stage == "confirm" or is_alone or may_be_judged) and self._tests,
+            "times_answers": trial.stage == "confirm" or may_be_judged,
+            "is_judged_if_best": may_be_judged,
             "measures_lengths": trial.stage != "search" or self._manifest.is_single,
             "saves_model": not trial.stands_for or self._search.keep_models == "all",
             "to_beat": leader.metrics[objective] if leader and selective and not leader.ruined else None,
@@ -332,7 +379,9 @@ class Scheduler:
 
     def _is_prunable(self, trial: Trial) -> bool:
         searching = trial.stage == "search" and self._results.arms[trial.arm].budget > 2
-        return self._search.prune and searching and self._objectives[0].metric not in COSTS
+        # A trial that is behind on one objective may still belong to the Pareto front.
+        is_single_score = len(self._objectives) == 1 and self._objectives[0].metric not in COSTS
+        return self._search.prune and searching and is_single_score
 
     def take(self, key: str, record: Record) -> bool:
         """Store a record of the trial whose id is `key`, and return whether the trial is still running.
@@ -355,6 +404,7 @@ class Scheduler:
             self._held = base_of(trial.ran_with)
             if trial.arm in self._studies and trial.stage == "search":
                 self._widen(trial.arm)
+                self._stop_searches()
             self._plan_time()
             if all_fail_alike(self._results) and not self.is_done:
                 self._recorder.halt("same_failure")

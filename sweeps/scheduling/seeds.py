@@ -1,20 +1,20 @@
 """Which finalist is trained again next, and on which fresh seed."""
 
+import math
 from collections.abc import Collection
 from itertools import count
 
 from sweeps.folder.results import Trial
 from sweeps.folder.selection import is_scored_once
 from sweeps.scheduling.standings import Standings
-from sweeps.verdict.intervals import FEWEST_SEEDS
 from sweeps.verdict.sequential import unsettled_arms
 
 
 class Seeds:
     """Chooses the confirm trials, which train each arm's finalist again on fresh seeds.
 
-    With an exact `search.seeds`, one arm gets all its seeds before the next. Under `auto` that holds for the
-    first two seeds, and the rest go round by round to the arms that could still change the verdict. Under
+    With an exact `search.seeds`, one arm gets all its seeds before the next. Under `auto` they wait until
+    every search is over, and go round by round to the arms that could still change the choice. Under
     `search.finish_in` all seeds go in rounds, since any round may be the last.
     """
 
@@ -30,20 +30,22 @@ class Seeds:
 
         `searched` lists the arms whose search is over.
         """
-        results, standings = self._results, self._standings
+        results, standings, plan = self._results, self._standings, self._results.time_plan
+        # Under a time plan, any search may be given another trial until every arm has been timed.
+        is_over = len(searched) == len(results.arms) and (
+            not plan or len(plan.trial_seconds) == len(searched)
+        )
+        if (plan or results.max_seeds) and not is_over:
+            return None
         finalists = {arm: finalist for arm in searched if (finalist := results.arms[arm].finalist)}
         trials = {arm: standings.trials(arm, "confirm") for arm in finalists}
-        certain = FEWEST_SEEDS if results.max_seeds else standings.most_seeds
-        wanting = [arm for arm in finalists if not (trials[arm] and is_scored_once(results, arm))]
-        due = [arm for arm in wanting if len(trials[arm]) < certain]
-        if results.time_plan:  # any round may be the last, and any search may be given another trial
-            is_over = len(searched) == len(results.arms) == len(results.time_plan.trial_seconds)
-            due = sorted(due, key=lambda arm: len(trials[arm])) if is_over else []
-        if not due and results.max_seeds and len(searched) == len(results.arms):
+        due = [arm for arm in finalists if self.may_want_more(arm)]
+        if due and results.max_seeds:
             ended = {arm: sum(trial.status != "running" for trial in own) for arm, own in trials.items()}
-            unsettled = self._look(ended, results.max_seeds)
-            due = [arm for arm in wanting if arm in unsettled]
+            due = [arm for arm in dict.fromkeys(self._look(ended, results.max_seeds)) if arm in due]
             due = [arm for arm in due if len(trials[arm]) == min(ended[other] for other in due)]
+        elif plan:
+            due.sort(key=lambda arm: len(trials[arm]))
         if not (due := [arm for arm in due if arm in among]):
             return None
         used = {trial.settings["seed"] for trial in trials[due[0]]}
@@ -51,7 +53,7 @@ class Seeds:
 
     def may_want_more(self, arm: str) -> bool:
         """Whether the arm's finalist could still get another seed."""
-        most = 1 if is_scored_once(self._results, arm) else self._standings.most_seeds
+        most = min(self._standings.most_seeds, 1 if is_scored_once(self._results, arm) else math.inf)
         return bool(self._results.arms[arm].finalist) and len(self._standings.trials(arm, "confirm")) < most
 
     def _look(self, ended: dict[str, int], max_seeds: int) -> list[str]:

@@ -141,7 +141,7 @@ def coverage_of(manifest: SweepManifest, arm: str) -> Coverage:
         return reason or (limit.refusal(point) if limit and arm not in manifest.search.left_out else None)
 
     return Coverage(
-        replace(space, finish=limit.fitted if limit else None), refused, sweep.search.trials, baseline
+        replace(space, finish=limit.fitted if limit else None), refused, sweep.search.most_trials, baseline
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from search_spaces.coverage import Coverage
 from search_spaces.space import Point
 from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import Arm, TimePlan, Trial, Widening
+from sweeps.folder.results import Arm, Stop, TimePlan, Trial, Widening
 from sweeps.folder.selection import RUINOUS_FALL, best_of, likelihood_lost, trials_of
 from sweeps.scheduling.spaces import coverage_of, widened
 from sweeps.verdict.conclude import conclude
@@ -33,7 +33,8 @@ class Standings:
     @property
     def most_trials(self) -> int:
         """The most search trials that an arm may get."""
-        return (self.results.time_plan or self.manifest.sweep.search).trials
+        plan = self.results.time_plan
+        return plan.trials if plan else self.manifest.sweep.search.most_trials
 
     @property
     def most_seeds(self) -> int:
@@ -42,6 +43,8 @@ class Standings:
 
     def distinct_trials(self, arm: str) -> int:
         """Return the most search trials that the arm could have, given any time."""
+        if self.results.arms[arm].stopped:
+            return self.results.arms[arm].budget
         return max(self._as_written[arm].budget, self.coverages[arm].budget)
 
     def trials(self, arm: str, stage: str) -> list[Trial]:
@@ -63,7 +66,7 @@ class Standings:
     def plan_time(self, plan: TimePlan | None) -> None:
         """Adopt a plan for `search.finish_in`, or none, and bring each arm's space and budget into line."""
         seeds = plan.seeds if plan else self.manifest.sweep.search.most_seeds
-        is_auto = self.manifest.sweep.search.seeds == "auto" and seeds > 1
+        is_auto = self.manifest.sweep.search.seeds == "auto" and seeds > 0
         self._recorder.note_plan(plan, seeds if is_auto else None)
         for arm in self.coverages:
             self._cover(arm)
@@ -72,6 +75,12 @@ class Standings:
         known = self.results.arms[arm]
         self._recorder.note_arm(arm, known.model_copy(update={"widened": [*known.widened, *steps]}))
         self._cover(arm)
+
+    def stop(self, arm: str, why: Stop | None) -> None:
+        """Note why the arm is to get no more search trials or, with None, that it may."""
+        if why != self.results.arms[arm].stopped:
+            self._recorder.note_arm(arm, self.results.arms[arm].model_copy(update={"stopped": why}))
+            self._review(arm)
 
     def set_aside(self, reasons: Mapping[str, str]) -> None:
         """Follow a changed sweep file. `reasons` gives, by search trial, why it does not count now."""
@@ -111,15 +120,18 @@ class Standings:
         finalist = self.leader(search)
         searched = {} if is_single else coverage.searched(finalist.point if finalist else None)
         budget = 1 if is_single else coverage.budget
-        if coverage.listed is None:  # a new arm gets as many as another has had, even above search.trials
+        known = results.arms.get(arm) or Arm(budget=0)
+        # A new arm gets as many as another has had, even above an exact search.trials.
+        if coverage.listed is None and self.manifest.sweep.search.trials != "auto":
             budget = max([budget, *Counter(trial.arm for trial in trials_of(results, "search")).values()])
         if results.time_plan:
             budget = min(budget, results.time_plan.trials)
         standing = Arm(
-            budget=max(budget, len(search)),
+            budget=len(search) if known.stopped else max(budget, len(search)),
+            stopped=known.stopped,
             searched={name: distribution.as_written() for name, distribution in searched.items()},
             finalist=finalist.id if finalist else None,
-            widened=results.arms[arm].widened if arm in results.arms else [],
+            widened=known.widened,
         )
         self._recorder.note_arm(arm, standing)
 

@@ -14,14 +14,16 @@ from sweeps.folder.selection import (
 )
 from sweeps.summary.figures import named, with_margin
 from sweeps.verdict.caveats import why_invalid
-from sweeps.wording import counted, listed, memory, number
+from sweeps.wording import counted, duration, listed, memory, number
 from trainables.scoring.metrics import COSTS, on_split
 from trainables.scoring.metrics.recorded import (
     ANSWERS_PER_SECOND,
+    PEAK_MEMORY,
     RETAIN_LOSS,
     SERVING_SIZE,
     TOKENS_PER_ROW,
     TRAIN_FLOPS,
+    TRAIN_SECONDS,
     WEIGHTS,
 )
 
@@ -88,6 +90,10 @@ def against_more_expensive(results: Results, verdict: Verdict, arm: str) -> Iter
             yield f"{arm} is smaller than {rival} ({memory(own)} against {memory(dearer[rival])})"
         elif cost == TOKENS_PER_ROW.name:
             yield f"{arm} takes fewer tokens an answer than {rival} ({own:,.0f} against {dearer[rival]:,.0f})"
+        elif cost == PEAK_MEMORY.name:
+            yield f"{arm} trains in less memory than {rival} ({memory(own)} against {memory(dearer[rival])})"
+        elif cost == TRAIN_SECONDS.name:
+            yield f"{arm} trains sooner than {rival} ({duration(own)} against {duration(dearer[rival])})"
         elif cost == TRAIN_FLOPS.name and own:
             yield f"{arm} takes {own / dearer[rival]:.0%} of the FLOPs of {rival} to train"
         elif cost == TRAIN_FLOPS.name:
@@ -110,7 +116,8 @@ def tuning_or_prompting(results: Results, verdict: Verdict) -> Iterator[str]:
     first = next(iter(kinds))
     second = next(name for name in kinds if kinds[name] != kinds[first])
     gap = by.arms[second].behind_leader
-    if len({kinds.get(name) for name in by.tied} - {None}) > 1 or by.arms[second].diverged or gap.low is None:
+    is_tied = len({kinds.get(name) for name in by.tied} - {None}) > 1
+    if is_tied or by.arms[second].diverged or gap.low is None or gap.low <= 0:
         outcome = "Neither tuning nor prompting clearly wins"
     else:
         outcome = "Tuning beats prompting" if kinds[first] else "Prompting beats tuning"
@@ -138,7 +145,7 @@ def warning_on(results: Results, trial: Trial) -> str | None:
     verdict, objective = results.verdict, results.objectives[0]
     if is_barred(results, trial):
         return f"{trial.id} has made the chosen answers far less likely, so it may well write badly."
-    is_judged = verdict and verdict.arms[trial.arm].mean is not None and trial.stage == "confirm"
+    is_judged = verdict and trial in evidence_for(results, trial.arm)
     split = verdict.split if verdict and is_judged else "eval"
     score = verdict.arms[trial.arm].mean if verdict and is_judged else trial.metrics.get(objective.metric)
     is_shown = verdict is not None and trial.arm in verdict.meeting
@@ -181,7 +188,7 @@ def _why_none(results: Results, verdict: Verdict) -> Iterator[str]:
                 own = by.arms[arm]
                 yield f"{arm} has {named(by)} {with_margin(own)}{_how_far(verdict, by, own, shortfall)}"
     elif missing := [metric for metric in verdict.require if not verdict.by(metric)]:
-        yield f"No confirm trial has recorded {listed(missing)}."
+        yield f"No finalist has recorded {listed(missing)}."
     elif reasons := [why for m in verdict.require if (why := invalidity(results, verdict.split, m))]:
         yield f"The scores cannot show it: {reasons[0]}."
     else:
@@ -201,7 +208,7 @@ def _how_far(verdict: Verdict, by: Ranking, own: ArmVerdict, shortfall: Shortfal
             return f"{misses} Its interval reaches that: more {rows}s or seeds could settle it, either way."
         return f"{misses} So does its whole interval: more {rows}s or seeds will not change that."
     if own.low is None:
-        return ", but no interval: that takes two seeds or more, and three rows."
+        return ", but no interval: that takes three scored rows, or a second seed."
     seeds = f"{shortfall.seeds} seeds (search.seeds: {shortfall.seeds})"
     more_rows = f"about {counted(shortfall.rows or 0, rows)}"
     remedies = [text for text, count in ((seeds, shortfall.seeds), (more_rows, shortfall.rows)) if count]

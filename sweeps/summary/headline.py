@@ -1,24 +1,21 @@
 """The verdict in a sentence, and the reasons that follow it.
 
-`headline` picks the case: no verdict yet, requirements, training that did not help, a winner or a tie.
+`headline` picks the case: no verdict yet, requirements, training that did not help, a winner, arms
+that are equivalent, or a race that is not settled.
 """
 
-from sweeps.folder.results import Results, Trial, Verdict
+from sweeps.folder.results import Results, Shortfall, Verdict
 from sweeps.folder.selection import (
     beats_untrained,
     best_of,
     best_untrained,
-    evidence_for,
-    judged_trials,
-    mean_of,
     task_metrics,
     training_helped,
     trials_of,
 )
 from sweeps.summary import advice, preference_notes
 from sweeps.summary.figures import judged_metric, named
-from sweeps.verdict.caveats import FEWEST_ROWS, eligible_arms
-from sweeps.wording import counted, duration, listed, memory, number, percent
+from sweeps.wording import counted, listed, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.recorded import BITS_PER_BYTE, EVAL_LOSS
 
@@ -29,7 +26,7 @@ def headline(results: Results) -> str:
         return _search_only(results) + _ruin(results)
     if verdict.leader is None:
         if results.status == "running":
-            return "No verdict yet: no confirm trial has finished."
+            return "No verdict yet: no finalist has finished."
         return "There is no winner: no finalist finished on a fresh seed."
     said = advice.on_requirements(verdict) if verdict.require else _judged(results, verdict, verdict.leader)
     said += _disagreement(results, verdict) + _ruin(results)
@@ -125,29 +122,21 @@ def _judged(results: Results, verdict: Verdict, leader: str) -> str:
         return sentence + (
             f"Take {verdict.choice}, which keeps it." if verdict.choice else "No arm keeps it, so ship none."
         )
-    elif awaited := [trial.arm for trial in judged_trials(results) if _awaits_seeds(results, trial)]:
-        sentence = (
-            f"{leader} leads on {judged_metric(results)}, but {listed(awaited)} finished no confirm trial."
-        )
-        sentence += "" if verdict.require else f" {_advice(results, verdict, leader)}"
     elif verdict.winner:
         sentence = _won(results, verdict, leader)
+    elif verdict.equivalent and not verdict.open:
+        sentence = _equivalent(results, verdict)
     else:
-        sentence = _tied(results, verdict)
-        sentence += "" if verdict.require else f" {_advice(results, verdict, leader)}"
+        sentence = _not_settled(results, verdict, leader)
     if lost := arms[leader].diverged:
         sentence += f" {leader} diverged on {lost} of {counted(arms[leader].n + lost, 'seed')}."
     return sentence
 
 
-def _awaits_seeds(results: Results, trial: Trial) -> bool:
-    return trial.stage == "search" and any(other.stage == "confirm" for other in judged_trials(results))
-
-
 def _won(results: Results, verdict: Verdict, winner: str) -> str:
     own = verdict.arms[winner]
     score = f"{judged_metric(results)} {number(own.mean)}" + (
-        f" over {counted(own.n, 'seed')}" if not own.once else ""
+        f" over {own.n} seeds" if own.n > 1 and not own.once else ""
     )
     rivals = {name: arm for name, arm in verdict.arms.items() if name != winner}
     means = {name: arm.mean for name, arm in rivals.items() if arm.mean is not None and arm.diverged <= arm.n}
@@ -162,44 +151,53 @@ def _won(results: Results, verdict: Verdict, winner: str) -> str:
     return f"{winner} wins, with {score}: {lead} {way} than {name}."
 
 
-def _tied(results: Results, verdict: Verdict) -> str:
-    leader, *rivals = verdict.tied
+def _equivalent(results: Results, verdict: Verdict) -> str:
+    said = (
+        f"{listed(verdict.equivalent)} are equivalent: their {judged_metric(results)} is shown to differ by "
+        f"less than {percent(verdict.min_difference)}."
+    )
+    if verdict.require or not verdict.choice:
+        return said
+    return f"{said} Take {verdict.choice}, {_why_cheaper(results, verdict) or 'which scores best'}."
+
+
+def _not_settled(results: Results, verdict: Verdict, leader: str) -> str:
     arms, metric, cost = verdict.arms, judged_metric(results), results.objectives[0].cost
-    if unmeasured := [name for name in rivals if not arms[name].n]:
-        return f"{leader} leads on {metric}, but {listed(unmeasured)} finished no confirm trial to compare."
-    best = arms[leader].mean or 0.0
-    gaps = {name: cost(arms[name].mean or 0.0) - cost(best) for name in rivals}
-    if unstable := [name for name in rivals if gaps[name] < 0]:
-        return (
-            f"{listed(verdict.tied)} cannot be ranked on {metric} alone: "
-            f"{leader} leads because {listed(unstable)} diverged on more seeds."
-        )
-    if all(arms[name].behind_leader.low is None for name in rivals):
-        if verdict.rows and verdict.rows < FEWEST_ROWS:
-            evidence = counted(verdict.rows, f"{verdict.split} row")
-        else:
-            has_one = any(arms[name].n == 1 and not arms[name].once for name in verdict.tied)
-            evidence = "one seed" if has_one else "the seeds they share"
-        return f"{leader} leads on {metric}, but {evidence} cannot tell it from {listed(rivals)}."
-    worthwhile = verdict.min_difference * abs(best)
-    if all((arms[name].behind_leader.low or 0.0) > 0 and gaps[name] <= worthwhile for name in rivals):
-        within = percent(verdict.min_difference)
-        return f"{listed(verdict.tied)} are tied: their {metric} differs by no more than {within}."
-    return f"{listed(verdict.tied)} cannot be told apart on {metric}."
+    choice = leader if verdict.require else verdict.choice or leader
+    said = f"Not settled: {leader} leads" if verdict.require else f"Not settled: take {choice}"
+    if unmeasured := [name for name in verdict.open if not arms[name].n]:
+        return f"{said}, as {listed(unmeasured)} finished no trial to compare."
+    if unstable := [n for n in verdict.open if cost(arms[n].mean or 0.0) < cost(arms[leader].mean or 0.0)]:
+        return f"{said}, since {listed(unstable)} scored better on {metric} but diverged on more seeds."
+    if (chance := arms[choice].chance_best) is None:
+        rows = counted(verdict.rows or 0, f"{verdict.split} row")
+        return f"{said}, but {rows} cannot tell it from {listed(verdict.open)}."
+    rivals = [name for name in (leader, *verdict.open) if name != choice]
+    said += f", which is the best with a chance of {_chance(chance)}, against {listed(rivals)}."
+    if not verdict.require and (why := _why_cheaper(results, verdict)):
+        said += f" It is within {percent(verdict.min_difference)} of the best score, and {why}."
+    if verdict.regret is not None and choice == verdict.choice:
+        said += f" About {number(verdict.regret, 2)} of {metric} is at stake."
+    return said + (_to_settle(results, verdict) if results.status == "finished" else "")
 
 
-def _advice(results: Results, verdict: Verdict, leader: str) -> str:
-    if verdict.cheapest is None or verdict.choice != verdict.cheapest:
-        return f"On this evidence, take {leader}."
-    trials = evidence_for(results, verdict.cheapest)
-    costs = [
-        spell(value)
-        for spell, name in ((memory, "peak_memory_mb"), (duration, "train_seconds"))
-        if (value := mean_of(trials, name)) is not None
-    ]
-    fit = eligible_arms(results, verdict)
-    passed_over = [name for name in verdict.tied if name not in fit and verdict.cheapest in fit]
-    among = f"Leaving {listed(passed_over)} aside, the" if passed_over else "The"
-    if to_serve := "; ".join(advice.against_more_expensive(results, verdict, verdict.cheapest)):
-        return f"{among} cheapest is {verdict.cheapest}: {to_serve}."
-    return f"{among} cheapest is {verdict.cheapest} ({', '.join(costs)})."
+def _chance(share: float) -> str:
+    return "over 99%" if share > 0.99 else "under 1%" if share < 0.01 else f"{share:.0%}"
+
+
+def _to_settle(results: Results, verdict: Verdict) -> str:
+    need = verdict.to_settle or Shortfall()
+    rows = f"about {counted(need.rows or 0, f'{verdict.split} row')}, not {verdict.rows or 0:,}"
+    wanting = (arm for arm, own in verdict.arms.items() if own.n and not own.once)
+    runs = sum(max((need.seeds or 0) - len(trials_of(results, "confirm", arm)), 0) for arm in wanting)
+    seeds = f"{counted(runs, 'more run')} (search.seeds={need.seeds})"
+    if remedies := [text for text, count in ((rows, need.rows), (seeds, need.seeds)) if count]:
+        return f" Settling it would take {(', and ' if need.needs_both else ', or ').join(remedies)}."
+    return " No likely number of rows or runs would settle it."
+
+
+def _why_cheaper(results: Results, verdict: Verdict) -> str:
+    """Return a clause on the costs that decided for the choice, or nothing if none did."""
+    if verdict.cheapest is None or verdict.choice != verdict.cheapest or not verdict.dearer:
+        return ""
+    return f"the cheapest: {'; '.join(advice.against_more_expensive(results, verdict, verdict.cheapest))}"

@@ -18,6 +18,7 @@ from sweeps.summary.figures import judged_metric
 from sweeps.summary.search_notes import proxy_cautions
 from sweeps.verdict.caveats import is_ruined
 from sweeps.verdict.edges import range_edges
+from sweeps.verdict.noise import ASSUMED_NOISE
 from sweeps.wording import counted, listed, number, percent, setting
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
 from trainables.scoring.metrics.recorded import CUT_ANSWERS, NO_LABEL, RETAIN_LOSS
@@ -36,7 +37,6 @@ def cautions(results: Results) -> list[str]:
         *_edges(results),
         *_budgets(results),
         *search_notes.set_aside(results),
-        *search_notes.unconfirmed(results),
         *_hardware(results),
         *_split(results),
         *no_label(results),
@@ -53,6 +53,7 @@ def context(results: Results) -> list[str]:
         *by_field(results),
         *search_notes.time_chosen(results),
         *search_notes.widenings(results),
+        *search_notes.searches_stopped(results),
         *search_notes.early_stops(results),
         *_scope(results),
     ]
@@ -106,7 +107,8 @@ def _budgets(results: Results) -> Iterator[str]:
     for name, arm in results.arms.items():
         has_tried_all = spent[name] == arm.budget < max(spent.values())
         # There are few prompts to try.
-        if has_tried_all and arm.finalist and not results.kind_of(results.trial(arm.finalist)).trains:
+        is_prompt = arm.finalist and not results.kind_of(results.trial(arm.finalist)).trains
+        if arm.stopped or (has_tried_all and is_prompt):  # one that stopped had the same rule as the rest
             del spent[name]
     if len(set(spent.values())) > 1:
         counts = ", ".join(f"{name} {count}" for name, count in spent.items())
@@ -132,7 +134,7 @@ def _split(results: Results) -> Iterator[str]:
     if verdict is None or verdict.leader is None or verdict.metric in COSTS:
         return
     if verdict.split == "eval" and any("test_loss" in trial.metrics for trial in results.trials):
-        yield "Until every finalist is confirmed, the verdict uses the eval split, which flatters them."
+        yield "Until every finalist has a test score, the verdict uses the eval split, which flatters them."
     elif verdict.split == "eval":
         remedy = (
             f"Have the trainer return {on_split(verdict.metric, 'test')} too,"
@@ -153,7 +155,7 @@ def _split(results: Results) -> Iterator[str]:
     if not results.kind.is_prepared:
         yield "A trainer gives no scores by row, so the intervals cover the seeds, not the sample of rows."
     elif verdict.rows is None:
-        yield "Some confirm trials have no scores by row, so the intervals leave out the sample of rows."
+        yield "Some trials have no scores by row, so the intervals leave out the sample of rows."
 
 
 def _change(objective: Objective, before: float, after: float) -> str:
@@ -226,14 +228,18 @@ def _scope(results: Results) -> Iterator[str]:
     if verdict is None or verdict.leader is None:
         return
     if any(arm.low is not None for arm in verdict.arms.values()):
-        rows = f" and {counted(verdict.rows, f'{verdict.split} row')}" if verdict.rows else ""
-        how = (
-            "and widened for the look after every seed"
-            if (results.max_seeds or 0) > 2
-            else "so they are often tighter"
-        )
-        paired = f" Distances behind the leader are paired, {how}." if len(verdict.arms) > 1 else ""
-        yield f"Each ± or range is a 95% interval over the fresh seeds{rows}.{paired}"
+        rows = counted(verdict.rows or 0, f"{verdict.split} row")
+        if verdict.is_noise_assumed:
+            yield (
+                f"Each range is a 95% interval over {rows}. No run was repeated, so the distances between "
+                f"arms assume that a seed moves a score by about {percent(ASSUMED_NOISE)}, and allow far "
+                f"more."
+            )
+        else:
+            over = f"the seeds and {rows}" if verdict.rows else "the seeds"
+            is_paired = verdict.rows and len(verdict.arms) > 1
+            paired = " Distances behind the leader are paired by row." if is_paired else ""
+            yield f"Each range is a 95% interval over {over}.{paired}"
     if once := [name for name, arm in verdict.arms.items() if arm.once]:
         yield f"Nothing is random in {listed(once)}, so one score stands for every seed."
     yield "The verdict compares the settings that were found, not the best that each method could reach."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import confirming_trials, finalist_of, trials_of
+from sweeps.folder.selection import finalist_of, trials_of
 from sweeps.wording import counted, duration, listed, setting
 
 
@@ -18,9 +18,18 @@ def time_chosen(results: Results) -> Iterator[str]:
         yield f"To finish in {limit}, the sweep chose {trials} and {seeds} an arm. A trial takes: {each}."
 
 
-def unconfirmed(results: Results) -> Iterator[str]:
-    if any(trial.stage == "search" for trial in confirming_trials(results)):
-        yield "search.finish_in left no time for a fresh seed, so the verdict compares search trials."
+def searches_stopped(results: Results) -> Iterator[str]:
+    """Yield a note on the arms that `search.trials: auto` stopped, and why."""
+    reasons = {
+        "tuned": "another was not expected to gain enough",
+        "behind": "it was not expected to catch up",
+    }
+    for why, reason in reasons.items():
+        arms = results.arms.items()
+        if each := [
+            f"{name} after {counted(arm.budget, 'trial')}" for name, arm in arms if arm.stopped == why
+        ]:
+            yield f"The search stopped for {listed(each)}: {reason}."
 
 
 def set_aside(results: Results) -> Iterator[str]:
@@ -43,11 +52,11 @@ def early_stops(results: Results) -> Iterator[str]:
     verdict, most = results.verdict, results.max_seeds
     if verdict is None or most is None or verdict.leader is None or results.status != "finished":
         return
-    seeds = {
-        arm: len(trials_of(results, "confirm", arm)) for arm, own in verdict.arms.items() if not own.once
-    }
-    if early := [f"{arm} got {count}" for arm, count in seeds.items() if 0 < count < most]:
-        yield f"Of up to {most} seeds, {listed(early)}: more were not expected to change the verdict."
+    seeds = {arm: len(trials_of(results, "confirm", arm)) for arm, own in verdict.arms.items() if own.n}
+    if not any(seeds.values()):
+        yield "No finalist was trained again on a fresh seed: none was expected to change the choice."
+    elif early := [f"{arm} got {count}" for arm, count in seeds.items() if count < most]:
+        yield f"Of up to {most} fresh seeds, {listed(early)}: more were not expected to change the choice."
 
 
 # From `python -m benchmarks.proxy`. benchmarks/README.md has the method.

@@ -29,15 +29,20 @@ _HALTS = {
 def show_start(
     terminal: Terminal, manifest: SweepManifest, notes: list[str], folder: Storage, *, resumed: bool
 ) -> None:
+    search = manifest.sweep.search
     budgets = ", ".join(f"{arm} {coverage_of(manifest, arm).budget}" for arm in manifest.sweep.arms)
-    seeds, up_to = (
-        manifest.sweep.search.most_seeds,
-        ("up to " if manifest.sweep.search.seeds == "auto" else ""),
+    seeds = counted(search.most_seeds, "fresh seed")
+    confirm = (
+        f"up to {seeds} where they could change the choice"
+        if search.seeds == "auto"
+        else f"{seeds} for each finalist"
     )
-    confirm = f"; then {up_to}{counted(seeds, 'fresh seed')} for each finalist" if seeds else ""
+    confirm = f"; then {confirm}" if search.most_seeds else ""
     terminal.line(f"{'Resuming' if resumed else 'Sweep'} {manifest.sweep.name} in {folder}", "bold")
-    if finish_in := manifest.sweep.search.finish_in:
-        budgets = f"as many as fit in {duration(finish_in)}, at most {budgets}"
+    if search.finish_in:
+        budgets = f"as many as fit in {duration(search.finish_in)}, at most {budgets}"
+    elif search.trials == "auto":
+        budgets = f"as many as pay, at most {budgets}"
     terminal.line(f"Trials: {budgets}{confirm}. On {manifest.placement.describe()}.")
     for note in notes:
         terminal.note(note)

@@ -13,7 +13,6 @@ from trainables.scoring.metrics import COSTS
 
 Invalidity = Literal["changed_code", "trained_on"]
 FEWEST_ROWS = 3  # one has no spread, and two agree too often by chance to show theirs
-NEAR = 0.1  # of the leader's mean. A tie with an arm that is further behind shows only a lack of evidence
 
 
 def why_invalid(results: Results, split: str, metric: str | None = None) -> Invalidity | None:
@@ -29,17 +28,21 @@ def why_invalid(results: Results, split: str, metric: str | None = None) -> Inva
 
 
 def eligible_arms(results: Results, verdict: Verdict) -> list[str]:
-    """Return the tied arms that are sound enough, and near enough to the leader, to be chosen on cost."""
+    """Return the tied arms that are sound enough, and near enough to the leader, to be chosen on cost.
+
+    `min_difference` is what the user will give up for a cheaper arm. So those are the equivalent arms or,
+    while there are none, those whose means are that near.
+    """
     if not verdict.tied:
         return []
     leader = verdict.arms[verdict.tied[0]]
     best = leader.mean or 0.0
     return [
         name
-        for name in verdict.tied
+        for name in verdict.equivalent or verdict.tied
         if (arm := verdict.arms[name]).mean is not None
         and arm.behind_leader.low is not None
-        and abs(arm.mean - best) <= max(NEAR, verdict.min_difference) * abs(best)
+        and abs(arm.mean - best) <= verdict.min_difference * abs(best)
         and not arm.diverged
         and arm.raised <= leader.raised
         and beats_untrained(results, arm.mean, verdict.split) is not False

@@ -1,13 +1,13 @@
 """Works out a sweep's verdict, its Pareto front and its best trial from its trials.
 
 `conclude` is the one place that picks an arm. It is a function of the trials and the sweep file, and is
-called after every trial. `samples.py` gathers each arm's scores, `rule.py` ranks them, and `good_enough.py`
-weighs their costs. `docs/verdict.md` gives the rules for users.
+called after every trial. `samples.py` gathers each arm's scores, `rule.py` ranks them, `chances.py`
+gives their odds, and `good_enough.py` weighs their costs. `docs/verdict.md` gives the rules for users.
 """
 
 from pathlib import Path
 
-from sweeps.folder.results import Conclusion, Ranking, Results, Verdict
+from sweeps.folder.results import ArmVerdict, Conclusion, Ranking, Results, Verdict
 from sweeps.folder.selection import (
     beats_untrained,
     best_of,
@@ -21,10 +21,13 @@ from sweeps.folder.selection import (
     trials_of,
 )
 from sweeps.verdict.caveats import eligible_arms, is_ruined, why_invalid
+from sweeps.verdict.chances import odds_of
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.good_enough import IN_A_TIE, Requirements, cheapest, costs_of
-from sweeps.verdict.rule import contenders, rank
+from sweeps.verdict.noise import is_far
+from sweeps.verdict.rule import Race
 from sweeps.verdict.samples import Confirmed, Evidence
+from sweeps.verdict.sequential import to_settle
 from trainables.scoring.metrics import COSTS, METRICS
 from trainables.scoring.metrics.recorded import OF_SERVING, RETAIN_LOSS
 from trainables.scoring.spec import Objective
@@ -47,16 +50,16 @@ def conclude(results: Results, folder: Path, min_difference: float) -> Conclusio
 
 def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
     objective, evidence = results.objectives[0], Evidence(results, folder)
-    verdict = Verdict(
-        **dict(_ranking(results, evidence.by(objective.metric), objective, min_difference)), is_bounded=True
-    )
+    found = evidence.by(objective.metric)
+    race = _race(results, found, objective, min_difference)
+    verdict = Verdict(**dict(_ranking(results, found, race)), is_bounded=True)
     results = results.model_copy(update={"verdict": verdict})  # nothing below may see an earlier one
     for name, arm in verdict.arms.items():
         arm.at_range_edge = [edge.setting for edge in range_edges(results, name)]
     for other in _other_metrics(results):
-        found = evidence.by(other.metric)
-        if any(sample.values for sample in found.samples.values()):
-            verdict.metrics[other.metric] = _ranking(results, found, other, min_difference)
+        by = evidence.by(other.metric)
+        if any(sample.values for sample in by.samples.values()):
+            verdict.metrics[other.metric] = _ranking(results, by, _race(results, by, other, min_difference))
     leader = verdict.leader
     verdict.helped = beats_untrained(results, verdict.arms[leader].mean if leader else None, verdict.split)
     if results.keeps_likelihood:
@@ -69,35 +72,62 @@ def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
         sound = {name: arm for name, arm in verdict.arms.items() if name not in verdict.ruined}
         _recommend(verdict, Requirements(results, evidence, sound))
         verdict.require = results.require
+    if not why_invalid(results, found.split):
+        _add_odds(verdict, race)
     return verdict
 
 
-def _ranking(results: Results, found: Confirmed, by: Objective, min_difference: float) -> Ranking:
+def _race(results: Results, found: Confirmed, by: Objective, min_difference: float) -> Race:
+    # An arm with a finalist stays in the race until it is measured. One without never entered.
+    entered = {
+        arm: sample
+        for arm, sample in found.samples.items()
+        if sample.values or found.diverged[arm] or finalist_of(results, arm)
+    }
+    return Race(entered, found.diverged, by, min_difference, results.max_seeds)
+
+
+def _ranking(results: Results, found: Confirmed, race: Race) -> Ranking:
     """Rank the arms by one metric, and name a winner only if the scores can be trusted to decide."""
-    arms = rank(found.samples, found.diverged, by, results.max_seeds)
+    by, leader, samples = race.objective, race.leader, race.samples
+    arms = race.arms | {name: ArmVerdict(n=0) for name in found.samples if name not in race.arms}
     for name, arm in arms.items():
         arm.raised = found.raised[name]
-    # An arm with a finalist stays in the race until it is measured. One without never entered.
-    entered = {n: arm for n, arm in arms.items() if arm.n or arm.diverged or finalist_of(results, n)}
-    standing = contenders(entered, min_difference, by.direction) if entered else []
-    leader = standing[0] if standing else None
     # The preflight has seen to it that the arms compare on the objective.
     compares = found.same_scale or by == results.objectives[0]
-    is_provisional = len({trial.stage for trial in judged_trials(results)}) > 1
-    decides = compares and not is_provisional and not why_invalid(results, found.split, by.metric)
-    if leader and not decides:
-        standing = list(entered)
+    decides = compares and not why_invalid(results, found.split, by.metric)
+    standing = race.unbeaten if decides or not leader else race.order
+    tied = standing
+    if leader and decides:
+        # An arm that does half as well is no equal of the leader, even where the evidence is too thin to beat
+        # it.
+        tied = [
+            name for name in standing if not (samples[name].values and is_far(samples[name], samples[leader]))
+        ]
     return Ranking(
         metric=by.metric,
         direction=by.direction,
         split=found.split,
         winner=leader if decides and len(standing) == 1 else None,
-        tied=standing if len(standing) > 1 else [],
+        tied=tied if len(tied) > 1 else [],
+        equivalent=race.equivalent if decides else [],
         arms=arms,
         leader=leader,
-        min_difference=min_difference,
+        min_difference=race.min_difference,
         rows=min((arm.rows or 0 for arm in arms.values() if arm.n), default=0) or None,
     )
+
+
+def _add_odds(verdict: Verdict, race: Race) -> None:
+    """Say how sure the choice is, and what would make it surer."""
+    odds = odds_of(race)
+    for name, own in odds.items():
+        verdict.arms[name].chance_best = own.chance_best
+    if verdict.choice in odds:
+        verdict.regret = odds[verdict.choice].regret
+    if race.open:
+        verdict.open, verdict.to_settle = race.open, to_settle(race)
+    verdict.is_noise_assumed = bool(race.leader and not race.samples[race.leader].noise.freedom)
 
 
 def _other_metrics(results: Results) -> list[Objective]:

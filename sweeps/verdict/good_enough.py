@@ -1,16 +1,16 @@
 """Which arms are good enough for `search.require`, and which of several arms costs least."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sweeps.config.search import Requirement
 from sweeps.folder.results import Interval, Results, Shortfall
 from sweeps.folder.selection import finished, judged_trials, mean_of
 from sweeps.verdict.caveats import why_invalid
-from sweeps.verdict.intervals import FEWEST_SEEDS, Sample, mean_interval, spread_of
-from sweeps.verdict.rule import error_at
+from sweeps.verdict.intervals import has_too_few_rows, mean_interval, spread_of
+from sweeps.verdict.noise import Sample
+from sweeps.verdict.rule import look_error
 from sweeps.verdict.samples import Confirmed, Evidence
 from trainables.scoring.metrics import COSTS
 from trainables.scoring.metrics.recorded import (
@@ -120,21 +120,23 @@ class Requirements:
         arm = self.cheapest(left).arm
         for metric, requirement in self._required.items():
             sample = self._found[metric].samples[arm]
-            spread = None if sample.has_tried(max_seeds) else spread_of(sample)
-            if spread is None:
+            if not sample.may_run(max_seeds) or (metric in COSTS and not sample.noise.freedom):
                 continue
-            # Two seeds often get the same count of rows right, which is no sign that all would.
-            by_chance = spread.rows and spread.seeds == FEWEST_SEEDS and not spread.seed_variance
-            if by_chance or not _is_met(requirement, spread.interval(error_at(sample.tried, max_seeds))):
+            spread = spread_of(sample)
+            if not spread or not _is_met(requirement, spread.interval(look_error(max_seeds))):
                 return [arm]
         return []
 
     def _may_meet(self, arm: str, max_seeds: int) -> bool:
         for metric in self._unmet(arm):
             sample, requirement = self._found[metric].samples[arm], self._required[metric]
-            if sample.has_tried(max_seeds) or not (spread := spread_of(sample)):
+            if not (more := sample.may_run(max_seeds)) or has_too_few_rows(sample):
                 return False
-            if not any(_is_met(requirement, one.interval()) for one in spread.extremes(max_seeds)):
+            if spread := spread_of(sample):
+                may = any(_is_met(requirement, one.interval()) for one in spread.extremes(more))
+            else:
+                may = requirement.holds(sample.mean)
+            if not may:
                 return False
         return True
 
@@ -164,15 +166,24 @@ def _shortfall(requirement: Requirement, sample: Sample) -> Shortfall:
     if not (spread := spread_of(sample)) or not requirement.holds(spread.mean):
         return Shortfall()
 
-    def first(sizes: Iterable[tuple[int, int]]) -> tuple[int, int] | None:
-        predicted = ((size, replace(spread, seeds=size[0], rows=size[1]).interval()) for size in sizes)
-        return next((size for size, interval in predicted if _is_met(requirement, interval)), None)
+    def shows(seeds: int, row_factor: float) -> bool:
+        return _is_met(requirement, spread.after(sample.may_run(seeds), row_factor).interval())
 
-    seeds = range(spread.seeds + 1, _MOST_SEEDS + 1)
-    rows = [int(float(f"{times * spread.rows:.2g}")) for times in _MORE_ROWS if spread.rows]
-    by_seeds = first((count, spread.rows) for count in seeds)
-    by_rows = first((spread.seeds, count) for count in rows)
-    both = None if by_seeds or by_rows else first((one, other) for other in rows for one in seeds)
-    if both:
-        return Shortfall(seeds=both[0], rows=both[1], needs_both=True)
-    return Shortfall(seeds=by_seeds[0] if by_seeds else None, rows=by_rows[1] if by_rows else None)
+    return least_that_shows(shows, None if sample.once else sample.spent, spread.rows)
+
+
+def least_that_shows(shows: Callable[[int, float], bool], had: int | None, rows: int) -> Shortfall:
+    """Find the fewest fresh seeds, or else rows, or else both, with which something would be shown.
+
+    `shows` takes a number of seeds, or 0 for no more, and a factor on the rows. `had` is the seeds so far, or
+    None if more would change nothing.
+    """
+    seeds = range(0) if had is None else range(had + 1, _MOST_SEEDS + 1)
+    sizes = [int(float(f"{times * rows:.2g}")) for times in _MORE_ROWS if rows]
+    by_seeds = next((count for count in seeds if shows(count, 1)), None)
+    by_rows = next((size for size in sizes if shows(0, size / rows)), None)
+    if by_seeds or by_rows:
+        return Shortfall(seeds=by_seeds, rows=by_rows)
+    # Rows are cheaper than runs, so the fewest seeds come first.
+    both = ((count, size) for count in seeds for size in sizes if shows(count, size / rows))
+    return next((Shortfall(seeds=count, rows=size, needs_both=True) for count, size in both), Shortfall())

@@ -1,51 +1,26 @@
 """Computes 95% intervals for a score that varies with both the seed and the sample of held-out rows.
 
-`mean_interval` gives one arm's interval, and `paired_interval` that of the gap between two arms. Both take
-the `Sample`s that `samples.py` gathers.
+`mean_interval` gives one arm's interval, and `paired_interval` that of the gap between two arms. Each source
+of noise gets the t quantile of its own degrees of freedom, and the margins add in squares (Banerjee's
+interval). `noise.py` estimates the seeds' part.
 """
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import betaincinv, stdtrit
 
 from sweeps.folder.results import Interval
 from sweeps.verdict.caveats import FEWEST_ROWS
+from sweeps.verdict.noise import Bounds, Floats, Noise, Sample
 
-Floats = NDArray[np.float64]
-Bounds = tuple[float, float]
 ERROR = 0.05
-FEWEST_SEEDS = 2
-_LARGEST_LOG = 10
-UNBOUNDED: Bounds = (-math.inf, math.inf)
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One arm's scores by seed. `pulls[seed][row]` is how far that row pulls the score from its value."""
-
-    values: dict[int, float]
-    pulls: dict[int, Floats] | None = None
-    rows: int | None = None  # that were scored; the others pull with 0
-    lost: int = 0  # seeds that ended with no score
-    bounds: Bounds = UNBOUNDED
-    once: bool = False  # nothing in it is random, so its one score is that of every seed
-
-    @property
-    def tried(self) -> int:
-        return len(self.values) + self.lost
-
-    def has_tried(self, seeds: int) -> bool:
-        return self.once or self.tried >= seeds
-
-    def on(self, seeds: Collection[int]) -> tuple[Floats, list[Floats]]:
-        own = [min(self.values) if self.once else seed for seed in seeds]
-        values = np.array([self.values[seed] for seed in own])
-        return values, [np.stack([self.pulls[seed] for seed in own])] if self.pulls else []
+_Z = 1.96
+LARGEST_LOG = 10
+Margins = tuple[float, float]  # below the mean and above it
 
 
 def row_pulls(totals: Floats, weights: Floats) -> Floats:
@@ -61,51 +36,99 @@ def left_out_pulls(value: float, without_row: Floats) -> Floats:
     return (len(without_row) - 1) * (value - without_row)
 
 
+class Runs(NamedTuple):
+    """An arm's runs, as far as they bear on the seeds' part of a margin."""
+
+    number: int
+    noise: Noise
+    unit: float
+    is_log: bool
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Runs":
+        return cls(len(sample.values), sample.noise, sample.unit, sample.is_log)
+
+    def margin(self, error: float) -> float:
+        """Return the seeds' margin on the noise's scale, less what the rows' margin covers already."""
+        variance, freedom, of_rows = self.noise
+        t = _t(freedom, error) if freedom else _t(1)  # an assumed variance has not been looked at repeatedly
+        return math.sqrt(max(t**2 * variance - _Z**2 * of_rows, 0) / self.number)
+
+    def in_units(self, below: float, above: float) -> Margins:
+        """Turn margins on the noise's scale into the metric's unit."""
+        if not self.is_log:
+            return below, above
+        return -self.unit * math.expm1(-below), self.unit * math.expm1(min(above, LARGEST_LOG))
+
+    def margins(self, error: float) -> Margins:
+        return self.in_units(*[self.margin(error)] * 2)
+
+    def drift(self, more: int) -> float:
+        """Return the standard deviation by which the mean would move, if the arm had `more` runs."""
+        return self.unit * math.sqrt(self.noise.variance * (1 / self.number - 1 / (self.number + more)))
+
+    def row_luck(self, more: int) -> float:
+        """Return how much of the rows' variance would average out over `more` runs."""
+        return self.unit**2 * self.noise.of_rows * (1 / self.number - 1 / (self.number + more))
+
+    def after(self, more: int, pooled: int, row_factor: float) -> "Runs":
+        """Predict these runs with `more` of their own, `pooled` more in their pool, and more rows.
+
+        A variance that is only assumed is hoped to turn out small.
+        """
+        variance, freedom, of_rows = self.noise
+        if not freedom and not pooled:
+            return self
+        left = variance - min(of_rows, variance) * (1 - 1 / row_factor) if freedom else 0.0
+        noise = Noise(left, freedom + pooled, of_rows / row_factor)
+        return self._replace(number=self.number + more, noise=noise)
+
+
 @dataclass(frozen=True)
 class Spread:
-    """The statistics from which one arm's interval is computed.
-
-    A copy with other `seeds` or `rows` predicts the interval that so many would give.
-    """
+    """The statistics from which one arm's interval is computed."""
 
     mean: float
     bounds: Bounds
-    seeds: int
-    seed_variance: float
+    runs: Runs
     rows: int = 0  # 0 for a score that has none
     row_variance: float = 0.0
     row_skew: float = 0.0
     row_bias: float = 0.0  # the bias of the mean, times its rows
 
     def interval(self, error: float = ERROR) -> Interval:
-        """Return the interval. An `error` below 5% allows for repeated looks, as in `paired_interval`."""
-        by_seeds = _seed_margin(self.seed_variance, self.seeds, error)
-        below, above = (math.hypot(by_seeds, by_rows) for by_rows in self._row_margins())
-        bias, (least, most) = self.row_bias / (self.rows or 1), self.bounds
+        """Return the interval. An `error` below 5% allows for repeated looks, as in `paired_interval`.
+
+        While no run has been repeated, it is the interval of the one model that there is, over the rows.
+        """
+        runs, (least, most) = self.runs, self.bounds
+        by_seeds = runs.margin(error) if runs.noise.freedom else 0.0
+        below, above = runs.in_units(*(math.hypot(by_seeds, one / runs.unit) for one in self._row_margins()))
+        bias = self.row_bias / (self.rows or 1)
         below, above = below + max(bias, 0), above + max(-bias, 0)
-        room = self.mean - least
-        if _is_loss_like(self.bounds) and below > room / 2:
-            below = room - room**2 / (4 * below)  # a loss never reaches its bound, so bend towards it
         return Interval(mean=self.mean, low=max(self.mean - below, least), high=min(self.mean + above, most))
 
-    def extremes(self, seeds: int) -> list["Spread"]:
-        """Return copies at the lowest and highest mean that so many seeds may give, with row noise alone."""
-        drift, (least, most) = _drift(self.seed_variance, self.seeds, seeds), self.bounds
-        means = max(self.mean - drift, least), min(self.mean + drift, most)
-        return [replace(self, mean=mean, seed_variance=0.0) for mean in means]
+    def after(self, more: int, row_factor: float = 1) -> "Spread":
+        """Predict the statistics after `more` runs and on `row_factor` times the rows, if the mean holds."""
+        variance = max(self.row_variance - self.rows * self.runs.row_luck(more), 0)
+        runs = self.runs.after(more, more, row_factor)
+        return replace(self, runs=runs, rows=round(self.rows * row_factor), row_variance=variance)
 
-    def _row_margins(self) -> tuple[float, float]:
+    def extremes(self, more: int) -> list["Spread"]:
+        """Return copies at the lowest and highest mean that `more` runs may give, with row noise alone."""
+        freedom, (least, most) = self.runs.noise.freedom, self.bounds
+        drift, still = (_t(freedom) if freedom else _Z) * self.runs.drift(more), Noise(0.0, 1)
+        means = max(self.mean - drift, least), min(self.mean + drift, most)
+        return [replace(self.after(more), mean=one, runs=self.runs._replace(noise=still)) for one in means]
+
+    def _row_margins(self) -> Margins:
         least, most = self.bounds
         if not self.rows:
             return 0.0, 0.0
         if math.isfinite(most - least):
             return self._share_margin(least), self._share_margin(most)
-        margin, room = _t(self.rows) * math.sqrt(self.row_variance / self.rows), self.mean - least
-        if not _is_loss_like(self.bounds) or not room:
-            return margin, margin
-        below, above = _with_tail(margin, self.row_skew, self.rows)
-        # A loss that came out low has a low spread too, so its upper end is taken on a log scale.
-        return below, room * math.expm1(min(above / room, _LARGEST_LOG))
+        margin = _t(self.rows - 1) * math.sqrt(self.row_variance / self.rows)
+        return _with_tail(margin, self.row_skew, self.rows) if self.runs.is_log else (margin, margin)
 
     def _share_margin(self, bound: float) -> float:
         """Return the rows' margin towards `bound`, for a score that is bounded at both ends.
@@ -127,144 +150,106 @@ class Spread:
 
 def spread_of(sample: Sample) -> Spread | None:
     """Return the sample's `Spread`, or None if it has too few seeds or rows to estimate one."""
-    if not sample.values:
+    if not sample.values or not _is_enough(sample):
         return None
-    values, tables = sample.on(sorted(sample.values))
-    if not _is_enough(values, tables, sample.rows, sample.once):
-        return None
-    mean, seeds = float(np.clip(values.mean(), *sample.bounds)), len(values)
-    if not tables:
-        return Spread(mean, sample.bounds, seeds, _variance(values))
-    rows, by_row = sample.rows or tables[0].shape[1], tables[0].mean(axis=0)
-    of_rows = rows * _row_variance(tables[0]), _skew(by_row), rows * _bias(by_row)
-    return Spread(mean, sample.bounds, seeds, _variance(values), rows, *of_rows)
+    mean, by_row = float(np.clip(sample.mean, *sample.bounds)), sample.by_row
+    if by_row is None:
+        return Spread(mean, sample.bounds, Runs.of(sample))
+    rows = sample.rows or len(by_row)
+    of_rows = rows * _row_variance(by_row), _skew(by_row), rows * _bias(by_row)
+    return Spread(mean, sample.bounds, Runs.of(sample), rows, *of_rows)
 
 
 def mean_interval(sample: Sample) -> Interval:
     if spread := spread_of(sample):
         return spread.interval()
-    return Interval(mean=float(np.mean(list(sample.values.values())))) if sample.values else Interval()
+    return Interval(mean=sample.mean) if sample.values else Interval()
 
 
-class _Gaps(NamedTuple):
-    """One arm's scores minus another's, by seed, and also by row where the rows can be paired."""
+@dataclass(frozen=True)
+class Gap:
+    """The statistics from which the interval of one arm's mean, less another's, is computed."""
 
-    values: Floats
-    tables: list[Floats]
-    rows: int | None
-    once: bool  # neither depends on its seed
-    bounds: Bounds  # of the metric
+    mean: float
+    first: Runs
+    second: Runs
+    span: float  # of the metric
+    rows: int = 0
+    row_variance: float = 0.0  # that the choice of rows adds to the gap
+    row_skew: float = 0.0
+    row_bias: float = 0.0
 
-    @property
-    def span(self) -> float:
-        return self.bounds[1] - self.bounds[0]
+    def interval(self, error: float = ERROR) -> Interval:
+        """Return the interval. An `error` below 5% makes up for looking at the verdict after every seed.
 
-    @property
-    def agree_by_chance(self) -> bool:
-        """Whether there are only two seeds, and they gave the same gap.
-
-        A count of right answers often does that, and it is no sign that all seeds would.
+        That widens the seeds' term alone, since every look has the same rows.
         """
-        return len(self.values) == FEWEST_SEEDS and math.isclose(*self.values, abs_tol=1e-12)
+        by_rows = (0.0, 0.0)
+        if self.rows:
+            margin = _t(self.rows - 1) * math.sqrt(self.row_variance)
+            by_rows = _with_tail(margin, self.row_skew, self.rows)
+        sides = zip(self.first.margins(error), self.second.margins(error)[::-1], by_rows, strict=True)
+        below, above = (math.hypot(*side) for side in sides)
+        low, high = self.mean - below - max(self.row_bias, 0), self.mean + above + max(-self.row_bias, 0)
+        return Interval(mean=self.mean, low=max(low, -self.span), high=min(high, self.span))
 
-    def row_margin(self) -> float:
-        squared = 0.0
-        for pulls in self.tables:
-            rows = self.rows or pulls.shape[1]
-            unseen = 0.0
-            if math.isfinite(self.span):
-                # Few rows that differ understate the spread, and none would give 0 ± 0. So each arm gets one
-                # more row in its favour (Bonett and Price), by as much as any row differs.
-                largest = float(np.abs(pulls * rows / pulls.shape[1] + self.values[:, None]).max())
-                unseen = 2 * (min(largest if largest > 1e-9 else self.span, self.span) / rows) ** 2
-            squared += _t(rows) ** 2 * (_row_variance(pulls) + unseen)
-        return math.sqrt(squared)
-
-
-def paired_interval(first: Sample, second: Sample, error: float = ERROR) -> Interval:
-    """Return the interval of `first` minus `second`, on the seeds that both finished.
-
-    An `error` below 5% makes up for looking at the verdict after every seed. It widens the seeds' term alone,
-    since every look has the same rows.
-    """
-    gaps = _gaps(first, second)
-    if not len(gaps.values):
-        return Interval()
-    mean = float(gaps.values.mean())
-    if not _is_enough(gaps.values, gaps.tables, gaps.rows, gaps.once) or (
-        error < ERROR and gaps.agree_by_chance
-    ):
-        return Interval(mean=mean)
-    by_seeds = _seed_margin(_variance(gaps.values), len(gaps.values), error)
-    by_rows, bias = (gaps.row_margin(),) * 2, 0.0
-    if len(gaps.tables) == 1:
-        by_row = gaps.tables[0].mean(axis=0)
-        bias = _bias(by_row)
-        if _is_loss_like(gaps.bounds):
-            by_rows = _with_tail(by_rows[0], _skew(by_row), gaps.rows or len(by_row))
-    # Each source of noise gets the t quantile of its own sample size (Banerjee's interval). Pooling their
-    # degrees of freedom would cover less than 95% with few seeds.
-    below, above = (math.hypot(by_seeds, margin) for margin in by_rows)
-    low, high = mean - below - max(bias, 0), mean + above + max(-bias, 0)
-    return Interval(mean=mean, low=max(low, -gaps.span), high=min(high, gaps.span))
+    def after(self, more: tuple[int, int], row_factor: float = 1) -> "Gap":
+        """Predict the statistics after `more` runs of each arm and on more rows, if the gap holds."""
+        luck = self.first.row_luck(more[0]) + self.second.row_luck(more[1])
+        return replace(
+            self,
+            first=self.first.after(more[0], sum(more), row_factor),
+            second=self.second.after(more[1], sum(more), row_factor),
+            rows=round(self.rows * row_factor),
+            row_variance=max(self.row_variance - luck, 0) / row_factor,
+            row_bias=self.row_bias / row_factor,
+        )
 
 
-def row_margin(first: Sample, second: Sample) -> float:
-    """Return the part of two arms' paired margin that comes from the rows, which more seeds cannot shrink."""
-    gaps = _gaps(first, second)
-    return gaps.row_margin() if len(gaps.values) >= FEWEST_SEEDS else 0.0
-
-
-def largest_gap(first: Sample, second: Sample, seeds: int) -> float:
-    """Return how far apart, either way, two arms' means may be once both have that many seeds."""
-    gaps = _gaps(first, second)
-    if gaps.once:  # no seed moves it
-        return 0.0
-    if len(gaps.values) < FEWEST_SEEDS or gaps.agree_by_chance:
-        return math.inf
-    return abs(float(gaps.values.mean())) + _drift(_variance(gaps.values), len(gaps.values), seeds)
-
-
-def may_cross(sample: Sample, score: float | None, seeds: int) -> bool:
-    """Return whether the sample's mean is unknown, or may cross `score` once it has that many seeds."""
-    values = np.array(list(sample.values.values()))
-    if len(values) < FEWEST_SEEDS:
-        return not sample.once
-    return score is not None and abs(float(values.mean()) - score) < _drift(
-        _variance(values), len(values), seeds
+def gap_between(first: Sample, second: Sample) -> Gap:
+    """Return `first` less `second`, which must both have scores. Rows are paired where they are the same."""
+    mean, span = first.mean - second.mean, first.bounds[1] - first.bounds[0]
+    gap = Gap(mean, Runs.of(first), Runs.of(second), span)
+    tables = [by_row for sample in (first, second) if (by_row := sample.by_row) is not None]
+    if not tables:
+        return gap
+    rows = min([*map(len, tables), *(sample.rows for sample in (first, second) if sample.rows)])
+    # Two tokenizers cut running text into different rows. Those cannot be paired, so their noise adds up.
+    if len(tables) == 1 or tables[0].shape != tables[1].shape:
+        return replace(gap, rows=rows, row_variance=sum(map(_row_variance, tables)))
+    by_row, unseen = tables[0] - tables[1], 0.0
+    if math.isfinite(span):
+        # Few rows that differ understate the spread, and none would give 0 ± 0. So each arm gets one more row
+        # in its favour (Bonett and Price), by as much as any row differs.
+        largest = float(np.abs(by_row * rows / len(by_row) + mean).max())
+        unseen = 2 * (min(largest if largest > 1e-9 else span, span) / rows) ** 2
+    skew = _skew(by_row) if first.is_log or second.is_log else 0.0
+    return replace(
+        gap, rows=rows, row_variance=_row_variance(by_row) + unseen, row_skew=skew, row_bias=_bias(by_row)
     )
 
 
-def _drift(variance: float, known: int, seeds: int) -> float:
-    """The margin of a 95% prediction interval for the mean of `seeds` values, of which some are `known`."""
-    return _t(known) * math.sqrt(variance * max(1 / known - 1 / seeds, 0))
+def paired_interval(first: Sample, second: Sample, error: float = ERROR) -> Interval:
+    """Return the interval of `first` minus `second`."""
+    if not first.values or not second.values:
+        return Interval()
+    if not _is_enough(first) or not _is_enough(second):
+        return Interval(mean=first.mean - second.mean)
+    return gap_between(first, second).interval(error)
 
 
-def _gaps(first: Sample, second: Sample) -> _Gaps:
-    once = first.once and second.once
-    seeded = [set(sample.values) for sample in (first, second) if not sample.once] or [set(first.values)]
-    seeds = sorted(set.intersection(*seeded))
-    if not seeds:
-        return _Gaps(np.array([]), [], None, once, first.bounds)
-    (values, pulls), (other_values, other_pulls) = first.on(seeds), second.on(seeds)
-    both = pulls + other_pulls
-    # Two tokenizers cut running text into different rows. Those cannot be paired, so their noise adds up.
-    paired = len(both) == 2 and both[0].shape == both[1].shape
-    rows = min((sample.rows for sample in (first, second) if sample.rows), default=None)
-    return _Gaps(values - other_values, [both[0] - both[1]] if paired else both, rows, once, first.bounds)
+def has_too_few_rows(sample: Sample) -> bool:
+    return (by_row := sample.by_row) is not None and (sample.rows or len(by_row)) < FEWEST_ROWS
 
 
-def _is_loss_like(bounds: Bounds) -> bool:
-    return bounds[0] > -math.inf and bounds[1] == math.inf
+def _is_enough(sample: Sample) -> bool:
+    """Return whether the sample gives an interval.
 
-
-def _is_enough(values: Floats, tables: list[Floats], rows: int | None, once: bool) -> bool:
-    has_seeds = once or len(values) >= FEWEST_SEEDS
-    return has_seeds and all((rows or pulls.shape[1]) >= FEWEST_ROWS for pulls in tables)
-
-
-def _variance(values: Floats) -> float:
-    return float(values.var(ddof=1)) if np.ptp(values) else 0.0
+    An assumed noise is trusted only beside rows, whose margin holds most of a run's luck, and only for a
+    score with a floor, of which it can be a share.
+    """
+    is_assumable = bool(sample.pulls) and math.isfinite(sample.bounds[0])
+    return not has_too_few_rows(sample) and (sample.noise.freedom > 0 or is_assumable)
 
 
 def _bias(pulls: Floats) -> float:
@@ -282,21 +267,16 @@ def _with_tail(margin: float, skew: float, rows: int) -> tuple[float, float]:
     A sample has most likely missed some of that tail. The correction is the Cornish-Fisher term of t, doubled
     because such a sample understates its skew too.
     """
-    t = _t(rows)
+    t = _t(rows - 1)
     tail = (2 * t**2 + 1) * skew / (3 * t * math.sqrt(rows))
     return margin * (1 + max(-tail, 0)), margin * (1 + max(tail, 0))
 
 
-def _seed_margin(variance: float, seeds: int, error: float) -> float:
-    return _t(seeds, error) * math.sqrt(variance / seeds) if variance else 0.0
+def _row_variance(by_row: Floats) -> float:
+    """Return the variance that the choice of rows adds to a mean."""
+    return float(by_row.var(ddof=1)) / len(by_row) if len(by_row) > 1 else 0.0
 
 
-def _row_variance(pulls: Floats) -> float:
-    """Return the variance that the choice of rows adds to the mean, less what the seeds' spread holds."""
-    seeds, rows = pulls.shape
-    in_seeds = pulls.var(axis=0, ddof=1).mean() / seeds if seeds > 1 else 0.0
-    return max(float(pulls.mean(axis=0).var(ddof=1) - in_seeds), 0.0) / int(rows)
-
-
-def _t(count: int, error: float = ERROR) -> float:
-    return float(stdtrit(count - 1, 1 - error / 2))
+@lru_cache(maxsize=1024)
+def _t(freedom: int, error: float = ERROR) -> float:
+    return float(stdtrit(freedom, 1 - error / 2))

@@ -1,88 +1,124 @@
-"""Ranks the arms, and finds those that the leader has not beaten. `docs/verdict.md` gives the reasons."""
+"""Ranks the arms, and finds which are beaten and which equivalent. `docs/verdict.md` gives the reasons."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 from sweeps.folder.results import ArmVerdict, Interval
-from sweeps.verdict.intervals import ERROR, FEWEST_SEEDS, Sample, mean_interval, paired_interval
-from trainables.scoring.metrics.metric import Direction
+from sweeps.verdict.intervals import ERROR, mean_interval, paired_interval
+from sweeps.verdict.noise import Sample
 from trainables.scoring.spec import Objective
 
-EARLY_ERROR = 0.015  # of the 5%, what all the looks before the last one share
+_LOOKS_POWER = 0.8  # successive looks share most of their evidence; `benchmarks/seeds.py` checks the total
 
 
-def error_at(seeds: int, max_seeds: int | None) -> float:
-    """Return the chance of a false winner that is allowed when the verdict is checked after `seeds` seeds.
+def look_error(max_seeds: int | None) -> float:
+    """Return the error that each look may have, if the verdict is checked after each of `max_seeds` seeds.
 
-    The chances of all checks up to `max_seeds` add up to 5%.
+    It is the same at every look (Pocock's boundary), so a verdict does not depend on why the seeds stopped.
     """
-    if max_seeds is None or max_seeds <= FEWEST_SEEDS:
-        return ERROR
-    return EARLY_ERROR / (max_seeds - FEWEST_SEEDS) if seeds < max_seeds else ERROR - EARLY_ERROR
+    return float(ERROR / (max_seeds or 1) ** _LOOKS_POWER)
 
 
-def rank(
-    samples: Mapping[str, Sample],
-    diverged: Mapping[str, int],
-    objective: Objective,
-    max_seeds: int | None = None,
-) -> dict[str, ArmVerdict]:
-    """Order the arms best first: by fewest diverged seeds, then by mean. Those with no score come last.
+@dataclass(frozen=True)
+class Race:
+    """The arms' samples on one metric, and what they show of each other.
 
-    Give `max_seeds` if seeds may stop as soon as they have settled the verdict. The intervals of the gaps to
-    the leader are then widened to allow for that.
+    Give `max_seeds` if seeds may stop as soon as they have settled the verdict. The intervals of the gaps are
+    then widened to allow for that.
     """
-    means = {name: mean_interval(sample) for name, sample in samples.items()}
 
-    def standing(name: str) -> tuple[bool, int, float]:
-        mean = means[name].mean
-        return mean is None, diverged.get(name, 0), objective.cost(mean or 0.0)
+    samples: Mapping[str, Sample]
+    diverged: Mapping[str, int]
+    objective: Objective
+    min_difference: float = 0.0  # a share of the leader's mean
+    max_seeds: int | None = None
 
-    order = sorted(samples, key=standing)
-    leader = samples[order[0]]
+    @cached_property
+    def order(self) -> list[str]:
+        """The arms, best first: by fewest diverged seeds, then by mean. Those with no score come last."""
 
-    def behind(sample: Sample) -> Interval:
-        if sample is leader and leader.values:
+        def standing(name: str) -> tuple[bool, int, float]:
+            sample = self.samples[name]
+            mean = sample.mean if sample.values else 0.0
+            return not sample.values, self.diverged.get(name, 0), self.objective.cost(mean)
+
+        return sorted(self.samples, key=standing)
+
+    @property
+    def leader(self) -> str | None:
+        return next((name for name in self.order if self.samples[name].values), None)
+
+    @property
+    def threshold(self) -> float:
+        """The least gap that matters, in the metric's unit."""
+        return self.min_difference * abs(self.samples[self.leader].mean) if self.leader else 0.0
+
+    @property
+    def error(self) -> float:
+        return look_error(self.max_seeds)
+
+    def pair(self, arm: str, ahead: str) -> tuple[Sample, Sample]:
+        """Return two arms' samples in the order in which their gap is positive if `arm` is the worse."""
+        first, second = self.samples[arm], self.samples[ahead]
+        return (first, second) if self.objective.direction == "min" else (second, first)
+
+    @cached_property
+    def arms(self) -> dict[str, ArmVerdict]:
+        return {
+            name: ArmVerdict(
+                **mean_interval(sample := self.samples[name]).model_dump(),
+                n=len(sample.values),
+                once=sample.once,
+                diverged=self.diverged.get(name, 0),
+                rows=sample.rows,
+                behind_leader=self._behind(name, self.order[0]),
+            )
+            for name in self.order
+        }
+
+    def _behind(self, arm: str, ahead: str) -> Interval:
+        if arm == self.leader == ahead:
             return Interval(mean=0.0, low=0.0, high=0.0)
-        seeds = [one.tried for one in (sample, leader) if not one.once]
-        error = error_at(min(seeds), max_seeds) if seeds else ERROR
-        if objective.direction == "min":
-            return paired_interval(sample, leader, error)
-        return paired_interval(leader, sample, error)
+        return paired_interval(*self.pair(arm, ahead), self.error)
 
-    return {
-        name: ArmVerdict(
-            **means[name].model_dump(),
-            n=len(samples[name].values),
-            once=samples[name].once,
-            diverged=diverged.get(name, 0),
-            rows=samples[name].rows,
-            behind_leader=behind(samples[name]),
-        )
-        for name in order
-    }
+    def is_loss(self, gap: Interval) -> bool:
+        """Return whether an arm that is so far behind the leader is beaten."""
+        return gap.mean is not None and gap.low is not None and gap.low > 0 and gap.mean > self.threshold
 
+    def is_draw(self, gap: Interval) -> bool:
+        """Return whether the whole interval lies within the threshold, as in a test of equivalence."""
+        return gap.low is not None and gap.high is not None and max(-gap.low, gap.high) < self.threshold
 
-def contenders(
-    ranked: Mapping[str, ArmVerdict], min_difference: float, direction: Direction = "min"
-) -> list[str]:
-    """Return the leader and every arm that it has not beaten. The leader wins if it is alone in the list.
+    @cached_property
+    def unbeaten(self) -> list[str]:
+        """The leader and every arm that it has not beaten. The leader wins if it is alone in the list.
 
-    A win needs every comparison to succeed, so each further arm makes a chance win harder, not easier.
-    Picking the leader after the fact is paid for by the two-sided interval.
-    """
-    (first, leader), *rivals = ranked.items()
-    if leader.mean is None:
-        return []
-    worthwhile, cost = min_difference * abs(leader.mean), Objective(direction=direction).cost
-    least = cost(leader.mean)
+        A win needs every comparison to succeed, so each further arm makes a chance win harder, not easier.
+        Picking the leader after the fact is paid for by the two-sided interval.
+        """
+        if self.leader is None:
+            return []
+        leader, is_sound = self.arms[self.leader], not self.samples[self.leader].is_flattered
 
-    def beaten(rival: ArmVerdict) -> bool:
-        if rival.diverged > rival.n and leader.diverged <= leader.n:
-            return True
-        gap = rival.behind_leader
-        if rival.mean is None or gap.mean is None or gap.low is None:
-            return False
-        # The two gaps differ when an arm lost a seed, and the table shows both.
-        return gap.low > 0 and min(gap.mean, cost(rival.mean) - least) > worthwhile
+        def is_beaten(rival: ArmVerdict) -> bool:
+            if rival.diverged > rival.n and leader.diverged <= leader.n:
+                return True
+            return is_sound and self.is_loss(rival.behind_leader)
 
-    return [first, *(name for name, rival in rivals if not beaten(rival))]
+        return [name for name, arm in self.arms.items() if arm is leader or not is_beaten(arm)]
+
+    @cached_property
+    def equivalent(self) -> list[str]:
+        """The leader and the arms that are shown to be within the threshold of it and of each other."""
+        found: list[str] = []
+        for name in self.unbeaten:
+            is_fit = not self.samples[name].is_flattered and not self.diverged.get(name)
+            if is_fit and all(self.is_draw(self._behind(name, other)) for other in found):
+                found.append(name)
+        return found if len(found) > 1 and found[0] == self.leader else []
+
+    @property
+    def open(self) -> list[str]:
+        """The leader's rivals that are neither beaten nor shown to be equivalent."""
+        return [name for name in self.unbeaten[1:] if name not in self.equivalent]

@@ -1,7 +1,7 @@
 """Gathers each arm's scores, by seed and by row, into the `Sample`s from which intervals are computed."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import finished, is_scored_once, judged_trials, task_of
-from sweeps.verdict.intervals import UNBOUNDED, Bounds, Floats, Sample, left_out_pulls, row_pulls
+from sweeps.folder.selection import finished, is_scored_once, is_tested_on, judged_trials, task_of
+from sweeps.verdict.intervals import left_out_pulls, row_pulls
+from sweeps.verdict.noise import UNBOUNDED, Bounds, Floats, Sample, with_pooled_noise
 from trainables.data.examples import HeldOut
 from trainables.scoring.metrics import COSTS, LOSSES, METRICS, on_split
 from trainables.scoring.metrics.metric import SplitMetric
@@ -35,14 +36,10 @@ class Evidence:
     It reads each trial's file of row scores once, however many metrics are asked for.
     """
 
-    def __init__(
-        self, results: Results, folder: Path, trials: Callable[[Results, str], list[Trial]] = judged_trials
-    ) -> None:
+    def __init__(self, results: Results, folder: Path) -> None:
         self._results, self._folder = results, folder
-        self._trials = {arm: trials(results, arm) for arm in results.arms}
-        self._once = {
-            arm for arm, own in self._trials.items() if len(own) == 1 and is_scored_once(results, arm)
-        }
+        self._trials = {arm: judged_trials(results, arm) for arm in results.arms}
+        self._once = {arm for arm in results.arms if is_scored_once(results, arm)}
         self._scores: dict[tuple[str, HeldOut], SplitScores | None] = {}
 
     def by(self, metric: str) -> Confirmed:
@@ -50,7 +47,7 @@ class Evidence:
         done = finished(trial for own in self._trials.values() for trial in own)
         names = {name for trial in done for name in trial.metrics}
         is_tested = any(name.startswith("test_") for name in names) and on_split(metric, "test") in names
-        is_tested &= all(trial.stage == "confirm" for trial in done)
+        is_tested &= all(trial.stage == "confirm" or is_tested_on(trial) for trial in done)
         is_retain = metric == RETAIN_LOSS.name and metric not in self._results.own_metrics
         if is_retain and metric != self._results.objectives[0].metric:  # its rows are of neither split
             is_tested = False
@@ -60,16 +57,21 @@ class Evidence:
         samples, diverged, raised, tables = {}, {}, {}, list[RowScores]()
         for arm, trials in self._trials.items():
             scored = {
-                t.settings["seed"]: t for t in finished(trials) if math.isfinite(t.metrics.get(key, math.nan))
+                trial.settings.get("seed", 0): trial
+                for trial in finished(trials)
+                if math.isfinite(trial.metrics.get(key, math.nan))
             }
+            was_chosen = self._results.arms[arm].budget > 1 and any(t.stage == "search" for t in trials)
             rows = self._rows(scored, metric, split)
             samples[arm] = Sample(
                 values={seed: trial.metrics[key] for seed, trial in scored.items()},
                 pulls={seed: self._pulls(scored[seed], metric, split, own) for seed, own in rows.items()}
                 or None,
                 rows=min((int(np.count_nonzero(own.weights)) for own in rows.values()), default=None),
-                lost=sum(trial.status != "running" for trial in trials) - len(scored),
                 once=arm in self._once and bool(scored) and not is_timed,
+                spent=sum(trial.stage == "confirm" and trial.status != "running" for trial in trials),
+                is_flattered=was_chosen and key == self._results.objectives[0].metric,
+                kind=self._results.kind_of(trials[0]).name if trials else "",
             )
             diverged[arm] = sum(trial.status == "diverged" for trial in trials)
             raised[arm] = sum(trial.raised.get(key, 0) for trial in scored.values())
@@ -87,7 +89,7 @@ class Evidence:
         if is_retain and (self._folder / "sweep.json").exists():  # under auto, each model has its own text
             texts = load_manifest(self._folder).data.retain_fingerprints
             same_scale &= len({texts.get(trial.settings.get("model", "")) for trial in done}) <= 1
-        return Confirmed(split, in_order, diverged, raised, same_scale)
+        return Confirmed(split, with_pooled_noise(in_order), diverged, raised, same_scale)
 
     def on_eval(self, trial: Trial, metric: str) -> Sample:
         """Return one trial's score as a sample whose interval covers the eval rows alone, and no seeds."""

@@ -1,61 +1,96 @@
-"""Finds the arms for which one more seed can still change the verdict, for `search.seeds: auto`."""
+"""What would settle a verdict that is still open, and which arms are worth another seed under `auto`."""
 
-from collections.abc import Mapping
+import math
+from dataclasses import replace
 from pathlib import Path
 
-from sweeps.folder.results import Results
-from sweeps.folder.selection import best_untrained, confirming_trials
-from sweeps.verdict.caveats import FEWEST_ROWS, why_invalid
-from sweeps.verdict.good_enough import Requirements
-from sweeps.verdict.intervals import FEWEST_SEEDS, Sample, largest_gap, may_cross, row_margin
-from sweeps.verdict.rule import contenders, rank
-from sweeps.verdict.samples import Confirmed, Evidence
-from trainables.scoring.spec import Objective
+from scipy.special import ndtr
+
+from sweeps.folder.results import Results, Shortfall
+from sweeps.folder.selection import awaits_seed
+from sweeps.verdict.caveats import why_invalid
+from sweeps.verdict.good_enough import Requirements, least_that_shows
+from sweeps.verdict.intervals import Gap, gap_between, has_too_few_rows
+from sweeps.verdict.rule import Race
+from sweeps.verdict.samples import Evidence
+
+# Of the threshold, or of the rows' noise if that is larger: the expected gain that is worth more seeds.
+_WORTH_SEEDS = 0.5
+_MOST_LOST = 2  # seeds that an arm may end with no score, before it is given up
 
 
 def unsettled_arms(results: Results, folder: Path, min_difference: float, max_seeds: int) -> list[str]:
-    """Return the arms that need another seed, either to settle the winner or for `search.require`."""
-    evidence = Evidence(results, folder, confirming_trials)
-    found = evidence.by(results.objectives[0].metric)
-    arms = _for_the_winner(results, found, min_difference, max_seeds)
+    """Return the arms that need another seed, either for the choice or for `search.require`."""
+    evidence, objective = Evidence(results, folder), results.objectives[0]
+    found = evidence.by(objective.metric)
+    entered = {arm: sample for arm, sample in found.samples.items() if results.arms[arm].finalist}
+    if waiting := [arm for arm in entered if awaits_seed(results, arm) and entered[arm].spent < _MOST_LOST]:
+        return waiting
+    race = Race(entered, found.diverged, objective, min_difference, max_seeds)
+    arms = [] if why_invalid(results, found.split) else worth_a_seed(race)
     if results.require and results.status != "finished":  # a finished sweep is only judged anew
-        best_first = rank(found.samples, found.diverged, results.objectives[0])
-        arms += Requirements(results, evidence, best_first).unsettled(max_seeds)
+        arms += Requirements(results, evidence, race.order).unsettled(max_seeds)
     return arms
 
 
-def _for_the_winner(results: Results, found: Confirmed, min_difference: float, max_seeds: int) -> list[str]:
-    samples = {arm: sample for arm, sample in found.samples.items() if results.arms[arm].finalist}
-    rows = min((sample.rows for sample in samples.values() if sample.rows), default=FEWEST_ROWS)
-    if rows < FEWEST_ROWS or why_invalid(results, found.split):  # no number of seeds names a winner
-        return [arm for arm, sample in samples.items() if not sample.has_tried(FEWEST_SEEDS)]
-    _, untrained = best_untrained(results, found.split) or ("", None)
-    return unsettled(samples, found.diverged, results.objectives[0], min_difference, max_seeds, untrained)
+def worth_a_seed(race: Race) -> list[str]:
+    """Return the leader and those rivals against which the seeds that are left could change the choice.
 
-
-def unsettled(
-    samples: Mapping[str, Sample],
-    diverged: Mapping[str, int],
-    objective: Objective,
-    min_difference: float,
-    max_seeds: int,
-    untrained: float | None = None,
-) -> list[str]:
-    """Return the arms that need another seed to settle the winner.
-
-    While any question between the unbeaten arms is open they all get one, so that they keep the same seeds.
     This is asked anew after every trial: a beaten arm comes back if a new leader does not beat it.
     """
-    unseen = [arm for arm, sample in samples.items() if not sample.has_tried(FEWEST_SEEDS)]
-    if unseen or not samples:
-        return unseen
-    arms = rank(samples, diverged, objective, max_seeds)
-    standing = contenders(arms, min_difference, objective.direction) or list(arms)
-    # To diverge on most seeds so far is not yet to diverge on most of them all.
-    standing += [n for n, arm in arms.items() if n not in standing and arm.n < arm.diverged <= max_seeds / 2]
-    leader, *rivals = (samples[name] for name in standing)
-    worthwhile = min_difference * abs(arms[standing[0]].mean or 0.0)
-    is_open = may_cross(leader, untrained, max_seeds) or any(
-        largest_gap(rival, leader, max_seeds) > max(worthwhile, row_margin(rival, leader)) for rival in rivals
-    )
-    return [name for name in standing if is_open and not samples[name].has_tried(max_seeds)]
+    leader, samples, most = race.leader, race.samples, race.max_seeds or 0
+    rivals = [name for name in race.open if samples[name].values]
+    if leader is None or not rivals or any(has_too_few_rows(samples[name]) for name in (leader, *rivals)):
+        return []
+    if samples[leader].is_flattered:
+        due = [leader]
+    else:
+        rivals = [name for name in rivals if _is_worth_seeds(race, name, leader, most)]
+        # The first seeds measure the noise, which may then be enough to beat the arms further back.
+        due = [leader, *rivals[: None if samples[leader].noise.freedom else 1]] if rivals else []
+    return [name for name in due if samples[name].may_run(most)]
+
+
+def _is_worth_seeds(race: Race, rival: str, leader: str, max_seeds: int) -> bool:
+    """Return whether the seeds that are left would settle this pair, or are likely to reverse it."""
+    own, ahead = race.samples[rival], race.samples[leader]
+    if race.diverged.get(rival, 0) > race.diverged.get(leader, 0) and ahead.spent < own.spent:
+        return True  # the leader has not had the same chances to diverge
+    first, second = race.pair(rival, leader)
+    gap, more = gap_between(first, second), (first.may_run(max_seeds), second.may_run(max_seeds))
+    if not any(more):
+        return False
+    is_unknown = not gap.rows and not (first.noise.freedom and second.noise.freedom)
+    if is_unknown or _is_settled(race, gap.after(more)):
+        return True
+    # The expected value of the seeds' information: what is gained on average by switching arms if they say
+    # so.
+    drift = math.hypot(gap.first.drift(more[0]), gap.second.drift(more[1]))
+    z = abs(gap.mean) / drift if drift else math.inf
+    gain = drift * math.exp(-(z**2) / 2) / math.sqrt(2 * math.pi) - abs(gap.mean) * float(ndtr(-z))
+    return gain > _WORTH_SEEDS * max(race.threshold, math.sqrt(gap.row_variance))
+
+
+def _is_settled(race: Race, gap: Gap) -> bool:
+    interval = gap.interval(race.error)
+    return race.is_loss(interval) or race.is_draw(interval)
+
+
+def to_settle(race: Race) -> Shortfall:
+    """Estimate the seeds or rows that would beat each open rival or show it equivalent, if the gaps hold."""
+    leader = race.leader
+    if leader is None or not all(race.samples[name].values for name in race.open):
+        return Shortfall()
+    pairs = [race.pair(name, leader) for name in race.open]
+    gaps = [gap_between(*pair) for pair in pairs]
+    if any(has_too_few_rows(sample) for pair in pairs for sample in pair):
+        return Shortfall()
+    exact = replace(race, max_seeds=None)  # a number of seeds is looked at once
+
+    def settles(seeds: int, row_factor: float) -> bool:
+        more = ((first.may_run(seeds), second.may_run(seeds)) for first, second in pairs)
+        by = exact if seeds else race
+        return all(_is_settled(by, gap.after(own, row_factor)) for gap, own in zip(gaps, more, strict=True))
+
+    had = min((sample.spent for pair in pairs for sample in pair if not sample.once), default=None)
+    return least_that_shows(settles, had, min((gap.rows for gap in gaps), default=0))

@@ -58,6 +58,8 @@ class RateLaw(NamedTuple):
 LORA_LAW = RateLaw(
     4.5e-4, Power(-0.37, 8e9, 8e7, 7e10), Power(0.15, 128, 2, 512), Power(-0.18, 780, 18, 5000)
 )
+# The published rates of preference losses are for long runs. In 38 steps they were 2.5 times too low.
+SHORT_PREFERENCE_RUN = Power(-0.3, 780, 38, 780)
 # By all parameters and tokens a step.
 PRETRAINING_LAW = RateLaw(
     5e-4, Power(-0.45, 2.15e9, 8e5, 1e10), Power(0.36, 2**18, 2**9, 2**20), Power(0.01, 3e4, 200, 3e5)

@@ -106,8 +106,11 @@ class Task(ABC):
             return prior
         return prior.fitted([self.best_rate(method, scale) for scale in scales], max(s.rows for s in scales))
 
-    def prior_for(self, prior: Prior, chosen: Mapping[str, Any]) -> Prior:
-        """Adjust the result of `prior_of` to settings that a trial has `chosen`, such as its loss."""
+    def prior_for(self, prior: Prior, chosen: Mapping[str, Any], steps: int | None = None) -> Prior:
+        """Adjust the result of `prior_of` to settings that a trial has `chosen`, such as its loss.
+
+        `steps` is the trial's length, if that is known.
+        """
         return prior
 
     def applies(self, name: str, chosen: Mapping[str, Any]) -> bool:

@@ -67,7 +67,7 @@ class Evaluator:
         generated just to measure their lengths.
         """
         likeliest: list[NDArray[np.bool_]] = []
-        if own := self._criterion.scores(self._data, split, self.measures(is_final=is_final)):
+        if own := self._criterion.scores(self._data, split, self.measures(is_final=is_final, split=split)):
             losses = {name: RowScores(**rows._asdict()) for name, rows in own.items()}
         else:
             losses, likeliest = self._losses(self._data, split)
@@ -79,8 +79,8 @@ class Evaluator:
         scores = SplitScores(rows=losses)
         return self._with_task_metrics(scores, split, metrics, likeliest) if metrics else scores
 
-    def measures(self, *, is_final: bool) -> Measures:
-        generates = is_final and self._job.measures_lengths and self._data.has_questions
+    def measures(self, *, is_final: bool, split: HeldOut = "eval") -> Measures:
+        generates = is_final and (self._job.measures_lengths or split == "test") and self._data.has_questions
         lengths = self._answer_lengths if generates else None
         return Measures(self._inference.token_losses, lengths, self._job.max_new_tokens)
 
@@ -103,15 +103,15 @@ class Evaluator:
         loss = self._inference.run(partial(router_loss, self._trial_model.model, examples))
         return {} if loss is None else {"router_loss": loss}
 
-    def serving(self) -> dict[str, float]:
-        """Measure what an answer costs: tokens for each row and, if the job asks, answers a second.
+    def serving(self, *, times_answers: bool) -> dict[str, float]:
+        """Measure what an answer costs: tokens for each row and, if asked, answers a second.
 
         The timing needs a run of its own, because scoring skips the tokens that it already knows.
         """
         job = self._job
         examples = self._data.scoring("eval", job.settings.max_length)
         costs = {TOKENS_PER_ROW.name: sum(len(example.ids) for example in examples) / len(examples)}
-        if job.times_answers and job.metrics:
+        if times_answers and job.metrics:
             every = self._data.questions("eval")
             questions = list(every[:: max(1, len(every) // _TIMED_ANSWERS)][:_TIMED_ANSWERS])
             longest = max(int(example.supervised.sum()) for example in examples)

@@ -67,6 +67,7 @@ class Job(Checked):
     thresholds: Thresholds = Field(default_factory=dict)
     scores_test: bool = False
     times_answers: bool = False
+    is_judged_if_best: bool = False  # whether those two are left out if it does not reach `to_beat`
     measures_lengths: bool = True  # of generated answers, if the task compares them with its reference's
 
     saves_model: bool = True

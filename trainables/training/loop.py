@@ -249,13 +249,14 @@ def _finish(trainer: Trainer, best: _Best) -> Record:
         metrics |= beside_users({"best_step": step}, job.metrics)
     if trainer.step and metrics["eval_loss"] > DIVERGED_RATIO * math.log(trainer.trial_model.vocabulary_size):
         raise DivergedError(f"The loss grew to {metrics['eval_loss']:.3g}, far above that of guessing.")
-    if job.scores_test:
+    beats = job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)
+    is_judged = beats or not job.is_judged_if_best
+    if job.scores_test and is_judged:
         metrics |= scored("test")
     metrics |= beside_users(trainer.evaluator.routing(), job.metrics) | trainer.trial_model.check_base()
-    metrics |= trainer.evaluator.serving()
+    metrics |= trainer.evaluator.serving(times_answers=job.times_answers and is_judged)
     if TASKS[job.task].writes_sample:
         record.sample = trainer.evaluator.sample()
-    beats = job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)
     if job.saves_model and beats:
         trainer.trial_model.save(job.folder / "model", trainer.stepper.parallel.whole)
         record.saved_model = True

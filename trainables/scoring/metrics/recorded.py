@@ -44,7 +44,7 @@ WEIGHTS = Cost("weights_mb", label="weights", unit="MiB", is_objective=True, is_
 TOKENS_PER_SECOND = Cost("tokens_per_second", "max", is_objective=True)
 EXAMPLES_PER_SECOND = Cost("examples_per_second", "max", label="examples/s", is_objective=True)
 
-# What it would take to serve. Only confirm trials that generate answers are timed.
+# What it would take to serve. Only trials that the verdict may rest on are timed.
 SERVING_SIZE = Cost("serving_mb", label="size to serve", unit="MiB", is_counted=True)
 TOKENS_PER_ROW = Cost("eval_tokens_per_row", label="tokens/answer", is_counted=True)
 ANSWERS_PER_SECOND = Cost("answers_per_second", "max", label="answers/s")

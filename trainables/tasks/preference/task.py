@@ -8,7 +8,7 @@ from trainables.data.spec import DataSpec
 from trainables.losses import PREFERENCE_LOSSES
 from trainables.losses.dpo import DPO
 from trainables.methods import METHODS
-from trainables.methods.priors import Prior
+from trainables.methods.priors import SHORT_PREFERENCE_RUN, Prior
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import preferences
 from trainables.scoring.metrics.recorded import EVAL_LOSS
@@ -93,10 +93,11 @@ class PreferenceTask(Task):
         loss = PREFERENCE_LOSSES.get(chosen.get("loss", ""))
         return name not in _OF_SOME_LOSSES or (loss is not None and name in loss.uses)
 
-    def prior_for(self, prior: Prior, chosen: Mapping[str, Any]) -> Prior:
+    def prior_for(self, prior: Prior, chosen: Mapping[str, Any], steps: int | None = None) -> Prior:
         if not (loss := PREFERENCE_LOSSES.get(chosen.get("loss", ""))):
             return prior
-        prior = prior.with_rates_times(loss.rate_ratio)
+        haste = SHORT_PREFERENCE_RUN.at(steps) if steps and loss.reads_rejected else 1
+        prior = prior.with_rates_times(loss.rate_ratio * haste)
         if "beta" not in loss.uses:
             return prior
         searched = {**prior.searched, "beta": {"loguniform": loss.beta_range}}
