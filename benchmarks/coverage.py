@@ -12,15 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sweeps.verdict.intervals import (
-    Bounds,
-    Floats,
-    Sample,
-    left_out_pulls,
-    mean_interval,
-    paired_interval,
-    row_pulls,
-)
+from sweeps.verdict.intervals import left_out_pulls, mean_interval, paired_interval, row_pulls
+from sweeps.verdict.noise import Bounds, Floats, Sample
 from trainables.scoring.metrics.macro_f1 import MACRO_F1
 
 # From how hard each row is, between 0 and 1, and a count of seeds to an arm's scores.

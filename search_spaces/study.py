@@ -14,7 +14,7 @@ from search_spaces.domain import DeclaredDomain
 from search_spaces.sampler import PriorSampler, SpaceExhausted
 from search_spaces.space import RATE, Point, Space
 
-_END = 0.05  # of a range: a value so near a bound has nothing beyond it to try
+_END = 1 / 3  # of a range: nearer a bound than this, the sampler's model can judge what lies beyond
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Study:
         )
 
     def has_looked_around(self, tried: Sequence[Point]) -> bool:
-        """Whether, in each cell, trials have ended on both sides of the best learning rate, or the range has.
+        """Whether each cell has had three trials, with some on both sides of the best learning rate.
 
         Until then a flat stretch cannot be told from a valley's floor. Without a rate, another number serves.
         """
@@ -98,7 +98,7 @@ class Study:
             ended = [one for one in self._results_of(cell, space, tried) if one.state != TrialState.RUNNING]
             if not searched or not any(one.costs for one in ended):
                 continue
-            if len(ended) < 2:
+            if len(ended) < min(3 if RATE in searched else 2, self._coverage.budget):
                 return False
             best = min((one for one in ended if one.costs), key=lambda one: list(one.costs or ())).point
             numeric = {name: d for name, d in space.varied(best).items() if name in searched and d.is_numeric}
@@ -181,7 +181,7 @@ class Study:
 
 
 def _is_flanked(best: float, tried: Sequence[float | None], distribution: Distribution) -> bool:
-    """Return whether on each side of `best` there is a value that was tried, or the end of the range."""
+    """Return whether on each side of `best` there is a value that was tried, or the range's last third."""
     values = [value for value in tried if value is not None]
     low, high = min(distribution.values), max(distribution.values)
     if not distribution.is_listed:

@@ -1,4 +1,4 @@
-"""Losses as functions of the settings, on which a search can be replayed: published grids and made-up ones."""
+"""Losses as functions of the settings, to replay searches on: published grids, and made-up valleys."""
 
 import math
 import random

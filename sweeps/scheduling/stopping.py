@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from search_spaces.space import Point
 from sweeps.folder.results import Stop, Trial
-from sweeps.folder.selection import best_of, trials_of
+from sweeps.folder.selection import beats_untrained, best_of, trials_of
 from sweeps.scheduling.standings import Standings
 from sweeps.verdict.intervals import gap_between
 from sweeps.verdict.samples import Evidence
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from search_spaces.study import Study
 
 # The expected gain that is worth a trial, as a share of `min_difference`, and of the eval rows' noise.
-OF_THRESHOLD, OF_NOISE = 0.1, 0.25
+OF_THRESHOLD, OF_NOISE = 0.3, 0.25
 
 
 def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Point]) -> Stop | None:
@@ -42,6 +42,11 @@ def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Poi
     if not study.has_looked_around(tried):
         return None
     threshold, noise = search.min_difference * abs(score), _eval_noise(standings, best, trials)
+    if (
+        beats_untrained(results, score + objective.cost(2 * noise), "eval") is False
+        and results.kind_of(best).trains
+    ):
+        return None  # nothing has been learned yet, and the rate that works may lie far from those tried
     worth = max(OF_THRESHOLD * threshold, OF_NOISE * noise)
     if study.expected_gain(tried) <= worth:
         return "tuned"

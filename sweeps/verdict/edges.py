@@ -43,7 +43,7 @@ def range_edges(results: Results, arm: str) -> list[Edge]:
         if kind in ("choice", "grid"):
             side, to_try = _listed(setting, value, sorted(set(values)))
         else:
-            side = _side(setting, value, kind, values, tried)
+            side = _side(setting, value, kind, values, tried, has_stopped=bool(results.arms[arm].stopped))
             to_try = _recentred(setting, value, kind, values)
         to_try = list(dict.fromkeys(number for number in to_try if _allowed(setting, number)))
         # A best value of rank 1, or of no weight decay, has nothing beyond it.
@@ -66,7 +66,9 @@ def _listed(setting: str, value: float, values: list[float]) -> tuple[int, list[
     return side, [value, *(round(number) if whole else _tidy(number) for number in further)]
 
 
-def _side(setting: str, value: float, kind: str, bounds: list[float], tried: list[Trial]) -> int:
+def _side(
+    setting: str, value: float, kind: str, bounds: list[float], tried: list[Trial], *, has_stopped: bool
+) -> int:
     """For a range, return 1 if `value` lies near its top, -1 if near its bottom, and otherwise 0."""
     if kind == "loguniform" and value <= 0:
         return 0
@@ -77,8 +79,9 @@ def _side(setting: str, value: float, kind: str, bounds: list[float], tried: lis
     beyond = [trial for trial in others if side * (trial.point[setting] - value) > 0]
     if room <= 0.1:
         return 0 if any(trial.status in ("diverged", "out_of_memory") for trial in beyond) else side
-    # A small budget seldom lands in the last tenth. The outermost trial winning is the same sign.
-    return side if room <= 1 / 3 and not beyond and len(others) >= 3 else 0
+    # A small budget seldom lands in the last tenth. The outermost trial winning is the same sign, unless the
+    # search has itself found that nothing more is to be gained.
+    return side if room <= 1 / 3 and not beyond and len(others) >= 3 and not has_stopped else 0
 
 
 def _recentred(setting: str, value: float, kind: str, bounds: list[float]) -> list[float]:

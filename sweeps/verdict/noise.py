@@ -82,7 +82,9 @@ def with_pooled_noise(samples: Mapping[str, Sample]) -> dict[str, Sample]:
     def noise_of(sample: Sample) -> Noise | None:
         kin = [other for other in seeded if (other.kind, other.is_log) == (sample.kind, sample.is_log)]
         alike = [other for other in kin if not is_far(sample, other)]
-        return _measured(_without_wild(alike or kin, sample))
+        pool, own = _measured(_without_wild(alike or kin, sample)), _measured([sample])
+        # Steadier arms lend an arm their degrees of freedom, but do not excuse the spread that it has shown.
+        return pool._replace(variance=max(pool.variance, own.variance)) if pool and own else pool
 
     return {
         arm: replace(sample, pooled=noise_of(sample)) if sample.values and not sample.once else sample

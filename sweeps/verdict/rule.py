@@ -9,7 +9,7 @@ from sweeps.verdict.intervals import ERROR, mean_interval, paired_interval
 from sweeps.verdict.noise import Sample
 from trainables.scoring.spec import Objective
 
-_LOOKS_POWER = 0.8  # successive looks share most of their evidence; `benchmarks/seeds.py` checks the total
+_LOOKS_POWER = 0.9  # successive looks share most of their evidence; `benchmarks/seeds.py` checks the total
 
 
 def look_error(max_seeds: int | None) -> float:
@@ -17,7 +17,7 @@ def look_error(max_seeds: int | None) -> float:
 
     It is the same at every look (Pocock's boundary), so a verdict does not depend on why the seeds stopped.
     """
-    return float(ERROR / (max_seeds or 1) ** _LOOKS_POWER)
+    return float(ERROR / (1 + (max_seeds or 0)) ** _LOOKS_POWER)
 
 
 @dataclass(frozen=True)
