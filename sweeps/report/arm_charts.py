@@ -18,6 +18,7 @@ def interval_charts(results: Results) -> list[Figure]:
     scores, gaps = [], []
     for row, (name, arm) in enumerate(arms.items()):
         seeds = [trial for trial in evidence_for(results, name) if metric in trial.metrics]
+        seeds = seeds if len(seeds) > 1 else []  # a single one is the mean itself
         scores.append(
             trace(
                 [trial.metrics[metric] for trial in seeds],
@@ -41,11 +42,11 @@ def interval_charts(results: Results) -> list[Figure]:
     charts = [figure(scores, axis(f"{metric} ({better} is better)"), rows, height)]
     if len(arms) > 1:
         worthwhile = verdict.min_difference * abs(arms[verdict.leader].mean or 0.0)
-        upright = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below", "x0": 0}
+        upright = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+        band = {"x0": -worthwhile, "x1": worthwhile, "fillcolor": "rgba(133,140,152,0.25)"}
         shapes = [
-            upright
-            | {"type": "rect", "x1": worthwhile, "fillcolor": "rgba(133,140,152,0.25)", "line": {"width": 0}},
-            upright | {"type": "line", "x1": 0, "line": {"color": MUTED, "width": 1}},
+            upright | band | {"type": "rect", "line": {"width": 0}},
+            upright | {"type": "line", "x0": 0, "x1": 0, "line": {"color": MUTED, "width": 1}},
         ]
         charts.append(figure(gaps, axis("behind the leader, paired"), rows, height, shapes=shapes))
     return charts

@@ -16,7 +16,7 @@ POINTS_ON_PAGE = 30_000  # for each metric; more make the page slow and show not
 
 def curve_charts(results: Results, folder: Path) -> dict[str, dict[str, Figure]]:
     """Figures by metric (the `common_score`, `loss`) and arm."""
-    trials = trials_of(results, "search")
+    trials = [trial for trial in trials_of(results, "search") if results.kind_of(trial).trains]
     limit = min(max(POINTS_ON_PAGE // max(len(trials), 1), 10), 120)
     score = common_score(results).metric
     curves: dict[str, list[tuple[Trial, Curve]]] = {score: [], "loss": []}
@@ -87,7 +87,8 @@ def _traces(results: Results, drawn: list[tuple[Trial, Curve]], score: str) -> l
                 "markers",
                 marker={
                     "color": MUTED if group == "stopped" else colour,
-                    "size": 5 if group == "whole" else 8,
+                    "size": 6,  # for all, since plotly names the smallest marker under the pointer
+                    "line": {"color": shade, "width": width},
                     "symbol": [symbols.get(trial.status, "x") for trial, _ in members],
                 },
                 hovertext=[hover(results, trial, score) for trial, _ in members],

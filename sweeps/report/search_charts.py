@@ -41,9 +41,7 @@ def cost_charts(results: Results) -> list[Figure]:
                 line={"color": MUTED, "width": 1.5, "dash": "dot", "shape": "hv"},
             )
         ]
-        for arm in results.arms:
-            if own := [trial for trial in trials if trial.arm == arm]:
-                traces.append(_dots(results, own, [trial.metrics[x] for trial in own], y, x))
+        traces += _markers(results, [(trial.metrics[x], trial) for trial in trials], y, x)
         across = axis(_TITLES.get(x, x), (trial.metrics[x] for trial in trials))
         up = axis(y, (trial.metrics[y] for trial in trials if quality.direction == "min"))
         charts.append(figure(traces, across, up))
@@ -52,14 +50,13 @@ def cost_charts(results: Results) -> list[Figure]:
 
 def rate_chart(results: Results) -> Figure | None:
     """All arms on one axis, which shows how the best rate moves from one to the next."""
-    traces: list[dict[str, Any]] = []
-    score, scores = common_score(results), []
+    score = common_score(results)
+    trials = [trial for trial in trials_of(results, "search") if "lr" in trial.settings]
+    scored = [t for t in trials if t.status in ("finished", "pruned") and score.metric in t.metrics]
+    scores = [trial.metrics[score.metric] for trial in scored]
+    traces = _markers(results, [(trial.settings["lr"], trial) for trial in scored], score.metric)
     for arm, colour in arm_colours(results).items():
-        trials = [trial for trial in trials_of(results, "search", arm) if "lr" in trial.settings]
-        if scored := [t for t in trials if t.status in ("finished", "pruned") and score.metric in t.metrics]:
-            traces.append(_dots(results, scored, [trial.settings["lr"] for trial in scored], score.metric))
-            scores += [trial.metrics[score.metric] for trial in scored]
-        if diverged := [trial for trial in trials if trial.status == "diverged"]:
+        if diverged := [trial for trial in trials if trial.arm == arm and trial.status == "diverged"]:
             traces.append(
                 trace(
                     (trial.settings["lr"] for trial in diverged),
@@ -82,28 +79,36 @@ def rate_chart(results: Results) -> Figure | None:
     )
 
 
-def _dots(results: Results, trials: list[Trial], x: list[float], y: str, *also: str) -> dict[str, Any]:
-    arm = trials[0].arm
-    finalist, size = finalist_of(results, arm), 9 if len(results.trials) < 200 else 6
-    placed = sorted(zip(x, trials, strict=True), key=lambda pair: pair[1] is finalist)  # the star on top
-    x, trials = [across for across, _ in placed], [trial for _, trial in placed]
-    symbols = [
-        "star" if trial is finalist else "circle-open" if trial.status == "pruned" else "circle"
-        for trial in trials
-    ]
-    # The legend shows a trace's first point, so that is an undrawn plain one.
-    return trace(
-        [None, *x],
-        [None, *(trial.metrics[y] for trial in trials)],
-        "markers",
-        name=label(arm, 22),
-        legendgroup=label(arm, 200),
-        marker={
-            "color": arm_colours(results)[arm],
-            "symbol": ["circle", *symbols],
-            "size": [9, *(16 if symbol == "star" else size for symbol in symbols)],
-            "opacity": 0.85,
-            "line": {"color": "transparent", "width": 2},  # hollow dots take this width, in their own colour
-        },
-        hovertext=["", *(hover(results, trial, y, *also) for trial in trials)],
-    )
+def _markers(results: Results, placed: list[tuple[float, Trial]], y: str, *also: str) -> list[dict[str, Any]]:
+    """Draw each trial at its place along x: first the dots of every arm, and then the finalists' stars.
+
+    Of the markers under the pointer, plotly names the smallest, and of equal ones the last. So a star has the
+    size of a dot, and only its thick outline makes it larger.
+    """
+    size = 9 if len(results.trials) < 200 else 6
+
+    def drawn(own: list[tuple[float, Trial]], marker: dict[str, Any], **style: Any) -> dict[str, Any]:
+        # The legend shows a trace's first point, so that is an undrawn plain one.
+        return trace(
+            [None, *(x for x, _ in own)],
+            [None, *(trial.metrics[y] for _, trial in own)],
+            "markers",
+            marker={"size": size} | marker,
+            hovertext=["", *(hover(results, trial, y, *also) for _, trial in own)],
+            **style,
+        )
+
+    dots, stars = [], []
+    for arm, colour in arm_colours(results).items():
+        if not (own := [pair for pair in placed if pair[1].arm == arm]):
+            continue
+        finalist, group = finalist_of(results, arm), label(arm, 200)
+        others = [pair for pair in own if pair[1] is not finalist]
+        symbols = ["circle-open" if trial.status == "pruned" else "circle" for _, trial in others]
+        outline = {"color": "transparent", "width": 2}  # hollow dots take this width, in their own colour
+        dot = {"color": colour, "symbol": ["circle", *symbols], "opacity": 0.85, "line": outline}
+        dots.append(drawn(others, dot, name=label(arm, 22), legendgroup=group))
+        if best := [pair for pair in own if pair[1] is finalist]:
+            star = {"color": colour, "symbol": "star", "line": {"color": colour, "width": 3}}
+            stars.append(drawn(best, star, legendgroup=group))
+    return dots + stars

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import finalist_of, ranked_arms, trials_of
+from sweeps.folder.selection import finalist_of, ranked_arms, recommended_trial, trials_of
 from sweeps.report.figure import searched_settings
-from sweeps.summary.figures import durations, memories
+from sweeps.summary.figures import durations, judged_metric, memories
 from sweeps.wording import counted, duration, number
 
 _UNEXPLAINED = {"diverged": "The loss diverged.", "out_of_memory": "Out of memory.", "failed": "No message."}
@@ -36,6 +36,14 @@ def trial_settings(results: Results, trial: Trial) -> str:
     return " ".join(dict.fromkeys(searched_settings(results, trial) + seed))
 
 
+def trial_marks(results: Results) -> dict[str, list[str]]:
+    """Return the badges of the finalists and of the recommended trial, by trial id."""
+    marks = {trial.id: ["finalist"] for arm in results.arms if (trial := finalist_of(results, arm))}
+    if recommended := recommended_trial(results):
+        marks.setdefault(recommended.id, []).append("recommended")
+    return marks
+
+
 def trial_columns(results: Results, trials: list[Trial]) -> dict[str, list[str]]:
     """Their steps, objectives, memory and time."""
 
@@ -44,6 +52,8 @@ def trial_columns(results: Results, trials: list[Trial]) -> dict[str, list[str]]
 
     columns = {"steps": [str(trial.steps) for trial in trials]}
     columns |= {goal.metric: list(map(number, values(goal.metric))) for goal in results.objectives}
+    if any(score is not None for score in values(judged_metric(results))):
+        columns[judged_metric(results)] = list(map(number, values(judged_metric(results))))
     if any(values("peak_memory_mb")):  # a user's trainer may measure none
         columns["memory"] = memories(values("peak_memory_mb"))
     return columns | {"time": durations(values("train_seconds"))}

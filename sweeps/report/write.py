@@ -14,6 +14,7 @@ from sweeps.folder.selection import common_score, losses_compare, ranked_arms, r
 from sweeps.folder.storage import load_results
 from sweeps.report import sections
 from sweeps.report.arm_charts import interval_charts
+from sweeps.report.commands import export_of, folder_digests
 from sweeps.report.curve_charts import curve_charts
 from sweeps.report.errors.section import errors_of
 from sweeps.report.figure import arm_colours
@@ -21,11 +22,11 @@ from sweeps.report.importance import effects
 from sweeps.report.more_data import more_data
 from sweeps.report.search_charts import cost_charts, rate_chart
 from sweeps.report.spreadsheets import write_predictions, write_trials
-from sweeps.summary.comparison import comparison
+from sweeps.summary.comparison import Group, comparison
 from sweeps.summary.notes import cautions
 from trainables.storage.files import replace_text
 
-_PARTS = ("report", "errors")  # each has a style sheet and a script
+_PARTS = ("report", "commands", "errors")  # each has a style sheet and a script
 
 
 def write_files(folder: Path, uri: str | None = None) -> Path:
@@ -59,11 +60,13 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
     )
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     pages.filters |= {"number": wording.number, "setting": wording.setting, "counted": wording.counted}
-    pages.filters["quoted"] = shlex.quote
+    pages.filters |= {"quoted": shlex.quote, "memory": wording.memory}
     assets, best, arms = files("sweeps.report") / "page", sections.best_trial(results), ranked_arms(results)
+    export = export_of(results, folder)
     return pages.get_template("report.html").render(
         results=results,
         comparison=comparison(results),
+        Group=Group,
         caution_count=len(cautions(results)),
         arms=arms,
         colours=arm_colours(results),
@@ -77,11 +80,14 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         curves=curve_charts(results, folder),
         effects={arm: found for arm in arms if (found := effects(results, arm))},
         best=best,
-        errors=best and errors_of(results, folder, best.arm),
+        errors=best and errors_of(results, folder, best.arm, export.trial.id if export else None),
         recommended=recommended_trial(results),
+        export=export,
         uri=uri,
+        folder_digests=folder_digests(folder),
         failures=sections.failures(results),
         trial_settings=sections.trial_settings,
+        trial_marks=sections.trial_marks(results),
         trial_columns=sections.trial_columns,
         style="".join((assets / f"{part}.css").read_text(encoding="utf-8") for part in _PARTS),
         script="".join((assets / f"{part}.js").read_text(encoding="utf-8") for part in _PARTS),

@@ -8,26 +8,32 @@ from sweeps.wording import MISSING, number
 from trainables.scoring.metrics import on_split
 
 
-def with_margin(interval: Interval, sign: str = "") -> str:
-    """Write an interval as `0.412 ± 0.013`, or as `0.95 (0.78 to 1)` if it is lopsided.
+def with_margin(interval: Interval) -> str:
+    """Write an interval as `0.412 (0.399 to 0.425)`, which suits a lopsided one too.
 
-    The margin gets two significant digits, and the other numbers get as many decimal places.
+    The numbers get the decimal places that half of the interval's width needs for two significant digits.
     """
     mean, low, high = interval.mean, interval.low, interval.high
     if mean is None or low is None or high is None or high - low <= 2e-6 * abs(mean):
-        return (sign if mean and mean > 0 else "") + number(mean)
-    margin = (high - low) / 2
-    places = max(0, 1 - math.floor(math.log10(margin)))
+        return number(mean)
+    places = 1 - math.floor(math.log10((high - low) / 2))
 
-    def spelled(value: float, sign: str = "") -> str:
-        is_lost = value and not round(value, places)  # a loss above 0 must not read as 0
-        if places > 6 or abs(mean) >= 1e9 or is_lost:
-            return f"{value:{sign}.{1 if is_lost else 3}g}"
-        return f"{value:.0f}" if value in (0, 1) and places and not sign else f"{value:{sign},.{places}f}"
+    def spelled(value: float) -> str:
+        if value in (0, 1):
+            return f"{value:.0f}"
+        digits = math.floor(math.log10(abs(value))) + 1 + places
+        if places > 6 or abs(mean) >= 1e9 or not round(value, max(places, 0)):  # a loss must not read as 0
+            return f"{value:.{max(digits, 1)}g}"
+        return f"{value:,.{max(places, 0)}f}"
 
-    if abs((high - mean) - (mean - low)) < 10**-places / 2:
-        return f"{spelled(mean, sign)} ± {f'{margin:.2g}' if places > 6 else spelled(margin)}"
-    return f"{spelled(mean, sign)} ({spelled(low)} to {spelled(high)})"
+    return f"{spelled(mean)} ({spelled(low)} to {spelled(high)})"
+
+
+def chance(probability: float | None) -> str:
+    """Write a probability in whole percents, without rounding it to a certainty."""
+    if probability is None:
+        return MISSING
+    return ">99%" if probability > 0.99 else "<1%" if probability < 0.01 else f"{probability:.0%}"
 
 
 def judged_metric(results: Results) -> str:

@@ -9,8 +9,11 @@ from sweeps.folder.results import Results
 # MathJax would set what stands between two of a user's dollar signs.
 _PAGE = """<div class="tex2jax_ignore mathjax_ignore"><p><strong>{{ found.headline }}</strong></p>
 {% for reason in found.reasons %}<p>{{ reason }}</p>{% endfor %}
-<table><tr>{% for column in found.columns %}<th>{{ column }}</th>{% endfor %}</tr>
-{% for row in found.rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
+{% for title, places in found.groups.items() %}{% set columns, rows = found.part(places) %}
+<table>{% if not loop.first %}<caption>{{ title }}</caption>{% endif %}
+<tr>{% for column in columns %}<th>{{ column }}</th>{% endfor %}</tr>
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
+{% endfor %}
 <ul>{% for note in found.notes %}<li>{{ note }}</li>{% endfor %}</ul></div>"""
 
 

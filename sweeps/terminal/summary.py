@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from sweeps.folder.manifest import SweepManifest
@@ -17,7 +18,8 @@ from sweeps.tracking.view import runs_link
 from sweeps.wording import counted, duration, printable
 
 _MOST_CAUSES = 3
-_FIRST_COLUMNS = 4  # the arm, its settings, its score and its distance from the leader
+_FIRST_COLUMNS = 3  # the arm, its settings and its score
+_WIDEST_TABLE = 120
 _HALTS = {
     "time_limit": "Stopped at search.time_limit. The",
     "finish_in": "Stopped, since search.finish_in is too short. With more time, the",
@@ -79,20 +81,23 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
 
 
 def _show_arms(terminal: Terminal, found: Comparison) -> None:
-    """Where one table would have to fold its cells, the costs get their own, and so do further scores."""
-    lines, cut = [found.columns, *found.rows], found.costs_from
-    widths, room = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)], terminal.console.width
-    tables = [list(range(len(widths)))]
-    if sum(widths) > room:
-        tables = [list(range(min(cut, _FIRST_COLUMNS)))]
-        for place in range(_FIRST_COLUMNS, cut):
-            if sum(widths[n] for n in (*tables[-1], place)) > room:
-                tables.append([0])
+    """Print the groups of columns side by side while they fit, and split a group only if it must fold."""
+    widths = [max(map(len, column)) + 2 for column in zip(found.columns, *found.rows, strict=True)]
+    tables: list[list[int]] = [[]]
+
+    def fits(places: Iterable[int], room: int) -> bool:
+        return sum(widths[place] for place in {0, *tables[-1], *places}) <= room
+
+    for index, group in enumerate(found.groups.values()):
+        # The costs stay out of the first table, so that it holds only what decides.
+        if index and (len(tables) == 1 or not fits(group, min(terminal.console.width, _WIDEST_TABLE))):
+            tables.append([])
+        for place in group:
+            if place >= _FIRST_COLUMNS and tables[-1] and not fits([place], terminal.console.width):
+                tables.append([])
             tables[-1].append(place)
-        tables += [[0, *range(cut, len(widths))]] if cut < len(widths) else []
     for places in tables:
-        columns, *rows = ([line[place] for place in places] for line in lines)
-        terminal.console.print(table(columns, rows))
+        terminal.console.print(table(*found.part(places)))
         terminal.line()
 
 

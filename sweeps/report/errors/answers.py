@@ -23,6 +23,7 @@ class Runs:
     """An arm's trials, or an untrained model. All is by seed and then by row, and NaN where unknown."""
 
     model: str
+    trials: list[str] = field(default_factory=list)  # their ids
     texts: list[list[str]] = field(default_factory=list)
     confidence: list[Floats] = field(default_factory=list)
     scores: list[dict[str, Floats]] = field(default_factory=list)
@@ -30,13 +31,18 @@ class Runs:
     # How far the score is behind the best that a row can have. For right or wrong, 0 or 1.
     shortfall: Floats = field(default_factory=lambda: np.zeros((0, 0)))
 
-    def add(self, stored: SplitScores) -> None:
+    def add(self, trial: str, stored: SplitScores) -> None:
         answers = stored.predictions
+        self.trials.append(trial)
         self.texts.append([answer.prediction.strip() for answer in answers])
         self.confidence.append(np.array([answer.confidence for answer in answers], float))
         names = dict.fromkeys(name for answer in answers for name in answer.scores)
         self.scores.append({name: np.array([a.scores.get(name) for a in answers], float) for name in names})
         self.raised.append({name: raised_rows(stored, name) for name in names if name in stored.rows})
+
+    def seed_of(self, trial: str | None) -> int | None:
+        """Return the place of that trial among the seeds, or None if it is not one of them."""
+        return self.trials.index(trial) if trial is not None and trial in self.trials else None
 
     def values(self, metric: str) -> Floats:
         return np.array([seed.get(metric, np.full(len(self.texts[0]), np.nan)) for seed in self.scores])
@@ -74,25 +80,28 @@ def read_answers(results: Results, folder: Path, first_arm: str) -> Answers | No
 def _on_split(results: Results, folder: Path, first_arm: str, split: HeldOut) -> Answers | None:
     first: SplitScores | None = None
 
-    def runs(model: str, places: Sequence[str]) -> Runs:
+    def runs(model: str, places: dict[str, str]) -> Runs:
         nonlocal first
         found = Runs(model)
-        for stored in (read_scores(folder / place, split) for place in places):
-            if stored and stored.predictions:
+        for trial, place in places.items():
+            if (stored := read_scores(folder / place, split)) and stored.predictions:
                 first = first or stored
                 if len(stored.predictions) == len(first.predictions):
-                    found.add(stored)
+                    found.add(trial, stored)
         return found
 
     arms = {}
     for arm in dict.fromkeys([first_arm, *ranked_arms(results)]):
         trials = evidence_for(results, arm)
-        if trials and (own := runs(trials[0].settings.get("model", ""), [t.folder for t in trials])).texts:
+        places = {trial.id: trial.folder for trial in trials}
+        if trials and (own := runs(trials[0].settings.get("model", ""), places)).texts:
             arms[arm] = own
     if first is None:
         return None
     models = {own.model for own in arms.values()}
-    untrained = {name: runs(name, [at]) for name, at in results.untrained_dirs.items() if name in models}
+    untrained = {
+        name: runs(name, {"untrained": at}) for name, at in results.untrained_dirs.items() if name in models
+    }
     untrained = {model: own for model, own in untrained.items() if own.texts}
     scored = list(next(iter(arms.values())).scores[0])
     wanted = [goal.metric for goal in results.objectives] + results.metrics + scored

@@ -21,6 +21,7 @@ class Said:
     text: str
     mark: str  # right, wrong, or nothing for a row that was not scored
     details: str
+    is_exported: bool  # whether the exported model gave this answer
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Card:
 class Cards:
     """`stored` are the split's rows as they were prepared, whose prompts have no few-shot examples."""
 
-    def __init__(self, answers: Answers, stored: Sequence[dict[str, Any]]) -> None:
-        self._answers = answers
+    def __init__(self, answers: Answers, stored: Sequence[dict[str, Any]], exported: str | None) -> None:
+        self._answers, self._exported = answers, exported
         self._stored = stored if len(stored) == len(answers.prompts) else []
         self._prompts = [row["prompt"] for row in self._stored] or answers.prompts
         first, last = min(self._prompts), max(self._prompts)
@@ -76,14 +77,17 @@ class Cards:
         )
 
     def _said(self, runs: Runs, row: int) -> list[Said]:
-        """The distinct answers, commonest first. Ties go to the worse."""
+        """Return the distinct answers: the exported model's, then the commonest. Ties go to the worse."""
         seeds: dict[str, list[int]] = {}
         for seed, texts in enumerate(runs.texts):
             seeds.setdefault(texts[row], []).append(seed)
         short, metric, said = np.nan_to_num(runs.shortfall[:, row], nan=-1), self._answers.metric, []
-        for text, own in sorted(seeds.items(), key=lambda pair: (-len(pair[1]), -short[pair[1][0]])):
+        exported = runs.seed_of(self._exported)
+        for own in sorted(seeds.values(), key=lambda own: (exported not in own, -len(own), -short[own[0]])):
             scores = {name: float(values[row]) for name, values in runs.scores[own[0]].items()}
             details = [f"{len(own)} of {len(runs.texts)} seeds"] if len(runs.texts) > 1 else []
+            if details and exported in own:
+                details.insert(0, "exported model")
             if not math.isnan(sure := float(mean_of_known(np.array([runs.confidence[n][row] for n in own])))):
                 details.append(f"{sure:.0%} sure")
             if math.isnan(scores.get(metric, math.nan)):
@@ -95,7 +99,8 @@ class Cards:
             ]:
                 details.append(clipped(f"wrong: {', '.join(missed)}", _LONGEST_COLUMN))
             mark = "right" if short[own[0]] == 0 else "wrong" if short[own[0]] > 0 else ""
-            said.append(Said(clipped(text, _LONGEST_ANSWER), mark, " · ".join(details)))
+            text = clipped(runs.texts[own[0]][row], _LONGEST_ANSWER)
+            said.append(Said(text, mark, " · ".join(details), exported in own))
         return said
 
 

@@ -1,5 +1,6 @@
 """What `errors.html` shows. Counts are of the whole split; the page holds only some of the rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -13,11 +14,12 @@ from sweeps.folder.results import Results
 from sweeps.report.errors.answers import Answers, read_answers
 from sweeps.report.errors.cards import Card, Cards, clipped
 from sweeps.report.errors.labels import MOST_LABELS, Confusion, FieldScore, confusion, field_scores, labels_of
-from sweeps.report.errors.views import Rival, Rows, arm_views, rivals, suspects
+from sweeps.report.errors.views import Rival, Rows, arm_views, rivals, suspects, wrong_in_seed
 
 _MOST_ROWS, _MOST_BYTES = 1000, 1_500_000
 _FIRST_ARMS_TURNS = 4  # for each turn of another arm's list
 _TITLES = {
+    "exported": "Wrong as exported",
     "wrong": "Wrong in any seed",
     "always": "Wrong in every seed",
     "fixed": "Fixed",
@@ -28,6 +30,7 @@ _TITLES = {
     "all": "All rows, wrong first",
 }
 _GRADED_TITLES = {
+    "exported": "Short as exported",
     "wrong": "Short of the best",
     "fixed": "Improved",
     "broke": "Worsened",
@@ -48,8 +51,18 @@ class ArmErrors:
 
 
 @dataclass(frozen=True)
+class ExportedErrors:
+    """The mistakes of the one trial that `export` writes, whose arm may have other seeds too."""
+
+    trial: str
+    rows: Rows
+    commonest: tuple[str, str, int] | None  # a reference, the answer in its place, and how often, if repeated
+
+
+@dataclass(frozen=True)
 class Errors:
     answers: Answers
+    exported: ExportedErrors | None
     titles: dict[str, str]  # by view
     arms: list[ArmErrors]
     labels: list[str]
@@ -74,8 +87,8 @@ class Errors:
         return {"arms": arms, "labels": self.labels, "titles": self.titles}
 
 
-def errors_of(results: Results, folder: Path, first_arm: str) -> Errors | None:
-    """None for a sweep that stored no answers."""
+def errors_of(results: Results, folder: Path, first_arm: str, exported: str | None = None) -> Errors | None:
+    """Return None for a sweep that stored no answers. `exported` is the id of a trial of `first_arm`."""
     if (answers := read_answers(results, folder, first_arm)) is None:
         return None
     held_out = HeldOutRows(folder)
@@ -94,7 +107,10 @@ def errors_of(results: Results, folder: Path, first_arm: str) -> Errors | None:
         for name, runs in answers.arms.items()
     ]
     first = next(iter(answers.arms.values()))
-    maker = Cards(answers, held_out.of(answers.split, first.model))
+    of_export = _exported_errors(answers, exported, has_labels=bool(labels))
+    if of_export and arms[0].seeds > 1:  # with one seed, the arm's own list is the same
+        arms[0].views["exported"] = of_export.rows
+    maker = Cards(answers, held_out.of(answers.split, first.model), exported)
     cards, room = dict[int, Card](), _MOST_BYTES
     for row in _by_interest(arms):
         if len(cards) == _MOST_ROWS or room < 0:
@@ -107,6 +123,7 @@ def errors_of(results: Results, folder: Path, first_arm: str) -> Errors | None:
         titles["wrong"] = "Wrong"
     return Errors(
         answers=answers,
+        exported=of_export,
         titles={view: title for view, title in titles.items() if any(view in arm.views for arm in arms)},
         arms=arms,
         labels=[clipped(label, 600) for label in labels],
@@ -115,6 +132,18 @@ def errors_of(results: Results, folder: Path, first_arm: str) -> Errors | None:
         has_columns=maker.has_columns,
         unscored=int(np.isnan(first.mean_shortfall).sum()),
     )
+
+
+def _exported_errors(answers: Answers, trial: str | None, *, has_labels: bool) -> ExportedErrors | None:
+    runs = next(iter(answers.arms.values()))
+    if (seed := runs.seed_of(trial)) is None:
+        return None
+    rows, commonest = wrong_in_seed(runs, seed), None
+    pairs = Counter((answers.references[row], runs.texts[seed][row]) for row in rows.tolist())
+    for (reference, answer), count in pairs.most_common(1):
+        if has_labels and count > 1:
+            commonest = (clipped(reference, 100), clipped(answer, 100), count)
+    return ExportedErrors(runs.trials[seed], rows, commonest)
 
 
 def _by_interest(arms: Sequence[ArmErrors]) -> Iterator[int]:

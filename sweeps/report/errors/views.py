@@ -54,6 +54,13 @@ def arm_views(answers: Answers, arm: str, labels: set[str]) -> dict[str, Rows]:
     return views | {"all": order}
 
 
+def wrong_in_seed(runs: Runs, seed: int) -> Rows:
+    """Return the rows that one trial gets wrong: the worst first, and then those that it was surest of."""
+    short = np.nan_to_num(runs.shortfall[seed])
+    order = np.lexsort((-np.nan_to_num(runs.confidence[seed]), -short))
+    return order[short[order] > 0]
+
+
 def suspects(answers: Answers, labels: set[str]) -> Rows:
     """Rows that every trial gets wrong, and on which they agree with confidence. The surest come first.
 

@@ -1,4 +1,5 @@
 const FIRST_ROWS = 6;
+const FINGER = 12; // pixels
 
 // The filter over the rows, and the confusion matrix. The counts and the order of each view come from Python.
 function showErrors(section) {
@@ -9,16 +10,20 @@ function showErrors(section) {
   const names = [...labels, "(no label)"], numbers = new Map(labels.map((label, number) => [label, number]));
   const labelOf = (passage) => numbers.get(passage.textContent) ?? labels.length;
   const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+  const plain = (text) => text.toLowerCase().replace(/\s+/g, " ");
   const arm = () => arms[fields.arm.value];
-  let shown = FIRST_ROWS;
+  let shown = FIRST_ROWS, totals = [];
 
   function matches(card) {
-    const said = card.querySelectorAll(".arm")[fields.arm.value].querySelectorAll(".passage");
+    const whose = fields.view.value === "exported" ? ".exported .passage" : ".passage";
+    const said = card.querySelectorAll(".arm")[fields.arm.value].querySelectorAll(whose);
     const [reference, answer] = [fields.reference?.value, fields.answer?.value];
     if (reference && labelOf(card.querySelector(".reference .passage")) !== +reference) return false;
     if (answer && ![...said].some((passage) => labelOf(passage) === +answer)) return false;
-    const wanted = fields.text.value.trim().toLowerCase();
-    return [...card.querySelectorAll(".passage, .chip")].some((part) => part.textContent.toLowerCase().includes(wanted));
+    const text = [...card.querySelectorAll(".passage, .chip")].map((part) => plain(part.textContent)).join("\n");
+    // Every word must be somewhere in the row. Words within double quotes must stand together.
+    const terms = [...plain(fields.text.value).matchAll(/"([^"]+)"|[^\s"]+/g)];
+    return terms.every(([word, phrase]) => text.includes(phrase ?? word));
   }
 
   function listRows() {
@@ -53,42 +58,59 @@ function showErrors(section) {
     return parent.appendChild(part);
   }
 
-  // Only the cells that are not zero exist. The first row and column of the grid are for the names.
+  function addCell(wanted, given, count) {
+    const kind = !count ? "empty" : wanted === given ? "hit" : "miss";
+    const cell = add(matrix, "i", kind, zoom.checked ? count : "", `${wanted + 2} / ${given + 2}`);
+    cell.style.setProperty("--share", `${count ? 25 + 75 * Math.sqrt(count / totals[wanted]) : 0}%`);
+    Object.assign(cell.dataset, { wanted, given });
+    cell.title = `${names[wanted]} → ${names[given]}: ${count.toLocaleString("en")} of ${counted(totals[wanted], "answer")}`;
+    return cell;
+  }
+
+  // Only the cells that are not zero are drawn. The first row and column of the grid are for the names.
   function drawMatrix() {
-    const totals = labels.map(() => 0);
+    totals = labels.map(() => 0);
     for (const [wanted, , count] of arm().cells) totals[wanted] += count;
     matrix.replaceChildren();
     matrix.classList.toggle("zoomed", zoom.checked);
     matrix.style.setProperty("--labels", labels.length);
     matrix.style.setProperty("--longest", Math.max(...names.map((name) => name.length)));
     find(".picked").replaceChildren();
-    for (const [wanted, given, count] of arm().cells) {
-      const cell = add(matrix, "i", wanted === given ? "hit" : "miss", zoom.checked ? count : "", `${wanted + 2} / ${given + 2}`);
-      cell.style.setProperty("--share", `${25 + 75 * Math.sqrt(count / totals[wanted])}%`);
-      Object.assign(cell.dataset, { wanted, given });
-      cell.title = `${names[wanted]} → ${names[given]}: ${count.toLocaleString("en")} of ${counted(totals[wanted], "answer")}`;
-    }
+    for (const cell of arm().cells) addCell(...cell);
     if (!zoom.checked) return;
     labels.forEach((name, number) => add(matrix, "span", "side", name, `${number + 2} / 1 / auto / -1`));
     names.forEach((name, number) => add(matrix, "span", "top", name, `1 / ${number + 2} / -1`));
     add(matrix, "span", "corner", "", "1 / 1 / -1 / -1");
   }
 
-  // A cell may be far smaller than a finger, so the nearest is taken.
-  function pickCell({ clientX, clientY }) {
-    const distance = (box) => Math.hypot(box.x + box.width / 2 - clientX, box.y + box.height / 2 - clientY);
-    const cells = [...matrix.querySelectorAll("i")].map((cell) => [distance(cell.getBoundingClientRect()), cell]);
-    const [, cell] = cells.reduce((nearest, other) => (other[0] < nearest[0] ? other : nearest));
+  // The cell under the pointer, even if it is empty. Only where cells are too small to touch is a near one taken.
+  function cellAt({ target, clientX, clientY, pointerType }) {
+    if (target.matches("i")) return target;
+    const box = matrix.getBoundingClientRect(), edge = parseFloat(getComputedStyle(matrix).gridTemplateColumns);
+    const width = (box.width - edge) / names.length, height = (box.height - edge) / labels.length;
+    const x = (clientX - box.x - edge) / width, y = (clientY - box.y - edge) / height;
+    const distance = ({ dataset }) => Math.hypot((+dataset.given + 0.5 - x) * width, (+dataset.wanted + 0.5 - y) * height);
+    const nearest = [...matrix.querySelectorAll(".hit, .miss")].reduce((a, b) => (distance(b) < distance(a) ? b : a));
+    if (pointerType === "touch" && width < FINGER && distance(nearest) < FINGER) return nearest;
+    const within = (place, count) => Math.min(Math.max(Math.floor(place), 0), count - 1);
+    const wanted = within(y, labels.length), given = within(x, names.length);
+    return matrix.querySelector(`[data-wanted="${wanted}"][data-given="${given}"]`) ?? addCell(wanted, given, 0);
+  }
+
+  function pickCell(event) {
+    const cell = cellAt(event);
+    for (const other of matrix.querySelectorAll(".empty")) if (other !== cell) other.remove();
     matrix.querySelector(".chosen")?.classList.remove("chosen");
     cell.classList.add("chosen");
     find(".picked").replaceChildren(`${cell.title}. `);
+    if (cell.matches(".empty")) return;
     const button = add(find(".picked"), "button", "", "Show the rows");
     Object.assign(button.dataset, { view: "all", reference: cell.dataset.wanted, answer: cell.dataset.given });
   }
 
   section.addEventListener("click", (event) => {
     const button = event.target.closest("button");
-    if (event.target.closest(".matrix")) pickCell(event);
+    if (event.target.matches(".matrix, .matrix i")) pickCell(event);
     if (!button) return;
     if (button.matches(".more")) shown += 40;
     else {
@@ -111,7 +133,7 @@ function showErrors(section) {
   if (labels.length) names.forEach((name, number) => fields.answer.add(new Option(name, number)));
   if (zoom) zoom.checked = labels.length <= 20;
   zoom?.addEventListener("input", drawMatrix);
-  fields.view.value = arm().views.wrong.count ? "wrong" : "all";
+  fields.view.value = ["exported", "wrong"].find((view) => arm().views[view]?.count) ?? "all";
   showArm();
   listRows();
 }

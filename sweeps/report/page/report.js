@@ -8,9 +8,18 @@ async function drawCharts() {
     // Plotly would take a swipe for a zoom, and the page would not scroll.
     if (matchMedia("(any-pointer: coarse)").matches) layout.dragmode = false;
     await Plotly.newPlot(chart, data, layout, { responsive: true, displayModeBar: false });
-    thinLabels(chart);
-    chart.on("plotly_afterplot", () => thinLabels(chart));
+    for (const mend of [thinLabels, makeScalable]) {
+      mend(chart);
+      chart.on("plotly_afterplot", () => mend(chart));
+    }
     await new Promise((resume) => setTimeout(resume));
+  }
+}
+
+// A chart is not drawn again for the printer. With a viewBox it shrinks to the paper's width.
+function makeScalable(chart) {
+  for (const layer of chart.querySelectorAll(".main-svg")) {
+    layer.setAttribute("viewBox", `0 0 ${layer.getAttribute("width")} ${layer.getAttribute("height")}`);
   }
 }
 
@@ -25,14 +34,5 @@ function thinLabels(chart) {
   }
 }
 
-// The page holds no path, since a sweep's folder may move. Opened from that folder, it knows where it is.
-function nameFolder() {
-  if (location.protocol !== "file:") return;
-  const folder = decodeURIComponent(new URL(".", location).pathname).replace(/(.)\/$/, "$1");
-  const quoted = /^[\w@%+=:,./-]+$/.test(folder) ? folder : `'${folder.replaceAll("'", `'"'"'`)}'`;
-  for (const place of document.querySelectorAll(".folder")) place.textContent = quoted;
-}
-
 document.addEventListener("toggle", drawCharts, true);
 drawCharts();
-nameFolder();

@@ -56,6 +56,7 @@ def write_answers(
         value = 0.9 - rank / 10 if goal[1] == "max" else rank / 10
         for trial, answers in zip(add_arm(results, arm, [value] * len(seeds)), seeds, strict=True):
             store(trial.folder, answers)
+            trial.model_dir = f"{trial.folder}/model"
     if untrained is not None:
         store("untrained", untrained)
         results.untrained_dirs = {"tiny": "untrained"}

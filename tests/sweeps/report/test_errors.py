@@ -8,6 +8,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
 import sweeps
 from sweeps.folder.results import read_results
+from sweeps.report.commands import export_of
 from sweeps.report.errors.section import errors_of
 from sweeps.report.errors.views import Rival
 from sweeps.report.write import write_files
@@ -45,6 +46,13 @@ def test_each_kind_of_row_is_found_over_all_seeds(tmp_path):
         ("a", "right", "2 of 3 seeds"),
         ("b", "wrong", "1 of 3 seeds"),
     ]
+
+
+def test_the_exported_trials_mistakes_are_told_from_those_of_its_other_seeds(tmp_path):
+    results = write_answers(tmp_path, "aaaa", {"one": ["baaa", "accb", "baaa"]}, labels="abc")
+    errors = errors_of(results, tmp_path, "one", exported="one-02")
+    assert (views_of(errors.arms[0])["exported"], errors.exported.commonest) == ([1, 2, 3], ("a", "c", 2))
+    assert [(one.text, one.is_exported) for one in errors.cards[1].arms[0][0]] == [("c", True), ("a", False)]
 
 
 def test_a_suspect_needs_confidence_and_the_surest_errors_come_first(tmp_path):
@@ -179,6 +187,10 @@ def test_every_prediction_has_its_own_rows_columns_in_the_csv(tiny_model, tmp_pa
         assert row["'=note"] == "'=1+1 <b>"
     assert f"id: {rows[0]['id']}" in page
     assert "=1+1 &lt;b&gt;" in page
+
+    sweeps.export(out, tmp_path / "exported")
+    written = sum(file.stat().st_size for file in (tmp_path / "exported").glob("*.safetensors")) / 2**20
+    assert export_of(results, out).mebibytes == pytest.approx(written, rel=0.02)
 
     shutil.rmtree(out / "tokens")
     assert "Your own columns are missing" in sweeps.write_report(out).read_text()

@@ -9,18 +9,20 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
+from sweeps.folder.results import ArmVerdict, Interval, Verdict
 from sweeps.folder.storage import load_results
 from sweeps.report.write import write_files
 from sweeps.summary.comparison import comparison
 from sweeps.verdict.conclude import conclude
-from tests.sweeps.report.made_up_answers import intents
+from tests.sweeps.report.made_up_answers import intents, write_answers
 from tests.sweeps.report.made_up_sweep import write_sweep
+from tests.sweeps.verdict.synthetic import add_trial, sweep
 
 ALL_DRAWN = "() => [...document.querySelectorAll('.chart')].every(chart => chart.querySelector('.trace'))"
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-DESKTOP = {"viewport": {"width": 1200, "height": 800}}
+DESKTOP = {"viewport": {"width": 1280, "height": 800}}
 LONG = "qlora_nf4_with_a_very_long_descriptive_name_that_has_nowhere_to_break_rank_"
 CUT_OFF = """() => [...document.querySelectorAll('main *:not(.chart *)')]
   .filter(part => part.getBoundingClientRect().right > document.documentElement.clientWidth
@@ -51,6 +53,7 @@ def open_report(browser):
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: message.type != "error" or problems.append(message.text))
         page.goto(address)
+        page.evaluate("folderNamed")
         page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
         page.wait_for_function(ALL_DRAWN, timeout=120_000)
         return page
@@ -65,7 +68,7 @@ def test_the_page_opens_with_the_verdict_and_shows_every_part(open_report, tmp_p
     results = write_sweep(tmp_path)
     page, text = open_report(tmp_path), comparison(results)
     assert page.inner_text("h1") == text.headline
-    assert page.locator(".arms .winner td").all_text_contents() == text.rows[0][1:]
+    assert page.locator(".arms .winner td").all_text_contents() == text.rows[0][1:5]
     assert "exact_match" in page.locator(".arms thead th").all_inner_texts()
     assert page.locator("#verdict li").all_inner_texts() == text.notes
     charts = {
@@ -77,6 +80,11 @@ def test_the_page_opens_with_the_verdict_and_shows_every_part(open_report, tmp_p
     assert first_answers[1:] == [*["card_arrival"] * 4, "I have no idea what"]
     assert page.locator("#failures h3").all_inner_texts() == ["Diverged: 3 trials", "Out of memory: 1 trial"]
     assert page.locator("#settings .effect").count() == 5
+    failed = page.locator("#failures .card").last
+    assert (failed.locator(".passage").inner_text(), failed.locator(".chip").count()) == ("Out of memory.", 1)
+    finalists = page.locator("#trials td:has(.finalist)").all_inner_texts()
+    assert [cell.split()[0] for cell in finalists] == [arm.finalist for arm in results.arms.values()]
+    assert page.locator("#trials .card").evaluate("card => card.scrollHeight == card.clientHeight")
 
     page.set_viewport_size({"width": 390, "height": 800})
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
@@ -87,9 +95,9 @@ def test_markup_in_names_predictions_and_errors_stays_text(open_report, tmp_path
     arms = ('<a href="#x">y</a>', "<b>&amp;%{x}", '"><img src=x>')
     folder = tmp_path / "it's $HOME"
     results = write_sweep(folder, arms, rows=[(markup, markup, markup)], error=markup)
-    results.name = f"</title>{markup}"
+    results.name, results.trial(results.best).model_dir = f"</title>{markup}", "model"
     results.save(folder)
-    page = open_report(folder)
+    page = open_report(folder, permissions=["clipboard-read", "clipboard-write"])
     assert page.evaluate("window.ran") is None
     assert page.locator("main img, main a").count() == 0
     assert page.title() == f"{results.name} · Sweepwright"
@@ -99,8 +107,15 @@ def test_markup_in_names_predictions_and_errors_stays_text(open_report, tmp_path
     assert [tick.strip() for tick in page.locator("#verdict .ytick").all_text_contents()] == list(arms) * 2
     page.locator("#rates .scatterlayer .point").first.hover(force=True)
     assert page.text_content("#rates .hovertext").startswith(f"{arms[0]}-00")
-    command = shlex.split(page.inner_text(".command"))
-    assert command == ["sweepwright", "train", str(folder), "--trial", results.best]
+    for section, name, options in (
+        ("#export", "export", ["--to", "exported-model"]),
+        ("#repeat", "train", []),
+    ):
+        page.click(f"{section} .copy")
+        expect(page.locator(f"{section} .copy")).to_have_text("Copied")
+        copied = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+        assert copied == ["sweepwright", name, str(folder), "--trial", results.best, *options]
+    assert page.locator(".fill-in").count() == 0
 
 
 @pytest.fixture(scope="module")
@@ -139,10 +154,13 @@ def test_all_of_an_awkward_sweep_can_be_read(open_report, awkward, device, theme
     for part in ("h1", ".arms td", ".badge", ".cautions li", ".passage", ".xtick", ".xtitle", ".legendtext"):
         ratio, is_dark = contrast(page.locator(part).first)
         assert (ratio > 4, is_dark) == (True, theme == "dark"), part
-    for table in ("#trials", ".arms"):
-        for column in ("time", "memory"):
-            cells = page.locator(f"{table} [data-column={column}]").all_inner_texts()
-            assert len({cell.split()[1] for cell in cells if cell != "-"}) == 1
+    for column in ("time", "memory", "training time", "training memory"):
+        cells = page.locator(f"[data-column='{column}']").all_inner_texts()
+        assert len({cell.split()[1] for cell in cells if cell != "-"}) == 1
+    if device is DESKTOP:  # and on A4, less its margins
+        page.emulate_media(media="print")
+        page.set_viewport_size({"width": 718, "height": 1000})
+        assert (page.evaluate(CUT_OFF), page.evaluate("document.documentElement.scrollWidth")) == ([], 718)
 
 
 def test_a_swipe_on_a_chart_scrolls_the_page(open_report, awkward):
@@ -158,7 +176,7 @@ def test_a_swipe_on_a_chart_scrolls_the_page(open_report, awkward):
     assert chart.evaluate("chart => chart.layout.yaxis.range") == shown
 
 
-def test_a_moved_report_names_its_new_folder_and_one_arm_of_a_tie(open_report, awkward, tmp_path):
+def test_a_mailed_report_has_a_plain_placeholder_and_names_one_arm_of_a_tie(open_report, awkward, tmp_path):
     moved = tmp_path / "moved 100% é"
     moved.mkdir()
     shutil.copy(awkward / "report.html", moved)
@@ -168,8 +186,9 @@ def test_a_moved_report_names_its_new_folder_and_one_arm_of_a_tie(open_report, a
     assert page.locator(".arms .badge").all_inner_texts() == ["tied", "tied", "recommended"]
     commands = [shlex.split(text) for text in page.locator(".command").all_inner_texts()]
     assert [command[1:4] for command in commands] == [
-        [to, str(moved), "--trial"] for to in ("train", "export")
+        [to, "SWEEP_FOLDER", "--trial"] for to in ("export", "train")
     ]
+    assert page.inner_text("#export .fill-in").startswith("Replace SWEEP_FOLDER")
     assert {load_results(awkward).trial(command[4]).arm for command in commands} == {cheapest}
     assert "12 test rows were trained on." in page.locator(".cautions li").all_inner_texts()
 
@@ -184,11 +203,23 @@ def test_errors_of_77_labels_can_be_filtered_and_their_matrix_read_on_a_phone(op
             page.tap(".more")
         return [int(row) for row in page.locator(".rows article:visible").evaluate_all(ROWS)]
 
+    exported = load_results(tmp_path).best
+    wrong = np.flatnonzero(given["lora"][int(exported[-2:]) - 1] != references).tolist()
+    assert f"The exported model, {exported}, gets {len(wrong)} of 231 test rows wrong" in page.inner_text(
+        ".finding"
+    )
+    assert sorted(listed()) == wrong
+    assert page.locator(".rows article:visible .exported.wrong").count() == len(wrong)
+
+    page.select_option("[name=view]", "wrong")
     misses = (given["lora"] != references).sum(0)
     assert misses[listed()].tolist() == sorted(misses[misses > 0], reverse=True)
-    page.fill("[name=text]", "TICKET 17 says")
     page.select_option("[name=view]", "all")
+    page.fill("[name=text]", 'says "TICKET  17 says"')
     assert listed() == [17]
+    page.fill("[name=text]", f"{references[170]} 170 TICKET")
+    assert listed() == [170]
+    page.fill("[name=text]", "")
 
     page.select_option("[name=arm]", label="prompted")
     assert page.locator(".label-scores:visible tbody tr").count() == 77
@@ -209,6 +240,97 @@ def test_errors_of_77_labels_can_be_filtered_and_their_matrix_read_on_a_phone(op
     assert page.locator(".matrix .side").last.bounding_box()["x"] == pytest.approx(frame["x"], abs=1)
     assert page.locator(".matrix .top").last.bounding_box()["y"] == pytest.approx(frame["y"], abs=1)
     assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_an_empty_cell_reads_as_empty_and_back_keeps_the_filter_true_to_the_rows(open_report, tmp_path):
+    write_answers(tmp_path, "aabbcc", {"one": ["aabbca"], "two": ["bbbbcc"]}, labels="abc")
+    page = open_report(tmp_path, **DESKTOP)
+    for has_names in (True, False):
+        page.set_checked("[name=zoom]", has_names)
+        page.locator(".matrix").scroll_into_view_if_needed()
+        box = page.locator(".matrix .hit[data-wanted='0']").bounding_box()
+        page.mouse.click(box["x"] + box["width"] + 2, box["y"] + box["height"] / 2)
+        assert page.inner_text(".picked").strip() == "a → b: 0 of 2 answers."
+
+    page.select_option("[name=arm]", label="two")
+    page.goto("about:blank")
+    page.go_back()
+    arm = page.locator("[name=arm] :checked").text_content()
+    rows = page.locator(".rows article:visible").evaluate_all(ROWS)
+    assert (arm, rows) in (("one", ["5"]), ("two", ["0", "1"]))
+
+
+def test_a_graded_metric_lists_the_exported_models_worst_rows_first(open_report, tmp_path):
+    def score(_, answer):
+        return {"rouge_l": int(answer) / 4}
+
+    write_answers(tmp_path, "rrrr", {"one": ["3414", "4424"]}, "1234", score=score, goal=("rouge_l", "max"))
+    page = open_report(tmp_path, **DESKTOP)
+    assert "one-01, falls short of the best rouge_l, 1, on 2 of 4 test rows" in page.inner_text(".finding")
+    assert page.locator(".rows article:visible").evaluate_all(ROWS) == ["2", "0"]
+    assert "rouge_l 0.25" in page.locator(".rows article:visible .exported").first.inner_text()
+    page.click(".counts [data-view=broke]")
+    assert page.inner_text(".matches") == "Worsened: 1 row."
+    assert page.locator(".matrix").count() == 0
+
+
+@pytest.fixture(scope="module")
+def equivalent(tmp_path_factory):
+    """Two equivalent arms and a worse one. Each is judged by its finalist alone, which lies on another trial."""
+    folder, results, arms = tmp_path_factory.mktemp("equivalent"), sweep(), {}
+    for arm, loss, chance, lr in (
+        ("full", 1.0, 0.6, 1e-4),
+        ("lora", 1.002, 0.398, 1e-3),
+        ("far", 2, 0.002, 1e-2),
+    ):
+        finalist = add_trial(results, arm, {"eval_loss": loss}, {"lr": lr}, model_dir="model")
+        results.arms[arm].finalist = finalist.id
+        gap = Interval(mean=loss - 1, low=loss - 1.005, high=loss - 0.995)
+        arms[arm] = ArmVerdict(
+            mean=loss, low=loss - 0.1, high=loss + 0.1, n=1, behind_leader=gap, chance_best=chance
+        )
+    for arm, lr in (("full", 1e-4), ("far", 1e-3)):
+        add_trial(results, arm, {"eval_loss": 1.003}, {"lr": lr})
+    alike = {"tied": ["full", "lora"], "equivalent": ["full", "lora"], "leader": "full", "choice": "lora"}
+    results.verdict = Verdict(
+        metric="eval_loss", direction="min", split="eval", winner=None, arms=arms, **alike
+    )
+    results.best = "lora-00"
+    results.save(folder)
+    write_files(folder)
+    return folder
+
+
+def test_the_first_screen_has_the_command_the_chances_and_the_equivalent_arms(open_report, equivalent):
+    page = open_report(equivalent, write=False, **DESKTOP)
+    assert page.locator(".arms tbody th").all_inner_texts() == [
+        "full equivalent",
+        "lora recommended equivalent",
+        "far",
+    ]
+    assert page.locator("[data-column='chance best']").all_inner_texts() == ["60%", "40%", "<1%"]
+    assert "--trial lora-00" in page.inner_text("#export .command")
+    for part in ("#export .copy", ".arms"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+
+    page.locator("#rates .chart").scroll_into_view_if_needed()
+    for star, trial in zip(page.locator("#rates .point").all()[-3:-1], ("full-00", "lora-00"), strict=True):
+        star.hover(force=True)
+        expect(page.locator("#rates .hovertext")).to_contain_text(trial)
+
+
+def test_a_served_report_copies_its_placeholder_without_the_clipboard_api(browser, equivalent):
+    with browser.new_page(offline=True) as page:
+        page.route("**/*", lambda route: route.fulfill(path=equivalent / "report.html"))
+        page.goto("http://mlflow.test/report.html")
+        page.evaluate("addEventListener('copy', () => (window.copied = `${getSelection()}`))")
+        page.click("#export .copy")
+        expect(page.locator("#export .copy")).to_have_text("Copied")
+        assert (
+            page.evaluate("copied").strip()
+            == "sweepwright export SWEEP_FOLDER --trial lora-00 --to exported-model"
+        )
+        assert page.is_visible("#export .fill-in")
 
 
 def test_a_thousand_trials_make_a_small_page_of_few_shapes(open_report, tmp_path):

@@ -46,6 +46,15 @@ def test_a_long_curve_that_is_still_being_written_is_drawn_as_means(tmp_path):
     assert (line["x"][:-1], set(line["y"][:-1])) == (list(range(10, 1201, 10)), {1.5})
 
 
+def test_a_prompt_has_no_learning_curve(tmp_path):
+    results = sweep()
+    for method in ("prompt", "lora"):
+        folder = tmp_path / add_trial(results, method, {"eval_loss": 1.0}, {"method": method}).folder
+        folder.mkdir(parents=True)
+        append_points(folder, [CurvePoint(step=0, time=0, metrics={"eval_loss": 1.0})])
+    assert re.findall(r"by step for (\w+)", page_of(results, tmp_path)) == ["lora"]
+
+
 @pytest.mark.parametrize("scores", [[1.0], ["diverged"] * 2, ["running"], [1.0, "diverged", "failed"]])
 def test_a_thin_confirm_stage_still_has_a_report(tmp_path, scores):
     results = sweep()

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from sweeps.folder.results import Arm, Interval
-from sweeps.summary.comparison import comparison
+from sweeps.summary.comparison import Group, comparison
 from sweeps.summary.figures import with_margin
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import LR_RANGE, add_arm, add_trial, sweep
@@ -33,15 +33,15 @@ def test_the_table_lists_arms_best_first_within_110_columns(results):
     assert dict(zip(text.columns, text.rows[1], strict=True)) == {
         "arm": "qlora",
         "settings": "lr=2.35e-3 rank=16",
-        "eval_loss": "0.154 ± 0.017",
-        "behind": "+0.0313 ± 0.0038",
+        "eval_loss": "0.154 (0.137 to 0.171)",
+        "behind leader": "0.0313 (0.0275 to 0.0351)",
         "exact_match": "0.701",
-        "memory": "2.16 GiB",
-        "time": "29 s",
-        "weights": "312 MiB",
-        "bits": "32",
+        "training memory": "2.16 GiB",
+        "training time": "29 s",
+        "weights in training": "312 MiB",
     }
-    assert sum(max(map(len, column)) + 2 for column in zip(text.columns, *text.rows, strict=True)) <= 110
+    columns, rows = text.part(text.groups[Group.VERDICT])
+    assert sum(max(map(len, column)) + 2 for column in zip(columns, *rows, strict=True)) <= 110
 
 
 def test_the_table_shows_the_fixed_settings_that_differ_between_arms():
@@ -56,10 +56,44 @@ def test_the_table_shows_the_fixed_settings_that_differ_between_arms():
     ]
 
 
+def test_the_costs_of_training_and_of_serving_are_named_apart():
+    results = sweep()
+    costs = COSTS | {"eval_loss": 1, "serving_mb": 156, "eval_tokens_per_row": 18}
+    add_trial(results, "full", costs, {"method": "full", "quantization": "none"})
+    four_bits = {"serving_mb": 96, "bits_per_weight": 4.13}
+    add_trial(results, "lora", costs | four_bits, {"method": "lora", "quantization": "nf4"})
+    add_trial(results, "prompt", costs | {"eval_tokens_per_row": 308}, {"method": "prompt", "shots": 16})
+    text = comparison(results)
+    assert [row[1] for row in text.rows[:2]] == ["fixed", "quantization=nf4"]
+    assert text.part(text.groups[Group.TO_TRAIN]) == (
+        ["arm", "training memory", "training time"],
+        [["full", "2.16 GiB", "29 s"], ["lora", "2.16 GiB", "29 s"], ["prompt", "-", "-"]],
+    )
+    assert text.part(text.groups[Group.TO_SERVE]) == (
+        ["arm", "weights to serve", "prompt+answer tokens"],
+        [
+            ["full", "156 MiB at 16 bits", "18"],
+            ["lora", "96 MiB at 4 bits", "18"],
+            ["prompt", "156 MiB at 16 bits", "308"],
+        ],
+    )
+
+
+def test_the_first_table_has_two_scores_beside_the_objective_and_objectives_come_first():
+    results = sweep(("eval_loss", "min"), ("rouge_l", "max"))
+    results.metrics = ["exact_match", "accuracy", "rouge_l"]
+    add_trial(results, "a", dict.fromkeys(["eval_loss", *results.metrics], 0.5))
+    text = comparison(results)
+    assert [text.part(places)[0] for places in text.groups.values()] == [
+        ["arm", "settings", "eval_loss", "rouge_l", "exact_match"],
+        ["arm", "accuracy"],
+    ]
+
+
 def test_a_users_own_metric_gets_a_column_and_bookkeeping_does_not(results):
     results.untrained = {"tiny": {"eval_loss": 5.0, "politeness": 0.1, "quantization_error": 0.0}}
     results.trial("full-01").metrics |= {"politeness": 0.8, "quantization_error": 0.1, "graphs": 3}
-    assert comparison(results).columns[4:-4] == ["exact_match", "politeness"]
+    assert comparison(results).columns[4:-3] == ["exact_match", "politeness"]
 
 
 def test_throughput_is_shown_when_backends_differ(results):
@@ -120,7 +154,12 @@ def test_control_characters_in_names_are_spelled_out():
 
 @pytest.mark.parametrize(
     ("mean", "margin", "text"),
-    [(0.41234, 0.01312, "0.412 ± 0.013"), (41234.5, 131.2, "41,234 ± 131"), (5, 0, "5")],
+    [
+        (0.41234, 0.01312, "0.412 (0.399 to 0.425)"),
+        (41234.5, 131.2, "41,234 (41,103 to 41,366)"),
+        (0.25, 3e-6, "0.25 (0.249997 to 0.250003)"),
+        (5, 0, "5"),
+    ],
 )
 def test_a_mean_is_rounded_to_its_margin(mean, margin, text):
     assert with_margin(Interval(mean=mean, low=mean - margin, high=mean + margin)) == text
