@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from sweeps.folder.results import ArmVerdict, Interval, Verdict
+from sweeps.folder.results import ArmVerdict, Interval, TimePlan, Verdict
 from sweeps.folder.storage import load_results
 from sweeps.report.write import write_files
 from sweeps.summary.comparison import comparison
@@ -217,8 +217,8 @@ def test_errors_of_77_labels_can_be_filtered_and_their_matrix_read_on_a_phone(op
     page.select_option("[name=view]", "all")
     page.fill("[name=text]", 'says "TICKET  17 says"')
     assert listed() == [17]
-    page.fill("[name=text]", f"{references[170]} 170 TICKET")
-    assert listed() == [170]
+    page.fill("[name=text]", "170 says TICKET")
+    assert sorted(listed()) == [169, 170]  # the first is shown as row 170
     page.fill("[name=text]", "")
 
     page.select_option("[name=arm]", label="prompted")
@@ -264,7 +264,9 @@ def test_a_graded_metric_lists_the_exported_models_worst_rows_first(open_report,
     def score(_, answer):
         return {"rouge_l": int(answer) / 4}
 
-    write_answers(tmp_path, "rrrr", {"one": ["3414", "4424"]}, "1234", score=score, goal=("rouge_l", "max"))
+    arms = {"one": ["3414", "4424"]}
+    results = write_answers(tmp_path, "rrrr", arms, "1234", score=score, goal=("rouge_l", "max"))
+    results.model_copy(update={"best": "one-01"}).save(tmp_path)
     page = open_report(tmp_path, **DESKTOP)
     assert "one-01, falls short of the best rouge_l, 1, on 2 of 4 test rows" in page.inner_text(".finding")
     assert page.locator(".rows article:visible").evaluate_all(ROWS) == ["2", "0"]
@@ -276,7 +278,7 @@ def test_a_graded_metric_lists_the_exported_models_worst_rows_first(open_report,
 
 @pytest.fixture(scope="module")
 def equivalent(tmp_path_factory):
-    """Two equivalent arms and a worse one. Each is judged by its finalist alone, which lies on another trial."""
+    """Two equivalent arms and a worse one, each judged by its finalist alone."""
     folder, results, arms = tmp_path_factory.mktemp("equivalent"), sweep(), {}
     for arm, loss, chance, lr in (
         ("full", 1.0, 0.6, 1e-4),
@@ -289,7 +291,10 @@ def equivalent(tmp_path_factory):
         arms[arm] = ArmVerdict(
             mean=loss, low=loss - 0.1, high=loss + 0.1, n=1, behind_leader=gap, chance_best=chance
         )
-    for arm, lr in (("full", 1e-4), ("far", 1e-3)):
+    results.time_plan = TimePlan(
+        finish_in=1, most_trials=2, most_seeds=3, trials=2, seeds=0, trial_seconds={}
+    )
+    for arm, lr in (("full", 1e-4), ("far", 1e-3)):  # beneath the stars, of the same arm and of a later one
         add_trial(results, arm, {"eval_loss": 1.003}, {"lr": lr})
     alike = {"tied": ["full", "lora"], "equivalent": ["full", "lora"], "leader": "full", "choice": "lora"}
     results.verdict = Verdict(
