@@ -89,8 +89,8 @@ def _show_arms(terminal: Terminal, found: Comparison) -> None:
         return sum(widths[place] for place in {0, *tables[-1], *places}) <= room
 
     for index, group in enumerate(found.groups.values()):
-        # The costs stay out of the first table, so that it holds only what decides.
-        if index and (len(tables) == 1 or not fits(group, min(terminal.console.width, _WIDEST_TABLE))):
+        # The first group stands alone, since it holds what decides.
+        if index == 1 or (index and not fits(group, min(terminal.console.width, _WIDEST_TABLE))):
             tables.append([])
         for place in group:
             if place >= _FIRST_COLUMNS and tables[-1] and not fits([place], terminal.console.width):

@@ -58,7 +58,7 @@ def wrong_in_seed(runs: Runs, seed: int) -> Rows:
     """Return the rows that one trial gets wrong: the worst first, and then those that it was surest of."""
     short = np.nan_to_num(runs.shortfall[seed])
     order = np.lexsort((-np.nan_to_num(runs.confidence[seed]), -short))
-    return order[short[order] > 0]
+    return np.asarray(order[short[order] > 0])
 
 
 def suspects(answers: Answers, labels: set[str]) -> Rows:

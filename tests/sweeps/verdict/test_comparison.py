@@ -4,8 +4,11 @@ import sys
 import pytest
 
 from sweeps.folder.results import Arm, Interval
+from sweeps.folder.storage import Storage
 from sweeps.summary.comparison import Group, comparison
 from sweeps.summary.figures import with_margin
+from sweeps.terminal.console import Terminal
+from sweeps.terminal.summary import show_summary
 from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import LR_RANGE, add_arm, add_trial, sweep
 
@@ -77,6 +80,16 @@ def test_the_costs_of_training_and_of_serving_are_named_apart():
             ["prompt", "156 MiB at 16 bits", "308"],
         ],
     )
+
+
+@pytest.mark.parametrize("width", [60, 200])
+def test_a_terminal_shows_every_column_unfolded_and_the_costs_apart(results, tmp_path, capsys, width):
+    terminal = Terminal()
+    terminal.console.width = width
+    show_summary(terminal, results, Storage(tmp_path))
+    heads = [line for line in capsys.readouterr().out.splitlines() if line.startswith("arm ")]
+    assert all(any(title in head for head in heads) for title in comparison(results).columns)
+    assert not any("training" in head and ("behind" in head or "exact_match" in head) for head in heads)
 
 
 def test_the_first_table_has_two_scores_beside_the_objective_and_objectives_come_first():
