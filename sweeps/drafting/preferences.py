@@ -4,9 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from sweeps.drafting.draft import Draft
-from trainables.data.finetune.preferences import drop_if_labelled_bad
+from trainables.data.finetune.bad_answers import BadAnswers, Ranking
+from trainables.data.finetune.marks import mark_in
+from trainables.data.finetune.preferences import pair_in
 from trainables.data.finetune.shapes import Cells, Plain, Sample, Unusable, check_answered, recognise
-from trainables.data.preference.shapes import PROMPT, Judged, PreferenceReader, has_pair
+from trainables.data.preference.shapes import PROMPT, Judged, PreferenceReader
 from trainables.data.readers.reading import BrokenRow, Row
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
@@ -14,20 +16,22 @@ from trainables.losses import PREFERENCE_LOSSES
 
 
 def holds_preferences(rows: list[Row], spec: DataSpec) -> bool:
-    """Pairs, or answers of which fine-tuning would drop some for their label."""
-    if spec.completion is not None:
-        return spec.rejected is not None
-    if has_pair(rows[0]):
+    """Say whether the rows are pairs, or answers of which some are marked bad. Ask if that is not clear."""
+    if spec.rejected is not None or (spec.completion is None and pair_in(rows[0])):
         return True
-    if not (shape := recognise(rows[0], spec)):
+    if spec.good is not None or not (shape := recognise(rows[0], spec)):
         return False
+    bad_answers, name = BadAnswers(spec), Path(str(spec.train)).name
     for row in rows:
         with suppress(BrokenRow, Unusable):
             check_answered(sample := shape.sample(cells := Cells(row), spec))
-            try:
-                drop_if_labelled_bad(cells, sample, shape.name)
-            except Unusable:
-                return True
+            bad_answers.check(cells, sample, shape.name)
+    for suspect in bad_answers.suspects()[:1]:
+        mark = None if isinstance(suspect, Ranking) else suspect.name
+        if suspect.is_certain and mark_in(rows[0], spec) == mark:
+            return True
+        raise InputError(f"{name}: {suspect.question()}")
+    bad_answers.refuse_doubts(name)
     return False
 
 

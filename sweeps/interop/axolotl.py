@@ -22,8 +22,8 @@ from sweeps.interop.keys import (
 from sweeps.interop.peer import Peer
 from sweeps.interop.reading import ConfigReader, Draft, set_entry, set_held_out
 from sweeps.interop.writing import ConfigWriter
+from trainables.data.finetune.marks import LABEL
 from trainables.data.finetune.shapes import CONVERSATION
-from trainables.data.preference.shapes import LABEL
 from trainables.data.templates import as_literal, fields_of, fill, placeholder
 from trainables.methods import METHODS
 from trainables.methods.lora import Lora

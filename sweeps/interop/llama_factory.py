@@ -22,7 +22,7 @@ from sweeps.interop.keys import (
 from sweeps.interop.peer import Peer
 from sweeps.interop.reading import ONE_SOURCE, ConfigReader, Draft, set_held_out, set_source, unresolved
 from sweeps.interop.writing import ConfigWriter, Rows
-from trainables.data.preference.shapes import LABEL
+from trainables.data.finetune.marks import LABEL
 from trainables.data.templates import as_literal, placeholder
 from trainables.errors import InputError
 from trainables.methods import METHODS

@@ -53,6 +53,17 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value or []
 
 
+def _good_values(value: object) -> object:
+    if value in (None, "all"):
+        return value
+    if not isinstance(value, dict) or len(value) != 1 or next(iter(value.values())) in (None, []):
+        raise ValueError(
+            "give one field and the values that mark a good answer, as in {rating: [4, 5]}, or all"
+        )
+    ((name, good),) = value.items()
+    return {name: [str(one) for one in (good if isinstance(good, list | tuple) else [good])]}
+
+
 def _text_encoding(name: str) -> str:
     try:
         "a".encode(name)
@@ -105,6 +116,9 @@ class DataSpec(Checked):
     completion: Template | None = None
     rejected: Template | None = Field(default=None, exclude_if=_is_unset)  # preferences only
     system: Template | None = None
+    good: Annotated[dict[str, list[str]] | Literal["all"] | None, BeforeValidator(_good_values)] = Field(
+        default=None, exclude_if=_is_unset
+    )
     chat: bool | None = None
     template_options: Annotated[dict[str, Any], AfterValidator(_template_options)] = Field(default={})
     limit: Limits = Limits()

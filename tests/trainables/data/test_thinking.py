@@ -256,7 +256,7 @@ def test_options_keep_their_types_from_python_the_command_line_and_a_stored_tria
     again = sweeps.train(tmp_path / "run", out=tmp_path / "again", quiet=True).trials[0]
     assert again.metrics["eval_loss"] == pytest.approx(first.metrics["eval_loss"])
     with pytest.raises(sweeps.InputError, match="is for the chat template"):
-        sweeps.data(file, overrides | {"data.completion": "{messages}"})
+        sweeps.data(file, overrides | {"data.completion": "Turns: {messages}"})
 
 
 def test_inline_reasoning_that_the_template_cuts_off_is_put_back_with_the_users_spacing(tmp_path):

@@ -32,6 +32,7 @@ _CARRIES_LOSS = dict.fromkeys(["weight", "loss_weight", "loss_mask", "loss", "tr
     "masked": 0
 }
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+CONVERSATION_FIELDS = ("messages", "conversations", "conversation", "chat")
 _PRINTED_TURNS = re.compile(r"\s*\[\{'(role|content|from|value)':")
 
 
@@ -85,6 +86,54 @@ def turns_of(value: Any, unused: set[str]) -> list[Turn]:
     return turns
 
 
+def unwrapped(value: Any) -> tuple[Any, dict[str, Any]]:
+    """Take the turns out of an object such as `{"messages": […], "tools": […]}`, and return the rest too.
+
+    One turn with no list around it, as ShareGPT gives an answer, gets one. Other values are unchanged.
+    """
+    if isinstance(found := _decoded(value), dict):
+        for key, inner in found.items():
+            if key.lower() in CONVERSATION_FIELDS and (turns := as_turns(inner)):
+                return turns, _given({other: held for other, held in found.items() if other != key})
+        if turns := as_turns([found]):
+            return turns, {}
+    return value, {}
+
+
+def joined(prompt: list[Turn], answer: list[Turn]) -> tuple[list[Turn], list[Turn]]:
+    """Return the context and the turns that follow it, where `answer` may repeat some or all of `prompt`.
+
+    Every turn of either is kept, once. Raise `BrokenRow` if the two contradict each other.
+    """
+    if not prompt or not answer or answer[0]["role"] == "assistant":
+        return prompt, answer
+    systems = [turns[0] for turns in (prompt, answer) if turns[0]["role"] == "system"]
+    if len(systems) == 2 and not _repeats(systems[:1], systems[1:]):
+        raise BrokenRow("the prompt has one system turn, and the answer's conversation another.")
+    system = systems[-1:]
+    prompt, answer = (turns[turns[0]["role"] == "system" :] for turns in (prompt, answer))
+    for start in range(len(answer) - len(prompt)):
+        if _repeats(prompt, answer[start : (end := start + len(prompt))]):
+            return system + answer[:end], answer[end:]
+    for shared in range(min(len(prompt), len(answer) - 1), 0, -1):
+        if _repeats(prompt[-shared:], answer[:shared]):
+            return system + prompt[:-shared] + answer[:shared], answer[shared:]
+    if prompt and answer and prompt[-1]["role"] == answer[0]["role"] == "user":
+        raise BrokenRow(
+            "the prompt ends with one user turn, and the answer's conversation begins with another. "
+            "Remove the prompt's field, or keep only the assistant's turns in the answer."
+        )
+    return system + prompt, answer
+
+
+def _repeats(turns: list[Turn], others: list[Turn]) -> bool:
+    """Say whether `others` hold all that `turns` say. They may add to it, as a passage to a question."""
+    return all(
+        one["role"] == other["role"] and "".join(one["content"].split()) in "".join(other["content"].split())
+        for one, other in zip(turns, others, strict=True)
+    )
+
+
 def tools_of(value: Any) -> list[dict[str, Any]]:
     tools = parsed(value) or []
     if not isinstance(tools, list):
@@ -94,12 +143,17 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
     return [{"type": "function", "function": function} for function in functions]
 
 
-def _listed_turns(value: Any) -> Any:
-    """Parse turns from JSON, or from Python's printed form, which pandas writes into a CSV cell."""
-    if isinstance(value := parsed(value), str) and value.lstrip().startswith("[{'"):
+def _decoded(value: Any) -> Any:
+    """Parse JSON, or Python's printed form, which pandas writes into a CSV cell."""
+    if isinstance(value := parsed(value), str) and value.lstrip().startswith(("[{'", "{'")):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parsed(json.dumps(ast.literal_eval(value.strip())))
     return value
+
+
+def _listed_turns(value: Any) -> Any:
+    """Parse turns that were stored as text, all together or one by one."""
+    return list(map(_decoded, found)) if isinstance(found := _decoded(value), list) else found
 
 
 def _given(message: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,27 @@
 """Recognise a row's shape, such as Alpaca or chat, and so which fields are its prompt and its answer."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
-from trainables.data.finetune.conversations import Turn, as_turns, is_answer, parsed, tools_of, turns_of
+from trainables.data.finetune.conversations import (
+    CONVERSATION_FIELDS,
+    Turn,
+    as_turns,
+    is_answer,
+    joined,
+    parsed,
+    tools_of,
+    turns_of,
+    unwrapped,
+)
 from trainables.data.readers.reading import BrokenRow, Row, listed
 from trainables.data.spec import DataSpec
 from trainables.data.templates import as_text, fields_of, fill, find_field
 from trainables.errors import InputError
+
+_TOOLS, _SYSTEM = ("tools", "functions"), ("system", "system_prompt")
 
 
 # The data's fingerprint hashes these two as they print, so their names and fields are a stored format.
@@ -41,6 +55,7 @@ class Cells:
     def __init__(self, row: Row) -> None:
         self.row, self.used, self.empty = row, set[str](), set[str]()
         self.unused_in_turns, self.notes = set[str](), list[str]()
+        self.wrapped: Row = {}  # the tools and the system prompt that lay beside turns, in one cell
 
     def optional(self, *names: str) -> Any:
         for name in names:
@@ -63,6 +78,20 @@ class Cells:
             self.notes.append(f'"{names[0]}" holds a list or an object, which is trained on as JSON text.')
         return as_text(value)
 
+    def opened(self, value: Any) -> Any:
+        """Return the turns of a cell that wraps them in an object. Any other value is unchanged."""
+        value, beside = unwrapped(value)
+        self.wrapped = beside | self.wrapped
+        self.unused_in_turns.update(key for key in beside.keys() - {*_TOOLS, *_SYSTEM} if beside[key])
+        return value
+
+    def as_turns(self, *names: str) -> list[Any] | None:
+        """Return a field's messages, or None if it holds no conversation."""
+        return as_turns(self.opened(self.optional(*names)))
+
+    def beside_turns(self, *names: str) -> Any:
+        return self.optional(*names) or Cells(self.wrapped).optional(*names)
+
     def turns(self, value: Any) -> list[Turn]:
         return turns_of(value, self.unused_in_turns)
 
@@ -73,7 +102,7 @@ class Cells:
 def _system(cells: Cells, spec: DataSpec) -> str:
     if spec.system is not None:
         return cells.filled(spec.system)
-    return as_text(cells.optional("system", "system_prompt"))
+    return as_text(cells.beside_turns(*_SYSTEM))
 
 
 def _pair(prompt: str, answer: str) -> list[Turn]:
@@ -110,12 +139,43 @@ def _templated(cells: Cells, spec: DataSpec) -> Sample:
     system, prompt, completion = (
         cells.filled(part or "") for part in (spec.system, spec.prompt, spec.completion)
     )
+    if not spec.prompt and _is_conversation(completion):
+        raise BrokenRow(
+            f"{spec.completion} is a conversation, which a template would train as JSON text. "
+            'Rename its field to "messages", and remove data.completion.'
+        )
     return _as_given(system, prompt, completion, spec)
 
 
+def _is_conversation(value: Any) -> bool:
+    with suppress(BrokenRow):
+        return len(as_turns(unwrapped(value)[0]) or []) > 1
+    return False
+
+
+def _of_turns(cells: Cells, spec: DataSpec, prompt: tuple[str, ...], answer: tuple[str, ...]) -> Chat:
+    """Read a prompt and an answer of which either is turns."""
+    asked, said = cells.as_turns(*prompt), cells.as_turns(*answer)
+    context, turns = joined(
+        cells.turns(asked or [{"role": "user", "content": cells.text(*prompt)}]),
+        cells.turns(said or [{"role": "assistant", "content": cells.text(*answer)}]),
+    )
+    return _with_system(as_context(context) + turns, cells, spec)
+
+
+def _answer(cells: Cells, *names: str) -> str:
+    """Return an answer's text, though it be stored as the assistant's one turn."""
+    said = cells.as_turns(*names) or []
+    if len(said) == 1 and (turn := cells.turns(said)[-1]).keys() == {"role", "content"}:
+        return str(turn["content"])
+    return cells.text(*names)
+
+
 def _alpaca(cells: Cells, spec: DataSpec) -> Sample:
+    if cells.as_turns("instruction"):
+        return _of_turns(cells, spec, ("instruction",), ("output", "response"))
     system, instruction = _system(cells, spec), cells.text("instruction")
-    context, answer = as_text(cells.optional("input", "context")), cells.text("output", "response")
+    context, answer = as_text(cells.optional("input", "context")), _answer(cells, "output", "response")
     context = context if context.strip() else ""
     history = _history(cells)
     if wants_chat(spec):
@@ -137,26 +197,25 @@ def _two_fields(prompt: str, answer: str) -> "Shape":
     """Make the shape of a prompt field and an answer field, either of which may be text or turns."""
 
     def sample(cells: Cells, spec: DataSpec) -> Sample:
-        asked, said = as_turns(cells.required(prompt)), as_turns(cells.required(answer))
-        if not asked and not said:
-            return _as_given(_system(cells, spec), cells.text(prompt), cells.text(answer), spec)
-        context = as_context(cells.turns(asked or [{"role": "user", "content": cells.text(prompt)}]))
-        turns = cells.turns(said or [{"role": "assistant", "content": cells.text(answer)}])
-        return _with_system(context + turns, cells, spec)
+        if cells.as_turns(prompt) or cells.as_turns(answer):
+            return _of_turns(cells, spec, (prompt,), (answer,))
+        return _as_given(_system(cells, spec), cells.text(prompt), cells.text(answer), spec)
 
     return Shape(f"{prompt} and {answer}", [(prompt,), (answer,)], sample, takes_turns=True)
 
 
 def _question(cells: Cells, spec: DataSpec) -> Sample:
-    system, answer = _system(cells, spec), cells.text("answer", "response")
+    if cells.as_turns("question"):
+        return _of_turns(cells, spec, ("question",), ("answer", "response"))
+    system, answer = _system(cells, spec), _answer(cells, "answer", "response")
     question = _paragraphs(as_text(cells.optional("context")), cells.text("question"))
     if spec.chat is False:
         return Plain(_paragraphs(system, f"Question: {question}\nAnswer:"), f" {answer}")
     return _exchange(system, question, answer)
 
 
-def _conversation(cells: Cells, spec: DataSpec) -> Sample:
-    value = cells.required(*_CONVERSATION)
+def _conversation(cells: Cells, spec: DataSpec, names: tuple[str, ...] = CONVERSATION_FIELDS) -> Sample:
+    value = cells.opened(cells.required(*names))
     is_text = isinstance(value, str) and not isinstance(parsed(value), list)
     if is_text and cells.optional("chat") is value and not as_turns(value):
         return Plain("", value)  # A transcript, whose turns cannot be told apart.
@@ -167,7 +226,7 @@ def _with_system(turns: list[Turn], cells: Cells, spec: DataSpec) -> Chat:
     has_own = bool(turns) and turns[0]["role"] == "system"
     if (system := _system(cells, spec)) and (spec.system is not None or not has_own):
         turns = [{"role": "system", "content": system}, *turns[has_own:]]
-    return Chat(turns, tools_of(cells.optional("tools", "functions")))
+    return Chat(turns, tools_of(cells.beside_turns(*_TOOLS)))
 
 
 def _text(cells: Cells, spec: DataSpec) -> Sample:
@@ -188,8 +247,7 @@ class Shape(NamedTuple):
     takes_turns: bool = False  # its answer may be a list of turns
 
 
-_CONVERSATION = ("messages", "conversations", "conversation", "chat")
-CONVERSATION = Shape("conversation", [_CONVERSATION], _conversation)
+CONVERSATION = Shape("conversation", [CONVERSATION_FIELDS], _conversation)
 SHAPES = [
     CONVERSATION,
     Shape("alpaca", [("instruction",), ("output", "response")], _alpaca),
@@ -208,8 +266,15 @@ def recognise(fields: Collection[str], spec: DataSpec) -> Shape | None:
         shapes = [Shape("templates", [(name,) for part in templates for name in fields_of(part)], _templated)]
     for shape in shapes:
         if all(any(find_field(name, fields) is not None for name in group) for group in shape.needs):
-            return shape
-    return None
+            return (shape.name == "text" and _conversation_in(fields, "text")) or shape
+    return _conversation_in(fields, *fields) if len(fields) == 1 and spec.completion is None else None
+
+
+def _conversation_in(row: Collection[str], name: str) -> Shape | None:
+    """Recognise a conversation by its content, where a row has it in place of plain text."""
+    if not isinstance(row, dict) or not _is_conversation(Cells(row).optional(name)):
+        return None
+    return CONVERSATION._replace(needs=[(name,)], sample=partial(_conversation, names=(name,)))
 
 
 def shape_of(location: str, row: Row, spec: DataSpec) -> Shape:

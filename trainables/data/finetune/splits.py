@@ -13,6 +13,7 @@ from typing import IO, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from trainables.data.finetune.bad_answers import BadAnswers
 from trainables.data.finetune.copies import (
     NO_GROUP,
     Digests,
@@ -21,7 +22,7 @@ from trainables.data.finetune.copies import (
     families,
     near_digests,
 )
-from trainables.data.finetune.preferences import drop_if_labelled_bad, refuse_pairs
+from trainables.data.finetune.preferences import refuse_pairs
 from trainables.data.finetune.shapes import (
     Cells,
     Sample,
@@ -64,6 +65,9 @@ class RowReader(ABC, Generic[Content]):
     def read(self, cells: Cells) -> Content:
         """Convert a row. Raise `Unusable` if it has nothing to learn, and `BrokenRow` if it is malformed."""
 
+    def end(self, where: str) -> None:
+        """Raise `InputError` for what only all the rows of a source, taken together, can show."""
+
     @abstractmethod
     def samples(self, content: Content) -> Sequence[Sample]:
         """Return a sample for each answer in `content`, with the prompt."""
@@ -76,6 +80,10 @@ class RowReader(ABC, Generic[Content]):
 class SampleReader(RowReader[Sample]):
     """Reads each row as one `Sample`, for fine-tuning."""
 
+    def __init__(self, spec: DataSpec) -> None:
+        super().__init__(spec)
+        self.bad_answers = BadAnswers(spec)
+
     def begin(self, location: str, row: Row) -> str:
         if self.spec.rejected is not None:
             raise InputError("data.rejected is for task: preference. Set that, or remove it.")
@@ -87,8 +95,11 @@ class SampleReader(RowReader[Sample]):
     def read(self, cells: Cells) -> Sample:
         sample = self._shape.sample(cells, self.spec)
         check_answered(sample)
-        drop_if_labelled_bad(cells, sample, self._shape.name)
+        self.bad_answers.check(cells, sample, self._shape.name)
         return sample
+
+    def end(self, where: str) -> None:
+        self.bad_answers.refuse_doubts(where)
 
     def samples(self, content: Sample) -> Sequence[Sample]:
         return [content]
@@ -285,6 +296,7 @@ def fill_spool(
     if not spool.rows:
         reasons = [f"Dropped, {reason}: {count:,}." for reason, count in spool.dropped.items()]
         raise InputError(" ".join([f"data.{split}: {source} has no usable rows.", *reasons, *reading.notes]))
+    reader.end(Path(file or "").name)
     if spec.group and split == "train" and find_field(spec.group, fields) is None:
         raise InputError(f'data.group: the rows have no field "{spec.group}". They have: {listed(fields)}.')
     for name, count in sorted(empty.items()):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from trainables.data.examples import TokenizerSource
 from trainables.data.finetune.chat.answers import Answer, ChatText
-from trainables.data.finetune.chat.endings import named_stop_ids
+from trainables.data.finetune.chat.endings import named_stop_ids, without_ends
 from trainables.data.finetune.shapes import Chat, Plain, Sample
 from trainables.errors import InputError
 
@@ -56,6 +56,8 @@ class Encoder:
         named = [token for token in named_stop_ids(model.path) if 0 <= token < len(self.tokenizer)]
         self.stop_ids: list[int] = list(dict.fromkeys([self.tokenizer.eos_token_id, *named]))
         self._added = {token for token in self.tokenizer.get_added_vocab() if token.strip()}
+        stops = self.tokenizer.convert_ids_to_tokens(self.stop_ids)
+        self._stops = [token for token in stops if token in self._added] or [self.eos]
         self._added_lengths: dict[str, list[int]] = {}  # by last character, longest first
         for length, last in sorted({(len(token), token[-1]) for token in self._added}, reverse=True):
             self._added_lengths.setdefault(last, []).append(length)
@@ -66,11 +68,8 @@ class Encoder:
 
     @cached_property
     def chat(self) -> ChatText:
-        stops = [
-            token for token in self.tokenizer.convert_ids_to_tokens(self.stop_ids) if token in self._added
-        ]
         adds_bos = self.opening == [self.tokenizer.bos_token_id]
-        chat = ChatText(self.tokenizer, adds_bos, self._options, stops or [self.eos], self._added, self._note)
+        chat = ChatText(self.tokenizer, adds_bos, self._options, self._stops, self._added, self._note)
         ends = self.tokenizer.convert_tokens_to_ids([chat.endings.of_words, chat.endings.of_call])
         self.stop_ids = list(dict.fromkeys([*self.stop_ids, *ends]))
         return chat
@@ -82,8 +81,8 @@ class Encoder:
     def answers(self, sample: Sample) -> list[Answer]:
         if isinstance(sample, Chat):
             return self.chat.answers(sample, lambda text: len(self._ids([text])[0]) >= self._max_length)
-        text = sample.completion.removesuffix(self.eos)
-        return [Answer(sample.prompt, text + self.eos, text, len(text.encode()))]
+        text, end = without_ends(sample.completion, [self.eos, *self._stops])
+        return [Answer(sample.prompt, text + (end or self.eos), text, len(text.encode()))]
 
     def encode(self, samples: Sequence[Sample], answers: Sequence[list[Answer]]) -> list[list[Tokens]]:
         """Tokenize the samples, given each one's `answers`, and return each one's examples."""

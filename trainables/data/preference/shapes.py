@@ -3,15 +3,19 @@
 import os
 import re
 from collections.abc import Collection, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
-from trainables.data.finetune.conversations import as_turns, is_answer, parsed
+from trainables.data.finetune.conversations import Turn, as_turns, is_answer, joined
 from trainables.data.finetune.copies import NO_GROUP, digest, near_digest, prompt_of
+from trainables.data.finetune.marks import is_good, mark_in
+from trainables.data.finetune.preferences import Pair, listed_answers, pair_in
 from trainables.data.finetune.shapes import (
     CONVERSATION,
     SHAPES,
     Cells,
     Chat,
+    Plain,
     Sample,
     Shape,
     Unusable,
@@ -25,16 +29,14 @@ from trainables.data.readers.reading import BrokenRow, Row, listed
 from trainables.data.templates import as_text, fields_of, find_field, folded, placeholder
 from trainables.errors import InputError
 
-CHOSEN, REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
-LABEL = ("kto_tag", "label")
 EQUAL = "the chosen and the rejected answer are equal"
-_TRUTHS = {
-    **dict.fromkeys(["true", "yes", "1", "1.0"], True),
-    **dict.fromkeys(["false", "no", "0", "0.0"], False),
-}
 _WITH_AN_ANSWER = [shape for shape in SHAPES if len(shape.needs) == 2]
 PROMPT = [name for shape in _WITH_AN_ANSWER for name in shape.needs[0]]
 _TRANSCRIPT = "\n\nAssistant:"  # as in Anthropic's HH-RLHF
+# A prompt that ends so is a transcript, which has given the word to the assistant.
+_AWAITS_ANSWER = re.compile(
+    r"(\b(assistant|response|answer|model)(:|\|>|\n|<\|\w+\|>)|\[/INST\])\s*\Z", re.IGNORECASE
+)
 _LAST_WORD = re.compile(r"\s+\S{0,30}\Z")
 
 
@@ -49,14 +51,6 @@ def _has(names: Collection[str], fields: Collection[str]) -> bool:
     return any(find_field(name, fields) is not None for name in names)
 
 
-def has_pair(fields: Collection[str]) -> bool:
-    return _has(CHOSEN, fields) and _has(REJECTED, fields)
-
-
-def truth_of(value: object) -> bool | None:
-    return _TRUTHS.get(str(value).strip().lower())
-
-
 class PreferenceReader(RowReader[Judged]):
     """Makes each answer a fine-tuning row. The chosen answer's stays in `cells`, and metrics get that."""
 
@@ -64,31 +58,33 @@ class PreferenceReader(RowReader[Judged]):
     keeps_splits_apart = True
 
     def expects(self, fields: Collection[str]) -> bool:
-        return has_pair(fields) or super().expects(fields)
+        return bool(pair_in(fields)) or super().expects(fields)
 
     def begin(self, location: str, row: Row) -> str:
-        spec = self.spec
-        if spec.rejected is not None:
+        spec, pair = self.spec, None if isinstance(self.spec.good, dict) else pair_in(row)
+        shape, mark = recognise(row, spec), mark_in(row, spec)
+        if spec.rejected is not None or (pair and spec.completion is not None):
+            self._rejected = spec.rejected or _other_template(spec.completion or "", pair, row)
             self._read, self._shape = self._by_templates, shape_of(location, row, spec)
-        elif has_pair(row) and spec.completion is not None:
-            if not _has(CHOSEN, fields_of(spec.completion)):
-                raise InputError(
-                    "data.completion is the chosen answer, and names no such field. "
-                    'Write "{chosen}" in it, or give the other answer as data.rejected.'
-                )
-            self._read, self._shape = self._by_templates, shape_of(location, row, spec)
-        elif has_pair(row) or _lists_two_outputs(row):
-            _refuse_unknown_prompt(location, row)
-            self._read = self._pair
+        elif pair and (pair.chosen or (shape and shape.name != "text")):
+            _refuse_unknown_prompt(location, row, pair)
+            self._read, self._fields = self._pair, pair
             return "pairs"
-        elif _has(LABEL, row) and (spec.completion is not None or recognise(row, spec)):
-            self._read, self._shape = self._labelled, shape_of(location, row, spec)
+        elif mark and not pair and (spec.completion is not None or shape):
+            self._read, self._shape, self._mark = self._labelled, shape_of(location, row, spec), mark
             return f"labelled {self._shape.name}"
+        elif not pair and listed_answers(row) and _has(PROMPT, row):
+            self._read = self._ranked
+            return "pairs"
+        elif isinstance(spec.good, dict) and not mark:
+            name = next(iter(spec.good))
+            raise InputError(f'{location}: data.good names no field "{name}". This row has: {listed(row)}.')
         else:
             raise InputError(
                 f"{location}: task: preference needs the fields chosen and rejected, or an answer with a "
                 f"true or false label. This row has: {listed(row)}. Name other fields like this:\ndata:\n"
-                '  prompt: "{question}"\n  completion: " {better}"\n  rejected: " {worse}"'
+                '  prompt: "{question}"\n  completion: " {better}"\n  rejected: " {worse}"\n'
+                "For one answer and its label, write good: {liked: true} in place of rejected."
             )
         return self._shape.name
 
@@ -111,56 +107,71 @@ class PreferenceReader(RowReader[Judged]):
         return (near_digest if self.spec.copies == "near" else digest)(prompt), NO_GROUP
 
     def _labelled(self, cells: Cells) -> Judged:
-        label = cells.required(*LABEL)
+        label = cells.required(self._mark)
         if label in (None, ""):
             raise Unusable("no label")
-        if (is_good := truth_of(label)) is None:
-            raise BrokenRow(f"the label is {as_text(label)[:60]}. It judges the answer: use true or false.")
+        if (is_chosen := is_good(self._mark, label, self.spec)) is None:
+            raise BrokenRow(
+                f"the {self._mark} is {as_text(label)[:60]}. It judges the answer: use true or false, or "
+                f"list the values that are good, as in data.good: {{{self._mark}: [4, 5]}}."
+            )
         sample = self._shape.sample(cells, self.spec)
         check_answered(sample)
-        if self._shape is CONVERSATION and isinstance(sample, Chat):
+        if self._shape.name == CONVERSATION.name and isinstance(sample, Chat):
             sample = _from_turn(sample, max(n for n, turn in enumerate(sample.turns) if is_answer(turn)))
-        return Judged(sample, None) if is_good else Judged(None, sample)
+        return Judged(sample, None) if is_chosen else Judged(None, sample)
 
     def _by_templates(self, cells: Cells) -> Judged:
-        assert self.spec.completion is not None
-        other = self.spec.rejected or re.sub(
-            r"(?i)\{chosen(?=(_response)?\})", "{rejected", self.spec.completion
-        )
-        rejected = self._shape.sample(cells, self.spec.model_copy(update={"completion": other}))
+        rejected = self._shape.sample(cells, self.spec.model_copy(update={"completion": self._rejected}))
         return Judged(self._shape.sample(cells, self.spec), rejected)
 
+    def _ranked(self, cells: Cells) -> Judged:
+        name, texts = listed_answers(cells.row) or ("", [])
+        if len(texts) < 2:
+            raise BrokenRow("the answer is no list of two or more texts, as it is in the first row.")
+        cells.used.add(name)
+        if len(texts) > 2:
+            cells.notes.append(
+                f'Where "{name}" lists more than two answers, the first is chosen and the last is rejected. '
+                "Those between are left out."
+            )
+        return self._of_answers(cells, [texts[0], texts[-1]])
+
     def _pair(self, cells: Cells) -> Judged:
-        if _lists_two_outputs(cells.row):
-            answers = parsed(cells.required("output"))
-        else:
-            answers = [cells.required(*CHOSEN), cells.required(*REJECTED)]
+        rejected = cells.required(self._fields.rejected)
+        if self._fields.chosen:
+            return self._of_answers(cells, [cells.required(self._fields.chosen), rejected])
+        if not (shape := recognise(cells.row, self.spec)):
+            raise BrokenRow(f"there is no chosen answer. This row has: {listed(cells.row)}.")
+        if shape.name != CONVERSATION.name:
+            return self._of_answers(cells, [cells.required(*shape.needs[-1]), rejected])
+        whole = cells.turns(cells.opened(cells.required(*shape.needs[0])) or [])
+        if not whole or not is_answer(whole[-1]):
+            raise Unusable("no answer")
+        return self._of_answers(cells, [whole, rejected])
+
+    def _of_answers(self, cells: Cells, answers: list[Any]) -> Judged:
+        """Find the prompt of the chosen and the rejected answer, each of which is text or turns."""
+        answers = list(map(cells.opened, answers))
         if not all(as_text(answer).strip() and answer != [] for answer in answers):
             raise Unusable("no answer")
         if answers[0] == answers[1]:
             raise Unusable(EQUAL)
-        row, turns = cells.row, [_answer_turns(answer) for answer in answers]
-        asks = next((shape for shape in _WITH_AN_ANSWER if _has(shape.needs[0], row)), None)
-        before = parsed(cells.optional(*CONVERSATION.needs[0]))
-        if all(turns) and all(cells.turns(own)[0]["role"] != "assistant" for own in turns):
-            cells.optional(*asks.needs[0] if asks else ())  # it only repeats their start
-            return self._conversations(cells, [own or [] for own in turns])
-        if before:
-            context = as_turns(before) or before
-            cells.turns(context)  # refuses what is no conversation
-            if cells.turns(context)[-1]["role"] == "assistant":  # the chosen answer, for fine-tuning
-                context = context[:-1]
-            return self._conversations(cells, [context + _as_turn(answer) for answer in answers])
+        asks = next((shape for shape in _WITH_AN_ANSWER if _has(shape.needs[0], cells.row)), None)
+        turns = [cells.turns(_as_turns(answer)) for answer in answers]
+        has_turns = any(map(as_turns, answers))
+        if (
+            cells.optional(*CONVERSATION.needs[0])
+            or (asks and cells.as_turns(*asks.needs[0]))
+            or any(own[0]["role"] != "assistant" for own in turns)
+        ):
+            context = _context(cells, asks, turns)
+            return self._conversations(cells, [[*chain(*joined(context, own))] for own in turns])
+        if asks and has_turns:
+            answers = [own if asks.takes_turns else _words(own) for own in turns]
         if asks:
-            asked = as_text(cells.optional(*asks.needs[0]))
-            if asked and all(isinstance(answer, str) and answer.startswith(asked) for answer in answers):
-                answers = [answer.removeprefix(asked) for answer in answers]
-            if any(turns):
-                answers = [
-                    _as_turn(answer) if asks.takes_turns else _words(cells, answer) for answer in answers
-                ]
-            return self._both(cells, asks, [{asks.needs[1][0]: answer} for answer in answers])
-        if any(turns):
+            return self._after_prompt(cells, asks, answers)
+        if has_turns:
             raise Unusable("no prompt")
         texts = list(map(as_text, answers))
         prompt, asks = common_start(*texts), recognise(("prompt", "completion"), self.spec)
@@ -168,6 +179,22 @@ class PreferenceReader(RowReader[Judged]):
         return self._both(
             cells, asks, [{"prompt": prompt, "completion": text[len(prompt) :]} for text in texts]
         )
+
+    def _after_prompt(self, cells: Cells, asks: Shape, answers: list[Any]) -> Judged:
+        """Answers that begin with their prompt keep it, unless they are whole texts that go on from it."""
+        name, asked = asks.needs[1][0], as_text(cells.optional(*asks.needs[0]))
+        judged = self._both(cells, asks, [{name: answer} for answer in answers])
+        if not asked or not all(isinstance(one, str) and one.startswith(asked) for one in answers):
+            return judged
+        goes_on = isinstance(judged.chosen, Plain) and judged.chosen.prompt == asked
+        if not goes_on and not _AWAITS_ANSWER.search(asked):
+            cells.notes.append("Some answers begin with the words of their prompt, and are trained whole.")
+            return judged
+        cells.notes.append(
+            "Some pairs are whole texts that begin with their prompt, so only what follows it carries loss. "
+            'To train the whole, set data.prompt and data.completion: "{chosen}".'
+        )
+        return self._both(cells, asks, [{name: answer.removeprefix(asked)} for answer in answers])
 
     def _both(self, cells: Cells, shape: Shape, answers: list[Row]) -> Judged:
         """`answers` are the fields that make the row one of that shape."""
@@ -192,21 +219,61 @@ class PreferenceReader(RowReader[Judged]):
         return Judged(_from_turn(chosen, start), _from_turn(rejected, start))
 
 
-def _refuse_unknown_prompt(location: str, row: Row) -> None:
+def _context(cells: Cells, asks: Shape | None, answers: list[list[Turn]]) -> list[Turn]:
+    """Gather the turns that a row holds outside its answers: a conversation, and then a prompt."""
+    before = cells.turns(cells.opened(cells.optional(*CONVERSATION.needs[0])) or [])
+    asked: list[Turn] = []
+    if asks and (value := cells.opened(cells.optional(*asks.needs[0]))):
+        asked = cells.turns(as_turns(value) or [{"role": "user", "content": as_text(value)}])
+    if not before:
+        return asked
+    in_before = [own for own in answers if before[-len(own) :] == own]
+    if in_before and all(own[0]["role"] != "assistant" for own in answers):
+        # The conversation is one of the two, and they may part at any of its answers.
+        start = len(before) - len(in_before[0])
+        before = before[: next((n for n in range(start, len(before)) if is_answer(before[n])), None)]
+    elif before[-1]["role"] == "assistant":
+        following = [turn for own in (asked, *answers) for turn in own if turn["role"] == "user"]
+        if in_before or all(turn in before for turn in following[:1]):
+            before = before[:-1]  # the chosen answer, for fine-tuning
+        else:
+            return [*chain(*joined(before, asked))] if asked else before  # a history
+    held = "\n".join(turn["content"] for turn in [*before, *chain(*in_before)])
+    if all(turn["content"].strip() in held for turn in asked):
+        return before
+    return [*chain(*joined(asked, before))]
+
+
+def _other_template(chosen: str, pair: Pair | None, row: Row) -> str:
+    """Make the rejected answer's template from the chosen one's."""
+    names = {name: find_field(name, row) for name in fields_of(chosen)}
+    if not pair or not pair.chosen or pair.chosen not in names.values():
+        raise InputError(
+            "data.completion is the chosen answer, and names no such field. "
+            'Write "{chosen}" in it, or give the other answer as data.rejected.'
+        )
+    for name in (name for name, found in names.items() if found == pair.chosen):
+        chosen = chosen.replace(f"{{{name}}}", placeholder(pair.rejected))
+    return chosen
+
+
+def _refuse_unknown_prompt(location: str, row: Row, pair: Pair) -> None:
     """Answers that only happen to begin alike would be taught with their first words as the prompt."""
     cells = Cells(row)
-    texts = cells.optional(*CHOSEN), cells.optional(*REJECTED)
-    if _has([*PROMPT, *CONVERSATION.needs[0]], row) or not all(isinstance(text, str) for text in texts):
+    texts = [cells.optional(name) for name in pair if name]
+    has_prompt = _has([*PROMPT, *CONVERSATION.needs[0]], row)
+    if has_prompt or not pair.chosen or not all(isinstance(text, str) for text in texts):
         return
     others = {
         name: len(value) for name, value in row.items() if name not in cells.used and isinstance(value, str)
     }
-    is_text = not texts[0].lstrip().startswith("[{")
+    is_text = not texts[0].lstrip().startswith(("[{", "{"))
     if is_text and max(others.values(), default=0) > len(common_start(*texts)):
         name = placeholder(max(others, key=others.__getitem__)[:60])
         raise InputError(
             f"{location}: no field is known as the prompt, and the answers have little or none in common. "
-            f'Say which it is, for example:\ndata:\n  prompt: "{name}"\n  completion: " {{chosen}}"'
+            f'Say which it is, for example:\ndata:\n  prompt: "{name}"\n'
+            f'  completion: " {placeholder(pair.chosen)}"'
         )
 
 
@@ -227,24 +294,11 @@ def _from_turn(chat: Chat, start: int) -> Chat:
     return Chat(as_context(chat.turns[:start]) + chat.turns[start:], chat.tools)
 
 
-def _lists_two_outputs(row: Row) -> bool:
-    """LLaMA-Factory's earlier form: the chosen answer first."""
-    outputs = parsed(Cells(row).optional("output"))
-    is_two = isinstance(outputs, list) and [type(one) for one in outputs] == [str, str]
-    return is_two and not has_pair(row) and not _has(LABEL, row)
+def _as_turns(answer: Any) -> list[Any]:
+    return as_turns(answer) or [{"role": "assistant", "content": as_text(answer)}]
 
 
-def _answer_turns(answer: Any) -> list[Any] | None:
-    """ShareGPT gives an answer as one turn, with no list around it."""
-    return as_turns([turn] if isinstance(turn := parsed(answer), dict) else answer)
-
-
-def _as_turn(answer: Any) -> list[Any]:
-    return _answer_turns(answer) or [{"role": "assistant", "content": as_text(answer)}]
-
-
-def _words(cells: Cells, answer: Any) -> str:
-    turn, *others = cells.turns(_as_turn(answer))
-    if others or turn.get("tool_calls"):
+def _words(turns: list[Turn]) -> str:
+    if len(turns) > 1 or turns[0].get("tool_calls"):
         raise BrokenRow('an answer has several turns or a tool call, so give its prompt as "prompt".')
-    return str(turn["content"])
+    return str(turns[0]["content"])

@@ -59,7 +59,7 @@ def prepare_retain(
 def _suited_to(source: str | HubSource, spec: DataSpec, base: Path) -> DataSpec:
     """The sweep's templates are for rows that have their fields. Other rows are read by their own shape."""
 
-    spec = spec.model_copy(update={"rejected": None, "group": None})
+    spec = spec.model_copy(update={"rejected": None, "group": None, "good": None})
 
     def suited(fields: list[str]) -> DataSpec | None:
         bare = spec.model_copy(update={"prompt": None, "completion": None, "system": None})

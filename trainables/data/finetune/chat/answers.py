@@ -46,6 +46,7 @@ class ChatText:
 
     def answers(self, chat: Chat, is_too_long: Callable[[str], bool]) -> list[Answer]:
         """Answers that follow a prompt that `is_too_long` may be left out, except the last."""
+        chat = Chat(list(map(self.endings.bare, chat.turns)), chat.tools)
         try:
             return list(self._answers(*self._adapting.adapted(chat), is_too_long))
         except REFUSALS as error:
@@ -89,6 +90,12 @@ class ChatText:
             raise BrokenRow(
                 f"turn {len(context) + 1} cannot be found in what the model's chat template writes."
             )
+        if not whole.startswith(prompt + body.rstrip()) and not self.frame.leaves_reasoning_open(prompt):
+            self._note(
+                "The chat template writes a finished conversation otherwise than the prompt that it sends "
+                "for an answer. Each answer is trained after that prompt, as a server would generate it."
+            )
+        thinking.note_changes(turn, prompt, body)
         reference, words = self.frame.answer(prompt, body), bare["content"]
         if not bare.get("tool_calls"):
             if words.strip() not in body:

@@ -22,6 +22,14 @@ def named_stop_ids(folder: Path) -> list[int]:
     return [token for token in (named if isinstance(named, list) else [named]) if isinstance(token, int)]
 
 
+def without_ends(text: str, ends: Collection[str]) -> tuple[str, str]:
+    """Split off the end tokens with which `text` ends, and return it with the first of them, if any."""
+    first = ""
+    while end := next((end for end in ends if text.rstrip().endswith(end)), None):
+        text, first = text.rstrip().removesuffix(end), end
+    return text, first
+
+
 class Endings:
     """`stops` are the tokens known to stop the model, the end token first. `added` are all added tokens."""
 
@@ -57,6 +65,11 @@ class Endings:
 
     def _first_stop(self, tokens: list[str]) -> str:
         return next((token for token in tokens if token in self._stops), (tokens or self._stops)[0])
+
+    def bare(self, turn: Turn) -> Turn:
+        """Take the end token off an answer that spells it, since the template writes its own."""
+        words, _ = without_ends(turn["content"], [self.of_words, *self._stops])
+        return turn | {"content": words} if turn["role"] == "assistant" and words.strip() else turn
 
     def ended(self, text: str, answer: Turn) -> tuple[str, str]:
         """`text` before the token that ends it, and that token."""

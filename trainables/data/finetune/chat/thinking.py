@@ -1,5 +1,6 @@
 """Where a chat template puts reasoning, and whether its prompts ask for any."""
 
+import json
 import re
 from collections.abc import Callable
 from typing import Literal
@@ -156,3 +157,23 @@ class Thinking:
                 "Thinking is on and some answers have no reasoning. They teach the model not to think."
             )
         return text
+
+    def note_changes(self, turn: Turn, prompt: str, text: str) -> None:
+        """Say where the reasoning in `text` is not the template's own text, or not as it was typed."""
+        typed, reasoning = turn["content"].strip(), self.apart(turn)[1]
+        if not reasoning or reasoning not in text:
+            return
+        if "reasoning" in turn and self._place in (None, _inline):
+            self._note(
+                "The chat template has no place for a reasoning field, so its text is written into the "
+                f"answer, before {self.frame.reasoning_closes}."
+            )
+        if self._knows and _CLOSE in typed and typed not in prompt[-len(_OPEN) - 10 :] + text:
+            before, _, after = (prompt + text).rpartition(reasoning)
+            opens, closes = self.frame.reasoning_opens, self.frame.reasoning_closes
+            opening = before[before.rfind(opens) :] if opens and opens in before else ""
+            closing = re.match(rf"\s*{re.escape(closes)}\s*", after)
+            form = json.dumps(f"{opening[-80:]}…{closing[0] if closing else closes}", ensure_ascii=False)
+            self._note(
+                f"Reasoning that the rows have in {_OPEN} tags is trained with other tags or spacing: {form}."
+            )
