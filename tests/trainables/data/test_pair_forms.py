@@ -131,6 +131,11 @@ def test_fine_tuning_reads_turns_wherever_they_are_stored(row):
     assert written(read(row, SampleReader)) == "U:Sky? *A:blue"
 
 
+def test_an_answer_in_json_that_only_looks_like_a_turn_stays_text():
+    answer = json.dumps({"role": "developer", "text": "Five years of Go."})
+    assert read({"prompt": "CV:", "completion": answer}, SampleReader) == Plain("CV:", answer)
+
+
 def test_fine_tuning_refuses_the_json_of_a_conversation_and_openais_pairs():
     with pytest.raises(BrokenRow, match='Rename its field to "messages"'):
         read({"log": json.dumps(GOOD)}, SampleReader, completion="{log}")

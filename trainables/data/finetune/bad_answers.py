@@ -39,7 +39,9 @@ class BadAnswers:
         self._spec, self._marks = spec, Marks(spec)
         self._marked = 0  # rows that have the field of data.good
         self._dropped = Counter[str]()  # by the field that was plainly false
-        self._lengths, self._sentences, self._list_name = Counter[int](), 0, ""
+        self._list_name = ""  # of an answer field that lists texts
+        self._lengths = Counter[int]()  # of those lists, with 0 for any other answer
+        self._sentences = 0  # how many of them hold more than names
 
     def check(self, cells: Cells, sample: Sample, shape: str) -> None:
         spec, row = self._spec, cells.row
@@ -51,6 +53,8 @@ class BadAnswers:
                         f"{name} is {as_text(row[name])[:30] or 'empty'}, which is not in data.good"
                     )
             return
+        if not self._lengths and (pair := pair_in(row)):
+            self._marks.ignore(*filter(None, pair))
         self._marks.see(cells, sample)
         name, texts = (shape != "templates" and listed_answers(row)) or ("", [])
         if name in cells.used and not pair_in(row):
@@ -77,9 +81,8 @@ class BadAnswers:
             raise InputError(f'data.good: {where} has no field "{next(iter(self._spec.good))}".')
         suspects = self.suspects()
         for suspect in suspects:
-            if not (
-                suspect.is_certain and self._dropped[suspect.name] >= self._marks.bad_rows(suspect.name) > 0
-            ):
+            are_dropped = self._dropped[suspect.name] >= self._marks.bad_rows(suspect.name) > 0
+            if not (suspect.is_certain and are_dropped):
                 raise InputError(f"{where}: {suspect.question()}")
         for name in self._dropped.keys() - {suspect.name for suspect in suspects}:
             if self._marks.names_answers(name):  # then a whole class would be dropped

@@ -95,7 +95,10 @@ def unwrapped(value: Any) -> tuple[Any, dict[str, Any]]:
         for key, inner in found.items():
             if key.lower() in CONVERSATION_FIELDS and (turns := as_turns(inner)):
                 return turns, _given({other: held for other, held in found.items() if other != key})
-        if turns := as_turns([found]):
+        # An answer in JSON may have a "role" too, so a turn is the assistant's or has no other keys.
+        given = _given(found)
+        is_bare = given.keys() in ({"role", "content"}, {"from", "value"})
+        if (is_bare or _speaker(given) in ("assistant", "gpt")) and (turns := as_turns([found])):
             return turns, {}
     return value, {}
 

@@ -75,7 +75,7 @@ def is_good(name: str, value: object, spec: DataSpec) -> bool | None:
 def mark_in(row: Row, spec: DataSpec) -> str | None:
     """Return the field that judges this row's answer, given that one does."""
     if isinstance(spec.good, dict):
-        return find_field(*spec.good, row)
+        return find_field(next(iter(spec.good)), row)
     truths = [name for name, value in row.items() if truth_of(value) is not None]
     found = (
         find_field("kto_tag", row),
@@ -142,7 +142,8 @@ class _Field:
             for prompt, answer in rows:
                 seen[prompt].add((value, answer))
         parted = sum(min(len(set(part)) for part in zip(*own, strict=True)) > 1 for own in seen.values())
-        return parted >= max(1, min(map(len, self.rows.values())) / 5)
+        rarest = min(map(len, self.rows.values()))
+        return parted >= max(min(3, len(seen)), rarest / 5)
 
     def names_answers(self) -> bool:
         """Say whether the answers are the names of a few classes, and the field is the class again."""
@@ -162,6 +163,9 @@ class Marks:
     def __init__(self, spec: DataSpec) -> None:
         self._spec = spec
         self._fields: dict[str, _Field | None] = {}  # None once it has too many values to be a mark
+
+    def ignore(self, *names: str) -> None:
+        self._fields |= dict.fromkeys(names)
 
     def see(self, cells: Cells, sample: Sample) -> None:
         prompt = None
@@ -208,7 +212,8 @@ class Marks:
             return None
         is_worded = all(_verdict(value) is not None for value in verdicts)
         if is_parting:
-            is_certain = is_judging or is_worded
+            # Positive and negative may be the sentiment in which each answer was to be written.
+            is_certain = (is_judging or is_worded) and "negative" not in verdicts
         elif not (is_judging or is_worded) or all(map(found.says_it, bad)):
             return None
         elif found.names_answers():
