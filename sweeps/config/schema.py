@@ -100,6 +100,9 @@ def sweep_schema() -> Schema:
     keys["train"] = _object(searchable)
     keys["arms"]["additionalProperties"] = _object(searchable | {"baseline": _object(fixed)})
 
+    good = {"type": "object", "minProperties": 1, "maxProperties": 1}
+    definitions["DataSpec"]["properties"]["good"] = _any_of(good, {"const": "all"}, _NULL)
+
     keys["task"] = {"enum": list(TASKS)}
     del definitions["MetricSpec"]["required"]  # a function names its metric
     of_tasks = [metric.name for task in TASKS.values() for metric in (*task.metrics, *task.observed)]

@@ -232,7 +232,10 @@ def _read_as_preferences(
 ) -> list[Sample]:
     """Also writes the arms, which depend on whether the rows are pairs."""
     if draft.request.inputs or draft.request.answer:
-        raise InputError("Preferences have two answers. Name them in data.completion and data.rejected.")
+        raise InputError(
+            "For preferences, name the columns in templates instead: data.prompt='{COLUMN}' and "
+            "data.completion='{COLUMN}', with data.rejected='{COLUMN}' if a row has two answers."
+        )
     first = preferences.answers_of(preferences.read_preferences(path, rows, spec))[0]
     is_bare = _bare_prompt(first, encoder) and preferences.has_own_prompt(rows[0], first)
     if is_bare and spec.completion is None and _chats(spec, encoder):

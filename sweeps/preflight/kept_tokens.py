@@ -24,7 +24,12 @@ def kept_tokens(now: SweepManifest, storage: Storage) -> tuple[Data, list[str]] 
     # The last start named the folders, and it may have been the first or have had today's libraries.
     names = (
         TASKS[sweep.task].folder_names(
-            sweep.data_spec, now.base, now.models.sources, longest, Recipe(earlier.data.reading, transformers)
+            sweep.data_spec,
+            now.base,
+            now.models.sources,
+            longest,
+            Recipe(earlier.data.reading, transformers),
+            prompts=sweep.needs_row_text,
         )
         for transformers in (versions.get("transformers"), None)
     )

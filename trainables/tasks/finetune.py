@@ -49,11 +49,18 @@ class Finetune(Task):
         return dict(zip(models, folders, strict=True))
 
     def folder_names(
-        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        recipe: Recipe,
+        *,
+        prompts: bool = False,
     ) -> dict[str, str]:
         from trainables.data.finetune.prepare import folder_names
 
-        names = folder_names(spec, base, list(models.values()), max_length, recipe)
+        names = folder_names(self.reader(spec), base, [*models.values()], max_length, recipe, prompts=prompts)
         return dict(zip(models, names, strict=True))
 
     def reader(self, spec: DataSpec) -> "SampleReader":

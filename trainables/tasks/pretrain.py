@@ -41,7 +41,14 @@ class Pretrain(Task):
         return {FROM_SCRATCH: prepare_corpus(spec, base)}
 
     def folder_names(
-        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        recipe: Recipe,
+        *,
+        prompts: bool = False,
     ) -> dict[str, str]:
         from trainables.data.pretrain.prepare import folder_name
 

@@ -84,7 +84,14 @@ class Task(ABC):
         """Open a folder that `prepare` or `prepare_all` returned."""
 
     def folder_names(
-        self, spec: DataSpec, base: Path, models: Mapping[str, ModelSource], max_length: int, recipe: Recipe
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        recipe: Recipe,
+        *,
+        prompts: bool = False,
     ) -> dict[str, str]:
         """Return the names that `recipe`, an earlier release's, gives the folders for this input.
 

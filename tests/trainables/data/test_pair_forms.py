@@ -9,10 +9,11 @@ from trainables.data.finetune.shapes import Cells, Chat, Plain
 from trainables.data.finetune.splits import SampleReader
 from trainables.data.finetune.tokens import Encoder
 from trainables.data.preference.shapes import PreferenceReader
-from trainables.data.readers.reading import BrokenRow
+from trainables.data.readers.reading import BrokenRow, Recipe
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.models.source import ModelSource
+from trainables.tasks import TASKS
 
 ROLES = {"S": "system", "U": "user", "A": "assistant"}
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -160,6 +161,15 @@ def test_an_answer_that_spells_its_end_token_gets_no_second(tmp_path):
         said = {"role": "assistant", "content": f"blue{typed}"}
         _, last = own.answers(Chat([GOOD[0], said] * 2, []))
         assert last.prompt + last.text + "\n" == own.tokenizer.apply_chat_template(GOOD * 2, tokenize=False)
+
+
+@pytest.mark.parametrize(("task", "prompts"), [("preference", False), ("finetune", True)])
+def test_a_stored_sweep_can_name_the_tokens_that_it_began_with(tmp_path, tokenizer_model, task, prompts):
+    rows = [{"prompt": f"Q{n}", "completion": "blue", **WORDS} for n in range(4)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    given = DataSpec(train="rows.json"), tmp_path, {"any": tokenizer_model()}, 64
+    folder = TASKS[task].prepare(*given, prompts=prompts)["any"]
+    assert TASKS[task].folder_names(*given, Recipe(), prompts=prompts) == {"any": folder.name}
 
 
 TAGS = "{# <think> #}{{ m.content }}"

@@ -91,9 +91,7 @@ def prepare_with(
     """Do the work of `prepare_data` with a task's own `reader` and `write` function."""
     spec = reader.spec
     contents = contents_of(spec, base)
-    keys = _keys(spec, contents, models, max_length, Recipe())
-    keys = [content_key(key, reader.kind) for key in keys] if reader.kind else keys
-    keys = [content_key(key, "samples") for key in keys] if prompts else keys
+    keys = _keys(reader, contents, models, max_length, Recipe(), prompts=prompts)
     keys = [content_key(key, "all rows", with_eval) for key in keys] if all_rows else keys
     by_key = dict(zip(keys, models, strict=True))
 
@@ -118,23 +116,32 @@ def prepare_with(
 
 
 def folder_names(
-    spec: DataSpec, base: Path, models: Sequence[TokenizerSource], max_length: int, recipe: Recipe
+    reader: RowReader[Content],
+    base: Path,
+    models: Sequence[TokenizerSource],
+    max_length: int,
+    recipe: Recipe,
+    *,
+    prompts: bool = False,
 ) -> list[str]:
-    return _keys(spec, contents_of(spec, base, recipe.reading), models, max_length, recipe)
+    contents = contents_of(reader.spec, base, recipe.reading)
+    return _keys(reader, contents, models, max_length, recipe, prompts=prompts)
 
 
 def _keys(
-    spec: DataSpec,
+    reader: RowReader[Content],
     contents: dict[str, str],
     models: Sequence[TokenizerSource],
     max_length: int,
     recipe: Recipe,
+    *,
+    prompts: bool,
 ) -> list[str]:
     """Return each model's cache key.
 
     Stored sweeps are recognised by these keys, so an earlier recipe must go on giving the same ones.
     """
-    tokenizers = tokenizer_keys(models, recipe)
+    spec, tokenizers = reader.spec, tokenizer_keys(models, recipe)
     # Which held-out rows are kept depends on every tokenizer in the sweep.
     settings = spec.model_dump(exclude={*contents, "retain", "tokenizer", "vocab_size", "show", "copies"})
     settings |= {"copies": spec.copies} if spec.copies != "exact" else {}
@@ -142,7 +149,9 @@ def _keys(
     if not spec.template_options:
         del settings["template_options"]
     key = content_key(recipe.reading + 2, contents, settings, sorted(set(tokenizers)), max_length)
-    return [content_key(key, tokenizer) for tokenizer in tokenizers]
+    keys = [content_key(key, tokenizer) for tokenizer in tokenizers]
+    keys = [content_key(key, reader.kind) for key in keys] if reader.kind else keys
+    return [content_key(key, "samples") for key in keys] if prompts else keys
 
 
 def contents_of(spec: DataSpec, base: Path, reading: int = READING) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
 from trainables.losses import PREFERENCE_LOSSES
 from trainables.losses.dpo import DPO
@@ -68,6 +69,21 @@ class PreferenceTask(Task):
             spec, base, [*models.values()], max_length, all_rows=True, with_eval=with_eval
         )
         return dict(zip(models, folders, strict=True))
+
+    def folder_names(
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        recipe: Recipe,
+        *,
+        prompts: bool = False,
+    ) -> dict[str, str]:
+        from trainables.data.finetune.prepare import folder_names
+
+        names = folder_names(self.reader(spec), base, [*models.values()], max_length, recipe)
+        return dict(zip(models, names, strict=True))
 
     def reader(self, spec: DataSpec) -> "PreferenceReader":
         from trainables.data.preference.shapes import PreferenceReader
