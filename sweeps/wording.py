@@ -48,6 +48,11 @@ def duration(seconds: float | None) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def money(amount: float) -> str:
+    """In the currency of `resources.price`, whichever that is."""
+    return f"{amount:,.2f}"
+
+
 def percent(share: float) -> str:
     return f"{100 * share:,.0f}%" if abs(share) >= 0.1 else f"{100 * share:.2g}%"
 

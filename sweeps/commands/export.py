@@ -12,8 +12,8 @@ from sweeps.exports.loss_check import LossCheck
 from sweeps.exports.model_card import model_card
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
-from sweeps.folder.manifest import load_manifest
-from sweeps.folder.results import Results, Stored, Trial
+from sweeps.folder.final_model import default_trial, manifest_for
+from sweeps.folder.results import FinalTrial, Results, Stored, Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import load_results, open_storage
 from sweeps.summary.advice import warning_on
@@ -41,8 +41,9 @@ def export(
     dtype: str | None = None,
     quantize: str | None = None,
 ) -> Exported:
-    """Write a trial's model, by default the best, to the new folder `to`, with its tokenizer and a card.
+    """Write a trial's model to the new folder `to`, with its tokenizer and a card.
 
+    By default that is the best trial's, or the final run's if that is no worse on the eval rows.
     `trial` is an id, or an arm's name for its best trial. `format` is `merged` (the default), `adapter`,
     `gguf` or `ollama`; a trial that trained nothing has only `prompt`. `axolotl`, `llamafactory` and
     `trl` write the trial's settings as that tool's config, and no model.
@@ -58,7 +59,7 @@ def export(
     results = load_results(folder)
     is_config = format in EXPORT_FORMATS and not isinstance(EXPORT_FORMATS[str(format)], ModelFormat)
     found = (_built_in_trial if is_config else trial_with_model)(results, trial, str(storage))
-    saved = SavedTrial(load_manifest(folder), results, found, folder)
+    saved = SavedTrial(manifest_for(found, storage), results, found, folder)
     if not format:
         format = str(saved.kind.export_format)
     if format not in EXPORT_FORMATS:
@@ -71,8 +72,8 @@ def export(
         raise InputError(reason)
     alone = chosen.only_file if to.suffix == Path(chosen.only_file or "").suffix and not to.is_dir() else None
     refuse_taken(to)
-    for needed in (*([str(saved.trial.model_dir)] if not is_config else []), "tokens", "models"):
-        storage.fetch(needed)
+    if not is_config:
+        storage.fetch(str(saved.trial.model_dir))
     check, cost, widened = None, None, list[str]()
     with staging(to) as written:
         if isinstance(chosen, ModelFormat):
@@ -142,9 +143,10 @@ def _precision(dtype: str | None) -> Precision | None:
 
 
 def _built_in_trial(results: Results, wanted: str | None, folder: str) -> Trial:
-    if not (wanted := wanted or results.best):
+    if results.final and results.final.trial and wanted == results.final.trial.id:
+        return results.final.trial
+    if not (trial := trial_named(results, wanted) if wanted else default_trial(results)):
         raise InputError(f"No trial in {folder} has finished, so it has no model.")
-    trial = trial_named(results, wanted)
     if not results.kind_of(trial).export_format:
         raise InputError(
             f"{results.trainer} trained {trial.id}, so what it saved is in {folder}/{trial.folder}/output."
@@ -154,6 +156,8 @@ def _built_in_trial(results: Results, wanted: str | None, folder: str) -> Trial:
 
 def trial_with_model(results: Results, wanted: str | None, folder: str) -> Trial:
     trial = _built_in_trial(results, wanted, folder)
+    if isinstance(trial, FinalTrial) and not trial.model_dir:
+        raise InputError(f"{trial.id} has not finished, so it has no model. Resume the sweep.")
     if not trial.model_dir:
         kept = ", ".join(other.id for other in results.trials if other.model_dir) or "none"
         why = "its weights were not kept" if trial.status == "finished" else f"its status is {trial.status}"

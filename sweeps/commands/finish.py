@@ -4,6 +4,7 @@ import shlex
 import time
 from pathlib import Path
 
+from sweeps.commands.final_run import report_and_log
 from sweeps.commands.opening import open_sweep
 from sweeps.commands.run import check_tracking, run_file, tracking_uri
 from sweeps.commands.train import refuse_edited, train_once
@@ -12,16 +13,14 @@ from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import begun_sweep
 from sweeps.folder.recorder import Recorder
-from sweeps.folder.results import Behind, Results, Trial
+from sweeps.folder.results import Results, Trial
 from sweeps.folder.storage import Storage, load_results, open_storage
 from sweeps.preflight.final_run import final_run_of
 from sweeps.preflight.single_trial import first_of_arm
-from sweeps.report.write import write_files
 from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.summary.headline import headline
 from sweeps.terminal.console import Terminal
 from sweeps.tracking.store import follow_move
-from sweeps.tracking.writer import writers_for
 from trainables.errors import InputError
 
 
@@ -103,7 +102,6 @@ def _train_here(terminal: Terminal, file: SweepFile, storage: Storage) -> Result
             terminal.line(headline(results := load_results(storage.folder)), "bold")
         if results.best:
             with terminal.working("Writing the report and logging to MLflow"):
-                write_files(storage.folder, None)
                 _log(terminal, storage, uri, sweep.team.uri)
             terminal.line(f"Next: sweepwright export {shlex.quote(str(storage))} --to model", "cyan")
         elif results.status == "stopped":
@@ -113,13 +111,4 @@ def _train_here(terminal: Terminal, file: SweepFile, storage: Storage) -> Result
 
 def _log(terminal: Terminal, storage: Storage, uri: str | None, team_uri: str | None) -> None:
     follow_move(storage.folder)
-    manifest = storage.manifest()
-    recorder, writers = Recorder(manifest, storage), writers_for(manifest, storage, uri, team_uri)
-    recorder.track_to(writers[0].stored_uri)
-    for writer in writers:
-        writer.finish()
-        for state in writer.news():
-            recorder.note_tracking(state)
-            if isinstance(state, Behind):
-                terminal.line(f"Warning: {state.warning}", "yellow")
-    recorder.save()
+    report_and_log(terminal, Recorder(storage.manifest(), storage), uri, team_uri)

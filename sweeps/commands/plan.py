@@ -1,6 +1,8 @@
 """`sweepwright plan` and `sweeps.plan`: what a sweep will cost, without training or fetching any weights."""
 
 import math
+from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -12,17 +14,20 @@ from sweeps.config.sweep import Resources
 from sweeps.config.sweep_file import SweepSource
 from sweeps.drafting.sources import read_or_draft
 from sweeps.folder.manifest import SweepManifest
+from sweeps.preflight.costs import Costs, Runs, Seconds, added, expected_runs, most_runs
+from sweeps.preflight.final_run import final_workload, whole_sizes
 from sweeps.preflight.preparation import Site, prepare
-from sweeps.resources.placement import Machine
-from sweeps.scheduling.proxy import proxy_point
+from sweeps.resources.placement import Machine, Placement
+from sweeps.scheduling.halting import START_SECONDS
 from sweeps.wording import memory
+from trainables.data.examples import RowSizes
 from trainables.errors import InputError
+from trainables.estimates.durations import Durations, trial_flops
 from trainables.estimates.footprint import host_footprint_mb
-from trainables.estimates.speed import LAUNCH_SECONDS, CardSpeed, Speed
-from trainables.estimates.workload import Workload
+from trainables.estimates.speed import CardSpeed, Speed
 from trainables.hardware.cards import Card, card_named
 from trainables.hardware.gpus import Gpu
-from trainables.settings import Device, nested
+from trainables.settings import nested
 
 FORMAT = 1
 _ESTIMATES = (
@@ -48,33 +53,35 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
     placement = manifest.placement
 
     speed = CardSpeed(card) if card else None if absent else Speed(placement.device, placement.threads)
+    is_prepared = manifest.sweep.kind.is_prepared
+    costs = Costs(manifest, Durations(speed, placement.device)) if speed and is_prepared else None
+    fitting = {
+        name: one for name, one in preparation.coverages.items() if name not in manifest.search.left_out
+    }
     arms: dict[str, dict[str, Any]] = {}
     for name, coverage in preparation.coverages.items():
-        fits = name not in manifest.search.left_out
+        fits = name in fitting
         arm = arms.setdefault(name, {"fits": fits, **dict.fromkeys(_ESTIMATES)})
-        arm["trials"], arm["confirm_trials"] = coverage.budget * fits, manifest.sweep.search.most_seeds * fits
+        most = most_runs(manifest, coverage) if fits else Runs(0, 0)
+        arm["trials"], arm["confirm_trials"] = most
+        arm["expected_trials"], arm["expected_confirm_trials"] = (
+            expected_runs(manifest, coverage) if fits else most
+        )
         arm |= _search(name, coverage, manifest.sweep.search.seed)
-        if not manifest.sweep.kind.is_prepared:
+        if not is_prepared:
             continue
         arm |= _memory(manifest, coverage, fits)
         works = [manifest.workload(point) for point in coverage.points]
-        if not any(manifest.sweep.kind_for(work.settings.method).is_random(work.settings) for work in works):
-            arm["confirm_trials"] = min(arm["confirm_trials"], 1)
-        arm["flops_per_trial"] = sum(map(_flops, works)) / len(works)
-        if fits and speed:
-            each = search = _mean_seconds(works, speed, placement.device)
-            if manifest.sweep.search.proxy:
-                proxies = [manifest.workload(proxy_point(p, name, manifest) or p) for p in coverage.points]
-                search = _mean_seconds(proxies, speed, placement.device)
-            arm["seconds_per_trial"] = each
-            arm["seconds"] = search * arm["trials"] + each * arm["confirm_trials"]
-            arm["seconds"] += _reference_seconds(works, 1 + arm["confirm_trials"], speed)
+        arm["flops_per_trial"] = fmean(map(trial_flops, works))
+        if fits and costs:
+            arm["seconds_per_trial"] = fmean(map(costs.durations.training, works))
+            arm["seconds"] = costs.of_arm(name, coverage, most).training
             arm["gpu_hours"] = arm["seconds"] * placement.workers / 3600 if placement.gpus else None
         needed = arm["predicted_memory_mb"]
         if fits and placement.device == "cpu" and needed > machine.free_memory_mb:
             notes.append(f"{name} needs {memory(needed)}, and {memory(machine.free_memory_mb)} is free here.")
     if manifest.sweep.search.finish_in:
-        notes.append("These are the most trials. search.finish_in takes as many of them as fit.")
+        notes.append("This plan ignores search.finish_in, which takes as many trials and epochs as fit.")
     if manifest.sweep.search.proxy:
         notes.append(
             "The figures for a trial are the real thing's. The total counts the search on search.proxy."
@@ -89,12 +96,9 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
         )
     if placement.device != "cpu" and manifest.sweep.kind.is_prepared:
         notes.append(f"Predictions for {placement.device.upper()} are unverified: none has been measured.")
-    # Trials that share a GPU are taken to gain nothing by it.
-    lanes = placement.whole_gpus // placement.workers or placement.at_once
-    total, is_timed = (
-        sum(arm["seconds"] or 0 for arm in arms.values()),
-        speed and manifest.sweep.kind.is_prepared,
-    )
+    whole = whole_sizes(manifest) if is_prepared else {}
+    rows, final = _rows(manifest, fitting, whole), _final_run(manifest, fitting, whole, costs)
+    total = sum(arm["seconds"] or 0 for arm in arms.values())
     return {
         "format": FORMAT,
         "name": manifest.sweep.name,
@@ -102,9 +106,79 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
         "max_memory_mb": manifest.memory_limit_mb,
         "precision": manifest.search.native_precision,
         "arms": arms,
-        "seconds": total / lanes if is_timed else None,
-        "gpu_hours": total * placement.workers / 3600 if is_timed and placement.gpus else None,
+        "seconds": total / _lanes(placement) if costs else None,
+        "gpu_hours": total * placement.workers / 3600 if costs and placement.gpus else None,
+        "rows": rows,
+        "final_run": final,
+        "expected": costs and _whole_cost(costs, fitting, expected_runs, final),
+        "most": costs and _whole_cost(costs, fitting, most_runs, final),
         "notes": notes,
+    }
+
+
+def _lanes(placement: Placement) -> int:
+    """Trials that share a GPU are taken to gain nothing by it."""
+    return placement.whole_gpus // placement.workers or placement.at_once
+
+
+def _rows(
+    manifest: SweepManifest, fitting: dict[str, Coverage], whole: dict[str, RowSizes]
+) -> dict[str, int] | None:
+    """Count the training examples: all of them, the most that a trial sees, and those that no run sees."""
+    works = [manifest.workload(point) for coverage in fitting.values() for point in coverage.points]
+    rows = max((sizes.rows for sizes in whole.values()), default=0)
+    if not rows or not any(work.trains for work in works):
+        return None
+    seen = max(min(work.rows, work.steps * work.settings.batch_size) for work in works)
+    left_out = 0 if manifest.sweep.search.final_run else max(rows - seen, 0)
+    return {"train": rows, "in_a_trial": seen, "left_out": left_out}
+
+
+def _final_run(
+    manifest: SweepManifest, fitting: dict[str, Coverage], whole: dict[str, RowSizes], costs: Costs | None
+) -> dict[str, Any] | None:
+    """Describe the final run, as the mean over the arms that would need one."""
+    if not manifest.sweep.search.final_run or not whole:
+        return None
+    by_arm = ([final_workload(manifest, point, whole) for point in one.points] for one in fitting.values())
+    arms = [works for found in by_arm if (works := [work for work in found if work])]
+    if not arms:
+        return None
+    return {
+        "steps": round(fmean(fmean(work.steps for work in works) for works in arms)),
+        "seconds": fmean(fmean(map(costs.of_final_run, works)) for works in arms) if costs else None,
+    }
+
+
+def _whole_cost(
+    costs: Costs,
+    fitting: dict[str, Coverage],
+    runs_of: Callable[[SweepManifest, Coverage], Runs],
+    final: dict[str, Any] | None,
+) -> dict[str, Any]:
+    """Add up the time by the clock, the GPUs that are held for that long, and their price."""
+    manifest, placement = costs.manifest, costs.manifest.placement
+    works = [manifest.workload(point) for coverage in fitting.values() for point in coverage.points]
+    models = {work.settings.model: work for work in works if work.settings.model}
+    search = added(
+        [
+            Seconds(),
+            *(costs.of_arm(arm, one, runs_of(manifest, one)) for arm, one in fitting.items()),
+            *map(costs.of_untrained, models.values()),
+        ]
+    )
+    parts = {name: seconds / _lanes(placement) for name, seconds in search._asdict().items()}
+    parts["loading"] += START_SECONDS
+    # Nothing runs beside the final run, so it holds the GPUs of one trial.
+    parts["final_run"] = last = final["seconds"] + START_SECONDS if final else 0.0
+    seconds, price = sum(parts.values()), manifest.sweep.resources.price
+    held = (seconds - last) * _lanes(placement) + last
+    hours = (held * placement.workers if placement.gpus else seconds) / 3600
+    return {
+        "seconds": seconds,
+        "parts": parts,
+        "gpu_hours": hours if placement.gpus else None,
+        "price": None if price is None else price * hours,
     }
 
 
@@ -139,33 +213,3 @@ def _memory(manifest: SweepManifest, coverage: Coverage, fits: bool) -> dict[str
         "steps": work.steps,
         "trainable_parameters": work.model.trainable_parameters(work.settings),
     }
-
-
-def _mean_seconds(works: list[Workload], speed: Speed | CardSpeed, device: Device) -> float:
-    return sum(_seconds(work, speed, device) for work in works) / len(works)
-
-
-def _seconds(work: Workload, speed: Speed | CardSpeed, device: Device) -> float:
-    updates = work.steps * work.model.trainable_parameters(work.settings)
-    own_updates = updates / work.workers if work.is_sharded and work.base_learns else updates
-    computing = speed.seconds(_flops(work) / work.workers, own_updates, work.settings.precision)
-    # With short rows a GPU waits for Python.
-    launching = work.steps * work.passes_a_step(device) * work.model.layers * LAUNCH_SECONDS
-    return max(computing, launching * (device == "cuda"))
-
-
-def _flops(work: Workload) -> float:
-    """Training, the forward passes that checkpointing and KTO add, and the losses on the eval split."""
-    settings = work.settings
-    evaluations = 1 + (work.steps // settings.eval_every if settings.eval_every else 0)
-    again = settings.gradient_checkpointing + work.loss.needs_kl
-    trained = work.tokens * work.computed_share
-    forward = evaluations * work.scored_tokens * work.scored_share + trained * again
-    return trained * work.flops_per_token() + forward * work.flops_per_token(backward=False)
-
-
-def _reference_seconds(works: list[Workload], seeds: int, speed: Speed | CardSpeed) -> float:
-    """Trials with one seed meet the same rows, and the reference scores a row only once."""
-    work = max(works, key=lambda work: work.reference_tokens(seeds))
-    flops = work.reference_tokens(seeds) * work.scored_share * work.flops_per_token(backward=False)
-    return speed.seconds(flops / work.workers, 0, work.settings.precision)

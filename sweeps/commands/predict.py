@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sweeps.commands.export import trial_with_model
-from sweeps.folder.manifest import load_manifest
+from sweeps.folder.final_model import manifest_for
 from sweeps.folder.serving import serving_of
 from sweeps.folder.storage import load_results, open_storage
 from sweeps.summary.advice import warning_on
@@ -81,9 +81,8 @@ class _Predictor:
         results = load_results(storage.folder)
         self.trial = trial_with_model(results, trial, str(storage))
         self.warning = warning_on(results, self.trial)
-        for needed in (str(self.trial.model_dir), "tokens", "models"):
-            storage.fetch(needed)
-        manifest = load_manifest(storage.folder)
+        storage.fetch(str(self.trial.model_dir))
+        manifest = manifest_for(self.trial, storage)
         self._serving = serving_of(manifest, self.trial, storage.folder)
         self._encoding, self._max_new_tokens = manifest.sweep.data_spec.encoding, max_new_tokens
         self.rows, self._device = self._serving.rows, manifest.sweep.resources.asked_device

@@ -1,24 +1,28 @@
 """`sweepwright run` and `sweeps.run`.
 
 The user's process opens the sweep, hands it to the driver (`drive.py`), and follows the results until that
-ends.
+ends. A final run (`final_run.py`) then takes the same way.
 """
 
 import time
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
+from sweeps.commands.final_run import is_due, report_and_log, spare_untrained, train_choice
 from sweeps.commands.opening import OpenSweep, open_sweep
 from sweeps.config.overrides import Overrides, displaced_by
 from sweeps.config.sweep_file import SweepFile, SweepSource
 from sweeps.drafting.sources import read_or_draft
 from sweeps.driver.launch import drive_and_follow, waiting_driver
 from sweeps.driver.process import Start
-from sweeps.folder.manifest import SweepManifest
+from sweeps.folder.manifest import SweepManifest, load_manifest
 from sweeps.folder.opening import begun_sweep, default_folder
+from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Results
 from sweeps.folder.storage import LOG, Storage, load_results, open_storage
+from sweeps.preflight.final_run import final_share
 from sweeps.preflight.parts import refuse_unimportable
 from sweeps.preflight.preparation import Site, prepare
 from sweeps.resources.cluster import Workers, surveyed
@@ -53,48 +57,89 @@ def run_in(terminal: Terminal, sweep: SweepSource, overrides: Overrides, out: st
 
 
 def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: float) -> Results:
-    deadline = deadline_of(file.sweep.search, started_at)
+    search = file.sweep.search
+    deadline = deadline_of(search, started_at)
+    if search.finish_in and deadline and deadline < time.time():
+        raise InputError(too_short(search.finish_in, "starting and closing alone take longer"))
+    uri = tracking_uri(file, storage)
+
+    def search_ends(manifest: SweepManifest) -> float | None:
+        return deadline_of(search, started_at, final_share(manifest))
+
+    def train_final(final: SweepFile, inner: Storage) -> Results:
+        # It logs nothing itself, since the sweep's MLflow gets its trial and its model.
+        with _driven(terminal, final, inner, None, deadline, lambda _: deadline, is_within_sweep=True):
+            return load_results(inner.folder)
+
+    with _driven(terminal, file, storage, uri, deadline, search_ends) as sweep:
+        results = load_results(storage.folder)
+        if results.halted_by == "finish_in":
+            raise InputError(
+                next(text for text, cause in results.causes.items() if cause.kind == "finish_in")
+            )
+        if is_due(results):
+            # A stored sweep holds no cluster's address, so this start's resources are put back.
+            stored = load_manifest(storage.folder)
+            resources = stored.sweep.model_copy(update={"resources": file.sweep.resources})
+            recorder = Recorder(stored.having(sweep=resources), storage)
+            train_choice(terminal, recorder, deadline, train_final)
+            with terminal.working("Writing the report and logging to MLflow"):
+                report_and_log(Terminal(quiet=True), recorder, uri, sweep.team.uri)
+            results = load_results(storage.folder)
+        show_summary(terminal, results, storage)
+    return results
+
+
+@contextmanager
+def _driven(
+    terminal: Terminal,
+    file: SweepFile,
+    storage: Storage,
+    uri: str | None,
+    deadline: float | None,
+    trials_end: Callable[[SweepManifest], float | None],
+    *,
+    is_within_sweep: bool = False,
+) -> Iterator[OpenSweep]:
+    """Open the sweep and drive it until it ends or stops. The folder is held while the block runs.
+
+    `deadline` is the whole command's, and `trials_end` gives that of this sweep's trials.
+    """
     address = cluster_address(file.sweep.resources)
     refuse_unimportable(file, on_cluster=bool(address))
-    if (finish_in := file.sweep.search.finish_in) and deadline and deadline < time.time():
-        raise InputError(too_short(finish_in, "starting and closing alone take longer"))
-    uri = tracking_uri(file, storage)
-    with ExitStack() as stack:
+    with ExitStack() as stack, ExitStack() as driving:
         # Start the driver's process now, so that it imports Ray while the sweep is being checked.
-        driver = stack.enter_context(waiting_driver("sweeps.commands.drive:drive_on_ray", file.sweep))
+        driver = driving.enter_context(waiting_driver("sweeps.commands.drive:drive_on_ray", file.sweep))
         with surveyed(address) if address else nullcontext() as cluster:
             workers = None if cluster is None else Workers(deadline, terminal.line)
             site = Site(None, cluster, workers.hardware, workers.call) if workers else Site()
-            sweep = stack.enter_context(
-                open_sweep(storage, partial(_check, terminal, file, storage, uri, site))
-            )
+            check = partial(_check, terminal, file, storage, uri, site)
+            sweep = stack.enter_context(open_sweep(storage, check, mirrors=not is_within_sweep))
             # Probing a worker may make the autoscaler start a node, so skip it if nothing is left to train.
             if workers and sweep.plan.needs_workers:
                 _check_workers(workers, sweep, uri)
         with terminal.working("Checking the stored trials") if sweep.plan.is_resumed else nullcontext():
             manifest = sweep.write()
-        if storage.uri and not uri and not sweep.team.uri:
-            sweep.notes.append(
-                f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."
-            )
-        show_start(terminal, manifest, sweep.notes, storage, resumed=sweep.plan.is_resumed)
+        if is_within_sweep:
+            spare_untrained(file, manifest, storage)
+        else:
+            if storage.uri and not uri and not sweep.team.uri:
+                sweep.notes.append(
+                    f"Without a tracking.uri, MLflow is filled later, by sweepwright ui {storage}."
+                )
+            show_start(terminal, manifest, sweep.notes, storage, resumed=sweep.plan.is_resumed)
         start = Start(
             where=storage.address,
             log=storage.folder.absolute() / LOG,
             claim_token=storage.claim_token,
             tracking_uri=uri,
             mirror_uri=sweep.team.uri,
-            deadline=deadline,
+            deadline=trials_end(sweep.manifest),
         )
         with following(terminal, manifest, storage.folder) as show:
             drive_and_follow(driver, start, storage.folder, show)
-        results = load_results(storage.folder)
-        if results.halted_by == "finish_in":
-            raise InputError(
-                next(text for text, cause in results.causes.items() if cause.kind == "finish_in")
-            )
-        show_summary(terminal, results, storage)
-    return results
+        driving.close()
+        yield sweep
 
 
 def _check(

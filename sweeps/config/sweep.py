@@ -88,6 +88,7 @@ class Search(Checked):
     require: Annotated[dict[str, Requirement], BeforeValidator(_without_nulls)] = Field(default_factory=dict)
     keep_likelihood: bool = True  # of the chosen answers, for preferences
     keep_models: Literal["best", "all"] = "best"
+    final_run: bool = False  # end by training the choice on all the rows
     time_limit: _Duration = None  # of a start
     finish_in: _Duration = None
 
@@ -139,6 +140,9 @@ class Resources(Checked):
     retries: Whole = 3
     fork_workers: bool = True
     max_memory: Annotated[str | None, BeforeValidator(_size)] = None
+    price: Annotated[Annotated[float, Field(ge=0, allow_inf_nan=False)] | None, NoneByName] = (
+        None  # a GPU hour
+    )
 
     @property
     def asked_device(self) -> str:

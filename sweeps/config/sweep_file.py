@@ -33,6 +33,7 @@ class FinalRun:
 
     trial: str  # whose settings these are
     tokens: dict[str, Path]  # by model: prepared already, with the held-out rows of that trial's sweep
+    untrained: dict[str, dict[str, float]]  # by model: that sweep's scores before training
 
 
 @dataclass(frozen=True)

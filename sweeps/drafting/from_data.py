@@ -150,12 +150,21 @@ def _hold_out(draft: Draft, count: int, kind: AnswerKind | None, began_with: Dat
     draft.assume(f"Of {counted(count, 'row')}, it holds out {held_out}.", "data.eval", "data.test")
     shares["train"] = 1 - sum(shares.values())
     most = _MOST_ROWS | (_MOST_LONG_ROWS if kind and not kind.is_objective else {})
+    draft.set("search.final_run", True, "end by training the choice on all the rows")
     own = [split for split in ("eval", "test") if draft.request.sets(f"data.{split}")]
     if limits := {split: n for split, n in most.items() if count * shares[split] > n and split not in own}:
+        if "train" in limits:
+            limits["train"] = _search_rows(count * shares["train"], began_with)
         draft.set("data.limit", limits, "random samples, to keep trials short")
         each = listed(f"{n:,} {split}" for split, n in limits.items())
         draft.assume(f"To keep trials short, they use at most {each} rows.", "data.limit")
     return round(count * shares["train"])
+
+
+def _search_rows(rows: float, began_with: DataSpec | None) -> int:
+    """Return how many rows to search on: about a tenth, so that much of the time goes to the final run."""
+    most = _MOST_ROWS["train"]
+    return (began_with and began_with.limit.train) or min(max(int(round(rows / 10, -2)), most // 2), most)
 
 
 def _score(draft: Draft, kind: AnswerKind | None) -> None:

@@ -12,6 +12,7 @@ from sweeps.exports.loss_check import LossCheck
 from sweeps.exports.prompting import system_prompt_of
 from sweeps.exports.quantization_cost import QuantizationCost
 from sweeps.exports.saved_trial import SavedTrial
+from sweeps.folder.results import FinalTrial
 from sweeps.folder.selection import evidence_for, losses_compare, task_of, training_helped
 from sweeps.summary.figures import named, with_margin
 from sweeps.summary.headline import headline, reasons
@@ -81,6 +82,8 @@ def model_card(
 
 def _bias(saved: SavedTrial) -> str:
     sentences = []
+    if isinstance(saved.trial, FinalTrial):
+        sentences.append("It is the sweep's final run: the chosen settings, on all the training rows.")
     if len(saved.results.trials) > 1:
         sentences.append("The eval split chose among the trials, so its scores flatter this one.")
     if "eval" in saved.data.trained_on:

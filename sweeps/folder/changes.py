@@ -28,6 +28,7 @@ _MAY_CHANGE: dict[str, Any] = {
         "require",
         "keep_models",
         "keep_likelihood",
+        "final_run",
         "time_limit",
         "finish_in",
     },

@@ -17,6 +17,7 @@ from sweeps.folder.results import (
     Behind,
     Cause,
     Conclusion,
+    Final,
     Halt,
     Mirrored,
     Results,
@@ -88,6 +89,7 @@ class Recorder:
             )
         self._heard_from: set[str] = set()
         self._saved_at, self._changed = 0.0, False
+        self._counted_at = time.monotonic()
 
     # The sweep
 
@@ -96,6 +98,8 @@ class Recorder:
         manifest, results = self.manifest, self.results
         results.notes = [*manifest.data.notes, *manifest.search.notes]
         results.has_verdict = manifest.sweep.search.most_seeds > 0 and not manifest.is_single
+        results.has_final_run = manifest.sweep.search.final_run and not manifest.is_single
+        results.price = manifest.sweep.resources.price
         results.trained_on = manifest.data.trained_on
         results.keeps_likelihood = manifest.sweep.search.keep_likelihood
         results.require = dict(manifest.sweep.search.require)
@@ -139,6 +143,8 @@ class Recorder:
             for name in names:
                 answers.note(scores, name)
         charge_raised(results, metrics, self.storage, "")
+        if results.final and (final := results.final.trial):  # its answers are not scored again
+            final.metrics = {k: v for k, v in final.metrics.items() if k.removeprefix("test_") not in names}
         for trial in results.all_trials:
             drop_from_curves(self.folder / trial.folder, metrics)
             if trial.status != "finished":
@@ -180,6 +186,13 @@ class Recorder:
 
     def note_conclusion(self, conclusion: Conclusion) -> None:
         self.results.verdict, self.results.pareto, self.results.best = conclusion
+
+    def note_final(self, final: Final) -> None:
+        self.results.final = final
+
+    def take_over_untrained(self, scores: Mapping[str, dict[str, float]]) -> None:
+        """Take another sweep's scores of the untrained models, on the same held-out rows."""
+        self.results.untrained |= scores
 
     def warn(self, warning: str, cause: Cause | None = None) -> None:
         if warning not in self.results.warnings:
@@ -320,6 +333,12 @@ class Recorder:
     def save(self, *, publish_now: bool = True) -> None:
         if self._on_first_record:
             return
+        now = time.monotonic()
+        if self.results.status == "running":
+            self.results.device_seconds += (now - self._counted_at) * (
+                self.manifest.placement.whole_gpus or 1
+            )
+        self._counted_at = now
         self.results.save(self.folder)
         self.storage.publish(now=publish_now)
         self._saved_at, self._changed = time.monotonic(), False

@@ -95,6 +95,31 @@ class Trial(Stored):
         return self.status in ("failed", "out_of_memory")
 
 
+class FinalTrial(Trial):
+    """The trial of a sweep's final run. It is not among the sweep's `trials`, and the verdict ignores it."""
+
+    run_dir: str  # the final run's folder, which is like that of `finish`
+    own_dir: str
+
+    @property
+    def folder(self) -> str:
+        return self.own_dir
+
+
+class Final(Stored):
+    """How the final run of `search.final_run` went. `final_model.py` says whether its model is used."""
+
+    of: str  # the trial whose settings it trains
+    folder: str
+    # The same command resumes one that is `stopped`. It is `needless` if that trial has seen every row.
+    status: Literal["stopped", "finished", "failed", "needless"] = "stopped"
+    is_out_of_time: bool = False
+    rows: int = 0  # none in pretraining
+    trial: FinalTrial | None = None
+    error: str | None = None
+    device_seconds: float = 0.0
+
+
 class Widening(Stored):
     """One step by which a method's preset range has grown."""
 
@@ -201,6 +226,7 @@ class Results(Stored):
     finishes: str | None = None  # for `sweepwright finish`: the trial whose settings it trains
     status: SweepStatus = "running"
     best: str | None = None
+    final: Final | None = None
     untrained: dict[str, dict[str, float]] = {}
     pareto: list[str] = []
     trials: list[Trial] = []
@@ -213,6 +239,9 @@ class Results(Stored):
     arms: dict[str, Arm]
     keeps_likelihood: bool = False  # search.keep_likelihood
     has_verdict: bool = False  # whether the sweep is to end in one, which search.seeds: 0 turns off
+    has_final_run: bool = False  # search.final_run
+    price: float | None = None  # resources.price
+    device_seconds: float = 0.0  # for which it has held its GPUs, or the machine if it has none
     max_seeds: int | None = None  # under search.seeds: auto
     time_plan: TimePlan | None = None
     untrained_dirs: dict[str, str] = {}  # by model: the folder with its scores and predictions
@@ -249,12 +278,24 @@ class Results(Stored):
     @property
     def succeeded(self) -> bool:
         """Whether the sweep has finished, or has reached its time limit with a best trial."""
+        if self._is_final_run_broken_off:
+            return False
         return self.status == "finished" or (self.halted_by == "time_limit" and self.best is not None)
+
+    @property
+    def _is_final_run_broken_off(self) -> bool:
+        final = self.final if self.has_final_run else None
+        if final is None or final.status != "stopped" or final.is_out_of_time or not self.best:
+            return False
+        return self.trial(final.of).arm == self.trial(self.best).arm  # else the choice has moved on
 
     def raise_for_status(self) -> Self:
         """Raise `SweepError`, with the cause, if the sweep failed or is unfinished. Otherwise return it."""
         if self.succeeded:
             return self
+        if self.final and self.status == "finished":
+            why = f": {self.final.error.rstrip('.')}" if self.final.error else ""
+            raise SweepError(f"The final run of {self.name} has not ended{why}. The same call resumes it.")
         if self.status != "failed":
             raise SweepError(f"The sweep {self.name} is {self.status}. The same call resumes it.")
         errors = [trial.error.partition("\n")[0] for trial in self.trials if trial.error]

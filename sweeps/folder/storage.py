@@ -44,6 +44,7 @@ _LARGE = (
     "predictions*.csv",
     "tokens/*",
     "models/*",
+    "final/*",
     "trials/*/model/*",
     "trials/*/checkpoints/*",
     f"{CLAIMS}/*",

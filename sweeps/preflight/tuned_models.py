@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from sweeps.folder.final_model import awaits_final_run, default_trial, manifest_for
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Trial, read_results
 from sweeps.folder.storage import Storage, open_storage
@@ -55,10 +56,9 @@ class _Winner:
     """The best trial of a finished sweep, which can be written out as a plain model."""
 
     def __init__(self, name: str, storage: Storage) -> None:
-        self._folder, self._manifest = storage.folder, storage.manifest()
-        self.trial = _best_trial(name, storage, self._manifest)
-        for needed in (str(self.trial.model_dir), "tokens", "models"):
-            storage.fetch(needed)
+        self.trial = _best_trial(name, storage, storage.manifest())
+        self._folder, self._manifest = storage.folder, manifest_for(self.trial, storage)
+        storage.fetch(str(self.trial.model_dir))
         self._saved = storage.folder / str(self.trial.model_dir)
         if not self._saved.is_dir():
             raise InputError(f"model: the best trial of {name} has lost its weights, {self._saved}.")
@@ -111,11 +111,10 @@ class _Winner:
 def _best_trial(name: str, storage: Storage, manifest: SweepManifest) -> Trial:
     other = f"sweepwright export {shlex.quote(str(storage))} --trial ID --to FOLDER, and give that folder."
     results = read_results(storage.folder) if (storage.folder / "results.json").exists() else None
-    if not results or results.status != "finished":
+    if not results or results.status != "finished" or awaits_final_run(results):
         raise InputError(f"model: the sweep in {name} has not finished. Resume it, or take a trial: {other}")
-    if not results.best:
+    if not (trial := default_trial(results)):
         raise InputError(f"model: no trial of the sweep in {name} finished, so it has no model.")
-    trial = results.trial(results.best)
     kind = results.kind_of(trial)
     if not kind.export_format:
         raise InputError(

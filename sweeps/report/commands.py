@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from sweeps.folder.final_model import final_in_use
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import recommended_trial
@@ -25,7 +26,7 @@ class Export:
 
 def export_of(results: Results, folder: Path) -> Export | None:
     """Return None if no trial is recommended, or if it has no model to export."""
-    trial = recommended_trial(results)
+    trial = final_in_use(results) or recommended_trial(results)
     if trial is None or not trial.model_dir or not results.kind_of(trial).export_format:
         return None
     if not results.kind_of(trial).trains:
@@ -34,7 +35,7 @@ def export_of(results: Results, folder: Path) -> Export | None:
     is_quantized, width = settings.quantization != "none", settings.learning_bytes
     shapes = load_manifest(folder).models.shapes if (folder / "sweep.json").exists() else {}
     size = None
-    if shape := shapes.get(settings.model or ""):
+    if shape := shapes.get(results.trial(str(results.best)).settings.get("model") or ""):
         size = width * (shape.parameters + shape.tower_parameters) / 2**20
     elif not is_quantized and SERVING_SIZE.name in trial.metrics:  # a model that was trained from scratch
         size = width * trial.metrics[SERVING_SIZE.name] / 2

@@ -13,14 +13,21 @@ FEWEST_FAILURES = 3
 GRACE_SECONDS = 120
 # Shares of search.finish_in: what trials may run over the plan, and then what they get to give way.
 OVERTIME, _GRACE = 0.04, 0.03
+START_SECONDS = 20  # about what it takes to check a sweep, and to start Ray and a worker
 
 
-def deadline_of(search: Search, started_at: float) -> float | None:
-    """Return the time at which running trials must save a checkpoint and stop, or None without a limit."""
+def deadline_of(search: Search, started_at: float, final_share: float = 0.0) -> float | None:
+    """Return the time at which running trials must save a checkpoint and stop, or None without a limit.
+
+    `final_share` is the share of `search.finish_in` that is kept for a final run, which comes after them.
+    """
     if not search.finish_in:
         return search.time_limit and started_at + search.time_limit
     closing = 10 + search.finish_in / 50  # for the report, MLflow's copy of the model, and stopping Ray
-    return started_at + (1 + OVERTIME) * search.finish_in - closing
+    whole = (1 + OVERTIME) * search.finish_in - closing
+    # The final run starts Ray for itself. However short the time is, the search gets a quarter of it.
+    kept = min(final_share * whole + START_SECONDS, 0.75 * whole) if final_share else 0.0
+    return started_at + whole - kept
 
 
 def grace_of(search: Search) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from sweeps.folder.final_model import current_final, final_in_use
 from sweeps.folder.results import ArmVerdict, Interval, Ranking, Results, Shortfall, Trial, Verdict
 from sweeps.folder.selection import (
     beats_untrained,
@@ -131,6 +132,8 @@ def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
 
     Without it, a reader might be told of one arm and handed another.
     """
+    if current_final(results):  # the sentence on the final run names it
+        return
     if (trial := recommended_trial(results)) and results.kind_of(trial).export_format:
         short = (
             ", although it is not shown to be good enough"
@@ -143,6 +146,8 @@ def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
 def warning_on(results: Results, trial: Trial) -> str | None:
     """Return a warning for a command that hands over `trial`, if it is not worth using or not good enough."""
     verdict, objective = results.verdict, results.objectives[0]
+    if trial is final_in_use(results):  # it is no worse than the choice, so it shares that one's warning
+        trial = results.trial(str(results.best))
     if is_barred(results, trial):
         return f"{trial.id} has made the chosen answers far less likely, so it may well write badly."
     is_judged = verdict and trial in evidence_for(results, trial.arm)

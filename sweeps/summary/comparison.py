@@ -15,6 +15,7 @@ from sweeps.folder.selection import (
     task_of,
 )
 from sweeps.summary.figures import Column, chance, durations, judged_metric, memories, with_margin
+from sweeps.summary.final_notes import on_price
 from sweeps.summary.headline import headline, reasons
 from sweeps.summary.notes import cautions, context
 from sweeps.wording import MISSING, counted, named_setting, number, printable
@@ -92,7 +93,7 @@ def comparison(results: Results) -> Comparison:
         columns=[printable(title) for title, _ in kept],
         groups=groups,
         rows=[[printable(cells[index]) for _, cells in kept] for index in range(len(arms))],
-        notes=[printable(note) for note in cautions(results) + context(results)],
+        notes=[printable(note) for note in [*cautions(results), *context(results), *on_price(results)]],
         marks=[mark_of(results, arm) for arm in arms],
     )
 

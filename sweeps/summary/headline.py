@@ -15,6 +15,7 @@ from sweeps.folder.selection import (
 )
 from sweeps.summary import advice, preference_notes
 from sweeps.summary.figures import judged_metric, named
+from sweeps.summary.final_notes import on_final_run
 from sweeps.wording import counted, listed, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.recorded import BITS_PER_BYTE, EVAL_LOSS
@@ -35,6 +36,10 @@ def headline(results: Results) -> str:
 
 def reasons(results: Results) -> list[str]:
     """Return the sentences that a reader needs beside the headline, to know what to ship."""
+    return [*_on_verdict(results), *on_final_run(results)]
+
+
+def _on_verdict(results: Results) -> list[str]:
     verdict = results.verdict
     if verdict is None or verdict.leader is None:
         return []

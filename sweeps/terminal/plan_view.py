@@ -4,9 +4,17 @@ from typing import Any
 
 from sweeps.resources.placement import Placement
 from sweeps.terminal.console import Terminal, table
-from sweeps.wording import duration, memory
+from sweeps.wording import duration, memory, money
 from trainables.estimates.footprint import Footprint
 from trainables.settings import flat
+
+_PARTS = {
+    "training": "training the trials",
+    "test_losses": "losses on test rows",
+    "generating": "generating answers",
+    "loading": "starting and loading",
+    "final_run": "the final run",
+}
 
 
 def show_plan(terminal: Terminal, plan: dict[str, Any]) -> None:
@@ -35,19 +43,50 @@ def show_plan(terminal: Terminal, plan: dict[str, Any]) -> None:
         terminal.line()
         terminal.console.print(drawn)
     terminal.line()
-    if plan["seconds"]:
-        hours = f" ({plan['gpu_hours']:,.2f} GPU hours)" if plan["gpu_hours"] else ""
-        terminal.line(
-            f"About {duration(plan['seconds'])} of training in all{hours}, give or take a factor of two. "
-            "Loading and generating answers come on top, and pruning saves some."
-        )
+    if plan["expected"]:
+        _show_cost(terminal, plan["expected"], plan["most"])
+    if rows := plan["rows"]:
+        terminal.line(_on_rows(rows, plan["final_run"]))
     for note in plan["notes"]:
         terminal.note(note)
 
 
+def _show_cost(terminal: Terminal, expected: dict[str, Any], most: dict[str, Any]) -> None:
+    rows = [
+        [title, duration(expected["parts"][part]), duration(most["parts"][part])]
+        for part, title in _PARTS.items()
+        if most["parts"][part]
+    ]
+    terminal.console.print(table(["time for", "expected", "at most"], rows))
+    terminal.line()
+    limit = f", and at most {_cost(most)}" if most != expected else ""
+    terminal.line(f"About {_cost(expected)} in all{limit}, give or take a factor of two.", "bold")
+
+
+def _cost(cost: dict[str, Any]) -> str:
+    spent = [f"{cost['gpu_hours']:,.2f} GPU hours"] if cost["gpu_hours"] else []
+    spent += [] if cost["price"] is None else [f"costing {money(cost['price'])}"]
+    return duration(cost["seconds"]) + (f" ({', '.join(spent)})" if spent else "")
+
+
+def _on_rows(rows: dict[str, int], final: dict[str, Any] | None) -> str:
+    seen = f"A trial sees {rows['in_a_trial']:,} of the {rows['train']:,} training examples"
+    if final:
+        return f"{seen}. The final run sees them all, in {final['steps']:,} steps."
+    if rows["left_out"]:
+        return f"{seen}, so {rows['left_out']:,} are left out. search.final_run=true ends by training on all."
+    return f"A trial sees all {rows['train']:,} training examples."
+
+
 def _trials(arm: dict[str, Any]) -> str:
-    confirm = f" + {arm['confirm_trials']}" if arm["confirm_trials"] else ""
-    return f"{arm['trials']}{confirm}" if arm["fits"] else "does not fit"
+    """Return the search trials and the seeds, each as "4 to 8" if fewer are expected than are allowed."""
+
+    def spread(key: str) -> str:
+        expected = int(arm[f"expected_{key}"])
+        return f"{expected} to {arm[key]}" if expected < arm[key] else str(arm[key])
+
+    confirm = f" + {spread('confirm_trials')}" if arm["confirm_trials"] else ""
+    return f"{spread('trials')}{confirm}" if arm["fits"] else "does not fit"
 
 
 def _searched(name: str, arm: dict[str, Any]) -> list[list[str]]:

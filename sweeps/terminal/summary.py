@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from sweeps.folder.final_model import awaits_final_run, final_in_use
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_files import REPORT, place_for
 from sweeps.folder.results import Results
@@ -40,6 +41,7 @@ def show_start(
         else f"{seeds} for each finalist"
     )
     confirm = f"; then {confirm}" if search.most_seeds else ""
+    confirm += "; then a final run on all the rows" if search.final_run else ""
     terminal.line(f"{'Resuming' if resumed else 'Sweep'} {manifest.sweep.name} in {folder}", "bold")
     if search.finish_in:
         budgets = f"as many as fit in {duration(search.finish_in)}, at most {budgets}"
@@ -82,6 +84,8 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
         terminal.line(f"{_HALTS[results.halted_by]} same command resumes the sweep.", "bold")
     elif results.status == "stopped":
         terminal.line("Stopped. The same command resumes the sweep.", "bold")
+    elif awaits_final_run(results):
+        terminal.line("The same command resumes the final run.", "bold")
     _show_next(terminal, results, storage)
 
 
@@ -114,10 +118,10 @@ def _show_next(terminal: Terminal, results: Results, storage: Storage) -> None:
         commands[f"sweepwright train {where} --trial {results.best}"] = (
             "repeat the best trial, or train longer"
         )
-    recommended = recommended_trial(results)
+    recommended = final_in_use(results) or recommended_trial(results)
     if recommended and results.kind_of(recommended).export_format:
         commands[f"sweepwright predict {where}"] = "type a text, and get the model's answer"
-        if results.kind_of(recommended).trains and len(results.trials) > 1:
+        if results.kind_of(recommended).trains and len(results.trials) > 1 and not results.has_final_run:
             commands[f"sweepwright finish {where}"] = "train its settings on all the data"
         commands[f"sweepwright export {where} --to {shlex.quote(exported)}"] = (
             "write a model that transformers loads"

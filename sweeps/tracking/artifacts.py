@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
+from sweeps.folder.final_model import default_trial, final_in_use, manifest_for
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_files import PREDICTIONS, REPORT, TRIALS, place_for
 from sweeps.folder.predictions import PredictionTable, fetch_rows
-from sweeps.folder.results import Results, Trial
+from sweeps.folder.results import FinalTrial, Results, Trial
 from sweeps.folder.selection import recommended_trial
 from sweeps.folder.storage import Storage
 from sweeps.summary.comparison import comparison
@@ -29,12 +30,13 @@ def log_artifacts(
     table, experiment = comparison(results), client.get_run(parent).info.experiment_id
     # The best trials of a sweep that was stopped may yet be beaten, and stopping should be quick.
     has_ended = results.status != "stopped" or bool(results.halted_by)
-    kept = [trial for trial in results.trials if has_ended and trial.model_dir and trial.id in run_ids]
-    best = next((trial for trial in kept if trial.id == results.best), None)
+    trials = [*results.trials, *filter(None, [final_in_use(results)])]
+    kept = [trial for trial in trials if has_ended and trial.model_dir and trial.id in run_ids]
+    best = next((trial for trial in kept if trial is default_trial(results)), None)
     model = best and model_of(client, run_ids[best.id], best)
     links = {}
-    if model and recommended_trial(results):
-        links[f"The model of {results.best}"] = model_link(experiment, model.model_id)
+    if best and model and recommended_trial(results):
+        links[f"The model of {best.id}"] = model_link(experiment, model.model_id)
     describe(client, parent, table, links)  # first, as it may read what was logged before
     client.set_tag(parent, "verdict", table.headline[:5000])
     client.log_dict(parent, {"columns": table.columns, "data": table.rows}, "arms.json")
@@ -54,7 +56,8 @@ def log_artifacts(
     if best and model:
         for needed in (best.model_dir, "tokens"):
             storage.fetch(str(needed))
-        fill_model(client, model, manifest, best, folder)
+        trained_under = manifest_for(best, storage) if isinstance(best, FinalTrial) else manifest
+        fill_model(client, model, trained_under, best, folder)
         # A new version is what `models:/NAME/latest` serves, so one that is not worth using gets none.
         named = manifest.sweep.tracking.register if recommended_trial(results) else None
         last = client.get_run(parent).data.tags.get("best_model", "")

@@ -76,11 +76,16 @@ class Mirror:
         save_view(self._client, experiment, results)
         if not parent.described:
             self._describe_sweep(parent, facts)
-        for trial in results.all_trials:
+        final = results.final.trial if results.final else None
+        if final:
+            self._storage.fetch(final.folder, "curves.jsonl")
+            self._storage.fetch(final.folder, "scores-*")
+        for trial in [*results.all_trials, *filter(None, [final])]:
             # A trial that a stopped sweep left behind is not running, though it will be again.
             is_left = results.status != "running" or trial.set_aside
             status = "stopped" if trial.status == "running" and is_left else trial.status
-            tags = {"mlflow.parentRunId": parent.id, "arm": trial.arm, "stage": trial.stage}
+            tags = {"mlflow.parentRunId": parent.id, "arm": trial.arm}
+            tags["stage"] = "final" if trial is final else trial.stage
             tags[_TRIAL_TAG] = trial.id
             run = self._run(trial.id, trial.id, trial.started_at, tags)
             rescored = trial.status != "running" and not trial.metrics.items() <= run.metrics.items()

@@ -14,6 +14,9 @@ _MEASURED_SECONDS = 0.15
 # Between the shares of their cards' peaks that PEFT's and torchtune's published runs reach: 0.24 and 0.84.
 _CARD_EFFICIENCY = 0.45
 LAUNCH_SECONDS = 0.002  # assumed, for Python to launch a block's kernels, forward and backward
+# A quantized base is dequantized for every product. On an RTX 4090, torchtune's README gives Llama 3.1 8B
+# 3,083 tokens a second with LoRA, and 2,413 with QLoRA.
+QUANTIZED_SLOWDOWN = 1.28
 
 
 class CardSpeed:
@@ -22,7 +25,11 @@ class CardSpeed:
 
     def seconds(self, flops: float, weight_updates: float, precision: str) -> float:
         products = flops / self._card.flop_rate(precision) / _CARD_EFFICIENCY
-        return products + weight_updates * _BYTES_AN_UPDATE / (1e9 * self._card.gigabytes_a_second)
+        return products + self.reading(weight_updates * _BYTES_AN_UPDATE)
+
+    def reading(self, size: float) -> float:
+        """Return the seconds that it takes to move so many bytes through the device's memory."""
+        return size / (1e9 * self._card.gigabytes_a_second)
 
 
 class Speed:
@@ -40,7 +47,10 @@ class Speed:
             matrix = torch.full((size, size), 0.01, dtype=DTYPES[precision], device=self._device)
             self._flop_rates[precision] = 2 * size**3 / self._fastest(lambda: matrix @ matrix.T)
         products = flops / self._flop_rates[precision] / _EFFICIENCY[precision]
-        return products + weight_updates * _BYTES_AN_UPDATE / self._byte_rate
+        return products + self.reading(weight_updates * _BYTES_AN_UPDATE)
+
+    def reading(self, size: float) -> float:
+        return size / self._byte_rate
 
     @cached_property
     def _byte_rate(self) -> float:
