@@ -47,9 +47,13 @@ class Child:
             )
         return self._process
 
-    def call(self, function: Callable[..., Any], *arguments: object, seconds: float | None) -> Any:
-        """`function(*arguments)`, by way of JSON. Raises `Unscorable` if it does."""
-        request = json.dumps([f"{function.__module__}:{function.__name__}", arguments, seconds]) + "\n"
+    def call(self, function: Callable[..., Any] | str, *arguments: object, seconds: float | None) -> Any:
+        """`function(*arguments)`, by way of JSON. Raises `Unscorable` if it does.
+
+        A function given as `"module:name"` is imported by the child alone.
+        """
+        name = function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
+        request = json.dumps([name, arguments, seconds]) + "\n"
         with self._one_at_a_time:
             child, started, reply = self.process(), "", ""
             assert child.stdin is not None

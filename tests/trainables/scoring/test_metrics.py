@@ -1,4 +1,5 @@
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,24 @@ class TestEveryMetric:
         ("token_f1", "我爱猫", "我爱狗", 2 / 3),
         ("token_f1", "किताब", "कातिब", 0),
         ("token_f1", "c b a", "a b c", 1),
+        ("token_f1", "2031-05-03", "2031-03-05", 0),
+        ("token_f1", "on 3/5/2031.", "On 5/3/2031", 1 / 2),
+        ("token_f1", "-5 degrees", "5 degrees", 1 / 2),
+        ("token_f1", "COVID-19", "covid 19", 1),
+        ("set_match", "returns,billing", "billing, returns", 1),
+        ("set_match", "['b', 'a, c']", '["a, c", "b"]', 1),
+        ("set_match", "billing", "billing; returns", 0),
+        ("set_f1", "a|b|b|d", "a|b", 2 * (2 / 3 * 1) / (2 / 3 + 1)),
+        ("set_f1", "[]", "[]", 1),
+        ("sql_match", "SELECT `n` FROM [t] ORDER BY n", "SELECT n FROM t ORDER BY n", 1),
+        ("sql_match", "SELECT n FROM t WHERE c = 'Peru'", 'SELECT n FROM t WHERE c = "Peru"', 1),
+        ("sql_match", 'SELECT `n` FROM t WHERE c IN ("a", "b")', "SELECT n FROM t WHERE c IN ('a', 'b')", 1),
+        ("sql_match", 'SELECT n FROM t WHERE c = "peru"', 'SELECT n FROM t WHERE c = "Peru"', 0),
+        ("sql_match", "SELECT n FROM t WHERE c = Peru", 'SELECT n FROM t WHERE c = "Peru"', 0),
+        ("sql_match", "SELECT n FROM t WHERE c = `Peru`", "SELECT n FROM t WHERE c = 'Peru'", 0),
+        ("sql_match", "SELECT n FROM t WHERE a > b", 'SELECT n FROM t WHERE "a" > "b"', 1),
+        ("sql_match", "SELECT 'n' FROM t", 'SELECT "n" FROM t', 0),
+        ("sql_match", "SELECT n FROM t WHERE c = '`a`'", "SELECT n FROM t WHERE c = '[a]'", 0),
         ("rouge_l", "c b a", "a b c", 1 / 3),
         ("sql_match", 'select  "A" from T order by a asc; -- done', "SELECT a FROM t ORDER BY a", 1),
         ("sql_match", "Here:\n```sql\nSELECT `a` FROM t\n```\nDone.", "SELECT a FROM t", 1),
@@ -100,8 +119,36 @@ class TestEveryMetric:
         ("number_match", "He lost: -$5", "#### \N{MINUS SIGN}5", 1),
         ("number_match", "#### $-5", "-5", 1),
         ("number_match", "5", "#### -5", 0),
-        ("number_match", "pages 10-12", "12", 1),
-        ("number_match", "1,2,3", "3", 1),
+        ("number_match", "pages 10-12", "9-12", 0),
+        ("number_match", "1,2,3", "3", 0),
+        ("number_match", "7,99", "3,99", 0),
+        ("number_match", "Es kostet 1.203,5 €.", "1203,50", 1),
+        ("number_match", "0,125", "1/8", 1),
+        ("number_match", "9.9.1", "2.1.1", 0),
+        ("number_match", "It is in 2.1.1.", "2.1.1", 1),
+        ("number_match", "2031-05-03", "2031-03-05", 0),
+        ("number_match", "1:30", "2:30", 0),
+        ("number_match", "3 000", "8 000", 0),
+        ("number_match", "2 1/2 cups", r"\boxed{2\frac{1}{2}}", 1),
+        ("number_match", "0.0000001", "0.0000002", 0),
+        ("number_match", "答案是-5", "-5", 1),
+        ("number_match", r"\boxed{8\,000}", "8000", 1),
+        ("number_match", r"\boxed{\textbf{18}} in 2 weeks", "18", 1),
+        ("number_match", r"\boxed{90^\circ}", r"\boxed{90 \text{ degrees}}", 1),
+        ("number_match", "So she makes 9 * 2 = **$18** a day.", "18", 1),
+        ("number_match", "From $3 to $18.", "18", 1),
+        ("number_match", "3 + 4", "7", 0),
+        ("number_match", "3 + 4", "4", 0),
+        ("number_match", r"\boxed{3\sqrt{5}}", r"\boxed{3\sqrt{2}}", 0),
+        ("number_match", r"5\sqrt{2}", r"3\sqrt{2}", 0),
+        ("number_match", r"So $x = \sqrt{18}$.", r"\boxed{3\sqrt{2}}", 1),
+        ("number_match", "It is 3√2.", r"#### 3\sqrt{2}", 1),
+        ("number_match", "2", r"2\pi", 0),
+        ("number_match", "x^3 + 1", "x^2 + 1", 0),
+        ("number_match", r"\boxed{1 + x^2}", "x^2 + 1", 1),
+        ("number_match", "(5, 2)", "(1, 2)", 0),
+        ("number_match", r"\boxed{\frac12}", "0.5", 1),
+        ("number_match", r"\boxed{\frac{\sqrt{3}}{2}}", r"\boxed{\frac{\sqrt{2}}{2}}", 0),
         ("number_match", "It is...5", "5.00", 1),
         ("number_match", "2.5e-3", "0.0025", 1),
         ("number_match", "100", "1", 0),
@@ -111,6 +158,12 @@ class TestEveryMetric:
 )
 def test_scores_are_those_worked_out_by_hand(name, prediction, reference, expected):
     assert scored(name, prediction, reference) == pytest.approx(expected)
+
+
+def test_a_formula_that_takes_forever_is_wrong_in_any_thread(monkeypatch):
+    monkeypatch.setattr("trainables.scoring.metrics.number_match.SECONDS", 0.3)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(scored, "number_match", r"\boxed{9^{9^{9^{9^9}}}}", "1").result(30) == 0
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -1,49 +1,40 @@
-"""Whether the answer's final number is the reference's, as GSM8K is scored."""
+"""Whether the answer's final number or formula is the reference's, as GSM8K and MATH are scored."""
 
-import re
-from decimal import Decimal
-from fractions import Fraction
 from typing import TYPE_CHECKING
 
+from trainables.scoring.child_process import Child, ChildEnded
+from trainables.scoring.final_answer import FinalAnswer, final_answer
 from trainables.scoring.grading import Grader, Unscorable
 from trainables.scoring.metrics.metric import TaskMetric
 
 if TYPE_CHECKING:
     from trainables.data.examples import Question
 
-_NUMBER = r"""
-    (?P<sign> (?<![\w)%]) - )?  [$€£¥]?     # a dash after a term subtracts, or makes a range
-    (?P<size> (?: \d{1,3} (?:,\d{3})+ (?!\d) | \d+ ) (?:\.\d+)? | (?<![\w.]) \.\d+ )
-    (?P<exponent> [eE] [-+]? \d{1,3} (?!\d) )?
-    (?: / (?P<divisor> [1-9]\d* (?![.,]?\d) ) )?
-"""
-_ANY = re.compile(_NUMBER, re.VERBOSE)
-# With words after it, this would be a Markdown heading such as "#### 1. Add the eggs".
-_MARKED = re.compile(rf"\#{{4}} [\s$€£¥]* {_NUMBER} [ \t\r.%$]* $", re.VERBOSE | re.MULTILINE)
-_BOXED = re.compile(r"\\boxed\{([^{}]*)")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", "\\!": "", "\\$": "$"}
+SECONDS = 5.0
+_CHILD = Child("compares formulas", {"OMP_NUM_THREADS": "1"})
 
 
 class NumberMatch(TaskMetric):
     def grader(self, question: "Question", context: str | None) -> Grader:
-        if (reference := _final_number(question.reference)) is None:
+        if (reference := final_answer(question.reference)) is None:
             raise Unscorable("the reference has no number")
-        return lambda prediction: float(_final_number(prediction) == reference)
+        return lambda prediction: float(_agree(reference, final_answer(prediction)))
 
 
-def _final_number(text: str) -> Fraction | None:
-    for spelling, plain in _SPELLINGS.items():
-        text = text.replace(spelling, plain)
-    text = _LATEX_FRACTION.sub(r"\1/\2", text)
-    # The first mark, since a model that runs on makes up further questions.
-    if not (found := _MARKED.search(text)):
-        numbers = [*_ANY.finditer(text), *_ANY.finditer(" ".join(_BOXED.findall(text)))]
-        if not numbers:
-            return None
-        found = numbers[-1]
-    sign, size, exponent, divisor = found.groups(default="")
-    return Fraction(Decimal(sign + size.replace(",", "") + exponent)) / Fraction(Decimal(divisor or 1))
+def _agree(reference: FinalAnswer, answer: FinalAnswer | None) -> bool:
+    if answer is None:
+        return False
+    if reference.number is not None and answer.number is not None:
+        return reference.number == answer.number
+    if reference.text == answer.text:
+        return True
+    if not all(one.is_formula or one.number is not None for one in (reference, answer)):
+        return False
+    both = [one.text if one.is_formula else str(one.number) for one in (reference, answer)]
+    try:
+        return bool(_CHILD.call("trainables.scoring.formulas:are_equal", *both, seconds=SECONDS))
+    except ChildEnded:
+        return False
 
 
 NUMBER_MATCH = NumberMatch("number_match")

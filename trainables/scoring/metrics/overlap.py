@@ -15,15 +15,19 @@ if TYPE_CHECKING:
 
 # Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words, so each character counts as one.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+# A date, a version or a number, with its sign, in the group that `split` keeps.
+_FIGURE = re.compile(r"((?<![a-z\d])-?\d+(?:[-.,:/]\d+)+|(?<![a-z\d])-\d+)")
 
 
-def word_f1(reference: str, shared: Callable[[list[str], list[str]], int]) -> Grader:
-    wanted = _words(reference)
+def word_f1(
+    reference: str, words: Callable[[str], list[str]], shared: Callable[[list[str], list[str]], int]
+) -> Grader:
+    wanted = words(reference)
     if not wanted:
         raise Unscorable("the reference has no words")
 
     def grade(prediction: str) -> float:
-        given = _words(prediction)
+        given = words(prediction)
         return 2 * shared(wanted, given) / (len(wanted) + len(given))
 
     return grade
@@ -36,9 +40,19 @@ def _words(text: str) -> list[str]:
     return ["".join(run) for is_word, run in runs if is_word]
 
 
+def _words_and_figures(text: str) -> list[str]:
+    """Keep each figure whole. Where order does not count, 03-05 would otherwise be 05-03."""
+    parts = _FIGURE.split(unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-"))
+    return [*parts[1::2], *_words(" ".join(parts[::2]))]
+
+
+def _in_common(first: list[str], second: list[str]) -> int:
+    return (Counter(first) & Counter(second)).total()
+
+
 class TokenF1(TaskMetric):
     def grader(self, question: "Question", context: str | None) -> Grader:
-        return word_f1(question.reference, lambda first, second: (Counter(first) & Counter(second)).total())
+        return word_f1(question.reference, _words_and_figures, _in_common)
 
 
 TOKEN_F1 = TokenF1("token_f1", reserved=True)
@@ -46,7 +60,7 @@ TOKEN_F1 = TokenF1("token_f1", reserved=True)
 
 class RougeL(TaskMetric):
     def grader(self, question: "Question", context: str | None) -> Grader:
-        return word_f1(question.reference, _longest_common_subsequence)
+        return word_f1(question.reference, _words, _longest_common_subsequence)
 
 
 def _longest_common_subsequence(first: list[str], second: list[str]) -> int:
