@@ -260,15 +260,21 @@ def init(
     overrides: Overrides = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="A hub name or a folder.")] = None,
     inputs: Annotated[
-        list[str] | None, typer.Option("--input", metavar="COLUMN", help="Repeat it for several.")
+        list[str] | None,
+        typer.Option("--input", metavar="COLUMN", help="What the model sees. Repeat it for several."),
     ] = None,
     answer: Annotated[str | None, typer.Option(metavar="COLUMN", help="What the model should say.")] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="One to leave out. Repeat it for several.")
+    ] = None,
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into.")] = Path(),
 ) -> None:
     """Write DIR/sweep.yaml for your data or config, or copy a recipe, to edit."""
     from sweeps.commands.init import init
 
-    for path in init(source, overrides or (), model=model, inputs=inputs or (), answer=answer, to=to):
+    for path in init(
+        source, overrides or (), model=model, inputs=inputs or (), answer=answer, ignore=ignore or (), to=to
+    ):
         print(f"Wrote {path}")
 
 

@@ -22,18 +22,24 @@ def init(
     model: str | Path | None = None,
     inputs: str | Sequence[str] = (),
     answer: str | None = None,
+    ignore: str | Sequence[str] = (),
     to: str | Path = ".",
     quiet: bool = False,
 ) -> list[Path]:
     """Write `sweep.yaml` into the folder `to`, or copy a recipe there. Returns the paths; overwrites nothing.
 
-    `source` is a data file, an Axolotl, LLaMA-Factory or TRL config, or a recipe's name. `inputs` and
-    `answer` name a table's columns, where they cannot be told. What was assumed is printed.
+    `source` is a data file, an Axolotl, LLaMA-Factory or TRL config, or a recipe's name. `inputs`, `answer`
+    and `ignore` name a table's columns, where their roles cannot be told. What was assumed is printed.
     """
     path, folder = Path(source).expanduser(), Path(to).expanduser()
     if not (above := next(one for one in [folder, *folder.absolute().parents] if one.exists())).is_dir():
         raise InputError(f"--to {to}: {above} is a file.")
-    flags = {"model": [model], "input": [inputs] if isinstance(inputs, str) else inputs, "answer": [answer]}
+    flags: dict[str, Sequence[str | Path | None]] = {
+        "model": [model],
+        "input": [inputs] if isinstance(inputs, str) else inputs,
+        "answer": [answer],
+        "ignore": [ignore] if isinstance(ignore, str) else ignore,
+    }
     said = [f"{key}={value}" for key, values in flags.items() for value in values if value]
     said += as_strings(overrides)
     if str(source) in recipes() or not (path.suffix or path.exists()):

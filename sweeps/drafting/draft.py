@@ -18,28 +18,31 @@ from sweeps.wording import printable
 
 ANY_MODEL = "any/model"  # stands in, to check a draft that names none
 _COMMENT_COLUMN = 32
+_OF_COLUMNS = ("input", "answer", "ignore")
 _BARE = re.compile(r"[\w./+][\w./+-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the user said beside the file. `input=` and `answer=` name columns, and are no keys of a sweep."""
+    """What the user said beside the file. `input=`, `answer=` and `ignore=` name columns, and are no keys."""
 
     overrides: list[str]
     inputs: list[str]
     answer: str | None
+    ignored: list[str]
 
     @classmethod
     def of(cls, overrides: Overrides) -> "Request":
-        if isinstance(overrides, Mapping) and isinstance(names := overrides.get("input"), list | tuple):
-            rest = {key: value for key, value in overrides.items() if key != "input"}
-            overrides = [*as_strings(rest), *(f"input={name}" for name in names)]
+        if isinstance(overrides, Mapping):
+            lists = {k: v for k, v in overrides.items() if k in _OF_COLUMNS and isinstance(v, list | tuple)}
+            rest = {key: value for key, value in overrides.items() if key not in lists}
+            overrides = [*as_strings(rest), *(f"{key}={name}" for key in lists for name in lists[key])]
         given = as_strings(overrides)
-        inputs, answers = (
-            [one.removeprefix(key) for one in given if one.startswith(key)] for key in ("input=", "answer=")
+        inputs, answers, ignored = (
+            [one.removeprefix(f"{key}=") for one in given if one.startswith(f"{key}=")] for key in _OF_COLUMNS
         )
-        others = [one for one in given if not one.startswith(("input=", "answer="))]
-        return cls(others, inputs, answers[-1] if answers else None)
+        others = [one for one in given if one.partition("=")[0] not in _OF_COLUMNS]
+        return cls(others, inputs, answers[-1] if answers else None, ignored)
 
     def sets(self, *keys: str) -> bool:
         """One of these, or a key under it."""

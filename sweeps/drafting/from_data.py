@@ -3,7 +3,8 @@
 import math
 import random
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from sweeps.config.overrides import ALTERNATIVES
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import read_sweep
 from sweeps.drafting import preferences
-from sweeps.drafting.columns import Columns, choose_columns
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
+from sweeps.drafting.metric_check import checked
+from sweeps.drafting.roles import Roles, Table
 from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.suited import (
     FEWEST_ROWS,
@@ -21,6 +23,7 @@ from sweeps.preflight.suited import (
     MOST_LONG_ANSWERS,
     MOST_TESTED,
     AnswerKind,
+    answers_among,
     eval_share,
     kind_among,
     suited_length,
@@ -28,6 +31,7 @@ from sweeps.preflight.suited import (
 )
 from sweeps.preflight.tuned_models import find_starting_model
 from sweeps.wording import counted, listed
+from trainables.data.finetune.conversations import as_turns
 from trainables.data.finetune.preferences import refuse_pairs
 from trainables.data.finetune.shapes import (
     Cells,
@@ -40,12 +44,14 @@ from trainables.data.finetune.shapes import (
     recognise,
     shape_of,
 )
+from trainables.data.finetune.splits import RowReader, SampleReader
 from trainables.data.finetune.tokens import Encoder
 from trainables.data.preference.shapes import PreferenceReader
+from trainables.data.readers.folders import file_format
 from trainables.data.readers.reading import BrokenRow, Reading, Row
 from trainables.data.readers.sources import read_rows
 from trainables.data.spec import DataSpec
-from trainables.data.templates import as_literal, placeholder
+from trainables.data.templates import as_literal, find_field, placeholder
 from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.models.files import empty_model
@@ -60,6 +66,7 @@ _ARMS: dict[str, dict[str, Any]] = {
 }
 _SAMPLED_ROWS = 4000
 _FEW_ROWS = 1000
+_ROWS_A_LABEL = 20  # that a limit on the training rows must leave
 _LONGEST_HINT = 250  # bytes
 _MOST_ROWS = {"train": 4000, "eval": 300, "test": MOST_TESTED}
 _MOST_LONG_ROWS = {"eval": 200, "test": MOST_LONG_ANSWERS}  # each is generated, for every trial
@@ -130,7 +137,7 @@ def from_data(path: Path, request: Request, begun: Callable[[str], SweepManifest
         draft.set("arms.prompted.system", {"choice": [None, hint]})
     draft.comments["arms"] = "what is left out, such as lr and rank, is searched"
     if not request.sets("metrics"):
-        _score(draft, kind)
+        _score(draft, kind, samples)
     return draft
 
 
@@ -149,7 +156,8 @@ def _hold_out(draft: Draft, count: int, kind: AnswerKind | None, began_with: Dat
     held_out = listed(f"{share:.0%} for {split}" for split, share in shares.items())
     draft.assume(f"Of {counted(count, 'row')}, it holds out {held_out}.", "data.eval", "data.test")
     shares["train"] = 1 - sum(shares.values())
-    most = _MOST_ROWS | (_MOST_LONG_ROWS if kind and not kind.is_objective else {})
+    most = _MOST_ROWS | (_MOST_LONG_ROWS if kind and kind.is_long else {})
+    most["train"] = max(most["train"], _ROWS_A_LABEL * kind.label_count if kind else 0)
     own = [split for split in ("eval", "test") if draft.request.sets(f"data.{split}")]
     if limits := {split: n for split, n in most.items() if count * shares[split] > n and split not in own}:
         draft.set("data.limit", limits, "random samples, to keep trials short")
@@ -158,12 +166,15 @@ def _hold_out(draft: Draft, count: int, kind: AnswerKind | None, began_with: Dat
     return round(count * shares["train"])
 
 
-def _score(draft: Draft, kind: AnswerKind | None) -> None:
+def _score(draft: Draft, kind: AnswerKind | None, samples: list[Sample]) -> None:
     if not kind:
         draft.assume("The rows have no answers in words to score, so the arms are ranked by loss.")
         return
+    kind, objection = checked(kind, answers_among(samples))
     draft.set("metrics", kind.metrics, f"the answers are {kind.what}")
     draft.assume(f"The answers are {kind.what}, so they are scored by {listed(kind.metrics)}.")
+    if objection:
+        draft.assume(objection)
     if kind.labels:
         draft.set("labels", "auto", "the model can answer only with one of them")
         if alike := kind.alike_labels:
@@ -200,31 +211,70 @@ def _sample(path: Path, spec: DataSpec) -> tuple[int, list[Row], str]:
 
 def _read_as(draft: Draft, path: Path, rows: list[Row], spec: DataSpec, encoder: Encoder | None) -> None:
     """By a known shape, or else by templates for the columns. A model with a chat template gets a chat."""
-    chats = _chats(spec, encoder)
-    inputs, answer = draft.request.inputs, draft.request.answer
-    shape = None if inputs or answer else recognise(rows[0], spec)
+    chats, request = _chats(spec, encoder), draft.request
+    shape = None if request.inputs or request.answer else recognise(rows[0], spec)
     if shape and not _is_only_text(shape, rows[0]):
         first = _samples(path, rows, spec)[0]
         prompt = _bare_prompt(first, encoder)
         if prompt and chats:
             draft.set("data.chat", True, "through the model's chat template")
+        pair = _plain_pair(shape, rows[0])
+        used = _account_for(draft, path, rows, SampleReader(spec), pair)
         runs_on = isinstance(first, Plain) and prompt[-1:].strip() and first.completion[0].strip()
         if chats or not runs_on:
             draft.assume(f"The rows are read as {shape.name}.")
             return
-        inputs, answer = [shape.needs[0][0]], shape.needs[1][0]  # the shape would put nothing between them
-    columns = choose_columns(path.name, rows, inputs, answer)
-    if columns.inputs:
-        for key, template in _templates(columns, chats).items():
-            draft.set(f"data.{key}", template)
-        draft.assume(
-            f"The input is {listed(map(repr, columns.inputs))}, and the answer is {columns.answer!r}."
-        )
+        # The shape would put nothing between the prompt and the answer.
+        roles = Roles([*(name for name in used if name not in pair), pair[0]], pair[1], {})
     else:
-        draft.set("data.completion", placeholder(columns.answer), "the model learns to continue such text")
-        draft.assume(f"The column {columns.answer!r} is read as plain text.")
-    if unused := [repr(name) for name in rows[0] if name not in [*columns.inputs, columns.answer]]:
-        draft.footer.append(f"Columns that are not used: {listed(unused)}.")
+        _refuse_headless_table(path, rows)
+        roles = Table(path.name, rows, request, spec).choose()
+    if roles.inputs:
+        for key, template in _templates(roles, rows[0], chats).items():
+            draft.set(f"data.{key}", template)
+        draft.assume(f"The input is {listed(map(repr, roles.inputs))}, and the answer is {roles.answer!r}.")
+    else:
+        draft.set("data.completion", placeholder(roles.answer), "the model learns to continue such text")
+        draft.assume(f"The column {roles.answer!r} is read as plain text.")
+    _list_left_out(draft, roles.left_out)
+
+
+def _plain_pair(shape: Shape, row: Row) -> list[str]:
+    """Return the columns of the prompt and the answer, unless the shape has only one or they hold turns."""
+    found = [next(filter(None, (find_field(name, row) for name in group))) for group in shape.needs]
+    return found if len(found) == 2 and not any(as_turns(row[name]) for name in found) else []
+
+
+def _account_for(
+    draft: Draft, path: Path, rows: list[Row], reader: RowReader[Any], pair: Sequence[str] = ()
+) -> list[str]:
+    """List or ask about the columns that `reader` passes over. Return those with values that it reads."""
+    shape, used, kept = reader.begin(str(path), rows[0]), set[str](), []
+    for row in rows:
+        with suppress(BrokenRow, Unusable):
+            reader.read(cells := Cells(row))
+            used |= cells.used
+            kept.append(row)  # among these, a label that only says which rows to drop never changes
+    if kept:
+        _list_left_out(draft, Table(path.name, kept, draft.request, reader.spec).beside(used, shape, pair))
+    return [name for name in rows[0] if name in used and any(row.get(name) for row in kept)]
+
+
+def _list_left_out(draft: Draft, reasons: dict[str, str]) -> None:
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(repr(name))
+    if each := "; ".join(f"{listed(found)} ({reason})" for reason, found in names.items()):
+        draft.footer.append(f"Columns that are not used: {each}.")
+
+
+def _refuse_headless_table(path: Path, rows: list[Row]) -> None:
+    lines = [str(row["text"]) for row in rows if [*row] == ["text"]] if file_format(path) == ".txt" else []
+    if sum("\t" in line.strip() for line in lines) > 0.9 * len(rows):
+        raise InputError(
+            f"{path.name} has tabs in its lines as a table does, and no header. Add a first line that names "
+            "the columns, and end the file's name in .tsv. If it is plain text, add 'data.completion={text}'."
+        )
 
 
 def _read_as_preferences(
@@ -238,6 +288,8 @@ def _read_as_preferences(
     if is_bare and spec.completion is None and _chats(spec, encoder):
         draft.set("data.chat", True, "through the model's chat template")
     found = preferences.read_preferences(path, rows, _as_overridden(draft).data_spec)
+    if spec.completion is None:
+        _account_for(draft, path, rows, PreferenceReader(spec))
     preferences.write_arms(draft, found)
     return preferences.answers_of(found)
 
@@ -261,9 +313,10 @@ def _is_only_text(shape: Shape, row: Row) -> bool:
     return len(shape.needs) == 1 and not has_turns
 
 
-def _templates(columns: Columns, chats: bool) -> dict[str, str]:
+def _templates(columns: Roles, row: Row, chats: bool) -> dict[str, str]:
     lines = [f"{as_literal(name)}: {placeholder(name)}" for name in columns.inputs]
-    answer = as_literal(columns.answer)
+    is_part = columns.answer not in row
+    answer = as_literal(columns.answer.partition(".")[0] if is_part else columns.answer)
     if not chats:
         return {"prompt": "\n".join([*lines, f"{answer}:"]), "completion": f" {placeholder(columns.answer)}"}
     return {

@@ -61,22 +61,26 @@ def read_or_draft(source: SweepSource, overrides: Overrides, begun: Begun = lamb
     file = read_sweep(draft.tree, request.overrides)
     file.document.warnings[:0] = [
         *draft.notes,
+        *draft.footer,
         "To change any of that, sweepwright init writes it as a file.",
     ]
     return file
 
 
 def draft_for(path: Path, request: Request) -> Draft:
-    """For a data file or a config. It is checked as a sweep file would be."""
+    """For a data file or a config. It is checked as a sweep file would be, and must read its rows."""
     from sweeps.drafting.from_config import from_config
+    from sweeps.drafting.read_through import read_through
 
-    if is_data_file(path):
+    if is_data := is_data_file(path):
         draft = _for_data(path, request)
-    elif request.inputs or request.answer:
-        raise InputError(f"--input and --answer are for a data file, and {path} is none.")
+    elif request.inputs or request.answer or request.ignored:
+        raise InputError(f"--input, --answer and --ignore are for a data file, and {path} is none.")
     else:
         draft = from_config(path, request)
-    read_sweep(draft.tree | {"model": draft.tree["model"] or ANY_MODEL}, request.overrides)
+    file = read_sweep(draft.tree | {"model": draft.tree["model"] or ANY_MODEL}, request.overrides)
+    is_accounted_for = is_data and not request.sets("data.completion")
+    draft.notes += read_through(file, with_notes=not is_accounted_for)
     return draft
 
 

@@ -45,7 +45,7 @@ from trainables.tasks.finetune import FINETUNE
 
 Implied = dict[str, Any]  # by dotted key
 _EVAL, _TEST, _LENGTH, _OBJECTIVE = "data.eval", "data.test", "train.max_length", "search.objective"
-_RULES = 1  # part of the cache's key: raise it when a rule here changes
+_RULES = 2  # part of the cache's key: raise it when a rule here changes
 _FEWEST_FAMILIES = 10
 _FEWEST_BYTES, _MOST_TESTED_BYTES = 100_000, 2_000_000  # of a corpus
 
@@ -200,7 +200,7 @@ class _Rows:
             return None
         if given and train_has_all(self._reader, self._base, given.sampled):
             return None  # a smoke test
-        writes_much = self._sweep.metrics and not (self._kind and self._kind.is_objective)
+        writes_much = self._sweep.metrics and (not self._kind or self._kind.is_long)
         most = [MOST_LONG_ANSWERS if writes_much else MOST_TESTED]
         if limit := self._spec.limit.eval:  # the user has said what scoring may cost
             most.append(max(200, 3 * limit))

@@ -15,7 +15,8 @@ from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 from trainables.scoring.metrics import TASK_METRICS
 
-MOST_LABELS = 1000
+MOST_LABELS = 1000  # to which answers can be restricted
+_MOST_SCORED = 5000
 # Without being told, answers count as labels only if they are few, short and repeated.
 _MOST_SUGGESTED, _LONGEST_SUGGESTED, _FEWEST_ROWS_EACH = 200, 100, 3
 
@@ -42,7 +43,7 @@ def find_labels(
         return FoundLabels()
     answers_up_to = partial(training_answers, first, models[model], max_length)
     if not sweep.labels:
-        return _unrestricted(sweep, answers_up_to(MOST_LABELS if _readers(sweep) else _MOST_SUGGESTED), data)
+        return _unrestricted(sweep, answers_up_to(_MOST_SCORED if _readers(sweep) else _MOST_SUGGESTED), data)
     if sweep.labels != "auto":
         names = list(sweep.labels)
     elif (answers := answers_up_to(MOST_LABELS)) is None or len(answers) < 2:
@@ -61,6 +62,8 @@ def find_labels(
 
 
 def _unrestricted(sweep: Sweep, answers: Counter[str] | None, data: Mapping[str, TrialData]) -> FoundLabels:
+    if answers and len(answers) > MOST_LABELS and not are_many_labels(answers):
+        answers = None
     found, names = FoundLabels(), sorted(answers or ())
     if readers := _readers(sweep):
         found.by_model = dict.fromkeys(data, Labels(names=names))
@@ -81,6 +84,15 @@ def _unrestricted(sweep: Sweep, answers: Counter[str] | None, data: Mapping[str,
 def are_labels(answers: Counter[str]) -> bool:
     is_few = 2 <= len(answers) <= min(_MOST_SUGGESTED, answers.total() / _FEWEST_ROWS_EACH)
     return is_few and max(map(len, answers)) <= _LONGEST_SUGGESTED
+
+
+def are_many_labels(answers: Counter[str]) -> bool:
+    """Say whether there are too many answers for `are_labels`, and yet most rows share theirs with another.
+
+    The share of rows whose answer is seen once is the Good-Turing estimate of how often a new one will come.
+    """
+    is_repeated = sum(count == 1 for count in answers.values()) <= answers.total() / 3
+    return len(answers) > _MOST_SUGGESTED and is_repeated and max(map(len, answers)) <= _LONGEST_SUGGESTED
 
 
 def _readers(sweep: Sweep) -> list[str]:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from sweeps.preflight.labels import are_labels
+from sweeps.preflight.labels import MOST_LABELS, are_labels, are_many_labels
 from trainables.data.finetune.conversations import is_answer, parsed
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.tokens import Encoder
 from trainables.data.readers.reading import BrokenRow
+from trainables.scoring.final_answer import final_answer, number_in
+from trainables.scoring.metrics.label_sets import labels_in
 
 FEWEST_ROWS = 50  # with fewer, a test split would show nothing and take what there is to learn from
 MOST_TESTED, MOST_LONG_ANSWERS = 1000, 400  # held-out rows, of which each is scored in many trials
@@ -80,12 +82,15 @@ def _tokens(sample: Sample, encoder: Encoder) -> int:
         return 0
 
 
-_NUMBER = re.compile(r"[-+]?[$€£]?[\d.,]*\d%?")
+_CONCLUSION = re.compile(
+    r"^#### *[^\n]{0,8}\d[^\n]{0,20}\Z|\\boxed\{|answer is:? *\S{0,3}\d\S*\Z", re.I | re.M
+)
+_CODE = re.compile(r"\S*\d\S*")
 _SQL = re.compile(
     r"(select\b.*\bfrom|insert into|update\b.*\bset|delete from|create \w+|with\b.*\bselect)\b.*[^.]",
     re.I | re.S,
 )
-_SHORT_CHARACTERS = 50
+_SHORT_CHARACTERS, _LONGEST_SET = 50, 2000
 _NEARLY_ALL = 0.9  # a messy file has some answers of another kind
 
 
@@ -95,7 +100,10 @@ class AnswerKind(NamedTuple):
     what: str
     metrics: list[str]
     is_objective: bool = True  # whether metrics[0] may rank arms. With many good answers it is too noisy
-    labels: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()  # to which answers may be restricted
+    label_count: int = 0  # also where there are too many for that
+    is_long: bool = False  # and so slow to generate
+    differs_by_text: bool = False  # two answers that are written differently mean different things
 
     @property
     def label_room(self) -> int:
@@ -104,17 +112,22 @@ class AnswerKind(NamedTuple):
 
     @property
     def alike_labels(self) -> list[str]:
-        """The first group of labels that differ only in case, Unicode form or a closing full stop."""
+        """The first group of labels that differ only in case, Unicode form, a full stop or their order."""
         spellings = defaultdict(list)
         for label in self.labels:
-            spellings[unicodedata.normalize("NFKC", label).casefold().removesuffix(".")].append(label)
+            plain = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+            spellings[frozenset(labels_in(plain))].append(label)
         return next((alike for alike in spellings.values() if len(alike) > 1), [])
 
 
 def kind_among(samples: Sequence[Sample]) -> AnswerKind | None:
     """Return the kind of the samples' answers, or None if half or more have no answer in words."""
-    answers = [answer for sample in samples if (answer := _answer_of(sample))]
+    answers = answers_among(samples)
     return kind_of(answers) if 2 * len(answers) > len(samples) else None
+
+
+def answers_among(samples: Sequence[Sample]) -> list[str]:
+    return [answer for sample in samples if (answer := _answer_of(sample))]
 
 
 def _answer_of(sample: Sample) -> str:
@@ -128,14 +141,62 @@ def kind_of(answers: Sequence[str]) -> AnswerKind:
     def nearly_all(test: Callable[[str], object]) -> bool:
         return sum(bool(test(answer.strip())) for answer in answers) >= _NEARLY_ALL * len(answers)
 
+    is_long, counts = median(map(len, answers)) > _SHORT_CHARACTERS, Counter(answers)
+    if tags := label_sets_among(answers):
+        return AnswerKind(f"sets of {len(tags):,} labels", ["set_f1", "set_match"], label_count=len(tags))
     if nearly_all(lambda answer: isinstance(parsed(answer), dict | list)):
         return AnswerKind("JSON", ["json_match"])
-    if are_labels(labels := Counter(answers)):
-        return AnswerKind(f"{len(labels):,} labels", ["accuracy", "macro_f1"], labels=tuple(sorted(labels)))
-    if nearly_all(_NUMBER.fullmatch):
-        return AnswerKind("numbers", ["number_match"])
+    if nearly_all(_CONCLUSION.search) and not nearly_all(_SQL.fullmatch):
+        return AnswerKind("solutions with a final answer", ["number_match"], is_long=is_long)
+    if are_labels(counts):
+        return _of_labels(counts, restricts=True)
+    if nearly_all(lambda answer: number_in(answer) is not None):
+        return AnswerKind("numbers", ["number_match"], differs_by_text=True)
     if nearly_all(_SQL.fullmatch):
-        return AnswerKind("SQL", ["sql_match"], is_objective=False)
-    if median(map(len, answers)) <= _SHORT_CHARACTERS:
-        return AnswerKind("short text", ["token_f1", "exact_match"])
-    return AnswerKind("free text", ["rouge_l"], is_objective=False)
+        return AnswerKind("SQL", ["sql_match"], is_objective=False, is_long=True)
+    if are_many_labels(counts):
+        # A label that training never saw could not be given, so nearly all must have come more than once.
+        is_complete = sum(count == 1 for count in counts.values()) <= len(answers) / 100
+        return _of_labels(counts, restricts=is_complete and len(counts) <= MOST_LABELS)
+    if is_long:
+        return AnswerKind("free text", ["rouge_l"], is_objective=False, is_long=True)
+    if nearly_all(_is_mathematical):
+        return AnswerKind("numbers and formulas", ["number_match"])
+    if nearly_all(_CODE.fullmatch):
+        return AnswerKind("codes, such as dates or versions", ["exact_match"])
+    return AnswerKind("short text", ["token_f1", "exact_match"], differs_by_text=True)
+
+
+def _of_labels(counts: Counter[str], *, restricts: bool) -> AnswerKind:
+    what = f"{len(counts):,} labels" if restricts else f"{len(counts):,} labels or more"
+    labels = tuple(sorted(counts)) if restricts else ()
+    return AnswerKind(what, ["accuracy", "macro_f1"], labels=labels, label_count=len(counts))
+
+
+def _is_mathematical(answer: str) -> bool:
+    if number_in(answer) is not None:
+        return True
+    found = final_answer(answer)
+    return bool(found and ("\\frac" in answer or (found.is_formula and found.text == answer.strip("$"))))
+
+
+def label_sets_among(answers: Sequence[str]) -> set[str]:
+    """Return the labels of which each answer lists some, or nothing if the answers are no such lists.
+
+    Commas alone do not make a set. Its size varies, no label comes twice in it, and labels come in several.
+    """
+    if max(map(len, answers), default=0) > _LONGEST_SET or all(number_in(one) is not None for one in answers):
+        return set()
+    lists = [labels_in(answer) for answer in answers]
+    counts = Counter(label for labels in lists for label in labels)
+    sets = set(map(frozenset, lists))
+    in_sets = Counter(label for labels in sets for label in labels)
+    is_listed = len(set(map(len, sets))) > 1 and sum(len(labels) > 1 for labels in lists) >= len(lists) / 50
+    is_plain = all(len(set(labels)) == len(labels) for labels in lists) and not re.search(
+        "[{}]", "".join(counts)
+    )
+    if not (is_listed and is_plain and (are_labels(counts) or are_many_labels(counts))):
+        return set()
+    combined = {label for labels in sets if len(labels) > 1 for label in labels}
+    mixes = sum(in_sets[label] > 1 for label in combined) > 2 / 3 * len(combined)
+    return set(counts) if mixes else set()

@@ -3,18 +3,25 @@
 import csv
 import json
 import random
+import re
+import shlex
+from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import sweeps
+from sweeps.commands.cli import app
 from sweeps.config.sweep_file import read_sweep
-from sweeps.drafting.columns import choose_columns
 from sweeps.drafting.sources import read_or_draft
 from sweeps.preflight.suited import kind_of
 from sweeps.resources.placement import Machine
 from tests.tiny import save_tiny_model
+from trainables.data.readers.sources import read_rows
+from trainables.data.templates import fields_of
 from trainables.errors import InputError
 from trainables.hardware.gpus import Gpu
 
@@ -30,6 +37,10 @@ KINDS = {
     "date": lambda n: f"2024-01-{n % 28 + 1:02d} 10:{n:02d}",
     "number": lambda n: str(n * 37 % 101),
     "same": lambda n: "web",
+    "digit": lambda n: str(n % 3),
+    "verdict": lambda n: f"Sent to {KINDS['label'](n)} on day {n}",
+    "aliases": lambda n: [f"Item {n}", f"Thing {n}"],
+    "chat": lambda n: [{"role": role, "content": KINDS["prose"](n)} for role in ("user", "assistant")],
 }
 
 
@@ -50,24 +61,39 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def drafted(rows, *flags):
+    """The sweep that `init` writes for `rows`, given flags as they are typed."""
+    Path("t.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("sweep.yaml").unlink(missing_ok=True)
+    said = CliRunner().invoke(app, ["init", "t.jsonl", *flags], catch_exceptions=False)
+    assert said.exit_code == 0
+    return yaml.safe_load(Path("sweep.yaml").read_text())
+
+
+def seen(sweep):
+    return fields_of(sweep["data"].get("prompt", "")), *fields_of(sweep["data"].get("completion", ""))
+
+
 @pytest.mark.parametrize(
     ("kinds", "inputs", "answer"),
     [
         ({"id": "count", "text": "prose", "category": "label"}, ["text"], "category"),
         ({"team": "label", "ref": "code", "what they wrote": "prose"}, ["what they wrote"], "team"),
-        ({"n": "count", "a": "prose", "customerId": "level", "b": "label"}, ["a"], "b"),
+        ({"n": "count", "a": "prose", "customerId": "digit", "b": "label"}, ["a"], "b"),
         (
             {"subject": "prose", "body": "prose", "sent": "date", "queue": "label"},
             ["subject", "body"],
             "queue",
         ),
-        ({"ticket": "prose", "priority": "level", "label": "label"}, ["ticket"], "label"),
         ({"problem": "prose", "total": "number", "source": "same"}, ["problem"], "total"),
         ({"id": "count", "story": "prose", "created": "date"}, [], "story"),
+        ({"text": "prose", "label": "digit", "label_text": "label"}, ["text"], "label_text"),
+        ({"text": "prose", "intent": "label", "intent_id": "digit"}, ["text"], "intent"),
+        ({"text": "prose", "label_id": "digit"}, ["text"], "label_id"),
     ],
 )
 def test_the_columns_are_told_by_their_names_and_values(kinds, inputs, answer):
-    assert choose_columns("t.csv", table(**kinds), [], None) == (inputs, answer)
+    assert seen(drafted(table(**kinds))) == (inputs, answer)
 
 
 @pytest.mark.parametrize(
@@ -75,21 +101,113 @@ def test_the_columns_are_told_by_their_names_and_values(kinds, inputs, answer):
     [
         (
             {"text": "prose", "category": "label", "priority": "level"},
-            "the answer, among text, category, prio",
+            "the answer, among text, category, pri",
         ),
         ({"english": "prose", "french": "prose"}, "the answer, among english, french"),
-        ({"text": "prose", "agent_note": "prose", "label": "label"}, "the input, among text, agent_note"),
-        ({"id": "count", "label": "label"}, "The file has: id, label"),
+        ({"text": "prose", "agent_note": "prose", "label": "label"}, "should see agent_note as well as text"),
+        ({"ticket": "prose", "priority": "level", "label": "label"}, "should see priority as well"),
+        ({"text": "prose", "comment": "verdict", "label": "label"}, "comment may give the answer away"),
+        ({"text": "prose", "title": "digit", "label": "label"}, "title may give the answer away"),
+        ({"question": "prose", "A": "prose", "B": "prose", "answer": "level"}, "should see A, B as well"),
+        ({"question": "prose", "passage": "digit", "answer": "label"}, "should see passage as well"),
+        ({"instruction": "prose", "output": "prose", "schema": "prose"}, "should see schema as well"),
+        ({"messages": "chat", "documents": "prose"}, "has no place for documents"),
+        ({"prompt": "prose", "chosen": "prose", "rejected": "prose", "rules": "prose"}, "no place for rules"),
+        ({"text": "prose", "tokens": "number"}, "To train on text alone"),
+        ({"text": "prose", "order": "code"}, "the answer, among text, order"),
+        ({"question": "prose", "answer": "aliases"}, "--answer answer.0"),
     ],
 )
-def test_unclear_columns_are_named_with_the_flags(kinds, message):
-    with pytest.raises(InputError, match=f"(?s){message}.*--input .* --answer .*input=.* answer="):
-        choose_columns("t.csv", table(**kinds), [], None)
+def test_a_column_without_a_role_is_asked_about_and_each_offered_reply_works(kinds, message):
+    rows = table(**kinds)
+    with pytest.raises(InputError, match=message) as asked:
+        drafted(rows)
+    replies = re.findall(r": (--.*)", str(asked.value))
+    assert replies
+    for flags in map(shlex.split, replies):
+        inputs = [name for flag, name in pairwise(flags) if flag == "--input"]
+        assert seen(drafted(rows, *flags))[0] == inputs or not inputs
+
+
+def test_a_copy_of_what_is_read_needs_no_question():
+    rows = table(instruction="prose", output="prose", id="count")
+    drafted([row | {"text": "### {instruction}\n### {output}".format(**row)} for row in rows])
+    assert "'id' (an id); 'text' (a copy of what is used)" in Path("sweep.yaml").read_text()
+
+
+def test_run_takes_the_replies_that_init_asks_for(tiny_model):
+    data = write_csv(Path("t.csv"), table(text="prose", priority="level", source="prose", label="label"))
+    file = read_or_draft(data, {"model": tiny_model().path, "ignore": ["priority", "source"]})
+    assert fields_of(file.sweep.data.prompt) == ["text"]
+
+
+def test_squad_trains_on_the_text_of_its_answers(tiny_model):
+    rows = [
+        {
+            "context": f"It is in box {n}.",
+            "question": f"Where is item {n}?",
+            "answers": {"text": [f"box {n}"] if n else [], "answer_start": [9] if n else []},
+        }
+        for n in range(ROWS)
+    ]
+    with pytest.raises(InputError, match=r"--input context --input question --answer answers\.text\.0"):
+        drafted(rows)
+    drafted(rows, "--answer", "answers.text.0", "--model", str(tiny_model().path))
+    shown = sweeps.data("sweep.yaml", rows=1)["splits"]["train"]["examples"][0]
+    assert re.search(r"item (\d+)\?\nanswers: box \1<", tiny_model().tokenizer().decode(shown["ids"]))
+    with pytest.raises(InputError, match='there is no "txt"'):
+        drafted(rows, "--answer", "answers.txt")
 
 
 def test_a_table_without_a_header_is_refused():
     with pytest.raises(InputError, match="no header"):
-        choose_columns("t.csv", table(**{"where is my card": "prose", "refund": "label"}), [], None)
+        drafted(table(**{"where is my card": "prose", "refund": "label"}))
+    Path("t.txt").write_text("".join(f"{row['a']}\t{row['b']}\n" for row in table(a="label", b="prose")))
+    with pytest.raises(InputError, match="no header"):
+        sweeps.init("t.txt")
+    assert sweeps.init("t.txt", ["data.completion={text}"], quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ('Frage\tAntwort\r\nWo?\t"Hier,\nja"\r\nWer?\tIch\r\n', {"Frage": "Wo?", "Antwort": "Hier,\nja"}),
+        ("\tCall me\r\n\tSome years ago\r\n", {"text": "\tCall me"}),
+        ("Well, yes\r\nOh, no\r\n", {"text": "Well, yes"}),
+    ],
+)
+def test_excels_unicode_text_is_a_table_and_prose_is_not(text, first):
+    Path("t.txt").write_bytes(text.encode("utf-16"))
+    assert next(read_rows("t.txt", Path()))[1] == first
+
+
+def test_init_writes_no_sweep_that_cannot_read_its_rows():
+    with pytest.raises(InputError, match=r'(?s)t\.jsonl:61: no field "output".*No sweep was written'):
+        drafted([*table(instruction="prose", output="prose"), {"instruction": "Hello"}])
+    config = {"base_model": "a/b", "learning_rate": 0.1, "datasets": [{"path": "t.jsonl", "type": "alpaca"}]}
+    Path("theirs.yml").write_text(yaml.safe_dump(config))
+    with pytest.raises(InputError, match=r"t\.jsonl:61"):
+        sweeps.init("theirs.yml")
+    assert not Path("sweep.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda n: f"{n // 12}.{n % 12}",
+        lambda n: f"{_WORDS[n % 9]} to {_WORDS[n // 9]}",
+        lambda n: chr(0x1F600 + n),
+    ],
+    ids=["1.1 and 1.10", "a to b and b to a", "no words"],
+)
+def test_a_metric_that_fails_on_the_users_answers_does_not_rank(answer):
+    rows = [{"question": KINDS["prose"](n), "answer": answer(n)} for n in range(ROWS)]
+    assert drafted(rows)["search"]["objective"] == "exact_match"
+
+
+def test_thousands_of_labels_are_labels_and_too_many_to_restrict():
+    kind = kind_of([f"shelf {n % 2000}" for n in range(4000)])
+    assert (kind.metrics[0], kind.labels) == ("accuracy", ())
 
 
 @pytest.mark.parametrize(
@@ -99,6 +217,14 @@ def test_a_table_without_a_header_is_refused():
         (lambda n: json.dumps({"total": n}), "json_match"),
         (lambda n: f"{n * 1000.5:,}", "number_match"),
         (lambda n: f"SELECT a{n}\nFROM t;", "sql_match"),
+        (lambda n: f"{n},99", "number_match"),
+        (lambda n: f"We take the two broken cups from all {n + 2} of the cups.\n#### {n}", "number_match"),
+        (lambda n: [f"{n}", rf"\frac{{{n}}}{{7}}", rf"{n}\sqrt{{2}}"][n % 3], "number_match"),
+        (lambda n: f"2.{n}.1", "exact_match"),
+        (lambda n: f"2031-{n % 12 + 1:02}-{n // 12 + 1:02}", "exact_match"),
+        (lambda n: ["a", "a, b", "b, a", "c", "c, b", "b"][n % 6], "set_f1"),
+        (lambda n: json.dumps([["a"], ["a", "b"], ["b"], []][n % 4]), "set_f1"),
+        (lambda n: ["Arts, crafts", "Food", "Home, garden"][n % 3], "accuracy"),
         (lambda n: f"Person {n}", "token_f1"),
         (lambda n: f"Select reply {n} from the many that we have written for such a case.", "rouge_l"),
     ],

@@ -14,6 +14,7 @@ from trainables.data.finetune.shapes import (
     Plain,
     Sample,
     Unusable,
+    has_any,
     shape_of,
 )
 from trainables.data.readers.reading import BrokenRow, Row, listed
@@ -54,7 +55,7 @@ class RowFormat(Checked):
         return [*(shape.needs[0] for shape in SHAPES if shape.name == self.shape), *own]
 
     def fits(self, fields: Collection[str]) -> bool:
-        return all(any(find_field(name, fields) for name in group) for group in self.needs)
+        return all(has_any(group, fields) for group in self.needs)
 
     def takes(self, fields: Collection[str]) -> bool:
         """Say whether a row with these fields can be read, in the sweep's shape or as a conversation."""

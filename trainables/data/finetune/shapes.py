@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from trainables.data.finetune.conversations import Turn, as_turns, is_answer, parsed, tools_of, turns_of
 from trainables.data.readers.reading import BrokenRow, Row, listed
 from trainables.data.spec import DataSpec
-from trainables.data.templates import as_text, fields_of, fill, find_field
+from trainables.data.templates import as_text, fields_of, fill, find_field, find_holder, part_of
 from trainables.errors import InputError
 
 
@@ -35,6 +35,10 @@ def check_answered(sample: Sample) -> None:
         raise Unusable("no answer")
 
 
+def has_any(names: Iterable[str], fields: Collection[str]) -> bool:
+    return any(find_field(name, fields) is not None or find_holder(name, fields) for name in names)
+
+
 class Cells:
     """Wraps a row and tracks which fields are read, so that notes can name the unused, empty or converted."""
 
@@ -48,12 +52,15 @@ class Cells:
                 self.used.add(field)
                 if self.row[field] is not None:
                     return self.row[field]
+            elif "." in name and (holder := find_holder(name, self.row)):
+                self.used.add(holder)
+                return part_of(self.row[holder], name)
         return None
 
     def required(self, *names: str) -> Any:
         value = self.optional(*names)
         if value is None or value == "":
-            if all(find_field(name, self.row) is None for name in names):
+            if not has_any(names, self.row):
                 raise BrokenRow(f'no field "{names[0]}". This row has: {listed(self.row)}.')
             self.empty.add(names[0])
         return value
@@ -207,7 +214,7 @@ def recognise(fields: Collection[str], spec: DataSpec) -> Shape | None:
         templates = filter(None, (spec.system, spec.prompt, spec.completion))
         shapes = [Shape("templates", [(name,) for part in templates for name in fields_of(part)], _templated)]
     for shape in shapes:
-        if all(any(find_field(name, fields) is not None for name in group) for group in shape.needs):
+        if all(has_any(group, fields) for group in shape.needs):
             return shape
     return None
 

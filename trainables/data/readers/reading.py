@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 from trainables.errors import InputError
 
 # The version of how files become rows and tokens. Raise it whenever the same input would give others.
-READING = 3
+READING = 4
 MAX_ROW_CHARACTERS = 5_000_000
 MAX_NESTING = 64
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into shorter rows."

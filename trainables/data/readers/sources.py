@@ -8,11 +8,11 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from trainables.data.readers.arrow_rows import dataset_rows, is_saved_dataset, open_dataset, parquet_rows
-from trainables.data.readers.decoding import open_text
 from trainables.data.readers.folders import file_format, files_of_reading_1, sort_folder
 from trainables.data.readers.json_rows import json_rows
-from trainables.data.readers.reading import READING, Reading, Rows, bounded_lines, listed
+from trainables.data.readers.reading import READING, Reading, Rows, listed
 from trainables.data.readers.table_rows import table_rows
+from trainables.data.readers.text_rows import text_rows
 from trainables.data.readers.workbook_rows import workbook_rows
 from trainables.data.spec import HubSource
 from trainables.errors import InputError, MissingFileError
@@ -20,20 +20,6 @@ from trainables.storage.remote import Remote, RemoteError, is_uri
 from trainables.storage.replica import fetched_afresh
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_JSON_LINE = re.compile(r'\{\s*".*\}\s*')
-
-
-def _text_rows(path: Path, reading: Reading) -> Rows:
-    with open_text(path, reading) as file:
-        for number, line in enumerate(bounded_lines(file, str(path)), 1):
-            if number == 1 and _JSON_LINE.fullmatch(line):
-                reading.note(
-                    f"{path.name} looks like JSON lines, and was read as plain text, braces and all. "
-                    "To read its fields, end its name in .jsonl."
-                )
-            if line.strip():
-                yield f"{path}:{number}", {"text": line.removesuffix("\n")}
-
 
 READERS: dict[str, Callable[[Path, Reading], Rows]] = {
     ".json": json_rows,
@@ -43,7 +29,7 @@ READERS: dict[str, Callable[[Path, Reading], Rows]] = {
     ".tsv": table_rows,
     ".parquet": parquet_rows,
     ".xlsx": workbook_rows,
-    ".txt": _text_rows,
+    ".txt": text_rows,
 }
 
 

@@ -8,6 +8,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 
 from trainables.data.readers.decoding import open_text
+from trainables.data.readers.folders import file_format
 from trainables.data.readers.reading import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
@@ -120,7 +121,7 @@ def header_names(cells: list[str], location: str) -> list[str]:
 
 
 def _layout(path: Path, sample: list[str], reading: Reading) -> _Layout | None:
-    usual = "\t" if ".tsv" in path.name.lower() else ","
+    usual = "\t" if file_format(path) in (".tsv", ".txt") else ","
     delimiters = list(dict.fromkeys([usual, *_DELIMITERS]))
     if sample and sample[0].strip('"\n') in [f"sep={delimiter}" for delimiter in delimiters]:
         delimiters, sample = [sample[0].strip('"\n')[-1]], ["\n", *sample[1:]]
