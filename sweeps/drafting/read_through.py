@@ -41,7 +41,7 @@ def read_through(file: SweepFile, *, with_notes: bool) -> list[str]:
 
 
 def _is_here(source: str | HubSource, base: Path) -> bool:
-    if isinstance(source, HubSource) or is_uri(source):
+    if not isinstance(source, str) or is_uri(source):
         return False
     try:
         return resolve_files(source, base) is not None or is_saved_dataset(base / Path(source).expanduser())

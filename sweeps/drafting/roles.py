@@ -216,8 +216,8 @@ class Table:
         by_promise = sorted(open_, key=lambda one: (not one.is_named(INPUT), -len(set(one.values))))
         given = [self._named(name) for name in self._request.inputs]
         rest = [column for column in open_ if given or column is not by_promise[0]]
-        likeliest = sorted(rest[::-1], key=lambda one: (not one.is_named(LIKELY_ANSWER), one.has_id_name))
-        said = [answer] if answer else likeliest[:1]
+        likeliest = sorted(rest, key=lambda one: (one.is_named(LIKELY_ANSWER), not one.has_id_name))
+        said = [answer] if answer else likeliest[-1:]
         named = [one for one in open_ if one.is_named(INPUT) and not one.has_labels and one not in said]
         inputs = _flags("input", given or named or by_promise[:1]) or "--input COLUMN"
         example = f"{inputs} {_flags('answer', said) or '--answer COLUMN'}"

@@ -27,7 +27,14 @@ def init(tmp_path, monkeypatch):
     """Gives the sweep and its text."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("init used the network"))
-    Path("rows.jsonl").write_text('{"messages": [{"role": "user", "content": "a"}]}\n')
+    rows = [  # init reads them, so they suit every config here
+        {"messages": [{"role": "user", "content": word}, {"role": "assistant", "content": "Yes"}]}
+        | dict.fromkeys(["instruction", "prompt", "q"], word)
+        | dict.fromkeys(["output", "chosen", "good"], "Yes")
+        | dict.fromkeys(["rejected", "bad"], "No")
+        for word in "abcdefgh"
+    ]
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def from_text(text, name="theirs.yml"):
         Path(name).write_text(text)
