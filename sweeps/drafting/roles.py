@@ -12,9 +12,10 @@ from typing import NamedTuple
 from sweeps.drafting.columns import AN_ID, ANSWER, INPUT, LIKELY_ANSWER, Column, columns_of, parts_of
 from sweeps.drafting.draft import Request
 from sweeps.preflight.suited import label_sets_among
+from trainables.data.readers.nested import find_holder, part_of
 from trainables.data.readers.reading import BrokenRow, Row, listed
 from trainables.data.spec import DataSpec
-from trainables.data.templates import find_field, find_holder, part_of
+from trainables.data.templates import find_field
 from trainables.errors import InputError
 
 _IN_OTHER_COMMANDS = "For run, plan and data, write input=COLUMN, answer=COLUMN and ignore=COLUMN instead."

@@ -29,7 +29,7 @@ def init(tmp_path, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("init used the network"))
     rows = [  # init reads them, so they suit every config here
         {"messages": [{"role": "user", "content": word}, {"role": "assistant", "content": "Yes"}]}
-        | dict.fromkeys(["instruction", "prompt", "q"], word)
+        | dict.fromkeys(["instruction", "q"], word)
         | dict.fromkeys(["output", "chosen", "good"], "Yes")
         | dict.fromkeys(["rejected", "bad"], "No")
         for word in "abcdefgh"

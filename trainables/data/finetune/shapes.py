@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from trainables.data.finetune.conversations import Turn, as_turns, is_answer, parsed, tools_of, turns_of
+from trainables.data.readers.nested import find_holder, part_of
 from trainables.data.readers.reading import BrokenRow, Row, listed
 from trainables.data.spec import DataSpec
-from trainables.data.templates import as_text, fields_of, fill, find_field, find_holder, part_of
+from trainables.data.templates import as_text, fields_of, fill, find_field
 from trainables.errors import InputError
 
 
