@@ -173,6 +173,7 @@ def test_a_table_without_a_header_is_refused():
     [
         ('Frage\tAntwort\r\nWo?\t"Hier,\nja"\r\nWer?\tIch\r\n', {"Frage": "Wo?", "Antwort": "Hier,\nja"}),
         ("\tCall me\r\n\tSome years ago\r\n", {"text": "\tCall me"}),
+        ("ticket;team\r\nToo late;post\r\n", {"ticket": "Too late", "team": "post"}),
         ("Well, yes\r\nOh, no\r\n", {"text": "Well, yes"}),
     ],
 )

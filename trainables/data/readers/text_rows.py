@@ -45,6 +45,9 @@ def _is_table(sample: list[str], delimiter: str, reading: Reading) -> bool:
     header, names = records[top], list(filter(None, records[top]))
     is_regular = sum(len(cells) == len(header) for cells in below) >= 0.9 * len(below)
     recurs = any(name and name == cell for cells in below for name, cell in zip(header, cells, strict=False))
-    # Prose has commas too, so with those the names must also be ones that are wanted.
-    is_wanted = delimiter == "\t" or reading.expects(names)
+    # Prose has commas too, but with spaces after them.
+    is_bare = any(
+        re.fullmatch(r"\S+\n", line) and delimiter.join(names) in line for line in sample[:_TITLE_LINES]
+    )
+    is_wanted = delimiter == "\t" or is_bare or reading.expects(names)
     return is_regular and is_wanted and not recurs and all(map(_COLUMN_NAME.fullmatch, names))
