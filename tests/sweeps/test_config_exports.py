@@ -198,10 +198,10 @@ def test_init_reads_the_trials_settings_back(run, tmp_path, monkeypatch, format)
     assert config["learning_rate"] == 2e-5  # a number, also to YAML 1.1
     assert not [note for note in done.notes if note.startswith("Not in the config")]
     monkeypatch.chdir(done.path)
-    rows = [json.dumps({"prompt": word, "completion": " yes"}) for word in "abcdefgh"]
-    (tmp_path / "rows.jsonl").write_text("\n".join(rows))  # the exported ones are tokens, and no text
-    own_rows = {"data.train": str(tmp_path / "rows.jsonl"), "data.eval": 0.2}
-    sweep = read_sweep(sweeps.init("config.yaml", own_rows, quiet=True)[0]).sweep
+    # The export holds tokens, and a sweep reads text.
+    sweep = read_sweep(
+        sweeps.init("config.yaml", ["data.train=some/rows", "data.eval=0.1"], quiet=True)[0]
+    ).sweep
     ((arm, space),) = [(arm, sweep.space(arm)) for arm in sweep.arms]
     again = space.with_values(sweep.baseline(arm)).point(space.known_good)
     assert {name: again[name] for name in SETTINGS} == SETTINGS
