@@ -47,12 +47,15 @@ _FRACTION = re.compile(r"(?:(\d+) )?(\d+)/([1-9]\d*)")
 _LATEX_FRACTION = re.compile(r"\s*\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _STYLED = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\s*\{([^{}]*)\}")
 _UNIT = re.compile(r"\s*[%°€£¥]?(\s+[^\W\d][^\W\d]+\.?|\s+[^\W\d]\.[^\W\d]\.)*[\s.]*")
+_SQUARED_UNIT = re.compile(r"(\d +(?:[a-z]{2,}|m))\^\{?[23]\}?")
 _MARK = re.compile(r"####[ \t]*\n?(.+)")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _IN_DOLLARS = re.compile(r"\$\$(.+?)\$\$|\$(?=\S)([^$\n]+)(?<=\S)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
-_WORD = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|pi\b)[A-Za-z]{2,}|[^\x00-\u03ff\u2000-\u2bff]|[.:;!?](?!\S)|\n")
+_WORD = re.compile(
+    r"(?<![\\A-Za-z{\d])(?!sqrt|pi\b)[A-Za-z]{2,}|[^\x00-\u03ff\u2000-\u2bff]|[.:;!?](?!\S)|\n"
+)
 _FORMULA = re.compile(r"\\[A-Za-z]|[√π^]|sqrt|\bpi\b|[a-z]( ?\+ ?| - )\d|\d ?, ?-?\d[^,]*[)\]]")
-_ARITHMETIC = re.compile(r"[-\d.() ]*\d[) ]*(([+*×÷]| [-/] |\\times|\\cdot|\\div)[-\d.() ]*\d[) ]*)+")
+_OPERATOR = re.compile(r"[+*×÷]| [-/] |\\times|\\cdot|\\div")
 
 
 def final_answer(text: str) -> FinalAnswer | None:
@@ -85,6 +88,7 @@ def _boxed(text: str) -> FinalAnswer | None:
 
 
 def _last_in(text: str) -> FinalAnswer | None:
+    text = _SQUARED_UNIT.sub(r"\1", _STYLED.sub(r" \1", text))
     numerals, formulas = list(_NUMERAL.finditer(text)), list(_IN_DOLLARS.finditer(text))
     if not numerals:
         return _whole(text) if _FORMULA.search(text) and not _WORD.search(text) else None
@@ -94,7 +98,7 @@ def _last_in(text: str) -> FinalAnswer | None:
     # What stands between the nearest words may be a formula that has no dollar signs.
     before, after = text[: last.start()][-_LONGEST:], text[last.end() :][:_LONGEST]
     stretch = (_WORD.split(before)[-1] + last[0] + _WORD.split(after)[0]).rpartition("=")[2].strip(" ,")
-    is_more = _FORMULA.search(stretch) or _ARITHMETIC.fullmatch(stretch)
+    is_more = _FORMULA.search(stretch) or _is_arithmetic(stretch)
     return _whole(stretch) if is_more and last[0] in stretch else _of_numeral(last)
 
 
@@ -106,9 +110,14 @@ def _whole(latex: str) -> FinalAnswer | None:
     plain = re.sub(r"^- ", "-", re.sub(r"^[A-Za-z] ?= ?", "", " ".join(plain.split())))
     if (numeral := _NUMERAL.match(plain)) and _UNIT.fullmatch(plain, numeral.end()):
         return _of_numeral(numeral)
-    if _ARITHMETIC.fullmatch(latex):  # not worked out, or else repeating "3 + 4" would answer it
+    if _is_arithmetic(latex):  # not worked out, or else repeating "3 + 4" would answer it
         return FinalAnswer("".join(latex.split()))
     return FinalAnswer(latex, is_formula=True)
+
+
+def _is_arithmetic(text: str) -> bool:
+    terms = _OPERATOR.split(text)
+    return len(terms) > 1 and all(re.fullmatch(r"-?[\d.]+", term.strip("() ")) for term in terms)
 
 
 def _of_numeral(numeral: re.Match[str]) -> FinalAnswer:

@@ -27,6 +27,7 @@ ODD_ANSWERS = [
     "'",
     "```",
     "(" * 3000,
+    "11 + " * 100 + "x 1",
     "{0} %s",
     "SELECT * FROM t" + " JOIN t" * 60,
 ]
@@ -137,6 +138,8 @@ class TestEveryMetric:
         ("number_match", r"\boxed{90^\circ}", r"\boxed{90 \text{ degrees}}", 1),
         ("number_match", "So she makes 9 * 2 = **$18** a day.", "18", 1),
         ("number_match", "From $3 to $18.", "18", 1),
+        ("number_match", "It is 20 cm^2.", "18 cm^2", 0),
+        ("number_match", r"It is 18\text{ cm}^2.", "18", 1),
         ("number_match", "3 + 4", "7", 0),
         ("number_match", "3 + 4", "4", 0),
         ("number_match", r"\boxed{3\sqrt{5}}", r"\boxed{3\sqrt{2}}", 0),
