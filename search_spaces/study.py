@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState, create_trial
@@ -14,6 +15,7 @@ from search_spaces.domain import DeclaredDomain
 from search_spaces.sampler import PriorSampler, SpaceExhausted
 from search_spaces.space import RATE, Point, Space
 
+_BLOWN_UP = 0.5  # of the best cost: a trial that is further behind has blown up
 _END = 1 / 3  # of a range: nearer a bound than this, the sampler's model can judge what lies beyond
 
 
@@ -98,9 +100,13 @@ class Study:
             ended = [one for one in self._results_of(cell, space, tried) if one.state != TrialState.RUNNING]
             if not searched or not any(one.costs for one in ended):
                 continue
-            if len(ended) < min(3 if RATE in searched else 2, self._coverage.budget):
+            floor, best = min(((one.costs[0], one.point) for one in ended if one.costs), key=itemgetter(0))
+            # A rate that blew up shows where the valley ends, but not the shape of its floor. So one more is
+            # due.
+            sound = [one for one in ended if one.costs and one.costs[0] <= floor + _BLOWN_UP * abs(floor)]
+            enough = 3 if RATE in searched else 2
+            if len(ended) < enough + (RATE in searched and len(sound) < enough):
                 return False
-            best = min((one for one in ended if one.costs), key=lambda one: list(one.costs or ())).point
             numeric = {name: d for name, d in space.varied(best).items() if name in searched and d.is_numeric}
             name = RATE if RATE in numeric else next(iter(numeric), None)
             if name and not _is_flanked(best[name], [one.point.get(name) for one in ended], numeric[name]):

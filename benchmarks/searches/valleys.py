@@ -75,7 +75,7 @@ def sets(folder: Path, count: int) -> Iterator[tuple[str, list[Valley]]]:
     for steepness in (0.01, 0.1):
         valleys = [made_up(chance, steepness, lopsided=False) for _ in range(count)]
         yield f"bowls of {steepness:.0%} (tuned on)", valleys
-    yield "Tinker", list(map(of_grid, tinker(folder)))
+    yield "Tinker (looked at once)", list(map(of_grid, tinker(folder)))
     yield "translation", list(map(of_grid, translation(folder)))
     for steepness in (0.03, 0.3):
         yield f"lopsided, {steepness:.0%}", [made_up(chance, steepness, lopsided=True) for _ in range(count)]

@@ -4,10 +4,16 @@ from typing import TYPE_CHECKING
 
 from search_spaces.space import RATE, Point
 from sweeps.config.rules import prior_name
+from sweeps.folder.results import Trial
 from sweeps.scheduling.standings import Standings
+from trainables.models.quantization.spec import USED_BY
+from trainables.settings import FITTED
 
 if TYPE_CHECKING:
     pass
+
+# These change how a step is computed, and barely where the best settings lie.
+_OF_COMPUTING = FITTED | {"quantization", "precision", "backend", *USED_BY}
 
 
 def sibling_start(standings: Standings, arm: str) -> Point:
@@ -34,6 +40,24 @@ def siblings(standings: Standings, arm: str) -> list[str]:
 
     own = family(arm)
     return [other for other in standings.coverages if other != arm and len(own) == 1 and family(other) == own]
+
+
+def tuned_twin(standings: Standings, trial: Trial) -> Trial | None:
+    """Return the finalist of a tuned sibling, if `trial` is that very trial but for how it is computed."""
+
+    def learning(point: Point) -> Point:
+        return {name: value for name, value in point.items() if name not in _OF_COMPUTING}
+
+    arms = (standings.results.arms[other] for other in siblings(standings, trial.arm))
+    finalists = (standings.results.trial(arm.finalist) for arm in arms if arm.stopped and arm.finalist)
+    return next(
+        (
+            twin
+            for twin in finalists
+            if twin.started_at < trial.started_at and learning(twin.point) == learning(trial.point)
+        ),
+        None,
+    )
 
 
 def _first_guess(standings: Standings, arm: str) -> Point:

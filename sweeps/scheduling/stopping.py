@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from search_spaces.space import Point
 from sweeps.folder.results import Stop, Trial
-from sweeps.folder.selection import beats_untrained, best_of, trials_of
+from sweeps.folder.selection import beats_untrained, trials_of
 from sweeps.scheduling.standings import Standings
 from sweeps.verdict.intervals import gap_between
 from sweeps.verdict.samples import Evidence
@@ -65,10 +65,10 @@ def _is_perfect(standings: Standings, score: float) -> bool:
     return score == min(METRICS[objective.metric].bounds, key=objective.cost)
 
 
-def _eval_noise(standings: Standings, best: Trial, trials: list[Trial]) -> float:
-    """Return the standard error that the eval rows give the gap between an arm's two best trials, or 0."""
+def _eval_noise(standings: Standings, best: Trial, second: Trial | None) -> float:
+    """Return the standard error that the eval rows give the gap between two trials, or 0 if it is unknown."""
     objective = standings.results.objectives[0]
-    if not (second := best_of((trial for trial in trials if trial is not best), objective)):
+    if second is None:
         return 0.0
     evidence = Evidence(standings.results, standings.folder)
     gap = gap_between(*(evidence.on_eval(trial, objective.metric) for trial in (best, second)))

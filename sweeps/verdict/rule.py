@@ -1,8 +1,8 @@
 """Ranks the arms, and finds which are beaten and which equivalent. `docs/verdict.md` gives the reasons."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from sweeps.folder.results import ArmVerdict, Interval
 from sweeps.verdict.intervals import ERROR, mean_interval, paired_interval
@@ -80,7 +80,16 @@ class Race:
     def _behind(self, arm: str, ahead: str) -> Interval:
         if arm == self.leader == ahead:
             return Interval(mean=0.0, low=0.0, high=0.0)
-        return paired_interval(*self.pair(arm, ahead), self.error)
+        return self.deciding(partial(paired_interval, *self.pair(arm, ahead)))
+
+    def deciding(self, interval_at: Callable[[float], Interval]) -> Interval:
+        """Return the interval of a gap by which it is judged, given a function of the error allowed.
+
+        A false winner can come from either end of an interval, and a false equivalence from only one, since
+        the true gap lies on one side. So equivalence is shown at twice the error.
+        """
+        for_draw = interval_at(min(2 * self.error, ERROR))
+        return for_draw if self.is_draw(for_draw) else interval_at(self.error)
 
     def is_loss(self, gap: Interval) -> bool:
         """Return whether an arm that is so far behind the leader is beaten."""

@@ -72,7 +72,7 @@ def _is_worth_seeds(race: Race, rival: str, leader: str, max_seeds: int) -> bool
 
 
 def _is_settled(race: Race, gap: Gap) -> bool:
-    interval = gap.interval(race.error)
+    interval = race.deciding(gap.interval)
     return race.is_loss(interval) or race.is_draw(interval)
 
 
