@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from search_spaces.space import Point
 from sweeps.folder.results import Stop, Trial
 from sweeps.folder.selection import beats_untrained, trials_of
+from sweeps.scheduling.siblings import tuned_twin
 from sweeps.scheduling.standings import Standings
 from sweeps.verdict.intervals import gap_between
 from sweeps.verdict.samples import Evidence
@@ -39,9 +40,16 @@ def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Poi
     score = best.metrics[objective.metric]
     if _is_perfect(standings, score) and len(standings.coverages[arm].grid) == 1:
         return "tuned"
+    threshold = search.min_difference * abs(score)
+    # A twin's search has done the looking, if this arm does as well at the settings that it found.
+    twin = tuned_twin(standings, best) if len(trials) == 1 else None
+    if twin and abs(twin.metrics[objective.metric] - score) <= threshold + 2 * _eval_noise(
+        standings, best, twin
+    ):
+        return "tuned"
     if not study.has_looked_around(tried):
         return None
-    threshold, noise = search.min_difference * abs(score), _eval_noise(standings, best, trials)
+    noise = _eval_noise(standings, best, standings.leader([trial for trial in trials if trial is not best]))
     if (
         beats_untrained(results, score + objective.cost(2 * noise), "eval") is False
         and results.kind_of(best).trains

@@ -14,7 +14,6 @@ from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from search_spaces.study import Study
 from sweeps.config.rules import SettingRules
-from sweeps.scheduling.pruning import threshold
 from trainables.settings import Settings
 from trainables.training.refusals import refusal
 
@@ -226,20 +225,6 @@ def test_a_shape_that_cannot_be_built_costs_no_trial():
     given = {"method": "full", "heads": choice(3, 4, 5), "width": Distribution("int", (30, 400))}
     tried = search(given, 12, task="pretrain")
     assert [point["width"] % point["heads"] for point in tried] == [0] * 12
-
-
-@pytest.mark.parametrize(
-    ("cost", "peers", "weak"),
-    [
-        (9, [1], False),
-        (3, [1, 2], True),
-        (1.4, [1, 2], False),
-        (1.1, [1, 1.01], False),
-        (-0.2, [-0.5, -0.4], True),
-    ],
-)
-def test_a_trial_is_weak_only_when_clearly_behind_enough_peers(cost, peers, weak):
-    assert (cost > threshold(peers)) is weak
 
 
 def test_wide_whole_ranges_are_searched_even_around_a_fractional_default():

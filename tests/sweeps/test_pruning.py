@@ -9,7 +9,7 @@ import pytest
 
 from sweeps.driver.loop import job_for
 from sweeps.folder.results import Trial, read_results
-from sweeps.scheduling.pruning import SIXTHS, THIRDS, TWELFTHS, thresholds_among
+from sweeps.scheduling.pruning import SIXTHS, THIRDS, thresholds_among
 from sweeps.scheduling.scheduler import Scheduler
 from tests.released.conftest import RELEASES
 from tests.sweeps.played import OWN, opened, play
@@ -26,7 +26,7 @@ LOSS, SCORE = Objective(), Objective(metric="exact_match", direction="max")
 LEADER = [0.70, 0.64, 0.62, 0.61, 0.605, 0.601, 0.598, 0.596, 0.594, 0.593, 0.592, 0.591]
 
 
-def pruned_at(curve, peers, objective=LOSS, *, end_on="last", **terms):
+def pruned_at(curve, peers, objective=LOSS, *, end_on="last"):
     """All have a score for each twelfth."""
     trials = [
         Trial(
@@ -34,12 +34,12 @@ def pruned_at(curve, peers, objective=LOSS, *, end_on="last", **terms):
             arm="a",
             status="finished",
             settings={},
-            rungs=dict(zip(TWELFTHS, scores, strict=False)),
+            rungs=dict(zip(range(1, 11), scores, strict=False)),
             metrics={objective.metric: scores[-1]},
         )
         for number, scores in enumerate(peers)
     ]
-    thresholds = thresholds_among(trials, objective, reported=False, paced=objective is LOSS, **terms)
+    thresholds = thresholds_among(trials, objective, reported=False)
     costs = list(map(objective.cost, curve))
     for rung in sorted(thresholds):
         kept = min(costs[:rung]) if end_on == "best" else float("inf")
@@ -48,29 +48,28 @@ def pruned_at(curve, peers, objective=LOSS, *, end_on="last", **terms):
     return None
 
 
-def test_a_trial_two_percent_behind_is_pruned_once_it_levels_off_and_its_equal_never():
-    assert pruned_at([loss * 1.02 for loss in LEADER], [LEADER]) == 6
-    assert pruned_at([loss - 1e-6 for loss in LEADER], [LEADER]) is None
+def test_a_trial_is_pruned_once_it_levels_off_far_behind_and_a_close_one_never():
+    assert pruned_at([loss * 1.3 for loss in LEADER], [LEADER]) == 6
+    assert pruned_at([loss * 1.05 for loss in LEADER], [LEADER]) is None
 
 
 def test_a_slow_starter_that_wins_is_spared_though_it_is_far_behind():
     fast = [2.0, 1.2, 0.9, 0.8, 0.8, 0.81, 0.82, 0.83, 0.84, 0.85, 0.86, 0.87]
     slow = [2.5, 2.45, 2.35, 2.15, 1.85, 1.45, 1.0, 0.85, 0.8, 0.79, 0.78, 0.78]
     assert pruned_at(slow, [fast, fast]) is None
-    assert pruned_at([2.5 - 0.01 * step**0.5 for step in range(12)], [fast, fast]) == 3
+    assert pruned_at([2.5 - 0.01 * step**0.5 for step in range(12)], [fast, fast]) == 4
 
 
 def test_an_overfitting_trial_is_pruned_unless_it_ends_on_a_checkpoint_that_leads():
-    overfits = [0.65, 0.60, 0.58, 0.59, 0.60, 0.61, 0.62, 0.63, 0.64, 0.65, 0.66, 0.67]
-    assert pruned_at(overfits, [LEADER]) == 5
+    overfits = [0.65, 0.60, 0.58, 0.60, 0.63, 0.66, 0.69, 0.72, 0.75, 0.78, 0.81, 0.84]
+    assert pruned_at(overfits, [LEADER]) == 7
     assert pruned_at(overfits, [LEADER], end_on="best") is None
 
 
 def test_a_plateau_before_a_late_decay_is_no_reason_to_prune():
-    leader = [3.0, 2.8, 2.7, 2.7, 2.7, 2.7, 2.7, 2.7, 2.7, 2.7, 2.5, 2.4]
-    winner = [3.0, 2.7, 2.6, 2.61, 2.62, 2.6, 2.6, 2.6, 2.6, 2.6, 2.4, 2.3]
-    assert pruned_at(winner, [leader], decays_late=True) is None
-    assert pruned_at(winner, [leader]) == 5
+    leader = [3.0, 2.8, 2.7, 2.7, 2.7, 2.7, 2.7, 2.7, 2.7, 2.7, 2.2, 2.0]
+    winner = [3.0, 2.7, 2.6, 2.61, 2.62, 2.6, 2.6, 2.6, 2.6, 2.6, 2.1, 1.9]
+    assert pruned_at(winner, [leader]) is None
 
 
 @pytest.mark.parametrize("scale", [1, 100])
@@ -85,7 +84,7 @@ def grid_sweep(model, rates, **train):
     return content | {"search": {"trials": len(rates), "seeds": 0}}
 
 
-@pytest.mark.parametrize(("steps", "rungs"), [(96, TWELFTHS), (12, SIXTHS), (6, THIRDS)])
+@pytest.mark.parametrize(("steps", "rungs"), [(96, SIXTHS), (6, THIRDS)])
 def test_a_trial_has_as_many_rungs_as_are_cheap(tiny_model, tmp_path, steps, rungs):
     recorder, _ = opened(tmp_path, grid_sweep(tiny_model(), [1e-3, 2e-3, 3e-3], steps=steps))
     scheduler = Scheduler(recorder)
@@ -94,9 +93,9 @@ def test_a_trial_has_as_many_rungs_as_are_cheap(tiny_model, tmp_path, steps, run
 
 
 def test_a_resumed_trial_is_pruned_at_the_step_of_an_unbroken_one(tiny_model, tmp_path):
-    content = grid_sweep(tiny_model(), [2e-2, 1e-6, 2e-6], steps=24, checkpoint_every=8)
+    content = grid_sweep(tiny_model(), [2e-2, 1e-6, 2e-6], steps=48, checkpoint_every=8)
     whole = play(opened(tmp_path / "whole", content)[0]).trial("one-02")
-    assert (whole.status, whole.steps, list(whole.rungs)) == ("pruned", 10, [1, 2, 3, 4, 5])
+    assert (whole.status, whole.steps, list(whole.rungs)) == ("pruned", 16, [2, 4])
 
     recorder, _ = opened(tmp_path / "cut", content)
     play(recorder, most=2)
@@ -108,7 +107,7 @@ def test_a_resumed_trial_is_pruned_at_the_step_of_an_unbroken_one(tiny_model, tm
             break
         scheduler.take("one-02", record)
     resumed = play(opened(tmp_path / "cut", content)[0]).trial("one-02")
-    assert (resumed.status, resumed.steps, resumed.rungs) == ("pruned", 10, whole.rungs)
+    assert (resumed.status, resumed.steps, resumed.rungs) == ("pruned", 16, whole.rungs)
 
 
 def test_the_first_releases_rungs_are_read_as_the_thirds_that_they_were(tmp_path):
@@ -127,7 +126,7 @@ def test_a_trainer_is_judged_by_its_best_report_unless_it_returns_its_last(tmp_p
         "def last(losses): return losses[-1]\n"
         "def train(settings, report):\n"
         "    turn, low = settings['options']['turn'], 1 + settings['options']['turn'] / 100\n"
-        "    losses = [low + 0.01 * (step - turn) ** 2 for step in range(1, 19)]\n"
+        "    losses = [low + 0.02 * (step - turn) ** 2 for step in range(1, 19)]\n"
         "    for step, loss in enumerate(losses, 1): report(step, eval_loss=loss)\n"
         f"    return {{'eval_loss': {returns}(losses)}}\n"
     )

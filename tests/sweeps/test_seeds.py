@@ -5,7 +5,7 @@ import random
 import pytest
 from scipy import stats
 
-from benchmarks.seeds import SHARE, lucky_rows, normal, right_or_wrong, simulate
+from benchmarks.seeds import SHARE, calibration, lucky_rows, normal, outcomes, right_or_wrong, simulate
 from sweeps.config.sweep_file import read_sweep
 from sweeps.scheduling.scheduler import Scheduler
 from sweeps.summary.comparison import comparison
@@ -29,46 +29,69 @@ def noisy(spread):
     return score
 
 
-def test_a_beaten_arm_stops_and_close_ones_go_on(tmp_path):
-    results = play(opened(tmp_path, sweep_of(a=1.0, b=1.0, far=9.0))[0], noisy(0.03))
-    seeds = counts(results, "confirm")
-    assert (seeds["a"], seeds["b"], seeds["far"] <= 3) == (5, 5, True)
-    assert (results.status, sorted(results.verdict.tied)) == ("finished", ["a", "b"])
-    assert any(f"far got {seeds['far']}" in note for note in comparison(results).notes)
-    assert Scheduler(opened(tmp_path, sweep_of(a=1.0, b=1.0, far=9.0))[0]).is_done
+def test_a_beaten_arm_gets_no_seed_and_equal_ones_are_shown_equivalent(tmp_path):
+    results = play(opened(tmp_path, sweep_of(a=1.0, b=1.0, far=1.5))[0], noisy(0.001))
+    verdict, text = results.verdict, comparison(results)
+    assert counts(results, "confirm") == {"a": 1, "b": 1, "far": 0}
+    assert (results.status, sorted(verdict.equivalent), verdict.arms["a"].n) == ("finished", ["a", "b"], 2)
+    assert "are equivalent: their eval_loss is shown to differ by less than 1%" in text.headline
+    assert any("far got 0" in note for note in text.notes)
+    assert Scheduler(opened(tmp_path, sweep_of(a=1.0, b=1.0, far=1.5))[0]).is_done
 
 
 @pytest.mark.parametrize(
     ("losses", "spread", "seeds", "winner"),
     [
-        ({"a": 1.0, "b": 2.0}, 1e-4, 2, "a"),
-        ({"a": 1.0, "b": 1.001}, 1e-5, 2, None),  # surely within min_difference
-        ({"a": 1.0, "b": 2.0}, 0, 3, "a"),  # two equal gaps may be chance
-        ({"a": 1.0}, 0.1, 2, "a"),
+        ({"a": 1.0, "b": 2.0}, 1e-4, 1, "a"),
+        ({"a": 1.0, "b": 1.001}, 1e-5, 1, None),
+        ({"a": 1.0, "b": 2.0}, 0, 2, "a"),  # two equal scores may be chance
+        ({"a": 1.0}, 0.1, 0, "a"),
     ],
 )
 def test_it_ends_once_the_verdict_is_settled(tmp_path, losses, spread, seeds, winner):
     results = play(opened(tmp_path, sweep_of(**losses))[0], noisy(spread))
-    assert (counts(results, "confirm"), results.verdict.winner) == (dict.fromkeys(losses, seeds), winner)
+    assert (sum(counts(results, "confirm").values()), results.verdict.winner) == (seeds, winner)
 
 
-def test_an_arm_is_out_only_when_most_of_all_its_seeds_diverged(tmp_path):
+def test_an_open_race_says_what_is_at_stake_and_what_would_settle_it(tmp_path):
+    def score(trial):
+        return {"eval_loss": trial.point["options.x"] + 0.02 * (-1) ** trial.settings["seed"]}
+
+    content = sweep_of(a=1.0, b=1.04)
+    results = play(opened(tmp_path, content, ["search.seeds=1"])[0], score)
+    verdict, said = results.verdict, comparison(results).headline
+    assert (verdict.winner, verdict.choice, verdict.open, 0 < verdict.regret < 0.02) == (
+        None,
+        "a",
+        ["b"],
+        True,
+    )
+    assert said.startswith(
+        f"Not settled: take a, which is the best with a chance of {verdict.arms['a'].chance_best:.0%}"
+    )
+    seeds = verdict.to_settle.seeds
+    assert said.endswith(f"Settling it would take {2 * (seeds - 1)} more runs (search.seeds={seeds}).")
+    assert play(opened(tmp_path, content, [f"search.seeds={seeds}"])[0], score).verdict.winner == "a"
+
+
+def test_a_finalist_that_was_chosen_on_its_score_counts_only_by_its_test_score(tmp_path):
+    content = sweep_of(a=1.0, b=2.0)
+    content["train"]["lr"] = {"grid": [1e-3, 2e-3]}
+
+    def tested(trial):
+        return noisy(0.01)(trial) | {"test_loss": noisy(0.02)(trial)["eval_loss"]}
+
+    for folder, score, runs in (("eval", noisy(0.01), 2), ("test", tested, 3)):
+        verdict = play(opened(tmp_path / folder, content, ["search.seeds=2"])[0], score).verdict
+        assert (verdict.split, verdict.arms["a"].n) == (folder, runs)
+
+
+def test_an_arm_that_diverges_on_fresh_seeds_is_not_the_choice(tmp_path):
     def score(trial):
         return None if (trial.arm, trial.stage) == ("b", "confirm") else noisy(0.01)(trial)
 
-    results = play(opened(tmp_path, sweep_of(a=1.0, b=0.5))[0], score)
-    assert (counts(results, "confirm"), results.verdict.winner) == ({"a": 3, "b": 3}, "a")
-
-
-def test_a_beaten_arm_comes_back_when_its_conqueror_falters(tmp_path):
-    def score(trial):
-        lost = (trial.arm, trial.settings["seed"]) == ("a", 1003)
-        return None if lost else noisy(0.5 if trial.arm == "b" else 1e-4)(trial)
-
-    results = play(opened(tmp_path, sweep_of(a=1.0, b=1.9, c=2.0))[0], score)
-    ids = [trial.id for trial in results.trials]
-    assert ids.index("c-s2") < ids.index("a-s3") < ids.index("c-s3")
-    assert counts(results, "confirm")["c"] == 5
+    results = play(opened(tmp_path, sweep_of(a=1.0, b=0.9))[0], score)
+    assert (results.verdict.choice, counts(results, "confirm")["a"] > 0) == ("a", True)
 
 
 def test_stopping_after_every_trial_changes_nothing(tmp_path):
@@ -86,26 +109,14 @@ def test_free_workers_take_no_seed_that_a_running_trial_may_make_needless(tmp_pa
         rounds.append(len(dealt))
         for trial in dealt:
             scheduler.take(trial.id, Record(status="finished", metrics=noisy(0.05)(trial)))
-    assert (rounds, scheduler.is_done) == ([2, 4, 2, 2, 2], True)
+    assert (rounds[:2], max(rounds), scheduler.is_done) == ([2, 2], 2, True)
 
 
 def test_a_number_stays_exact_when_a_sweep_is_resumed(tmp_path):
     content = sweep_of(a=1.0, b=2.0)
     play(opened(tmp_path, content, ["search.seeds=5"])[0], noisy(1e-4), most=3)
     results = play(opened(tmp_path, content, ["search.seeds=5"])[0], noisy(1e-4))
-    scores = [[t.metrics["eval_loss"] for t in results.trials[2:] if t.arm == arm] for arm in "ba"]
     assert (counts(results, "confirm"), results.max_seeds) == ({"a": 5, "b": 5}, None)
-    gap = results.verdict.arms["b"].behind_leader
-    assert (gap.low, gap.high) == pytest.approx(tuple(stats.ttest_rel(*scores).confidence_interval()))
-
-
-@pytest.mark.parametrize(("seeds", "spread", "level"), [(2, 1e-4, 0.995), (5, 0.5, 0.965)])
-def test_the_distance_shown_is_the_t_interval_at_that_looks_level(tmp_path, seeds, spread, level):
-    results = play(opened(tmp_path, sweep_of(a=1.0, b=2.0))[0], noisy(spread))
-    scores = [[t.metrics["eval_loss"] for t in results.trials[2:] if t.arm == arm] for arm in "ba"]
-    gap = results.verdict.arms["b"].behind_leader
-    assert len(scores[0]) == seeds
-    assert (gap.low, gap.high) == pytest.approx(tuple(stats.ttest_rel(*scores).confidence_interval(level)))
 
 
 @pytest.mark.parametrize(
@@ -113,13 +124,26 @@ def test_the_distance_shown_is_the_t_interval_at_that_looks_level(tmp_path, seed
     [(normal(0, 0), {}), (lucky_rows, {}), (right_or_wrong, SHARE), (right_or_wrong, SHARE | {"once": 1})],
 )
 def test_repeated_looks_name_a_false_winner_at_most_one_time_in_twenty(draw, kind):
-    winners, _ = simulate(draw, 400, **kind)
-    assert sum(winner is not None for winner in winners) <= stats.binom.ppf(0.995, 400, 0.05)
+    won, _, _ = outcomes(simulate(draw, 300, **kind))
+    assert won <= stats.binom.ppf(0.995, 300, 0.05) / 300
 
 
-def test_a_real_gap_is_found_with_fewer_seeds():
-    winners, seeds = simulate(normal(0, 10, 10), 100)
-    assert (set(winners), seeds < 4) == ({0}, True)
+@pytest.mark.parametrize(
+    ("draw", "wins", "draws"),
+    [
+        (normal(0, 5, 5), (0.95, 1), (0, 0)),
+        (normal(0, 0, noise=0.1), (0, 0), (0.9, 1)),
+        (normal(0, 1.01, noise=1 / 3), (0, 1), (0, 0.07)),
+    ],
+)
+def test_a_gap_names_its_winner_and_only_equal_arms_are_equivalent_on_few_seeds(draw, wins, draws):
+    won, equivalent, seeds = outcomes(simulate(draw, 200, least=0.01))
+    assert (wins[0] <= won <= wins[1], draws[0] <= equivalent <= draws[1], seeds < 2) == (True, True, True)
+
+
+def test_an_arm_is_the_best_about_as_often_as_its_chance_says():
+    for said, true, count in calibration(300, spread=2):
+        assert abs(said - true) < 0.05 + 2.5 * (said * (1 - said) / count) ** 0.5
 
 
 @pytest.mark.parametrize(

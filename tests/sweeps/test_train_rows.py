@@ -74,7 +74,7 @@ def test_a_sample_is_pruned_only_by_its_own_size_and_the_report_draws_each(tiny_
         trial.rungs = dict.fromkeys((4, 8), trial.metrics["eval_loss"])
     (drawn,) = more_data(results, tmp_path).chart["data"]
     assert (drawn["x"], drawn["y"]) == ([10, 40, 144], [1, 10 / 40, 10 / 144])
-    assert thresholds_for(search[0], search, recorder.manifest)[8].leader.final == 1
+    assert thresholds_for(search[0], search, recorder.manifest)[8].final == 1.1
     assert "from 40 to 144 rows" in write_files(tmp_path).read_text()
 
 

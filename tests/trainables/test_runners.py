@@ -14,7 +14,7 @@ from trainables.training.pruning import Threshold
 
 def test_to_tune_a_trials_config_is_its_settings_and_its_result_its_metrics(tiny_model, tmp_path):
     job = make_job(tiny_model(), tmp_path, targets=("c_attn",), options={"d": 0.1})
-    job = job.model_copy(update={"thresholds": {4: Threshold(ceiling=2.5)}})
+    job = job.model_copy(update={"thresholds": {4: Threshold(final=2.5, gain=0.1, length=12)}})
     config = json.loads(json.dumps(tune_config(job, trial="a-01")))
     assert (config["lr"], config["rank"], config["options"]) == (3e-3, 4, {"d": 0.1})
     assert job_of(config) == job
@@ -24,12 +24,12 @@ def test_to_tune_a_trials_config_is_its_settings_and_its_result_its_metrics(tiny
 
 def test_a_trial_prunes_itself_by_the_thresholds_that_it_has_at_that_moment(tiny_model, tmp_path):
     job = make_job(tiny_model(), tmp_path, steps=12).model_copy(
-        update={"prunable": True, "thresholds": {4: Threshold(ceiling=99)}}
+        update={"prunable": True, "thresholds": {4: Threshold(final=99, gain=0, length=12)}}
     )
     outbox = Outbox(job)
     for record in run_trial(job, outbox=outbox):
         if record.rung == 4:
-            outbox.thresholds = dict.fromkeys((4, 8), Threshold(ceiling=0))
+            outbox.thresholds = dict.fromkeys((4, 8), Threshold(final=0, gain=0, length=12))
     assert (record.status, record.step, record.rung) == ("pruned", 8, 8)
 
 

@@ -37,12 +37,16 @@ def test_warmup_is_a_share_below_one_and_steps_from_there():
     ]
 
 
-@pytest.mark.parametrize(("warmup", "pruned_at"), [(0, 2), (3, 6), (0.25, 12), (12, None)])
+@pytest.mark.parametrize(("warmup", "pruned_at"), [(0, 4), (3, 6), (0.25, 12), (12, None)])
 def test_a_hopeless_trial_gets_its_warmup_twice_over_and_is_never_pruned_at_the_end(
     tiny_model, tmp_path, warmup, pruned_at
 ):
     rungs = tuple(range(1, 13))
-    hopeless = {"prunable": True, "rungs": rungs, "thresholds": dict.fromkeys(rungs, Threshold(ceiling=0))}
+    hopeless = {
+        "prunable": True,
+        "rungs": rungs,
+        "thresholds": dict.fromkeys(rungs, Threshold(final=0, gain=0, length=12)),
+    }
     job = make_job(tiny_model(), tmp_path, steps=24, warmup=warmup, lr=1e-12).model_copy(update=hopeless)
     *_, last = run_trial(job)
     assert (last.status, last.step) == (("pruned", pruned_at) if pruned_at else ("finished", 24))

@@ -33,7 +33,7 @@ def add_arm(results, arm, scores, **metrics):
     """A finalist and a confirm trial for each score. A status in place of a score ends that trial so."""
     name = results.objectives[0].metric
     finalist = add_trial(results, arm, {name: 0.001} | metrics)
-    results.arms[arm].finalist = finalist.id
+    results.arms[arm].finalist, results.arms[arm].budget = finalist.id, 2  # it was the luckier of two
     return [
         add_trial(
             results,

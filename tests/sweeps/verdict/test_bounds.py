@@ -7,7 +7,8 @@ from scipy import stats
 from benchmarks.coverage import CELLS, LOSS, SHARE, coverage, sample_of
 from sweeps.folder.results import Interval
 from sweeps.summary.figures import with_margin
-from sweeps.verdict.intervals import Sample, mean_interval, paired_interval
+from sweeps.verdict.intervals import mean_interval, paired_interval
+from sweeps.verdict.noise import Sample
 
 
 @pytest.mark.parametrize(("right", "rows"), [(0, 30), (1, 30), (27, 30), (30, 30), (150, 300), (2, 3)])
