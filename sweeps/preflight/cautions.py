@@ -32,7 +32,7 @@ def too_few(manifest: SweepManifest) -> list[str]:
     if len(sweep.arms) < 2:
         return []
     if not (seeds := sweep.search.most_seeds):
-        notes.append("search.seeds is 0, so there will be no verdict. Leave it out for one.")
+        notes.append("search.seeds is 0, too few: there will be no verdict. Leave it out for one.")
     if manifest.data.dirs and sweep.search.objective[0] not in COSTS:
         split: HeldOut = "test" if manifest.data.has_test and seeds else "eval"
         data = manifest.open_data(next(iter(manifest.data.dirs)), Path())

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results, Trial
-from sweeps.folder.selection import best_of, evidence_for, trials_of
+from sweeps.folder.selection import best_of, finished, judged_trials, trials_of
 from sweeps.report.figure import Figure, arm_colours, axis, figure, hover, label, trace
 from sweeps.verdict.intervals import ERROR, paired_interval
 from sweeps.verdict.samples import Evidence
@@ -98,7 +98,9 @@ def _row_margin(evidence: Evidence, before: Trial, after: Trial, metric: str) ->
 
 def _seed_margin(results: Results, arm: str, metric: str) -> float | None:
     """Of the gap between two single trials, if seeds move each as they move the arm's finalist."""
-    scores = [trial.metrics[metric] for trial in evidence_for(results, arm) if metric in trial.metrics]
+    scores = [
+        trial.metrics[metric] for trial in finished(judged_trials(results, arm)) if metric in trial.metrics
+    ]
     if len(scores) < 2:
         return None
     return float(stdtrit(len(scores) - 1, 1 - ERROR / 2)) * math.sqrt(2) * stdev(scores)

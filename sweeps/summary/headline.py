@@ -15,6 +15,7 @@ from sweeps.folder.selection import (
 )
 from sweeps.summary import advice, preference_notes
 from sweeps.summary.figures import judged_metric, named
+from sweeps.verdict.caveats import FEWEST_ROWS
 from sweeps.wording import counted, listed, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.recorded import BITS_PER_BYTE, EVAL_LOSS
@@ -162,21 +163,25 @@ def _equivalent(results: Results, verdict: Verdict) -> str:
 
 
 def _not_settled(results: Results, verdict: Verdict, leader: str) -> str:
-    arms, metric, cost = verdict.arms, judged_metric(results), results.objectives[0].cost
+    arms, metric = verdict.arms, judged_metric(results)
     choice = leader if verdict.require else verdict.choice or leader
     said = f"Not settled: {leader} leads" if verdict.require else f"Not settled: take {choice}"
     if unmeasured := [name for name in verdict.open if not arms[name].n]:
         return f"{said}, as {listed(unmeasured)} finished no trial to compare."
-    if unstable := [n for n in verdict.open if cost(arms[n].mean or 0.0) < cost(arms[leader].mean or 0.0)]:
-        return f"{said}, since {listed(unstable)} scored better on {metric} but diverged on more seeds."
+    rivals = [n for n in (leader, *verdict.open) if n != choice and arms[n].diverged <= arms[leader].diverged]
+    if not rivals:
+        return (
+            f"{said}, since {listed(verdict.open)} may score as well on {metric} but diverged on more seeds."
+        )
     if (chance := arms[choice].chance_best) is None:
-        rows = counted(verdict.rows or 0, f"{verdict.split} row")
-        return f"{said}, but {rows} cannot tell it from {listed(verdict.open)}."
-    rivals = [name for name in (leader, *verdict.open) if name != choice]
+        if verdict.rows and verdict.rows < FEWEST_ROWS:
+            rows = counted(verdict.rows, f"{verdict.split} row")
+            return f"{said}, but {rows} cannot tell it from {listed(rivals)}."
+        return f"{said}, but its {metric} is the best of a search, and no fresh seed has checked it."
     said += f", which is the best with a chance of {_chance(chance)}, against {listed(rivals)}."
     if not verdict.require and (why := _why_cheaper(results, verdict)):
         said += f" It is within {percent(verdict.min_difference)} of the best score, and {why}."
-    if verdict.regret is not None and choice == verdict.choice:
+    if verdict.regret and choice == verdict.choice:
         said += f" About {number(verdict.regret, 2)} of {metric} is at stake."
     return said + (_to_settle(results, verdict) if results.status == "finished" else "")
 

@@ -16,9 +16,8 @@ from sweeps.folder.selection import (
 from sweeps.summary import preference_notes, search_notes
 from sweeps.summary.figures import judged_metric
 from sweeps.summary.search_notes import proxy_cautions
-from sweeps.verdict.caveats import is_ruined
+from sweeps.verdict.caveats import ASSUMED_NOISE, is_ruined
 from sweeps.verdict.edges import range_edges
-from sweeps.verdict.noise import ASSUMED_NOISE
 from sweeps.wording import counted, listed, number, percent, setting
 from trainables.scoring.metrics import COSTS, LOSSES, on_split
 from trainables.scoring.metrics.recorded import CUT_ANSWERS, NO_LABEL, RETAIN_LOSS

@@ -12,6 +12,9 @@ from sweeps.folder.selection import (
 from trainables.scoring.metrics import COSTS
 
 Invalidity = Literal["changed_code", "trained_on"]
+# Of the score, until some arm has run twice. It counts as one degree of freedom, so ten times more is
+# allowed.
+ASSUMED_NOISE = 0.025
 FEWEST_ROWS = 3  # one has no spread, and two agree too often by chance to show theirs
 
 

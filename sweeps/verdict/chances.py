@@ -25,12 +25,17 @@ class Odds(NamedTuple):
 
 
 def odds_of(race: Race) -> dict[str, Odds]:
-    """Return the odds of each arm that has a score, or of none if there are too few rows to tell.
+    """Return the odds of each arm that has a score, or of none if the rows are too few or the lead is
+    flattered.
 
     An arm that diverged more often than the leader ranks below it whatever it scores, and has no chance.
     """
     scored = {name: sample for name in race.order if (sample := race.samples[name]).values}
-    if not race.leader or any(map(has_too_few_rows, scored.values())):
+    if (
+        not race.leader
+        or (len(scored) > 1 and scored[race.leader].is_flattered)
+        or any(map(has_too_few_rows, scored.values()))
+    ):
         return {}
     samples, sign = list(scored.values()), race.objective.cost(1.0)
     normals = np.random.default_rng(0).standard_normal((2, len(samples), _DRAWS // 2))

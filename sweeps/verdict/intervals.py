@@ -58,7 +58,9 @@ class Runs(NamedTuple):
         """Turn margins on the noise's scale into the metric's unit."""
         if not self.is_log:
             return below, above
-        return -self.unit * math.expm1(-below), self.unit * math.expm1(min(above, LARGEST_LOG))
+        return -self.unit * math.expm1(-min(below, LARGEST_LOG)), self.unit * math.expm1(
+            min(above, LARGEST_LOG)
+        )
 
     def margins(self, error: float) -> Margins:
         return self.in_units(*[self.margin(error)] * 2)

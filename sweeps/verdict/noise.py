@@ -14,12 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import fdtrc
 
+from sweeps.verdict.caveats import ASSUMED_NOISE
+
 Floats = NDArray[np.float64]
 Bounds = tuple[float, float]
 UNBOUNDED: Bounds = (-math.inf, math.inf)
-# Of the score, until some arm has run twice. It counts as one degree of freedom, so ten times more is
-# allowed.
-ASSUMED_NOISE = 0.025
 _UNLIKE = 0.05  # the level at which an arm is found to be noisier than the others
 
 
@@ -82,7 +81,8 @@ def with_pooled_noise(samples: Mapping[str, Sample]) -> dict[str, Sample]:
     def noise_of(sample: Sample) -> Noise | None:
         kin = [other for other in seeded if (other.kind, other.is_log) == (sample.kind, sample.is_log)]
         alike = [other for other in kin if not is_far(sample, other)]
-        pool, own = _measured(_without_wild(alike or kin, sample)), _measured([sample])
+        pool = _measured(_without_wild(alike, sample)) or _measured(_without_wild(kin, sample))
+        own = _measured([sample])
         # Steadier arms lend an arm their degrees of freedom, but do not excuse the spread that it has shown.
         return pool._replace(variance=max(pool.variance, own.variance)) if pool and own else pool
 
@@ -100,7 +100,9 @@ def is_far(first: Sample, second: Sample) -> bool:
 
 def _without_wild(group: list[Sample], sample: Sample) -> list[Sample]:
     """Leave out of a pool each arm that an F-test finds noisier than the rest. Such an arm keeps its own."""
-    *rest, noisiest = sorted(group, key=lambda one: _own(one).variance) or [sample]
+    if len(group) < 2:
+        return group
+    *rest, noisiest = sorted(group, key=lambda one: _own(one).variance)
     if steady := _measured(rest):
         wild = _own(noisiest)
         ratio = wild.variance / steady.variance if steady.variance else math.inf

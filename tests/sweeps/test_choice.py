@@ -55,7 +55,7 @@ def test_every_prefix_of_a_sweep_chooses_the_best_arm_so_far(tiny_model, tmp_pat
     results = play(opened(tmp_path, intents(tiny_model, order))[0], scoring(losses), after_each=look)
     assert (len(looks), looks[0], looks[-1], results.verdict.winner) == (
         len(results.trials),
-        None,
+        "eval",
         "test",
         "lora",
     )

@@ -159,7 +159,7 @@ def test_new_metrics_and_a_new_model_with_the_real_loop(tmp_path, tiny_model):
         ("one-s2", False, True),
     ]
     assert (second.verdict.arms["one"].mean, "confirmed again" in notes) == (
-        first.verdict.arms["one"].mean,
+        first.trial("one-s1").metrics["eval_loss"],
         True,
     )
 
@@ -177,5 +177,5 @@ def test_new_metrics_and_a_new_model_with_the_real_loop(tmp_path, tiny_model):
     fourth, _ = again(tmp_path / "out", "search.objective=size", content=file, score=None)
     assert fourth.untrained_dirs == {content["model"]: "untrained/1", other: "untrained/2"}
     assert {t.set_aside for t in fourth.set_aside} == {"size was not measured"}
-    assert (fourth.verdict.metric, [arm.n for arm in fourth.verdict.arms.values()]) == ("size", [1, 1])
+    assert (fourth.verdict.metric, [arm.n for arm in fourth.verdict.arms.values()]) == ("size", [2, 2])
     write_files(tmp_path / "out")

@@ -93,7 +93,7 @@ def test_a_trial_has_as_many_rungs_as_are_cheap(tiny_model, tmp_path, steps, run
 
 
 def test_a_resumed_trial_is_pruned_at_the_step_of_an_unbroken_one(tiny_model, tmp_path):
-    content = grid_sweep(tiny_model(), [2e-2, 1e-6, 2e-6], steps=48, checkpoint_every=8)
+    content = grid_sweep(tiny_model(), [3e-2, 1e-6, 2e-6], steps=48, checkpoint_every=8)
     whole = play(opened(tmp_path / "whole", content)[0]).trial("one-02")
     assert (whole.status, whole.steps, list(whole.rungs)) == ("pruned", 16, [2, 4])
 

@@ -161,7 +161,7 @@ def test_a_part_that_workers_cannot_import_is_refused_before_anything_is_written
 
 
 @pytest.mark.parametrize(
-    ("seeds", "share", "said"), [(1, 0.2, "no winner"), (5, 0.001, "1 test row, too few")]
+    ("seeds", "share", "said"), [(0, 0.2, "no verdict"), (5, 0.001, "1 test row, too few")]
 )
 def test_the_plan_says_when_seeds_or_rows_are_too_few(tiny_model, seeds, share, said):
     content = tiny_sweep(tiny_model()) | {"arms": {"a": {}, "b": {"rank": 2}}}

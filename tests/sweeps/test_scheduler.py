@@ -124,7 +124,7 @@ def test_a_slow_arm_that_has_finished_does_not_halt_the_others(tmp_path, monkeyp
 
 
 def test_a_halted_sweep_that_is_asked_for_no_more_has_finished(tmp_path):
-    sweep = OWN | {"arms": {"a": {"lr": 1e-3, "rank": 4}}}
+    sweep = OWN | {"arms": {"a": {"lr": 1e-3, "rank": 4}}, "search": {"seeds": 2}}
     recorder, _ = opened(tmp_path, sweep)
     play_through(recorder, lambda _: {"eval_loss": 1.0}, after_each=lambda: recorder.halt("time_limit"))
     results = play_through(opened(tmp_path, sweep, ["search.seeds=0"])[0])

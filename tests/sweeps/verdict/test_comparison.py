@@ -36,8 +36,9 @@ def test_the_table_lists_arms_best_first_within_110_columns(results):
     assert dict(zip(text.columns, text.rows[1], strict=True)) == {
         "arm": "qlora",
         "settings": "lr=2.35e-3 rank=16",
-        "eval_loss": "0.154 (0.137 to 0.171)",
-        "behind leader": "0.0313 (0.0275 to 0.0351)",
+        "eval_loss": "0.154 (0.142 to 0.167)",
+        "behind leader": "0.031 (0.016 to 0.046)",
+        "chance best": "<1%",
         "exact_match": "0.701",
         "training memory": "2.16 GiB",
         "training time": "29 s",
@@ -106,7 +107,7 @@ def test_the_first_table_has_two_scores_beside_the_objective_and_objectives_come
 def test_a_users_own_metric_gets_a_column_and_bookkeeping_does_not(results):
     results.untrained = {"tiny": {"eval_loss": 5.0, "politeness": 0.1, "quantization_error": 0.0}}
     results.trial("full-01").metrics |= {"politeness": 0.8, "quantization_error": 0.1, "graphs": 3}
-    assert comparison(results).columns[4:-3] == ["exact_match", "politeness"]
+    assert comparison(results).columns[5:-3] == ["exact_match", "politeness"]
 
 
 def test_throughput_is_shown_when_backends_differ(results):

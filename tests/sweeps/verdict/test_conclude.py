@@ -46,15 +46,30 @@ def test_a_maximised_metric_is_led_by_the_highest_and_the_rest_are_behind(judge)
     assert verdict.arms["slow"].behind_leader.low > 0
 
 
-def test_nearly_the_same_settings_tie_however_steady_their_difference(judge):
-    results = sweep()
-    add_arm(results, "a", GOOD, peak_memory_mb=2000, train_seconds=10)
-    add_arm(results, "b", [score * 1.002 for score in GOOD], peak_memory_mb=1000, train_seconds=12)
+def test_arms_within_the_threshold_are_equivalent_and_the_cheaper_to_train_is_taken(judge):
+    results, steady = sweep(), [1.0, 1.0002, 0.9998]
+    add_arm(results, "a", steady, peak_memory_mb=2000, train_seconds=10)
+    add_arm(results, "b", [score * 1.002 for score in steady], peak_memory_mb=1000, train_seconds=12)
     add_arm(results, "c", POOR, peak_memory_mb=10, train_seconds=1)
     _, verdict, text = judge(results)
     assert verdict.arms["b"].behind_leader.low > 0
-    assert (verdict.winner, verdict.tied, verdict.cheapest) == (None, ["a", "b"], "b")
-    assert "no more than 1%. The cheapest is b (0.98 GiB, 12 s)." in text.headline
+    assert (verdict.winner, verdict.equivalent, verdict.choice) == (None, ["a", "b"], "b")
+    assert verdict.regret == pytest.approx(0.002, rel=0.05)
+    assert text.headline == (
+        "a and b are equivalent: their eval_loss is shown to differ by less than 1%. "
+        "Take b, the cheapest: b trains in less memory than a (0.98 GiB against 1.95 GiB)."
+    )
+
+
+def test_an_arm_that_is_right_half_as_often_is_not_tied_however_few_the_rows(judge, tmp_path):
+    results = sweep(("accuracy", "max"))
+    for arm, right in (("a", [1, 1, 1, 1, 0]), ("b", [0, 0, 0, 1, 1])):
+        (trial,) = add_arm(results, arm, [sum(right) / 5])
+        rows = {"accuracy": RowScores(totals=right, weights=[1] * 5)}
+        write_scores(tmp_path / trial.folder, "eval", SplitScores(rows=rows))
+    _, verdict, text = judge(results)
+    assert (verdict.winner, verdict.tied, text.marks) == (None, [], ["recommended", ""])
+    assert "eval rows, not 5" in text.headline.partition("Settling it would take")[2]
 
 
 def test_time_decides_the_cheapest_when_memory_is_about_equal(judge):
@@ -63,7 +78,7 @@ def test_time_decides_the_cheapest_when_memory_is_about_equal(judge):
     add_arm(results, "b", GOOD[::-1], peak_memory_mb=1020, train_seconds=10)
     _, verdict, text = judge(results)
     assert verdict.cheapest == "b"
-    assert "cannot be told apart" in text.headline
+    assert text.headline.startswith("Not settled: take b, which is the best with a chance of 50%")
 
 
 def test_a_tie_recommends_one_arm_throughout(judge):
@@ -72,7 +87,7 @@ def test_a_tie_recommends_one_arm_throughout(judge):
     add_arm(results, "distil", [score + 0.001 for score in GOOD[::-1]], peak_memory_mb=1000)
     _, verdict, text = judge(results)
     assert (verdict.leader, verdict.choice, results.best) == ("large", "distil", "distil-03")
-    assert (text.marks, "The cheapest is distil" in text.headline) == (["tied", "recommended"], True)
+    assert (text.marks, "take distil" in text.headline) == (["tied", "recommended"], True)
     assert [trial_named(results, name).id for name in ("large", "large-01")] == ["large-03", "large-01"]
 
 
@@ -85,8 +100,8 @@ def test_an_arm_that_diverged_or_is_far_behind_or_barely_measured_is_not_the_che
     add_arm(results, "steady", GOOD, peak_memory_mb=2000)
     add_arm(results, "cheap", scores, peak_memory_mb=1000)
     _, verdict, text = judge(results)
-    assert (verdict.tied, verdict.cheapest, verdict.choice) == (["steady", "cheap"], None, "steady")
-    assert text.headline.endswith("take steady.")
+    assert (verdict.open, verdict.cheapest, verdict.choice) == (["cheap"], None, "steady")
+    assert text.headline.startswith("Not settled: take steady, ")
 
 
 def test_when_every_arm_is_worse_than_the_untrained_model_none_wins(judge):
@@ -152,8 +167,8 @@ def test_without_any_variance_the_gap_alone_decides(judge):
 
 def test_one_seed_gives_no_interval_and_no_winner(judge):
     _, verdict, text = judge(a=[1.0], b=[9.0])
-    assert (verdict.winner, verdict.tied, verdict.arms["a"].low) == (None, ["a", "b"], None)
-    assert "one seed" in text.headline
+    assert (verdict.winner, verdict.open, verdict.arms["a"].low) == (None, ["b"], None)
+    assert text.headline.endswith("Settling it would take 2 more runs (search.seeds=2).")
 
 
 def test_a_lone_arm_is_said_to_be_alone(judge):
@@ -171,16 +186,14 @@ def test_an_arm_with_no_finished_trial_is_listed_last_and_blocks_nothing(judge):
 
 
 @pytest.mark.parametrize("scores", [[], ["running"], ["failed"] * 5])
-def test_a_finalist_that_was_not_measured_is_not_beaten(judge, scores):
+def test_a_finalist_with_only_the_score_that_chose_it_can_lose_but_not_win(judge, scores):
     _, verdict, text = judge(a=GOOD, b=scores)
     assert (verdict.winner, verdict.leader, verdict.choice) == (None, "b", "b")  # its finalist is far ahead
-    assert "b finished no confirm trial" in text.headline
+    assert "no fresh seed has checked it" in text.headline
     results = sweep()
     add_arm(results, "b", scores)
     results.trial("b-00").metrics["eval_loss"] = 9
-    _, verdict, text = judge(results, a=GOOD)
-    assert (verdict.winner, verdict.leader) == (None, "a")
-    assert "b finished no confirm trial" in text.headline
+    assert judge(results, a=GOOD)[1].winner == "a"
 
 
 def test_a_diverged_seed_costs_an_arm_the_lead_but_hands_nobody_a_win(judge):

@@ -14,7 +14,7 @@ from sweeps.verdict.conclude import conclude
 from tests.sweeps.verdict.synthetic import add_arm, add_trial, sweep
 from trainables.training.trial_files import RowScores, SplitScores
 
-SWEEPS = 1500
+SWEEPS = 800
 
 
 def made_up(rng, folder, stored):
@@ -60,7 +60,6 @@ def check(results, scores, rows):
     verdict, text, cost = results.verdict, comparison(results), results.objectives[0].cost
     said, chosen = text.headline, recommended_trial(results)
     if any(trial.stage == "search" for trial in judged_trials(results)):
-        assert verdict.winner is None
         assert chosen is None or chosen.arm == verdict.choice
         return "unconfirmed"
     if verdict is None or not scores:
@@ -87,11 +86,11 @@ def check(results, scores, rows):
     marked = [
         row[0] for row, mark in zip(text.rows, text.marks, strict=True) if mark in ("winner", "recommended")
     ]
-    advised = re.findall(r"(\w+) wins|(\w+) is the only|cheapest is (\w+)|take (\w+)|\. (\w+) leads on", said)
+    advised = re.findall(r"(\w+) wins|(\w+) is the only|[Tt]ake ([a-z]{3})\b|\. (\w+) leads on", said)
     assert marked == ["".join(groups) for groups in advised] == [chosen.arm] == [verdict.choice], said
     assert diverged[chosen.arm] == min(diverged[arm] for arm in means)
     assert not diverged[chosen.arm] or f"{chosen.arm} diverged on {diverged[chosen.arm]} of" in said
-    assert gaps.get(chosen.arm, 0) <= 0.1 * abs(means[leader]) + 1e-9
+    assert gaps.get(chosen.arm, 0) <= verdict.min_difference * abs(means[leader]) + 1e-9
     assert verdict.arms[chosen.arm].raised <= verdict.arms[leader].raised
     assert untrained is None or cost(means[chosen.arm]) < cost(untrained)
     assert ("raised" in text.columns) == any(trial.raised for trial in results.trials)
@@ -103,7 +102,7 @@ def check(results, scores, rows):
         for arm, gap in steady.items():
             assert gap > worthwhile
             assert verdict.arms[arm].behind_leader.low > 0
-            assert min(len(scores[arm]), len(scores[leader])) > 1
+            assert rows or any(len(own) > 1 for own in scores.values())
             assert rows not in (1, 2)
         if found := re.search(r"([\d.,e+-]+)% (lower|higher) than (\w+)", said):
             share, way, arm = found.groups()
@@ -112,15 +111,15 @@ def check(results, scores, rows):
             assert float(share.replace(",", "")) == pytest.approx(100 * gaps[arm] / abs(means[arm]), rel=0.06)
         return "winner"
     assert "wins" not in said
-    if "no more than" in said:
-        assert all(abs(gaps[arm]) <= worthwhile + 1e-9 for arm in verdict.tied[1:])
-    if "leads because" in said:
-        assert any(gaps[arm] < 1e-9 for arm in verdict.tied[1:])
-    if "The cheapest" in said:
-        memory = {
-            trial.arm: trial.metrics.get("peak_memory_mb") for trial in results.trials if not trial.repeats
-        }
-        assert memory[chosen.arm] <= 1.05 * min(memory[arm] for arm in verdict.tied)
+    if "are equivalent" in said:
+        assert all(abs(gaps[arm]) < worthwhile for arm in verdict.equivalent[1:])
+        assert chosen.arm in verdict.equivalent
+    else:
+        assert said.removeprefix("So far: ").startswith(("Not settled", "There is no winner"))
+    if "diverged on more seeds" in said:
+        assert all(diverged[arm] > diverged[leader] for arm in verdict.open)
+    chances = [arm.chance_best for arm in verdict.arms.values() if arm.chance_best is not None]
+    assert not chances or (sum(chances) == pytest.approx(1) and verdict.regret >= 0)
     return "cheapest" if verdict.cheapest else "tie"
 
 

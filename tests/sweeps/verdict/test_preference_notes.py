@@ -75,15 +75,15 @@ def test_a_tie_goes_to_an_arm_that_keeps_the_likelihood(tmp_path, ruined, taken,
     results.task, results.untrained = "preference", {"tiny": UNTRAINED}
     for arm, mean, noise, seconds in (
         ("leader", 0.82, 0.04, 50),
-        ("dear", 0.81, -0.04, 90),
-        ("cheap", 0.8, 0, 10),
+        ("dear", 0.818, -0.04, 90),
+        ("cheap", 0.816, 0, 10),
     ):
         own = {"eval_chosen_loss": 2.0 if arm in ruined else 1.0, "train_seconds": seconds}
         add_arm(results, arm, [mean - noise, mean, mean + noise], **GOOD | own)
     results.verdict, _, results.best = conclude(results, tmp_path, 0.01)
     headline = comparison(results).headline
     assert (len(results.verdict.tied), results.trial(results.best).arm) == (3, taken)
-    assert f"cheapest is {taken}" in headline or f"take {taken}" in headline
+    assert f"take {taken}" in headline
     assert headline.partition("far less likely under ")[2] == (f"{warned}." if warned else "")
 
 

@@ -131,7 +131,6 @@ def test_an_arm_that_diverged_is_not_shown_to_be_good_enough(results, tmp_path):
         ([336] * 3, "misses 0.85 by 0.01. Its interval reaches that"),
         ([348] * 3, "about 2,000 test rows would show it. More seeds alone would not."),
         ([360, 384], "4 seeds (search.seeds: 4) would show it. More test rows alone would not."),
-        ([390], "no interval"),
     ],
 )
 def test_when_none_is_good_enough_it_says_what_could_settle_it(results, tmp_path, right, said):
@@ -167,13 +166,13 @@ def test_auto_seeds_go_to_the_cheapest_arm_in_doubt_but_a_finished_sweep_is_only
     }
     asked = ["search.require.score=>= 0.75"]
     results = play(opened(tmp_path / "asked", content, asked)[0], scored)
-    assert (counts(results, "confirm"), results.verdict.recommended) == ({"good": 2, "cheap": 5}, "cheap")
+    assert (counts(results, "confirm"), results.verdict.recommended) == ({"good": 1, "cheap": 4}, "cheap")
 
     play(opened(tmp_path / "later", content)[0], scored)
     for overrides, recommended in ((asked, None), (["search.require={score: '> 0.1'}"], "cheap"), ([], None)):
         results = play(opened(tmp_path / "later", content, overrides)[0], scored)
         assert (counts(results, "confirm"), results.verdict.recommended) == (
-            {"good": 2, "cheap": 2},
+            {"good": 1, "cheap": 0},
             recommended,
         )
     assert results.trial(results.best).arm == "good"

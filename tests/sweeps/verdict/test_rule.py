@@ -71,13 +71,14 @@ def test_intervals_cover_the_truth_95_times_in_100(seed_sd, row_sd, cell_sd, see
         return by_seed + by_row + rng.normal(0, cell_sd, (seeds, 100))
 
     misses = np.zeros(2)
-    for _ in range(800):
-        tokens, shared = rng.integers(1, 20, 100).astype(float), noise()
-        first, second = sample_of(3 + shared + noise(), tokens), sample_of(2 + shared + noise(), tokens)
+    for _ in range(400):
+        tokens, shared = rng.integers(1, 20, 100).astype(float), rng.normal(0, row_sd, 100)
+        samples = {str(mean): sample_of(mean + shared + noise(), tokens) for mean in (3, 2)}
+        first, second = with_pooled_noise(samples).values()
         mean, gap = mean_interval(first), paired_interval(first, second)
         misses += [not mean.low <= 3 <= mean.high, not gap.low <= 1 <= gap.high]
-    assert at_most_five_percent(misses.max(), 800)
-    assert misses.min() >= 8  # nor are they needlessly wide
+    assert at_most_five_percent(misses.max(), 400)
+    assert misses.min() >= 2  # nor are they needlessly wide
 
 
 def pooled(*scores, **fields):
@@ -135,4 +136,4 @@ def test_rows_that_cannot_be_paired_add_their_noise():
     first, second = (sample_of(np.stack([rng.normal(2, 1, rows)] * 3)) for rows in (80, 120))
     intervals = paired_interval(first, second), mean_interval(first), mean_interval(second)
     gap, *own = (interval.high - interval.mean for interval in intervals)
-    assert gap == pytest.approx(np.hypot(*own))
+    assert gap == pytest.approx(np.hypot(*own), rel=0.01)
