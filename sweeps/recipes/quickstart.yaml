@@ -15,6 +15,3 @@ arms:                           # shots, lr and rank are left out, so each metho
   lora: {method: lora}
   qlora: {method: lora, quantization: nf4}
 metrics: [exact_match]
-search:
-  trials: 4
-  seeds: 3

@@ -93,7 +93,7 @@ def _edges(results: Results) -> Iterator[str]:
                     if edge.setting == "shots" and edge.side > 0
                     else ""
                 )
-                + "The same folder takes it, with a higher search.trials."
+                + "The same folder takes it, if the arm has trials left."
             )
 
 

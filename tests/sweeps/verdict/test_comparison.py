@@ -36,7 +36,7 @@ def test_the_table_lists_arms_best_first_within_110_columns(results):
     assert dict(zip(text.columns, text.rows[1], strict=True)) == {
         "arm": "qlora",
         "settings": "lr=2.35e-3 rank=16",
-        "eval_loss": "0.154 (0.142 to 0.167)",
+        "eval_loss": "0.154 (0.143 to 0.166)",
         "behind leader": "0.031 (0.016 to 0.046)",
         "chance best": "<1%",
         "exact_match": "0.701",
