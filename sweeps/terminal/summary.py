@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from sweeps.folder.manifest import SweepManifest
@@ -17,7 +18,8 @@ from sweeps.tracking.view import runs_link
 from sweeps.wording import counted, duration, printable
 
 _MOST_CAUSES = 3
-_FIRST_COLUMNS = 4  # the arm, its settings, its score and its distance from the leader
+_FIRST_COLUMNS = 3  # the arm, its settings and its score
+_WIDEST_TABLE = 120
 _HALTS = {
     "time_limit": "Stopped at search.time_limit. The",
     "finish_in": "Stopped, since search.finish_in is too short. With more time, the",
@@ -29,15 +31,20 @@ _HALTS = {
 def show_start(
     terminal: Terminal, manifest: SweepManifest, notes: list[str], folder: Storage, *, resumed: bool
 ) -> None:
+    search = manifest.sweep.search
     budgets = ", ".join(f"{arm} {coverage_of(manifest, arm).budget}" for arm in manifest.sweep.arms)
-    seeds, up_to = (
-        manifest.sweep.search.most_seeds,
-        ("up to " if manifest.sweep.search.seeds == "auto" else ""),
+    seeds = counted(search.most_seeds, "fresh seed")
+    confirm = (
+        f"up to {seeds} where they could change the choice"
+        if search.seeds == "auto"
+        else f"{seeds} for each finalist"
     )
-    confirm = f"; then {up_to}{counted(seeds, 'fresh seed')} for each finalist" if seeds else ""
+    confirm = f"; then {confirm}" if search.most_seeds else ""
     terminal.line(f"{'Resuming' if resumed else 'Sweep'} {manifest.sweep.name} in {folder}", "bold")
-    if finish_in := manifest.sweep.search.finish_in:
-        budgets = f"as many as fit in {duration(finish_in)}, at most {budgets}"
+    if search.finish_in:
+        budgets = f"as many as fit in {duration(search.finish_in)}, at most {budgets}"
+    elif search.trials == "auto":
+        budgets = f"as many as pay, at most {budgets}"
     terminal.line(f"Trials: {budgets}{confirm}. On {manifest.placement.describe()}.")
     for note in notes:
         terminal.note(note)
@@ -79,20 +86,23 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
 
 
 def _show_arms(terminal: Terminal, found: Comparison) -> None:
-    """Where one table would have to fold its cells, the costs get their own, and so do further scores."""
-    lines, cut = [found.columns, *found.rows], found.costs_from
-    widths, room = [max(map(len, column)) + 2 for column in zip(*lines, strict=True)], terminal.console.width
-    tables = [list(range(len(widths)))]
-    if sum(widths) > room:
-        tables = [list(range(min(cut, _FIRST_COLUMNS)))]
-        for place in range(_FIRST_COLUMNS, cut):
-            if sum(widths[n] for n in (*tables[-1], place)) > room:
-                tables.append([0])
+    """Print the groups of columns side by side while they fit, and split a group only if it must fold."""
+    widths = [max(map(len, column)) + 2 for column in zip(found.columns, *found.rows, strict=True)]
+    tables: list[list[int]] = [[]]
+
+    def fits(places: Iterable[int], room: int) -> bool:
+        return sum(widths[place] for place in {0, *tables[-1], *places}) <= room
+
+    for index, group in enumerate(found.groups.values()):
+        # The first group stands alone, since it holds what decides.
+        if index == 1 or (index and not fits(group, min(terminal.console.width, _WIDEST_TABLE))):
+            tables.append([])
+        for place in group:
+            if place >= _FIRST_COLUMNS and tables[-1] and not fits([place], terminal.console.width):
+                tables.append([])
             tables[-1].append(place)
-        tables += [[0, *range(cut, len(widths))]] if cut < len(widths) else []
     for places in tables:
-        columns, *rows = ([line[place] for place in places] for line in lines)
-        terminal.console.print(table(columns, rows))
+        terminal.console.print(table(*found.part(places)))
         terminal.line()
 
 
