@@ -106,6 +106,12 @@ def sweep_schema() -> Schema:
     keys["metrics"] = _one_or_list(
         _any_of({"enum": [*TASK_METRICS, *LOSSES, *of_tasks]}, _reference("MetricSpec"))
     )
+    definitions["Mix"] = _one_or_list(_any_of({"type": "string"}, _reference("Part")))
+    definitions["Part"]["properties"]["data_files"] = _one_or_list({"type": "string"})
+    definitions["HubSource"]["properties"]["data_files"] = _one_or_list({"type": "string"})
+    definitions["RowMapping"]["properties"]["fields"]["additionalProperties"] = _one_or_list(
+        {"type": "string"}
+    )
     search = definitions["Search"]["properties"]
     definitions["Requirement"] = _any_of({"type": "string", "pattern": r"^\s*[<>]"}, _NULL)
     search["objective"] = _one_or_list({"type": "string"})

@@ -28,6 +28,7 @@ class Request:
     overrides: list[str]
     inputs: list[str]
     answer: str | None
+    without: tuple[str, ...] = ()  # from `without=`: the keys of a peer's config that may be left out
 
     @classmethod
     def of(cls, overrides: Overrides) -> "Request":
@@ -38,12 +39,17 @@ class Request:
         inputs, answers = (
             [one.removeprefix(key) for one in given if one.startswith(key)] for key in ("input=", "answer=")
         )
-        others = [one for one in given if not one.startswith(("input=", "answer="))]
-        return cls(others, inputs, answers[-1] if answers else None)
+        others = [one for one in given if not one.startswith(("input=", "answer=", "without="))]
+        without = ",".join(one.removeprefix("without=") for one in given if one.startswith("without="))
+        return cls(others, inputs, answers[-1] if answers else None, tuple(filter(None, without.split(","))))
 
     def sets(self, *keys: str) -> bool:
         """One of these, or a key under it."""
         return any(one.startswith((f"{key}=", f"{key}.")) for one in self.overrides for key in keys)
+
+    def value_of(self, key: str) -> str | None:
+        given = [one.removeprefix(f"{key}=") for one in self.overrides if one.startswith(f"{key}=")]
+        return given[-1] if given else None
 
 
 @dataclass
@@ -68,7 +74,7 @@ class Draft:
 
     def assume(self, note: str, *keys: str) -> None:
         """Unless the user overrides one of the keys that it is about."""
-        if not self.request.sets(*keys):
+        if not self.request.sets(*keys) and note not in self.notes:
             self.notes.append(note)
 
     def text(self, folder: Path) -> str:
@@ -78,8 +84,8 @@ class Draft:
             apply_override(document, override)
         data = document.tree.get("data") or {}
         for split in ("train", "eval", "test"):
-            if isinstance(data.get(split), str) and Path(data[split]).is_absolute():
-                data[split] = _as_text(_seen_from(folder, Path(data[split])))
+            if split in data:
+                data[split] = _source_from(folder, data[split])
         replaced = {override.partition("=")[0] for override in self.request.overrides}
         comments = {key: comment for key, comment in self.comments.items() if key not in replaced}
         lines = [
@@ -90,6 +96,16 @@ class Draft:
             *(f"# {printable(line)}" for line in self.footer),
         ]
         return "\n".join(lines) + "\n"
+
+
+def _source_from(folder: Path, source: Any) -> Any:
+    """Write the paths of a source, or of each of its parts, as a sweep file in `folder` names them."""
+    if isinstance(source, list):
+        return [_source_from(folder, part) for part in source]
+    if isinstance(source, dict) and "path" in source:
+        return source | {"path": _source_from(folder, source["path"])}
+    is_absolute = isinstance(source, str) and Path(source).is_absolute()
+    return _as_text(_seen_from(folder, Path(source))) if is_absolute else source
 
 
 def _seen_from(folder: Path, path: Path) -> str:
@@ -119,10 +135,13 @@ def _lines(section: dict[str, Any], comments: dict[str, str], prefix: str) -> It
         key, line = prefix + name, "  " * prefix.count(".") + _flow(name) + ":"
         has_comments = any(other.startswith(f"{key}.") for other in comments)
         is_block = isinstance(value, dict) and bool(value) and (has_comments or not prefix)
-        line += "" if is_block or value is None else f" {_flow(value)}"
+        is_mix = prefix == "data." and isinstance(value, list) and any(isinstance(v, dict) for v in value)
+        line += "" if is_block or is_mix or value is None else f" {_flow(value)}"
         yield f"{line:<{_COMMENT_COLUMN - 2}}  # {printable(comments[key])}" if key in comments else line
         if is_block:
             yield from _lines(value, comments, f"{key}.")
+        elif is_mix:
+            yield from (f"    - {_flow(part)}" for part in value)
 
 
 def _flow(value: Any) -> str:

@@ -13,7 +13,7 @@ from pydantic import PositiveInt
 from sweeps.config.document import read_document
 from sweeps.drafting.draft import Draft, Request
 from sweeps.interop import PEERS, key_hints, model_keys, peer_of
-from sweeps.interop.reading import ConfigReader, unresolved, write_training
+from sweeps.interop.reading import ConfigReader, mark_unresolved, write_training
 from sweeps.wording import setting
 from trainables.data.readers.sources import READERS
 from trainables.errors import InputError
@@ -29,10 +29,19 @@ _QUANTIZED_NAME = re.compile(
     r"(?<![a-z\d])(gptq|awq|aqlm|hqq|eetq|gguf|exl[23]|(nv)?fp[48]|int[48]|w\da\d+|8bit)", re.I
 )
 _OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
+# Files that lie beside a peer's configs, by the keys that they all have.
+_LAUNCHER = "only says how training is launched. Give the config that names the model and the data."
+_OTHER_FILES = {
+    "distributed_type": f"is accelerate's config, which {_LAUNCHER}",
+    "zero_optimization": f"is DeepSpeed's config, which {_LAUNCHER}",
+    "model train_dataset": "is in the format of LLaMA-Factory's v1 trainer, which init does not read. Give a "
+    "config with model_name_or_path and dataset, or give init the data file.",
+    "model peft_config": "is in the format of LLaMA-Factory's v1 trainer, and names no data to train on.",
+}
 
 
 def from_config(path: Path, request: Request) -> Draft:
-    config = _open(path)
+    config = _open(path, request)
     is_preference = bool(config.loss)
     title = f"{config.keys.title}'s {path.name} as a sweep. To run it: sweepwright run sweep.yaml"
     draft = Draft(title, request)
@@ -47,12 +56,13 @@ def from_config(path: Path, request: Request) -> Draft:
     draft.assume("A tenth of the rows is held out as data.test, on which the gain is measured.", "data.test")
     write_training(config, draft)
     _write_arm(config, draft)
+    config.refuse_unanswered()
     if left := config.not_carried(key_hints()):
         draft.footer = ["Not carried over:", *(f"  {', '.join(keys)}: {why}" for why, keys in left.items())]
     return draft
 
 
-def _open(path: Path) -> ConfigReader:
+def _open(path: Path, request: Request) -> ConfigReader:
     *others, last = (peer.title for peer in PEERS.values())
     neither = (
         f"{path} is no {', '.join(others)} or {last} config, which has {' or '.join(model_keys())}, and "
@@ -65,7 +75,13 @@ def _open(path: Path) -> ConfigReader:
     if "arms" in document.tree:
         raise InputError(f"{path} is a sweep file already. To run it: sweepwright run {path}")
     if peer := peer_of(document.tree):
-        return peer.reader(peer.keys, path, document)
+        config = peer.reader(peer.keys, path, document, request)
+        if purpose := config.other_purpose():
+            raise InputError(f"{path} is {peer.title}'s config for {purpose}. Give the one that trains it.")
+        return config
+    for keys, what in _OTHER_FILES.items():
+        if document.tree.keys() >= set(keys.split()):
+            raise InputError(f"{path} {what}")
     raise InputError(neither)
 
 
@@ -78,7 +94,10 @@ def _write_model(config: ConfigReader, draft: Draft) -> None:
     elif config.model_config:
         draft.set("model", name)
     else:
-        unresolved(draft, "model", name, "neither a folder here nor in the hub's cache, and not looked up")
+        draft.set("model", name)
+        mark_unresolved(
+            draft, "model", name, "neither a folder here nor in the hub's cache, and not looked up"
+        )
     if revision := config.setting("revision", str):
         draft.set("revision", revision)
     if config.setting("trust_remote_code", bool):
@@ -107,7 +126,7 @@ def _write_arm(config: ConfigReader, draft: Draft) -> None:
         name, loss = config.loss, PREFERENCE_LOSSES[config.loss]
         usual *= loss.rate_ratio
         fixed = {"loss": name, **fixed, **_of_loss(config, loss)}
-        baseline["beta"] = fixed.pop("beta")
+        baseline |= {"beta": fixed.pop("beta")} if "beta" in fixed else {}
         if name == "simpo" and config.adds_sft_to_simpo():
             draft.assume(
                 f"{config.keys.title} adds a supervised loss to SimPO unless cpo_alpha is 0. "
@@ -131,7 +150,7 @@ def _write_arm(config: ConfigReader, draft: Draft) -> None:
 
 def _of_loss(config: ConfigReader, loss: PreferenceLoss) -> dict[str, float]:
     given = {name: config.setting(name, float) for name in sorted(loss.uses - {"beta"})}
-    given["beta"] = config.beta() or _THEIR_BETA
+    given["beta"] = config.beta() or _THEIR_BETA if "beta" in loss.uses else None
     return {name: value for name, value in given.items() if value is not None}
 
 

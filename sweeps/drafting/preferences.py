@@ -57,7 +57,7 @@ def has_own_prompt(row: Row, sample: Sample) -> bool:
 def write_arms(draft: Draft, found: list[Judged]) -> None:
     is_paired = all(map(all, found))
     for name, loss in PREFERENCE_LOSSES.items():
-        if is_paired or not loss.needs_pairs:
+        if (is_paired or not loss.needs_pairs) and not loss.is_variant:
             draft.set(f"arms.{name}", {"loss": name})
     draft.comments["arms"] = "each with LoRA; what is left out, such as lr and beta, is searched"
     kind = "pairs of a chosen and a rejected answer" if is_paired else "answers with a true or false label"

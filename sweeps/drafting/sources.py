@@ -83,6 +83,8 @@ def draft_for(path: Path, request: Request) -> Draft:
 def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Draft:
     from sweeps.drafting.from_data import from_data
 
+    if request.without:
+        raise InputError(f"without= is for the keys of another tool's config, and {path} is a data file.")
     draft = from_data(path.absolute(), request, begun)
     if not request.sets("model"):
         draft.notes.append("With no model named, no arm was checked against this machine's memory.")

@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
+import yaml
 from pydantic import PositiveFloat
 
+from sweeps.interop.axolotl_data import axolotl_data_sets
+from sweeps.interop.data_sets import set_held_out, write_data_sets
 from sweeps.interop.keys import (
     COMMON_HINTS,
     EARLIER_ADAPTER,
     EVAL_SHARE,
     METHOD,
+    OTHER_LOSS,
     OWN_TEMPLATE,
     OWN_TOKENIZER,
     PREFERENCE_LOSS,
+    STARTS_FROM_ADAPTER,
     TRAIN_ON_PROMPT,
     Hint,
     Keys,
@@ -20,11 +25,8 @@ from sweeps.interop.keys import (
     with_defaults,
 )
 from sweeps.interop.peer import Peer
-from sweeps.interop.reading import ConfigReader, Draft, set_entry, set_held_out
+from sweeps.interop.reading import ConfigReader, Draft
 from sweeps.interop.writing import ConfigWriter
-from trainables.data.finetune.shapes import CONVERSATION
-from trainables.data.preference.shapes import LABEL
-from trainables.data.templates import as_literal, fields_of, fill, placeholder
 from trainables.methods import METHODS
 from trainables.methods.lora import Lora
 
@@ -87,7 +89,7 @@ KEYS = Keys(
             "test_datasets": COMMON_HINTS["eval_dataset"],
             "val_set_size": EVAL_SHARE,
             "chat_template chat_template_jinja": OWN_TEMPLATE,
-            "default_system_message": Hint("data.system"),
+            "default_system_message": Hint("data.mapping.default_system"),
             "dataset_prepared_path dataset_processes": COMMON_HINTS["dataset_num_proc"],
             "evals_per_epoch": COMMON_HINTS["eval_steps"],
             "saves_per_epoch": COMMON_HINTS["save_steps"],
@@ -104,11 +106,15 @@ KEYS = Keys(
 _ENTRIES = list[dict[str, Any]]
 _ADAPTERS = ("lora", "qlora")
 _LOSSES = ("dpo", "orpo", "simpo", "kto")
-_SOURCE_KEYS = {"path", "data_files", "name", "split", "revision", "ds_type", "type"}
+_CHANGE_THE_TRAINING = {
+    "dataset_shard_num": "takes a part of the rows, and here all are read",
+    "dataset_exact_deduplication": "removes repeated rows, and here they are trained on",
+    "use_dft use_eaft kd_trainer diffusion diffusion_lm": OTHER_LOSS,
+}
 
 
 class AxolotlReader(ConfigReader):
-    """Reads an Axolotl config. The `type` of its first data set says how rows become prompts."""
+    """Reads an Axolotl config. `axolotl_data.py` reads each of its data sets."""
 
     def read_loss(self) -> str | None:
         for key in ("reward_model", "process_reward_model"):
@@ -168,81 +174,33 @@ class AxolotlReader(ConfigReader):
             yield "pissa", key
 
     def write_data(self, draft: Draft) -> None:
-        if not (entries := self.get("datasets", _ENTRIES)):
-            raise self.document.error(("datasets",), " is missing.")
-        set_entry(self, draft, "train", "datasets", entries)
+        if not self.get("datasets", _ENTRIES):
+            raise self.error("datasets", " is missing.")
+        self.ask_if_set(_CHANGE_THE_TRAINING)
+        if self.has("lora_model_dir"):
+            self.ask("lora_model_dir", STARTS_FROM_ADAPTER, EARLIER_ADAPTER.remark, "model")
+        train, held_out = (
+            [
+                one
+                for number, entry in enumerate(self.get(key, _ENTRIES) or ())
+                for one in axolotl_data_sets(self, draft, f"{key}.{number}", entry)
+            ]
+            for key in ("datasets", "test_datasets")
+        )
+        write_data_sets(self, draft, train, held_out)
         share = self.get("val_set_size", float)
-        if held_out := self.get("test_datasets", _ENTRIES):
-            set_entry(self, draft, "eval", "test_datasets", held_out)
-            self.drop_others("test_datasets.0", held_out[0], _SOURCE_KEYS)
-        else:
+        if not held_out:
             set_held_out(draft, share)
-        (self._read_as_preferences if self.loss else self._read_as)(draft, entries[0])
+        is_chat = any(one.chat is not False for one in train)
+        if is_chat and (options := self.get("chat_template_kwargs", dict[str, Any])):
+            draft.set("data.template_options", {name: _as_option(value) for name, value in options.items()})
         if not self.loss and self.get("train_on_inputs", bool):
             draft.set("train.loss_on", "all")
 
-    def _read_as(self, draft: Draft, entry: dict[str, Any]) -> None:
-        kind, known = entry.get("type"), set(_SOURCE_KEYS)
-        if isinstance(kind, dict):
-            self._custom_prompt(draft, kind)
-        elif kind == "completion":
-            draft.set("data.completion", placeholder(entry.get("field") or "text"))
-            known.add("field")
-        elif kind == "alpaca":
-            draft.assume("Alpaca rows get the same headings as in Axolotl, without its opening sentence.")
-        elif kind == "chat_template":
-            if entry.get("field_messages") in CONVERSATION.needs[0]:
-                known.add("field_messages")
-        else:
-            self.drop("datasets.0.type", "Rows are read by their shape. Check that with sweepwright data.")
-        self.drop_others("datasets.0", entry, known)
 
-    def _read_as_preferences(self, draft: Draft, entry: dict[str, Any]) -> None:
-        """Read a custom format. A named type, such as chatml.intel, is a known shape in a chat template."""
-        if not isinstance(kind := entry.get("type"), dict):
-            if kind:
-                draft.set("data.chat", True, "through the model's chat template")
-            usual = {f"field_{name}" for name in ("chosen", "rejected") if entry.get(f"field_{name}") == name}
-            usual |= {"field_messages"} if entry.get("field_messages") in CONVERSATION.needs[0] else set()
-            self.drop_others("datasets.0", entry, _SOURCE_KEYS | usual)
-            return
-        answers = {"completion": "chosen", "rejected": "rejected"}
-        if kind.keys() & {"field_completion", "field_label", "completion_format"}:
-            answers = {"completion": "completion"}
-        parts = {"prompt": "prompt", **answers}
-        fields = {
-            part: placeholder(kind.get(f"field_{part}") or part) for part in (*parts.values(), "system")
-        }
-        for key, part in parts.items():
-            template = kind.get(f"{part}_format") or f"{{{part}}}"
-            # A name that is none of these parts is a column's own.
-            draft.set(
-                f"data.{key}", _filled(template, {n: placeholder(n) for n in fields_of(template)} | fields)
-            )
-        known = {name for part in fields for name in (f"field_{part}", f"{part}_format")}
-        self.drop_others(
-            "datasets.0.type", kind, known | ({"field_label"} if kind.get("field_label") in LABEL else set())
-        )
-        self.drop_others("datasets.0", entry, _SOURCE_KEYS)
-
-    def _custom_prompt(self, draft: Draft, kind: dict[str, Any]) -> None:
-        parts = ("instruction", "input", "output", "system")
-        fields = {part: placeholder(kind.get(f"field_{part}") or part) for part in parts}
-        template = kind.get("format") or "{instruction}"
-        if not set(fields_of(template)) <= set(fields):
-            raise self.document.error(("datasets",), ": a format may hold only {instruction} and {input}.")
-        prompt = _filled(template, fields)
-        system = fields["system"] if kind.get("field_system") else as_literal(kind.get("system_prompt") or "")
-        opening = (kind.get("system_format") or "{system}").replace("{system}", system) if system else ""
-        draft.set("data.prompt", opening + prompt)
-        draft.set("data.completion", fields["output"])
-        known = {"format", "system_prompt", "system_format", *(f"field_{part}" for part in parts)}
-        self.drop_others("datasets.0.type", kind, known)
-
-
-def _filled(template: str, fields: dict[str, str]) -> str:
-    """Put `fields` into a template, keeping its literal braces doubled."""
-    return fill(template.replace("{{", "{{{{").replace("}}", "}}}}"), fields)
+def _as_option(value: Any) -> Any:
+    """A config's values arrive as text, and to a chat template the text "false" is true."""
+    return yaml.safe_load(value) if type(value) is str else value
 
 
 class AxolotlWriter(ConfigWriter):

@@ -70,6 +70,9 @@ EVAL_SHARE = Hint("data.eval", "Give a share, such as 0.1.")
 OWN_TEMPLATE = Hint(
     remark="The model's own chat template is used. data.prompt and data.completion shape other rows."
 )
+# Why `init` asks about a key, as the rest of a sentence that begins with it.
+OTHER_LOSS = "trains with another loss than the next-token loss, which is the one here"
+STARTS_FROM_ADAPTER = "starts from a trained adapter, and a trial here starts from the model"
 
 _BATCH = "batch_size is the rows of an optimizer step: rows for each device × accumulation steps × devices."
 COMMON_HINTS = by_key(
@@ -136,7 +139,7 @@ COMMON_HINTS = by_key(
         "deepspeed fsdp fsdp_config": Hint(remark="resources.workers spreads a trial over several GPUs."),
         "use_cpu": Hint("resources.device: cpu"),
         # Data
-        "datasets train_dataset": Hint("data.train", "Give a file, a folder, a glob or a hub data set."),
+        "datasets train_dataset": Hint("data.train", "Give a file, a folder, a hub data set or a list."),
         "eval_dataset": Hint("data.eval", "data.test is for rows that the search never sees."),
         "data_seed": Hint(remark="seed decides the order of rows, and data.seed the splits and samples."),
         "text": Hint("data.completion", 'Give the column in braces, such as "{text}".'),

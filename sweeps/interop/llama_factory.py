@@ -1,17 +1,19 @@
 """LLaMA-Factory: its keys and their defaults, and how its config is read and written."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from sweeps.interop.data_sets import set_held_out, write_data_sets
 from sweeps.interop.keys import (
     COMMON_HINTS,
     EARLIER_ADAPTER,
     EVAL_SHARE,
     METHOD,
+    OTHER_LOSS,
     OWN_TEMPLATE,
     OWN_TOKENIZER,
     PREFERENCE_LOSS,
+    STARTS_FROM_ADAPTER,
     TRAIN_ON_PROMPT,
     TRANSFORMERS_DEFAULTS,
     Hint,
@@ -19,12 +21,10 @@ from sweeps.interop.keys import (
     by_key,
     with_defaults,
 )
+from sweeps.interop.llama_factory_data import llama_factory_data_sets
 from sweeps.interop.peer import Peer
-from sweeps.interop.reading import ONE_SOURCE, ConfigReader, Draft, set_held_out, set_source, unresolved
+from sweeps.interop.reading import ConfigReader, Draft
 from sweeps.interop.writing import ConfigWriter, Rows
-from trainables.data.preference.shapes import LABEL
-from trainables.data.templates import as_literal, placeholder
-from trainables.errors import InputError
 from trainables.methods import METHODS
 
 KEYS = Keys(
@@ -76,7 +76,8 @@ KEYS = Keys(
             "val_size": EVAL_SHARE,
             "max_samples": Hint("data.limit.train"),
             "template": OWN_TEMPLATE,
-            "default_system": Hint("data.system"),
+            "default_system": Hint("data.mapping.default_system"),
+            "mask_history": Hint("data.mapping.last_answer_only"),
             "tokenized_path overwrite_cache preprocessing_num_workers": COMMON_HINTS["dataset_num_proc"],
             "early_stopping_steps": COMMON_HINTS["early_stopping_patience"],
             "plot_loss": COMMON_HINTS["logging_steps"],
@@ -84,15 +85,13 @@ KEYS = Keys(
     ),
 )
 
-_INFO = "dataset_info.json"
 _HAS_ADAPTER = {"lora": True, "full": False}  # by finetuning_type
 _STAGES = {"pt": "pretraining", "rm": "a reward model"}
-_PAIR_LOSSES = {"sigmoid": "dpo", "orpo": "orpo", "simpo": "simpo"}
-_USUAL_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
+_PAIR_LOSSES = {"sigmoid": "dpo", "orpo": "orpo_completion", "simpo": "simpo"}
 
 
 class LlamaFactoryReader(ConfigReader):
-    """Reads a LLaMA-Factory config, and the `dataset_info.json` in which it looks up its data sets."""
+    """Reads a LLaMA-Factory config. `llama_factory_data.py` looks up each of its data sets."""
 
     def read_loss(self) -> str | None:
         if (stage := (self.get("stage", str) or "sft").lower()) not in ("sft", "dpo", "kto"):
@@ -132,82 +131,43 @@ class LlamaFactoryReader(ConfigReader):
 
     def _names(self, key: str) -> list[str]:
         given = self.get(key, str | list[str]) or []
-        return [name.strip() for name in (given.split(",") if isinstance(given, str) else given)]
+        return [
+            name.strip() for name in (given.split(",") if isinstance(given, str) else given) if name.strip()
+        ]
+
+    def other_purpose(self) -> str | None:
+        if self.has("dataset"):
+            return None
+        if self.has("export_dir"):
+            return "exporting a model"
+        if self.has("eval_dataset") or self.has("task"):
+            return "evaluating a model"
+        return None if self.has("do_train") or self.has("learning_rate") else "chatting with a model"
 
     def write_data(self, draft: Draft) -> None:
-        if not self.has("dataset"):
-            raise self.document.error(("dataset",), " is missing.")
-        entry = self._source(draft, "train", "dataset")
+        if not self._names("dataset"):
+            raise self.error("dataset", " is missing.")
+        self.ask_if_set({"use_dft_loss use_eaft_loss use_asft_loss": OTHER_LOSS})
+        if self.has("adapter_name_or_path"):
+            self.ask("adapter_name_or_path", STARTS_FROM_ADAPTER, EARLIER_ADAPTER.remark, "model")
+        train, held_out = (
+            [one for name in self._names(key) for one in llama_factory_data_sets(self, key, name)]
+            for key in ("dataset", "eval_dataset")
+        )
+        if (self.get("mix_strategy", str) or "concat") != "concat" and len(train) > 1:
+            self.ask(
+                "mix_strategy",
+                "draws from the data sets in turn, and here their rows are pooled",
+                "To weigh them, give each its num_samples in dataset_info.json.",
+            )
+        write_data_sets(self, draft, train, held_out)
         size = self.get("val_size", float)
-        if self.has("eval_dataset"):
-            self._source(draft, "eval", "eval_dataset")
-        else:
+        if not held_out:
             set_held_out(draft, size)
-        if most := self.get("max_samples", int):
-            draft.set("data.limit.train", most, "a random sample, where LLaMA-Factory takes the first rows")
-        self._read_as(draft, entry)
-        if system := self.get("default_system", str):
-            draft.set("data.system", as_literal(system))
         if (thinks := self.get("enable_thinking", bool)) is not None:
             draft.set("data.template_options", {"enable_thinking": thinks})
         if not self.loss and self.get("train_on_prompt", bool):
             draft.set("train.loss_on", "all")
-
-    def _source(self, draft: Draft, split: str, key: str) -> dict[str, Any]:
-        """Set a split's source from the data set that `key` names. Return its entry in dataset_info.json."""
-        name, *others = self._names(key)
-        if others:
-            self.drop(key, f"Only {name} is taken, not {', '.join(others)}. {ONE_SOURCE}")
-        folder = self.get("dataset_dir", str) or "data"
-        info = self.located(f"{folder}/{_INFO}")
-        try:
-            entry = dict(json.loads(info.read_bytes()).get(name, {})) if info else {}
-        except (ValueError, AttributeError, TypeError) as error:
-            raise InputError(f"{info} cannot be read as a JSON object of data sets: {error}.") from None
-        if entry.get("ranking") and not self.loss:
-            raise self.document.error((key,), " is preference data, and stage is sft. Set stage: dpo.")
-        if folder == "ONLINE" or "hf_hub_url" in entry:
-            hub = {"config": entry.get("subset"), "split": entry.get("split", "train")}
-            set_source(self, draft, split, entry.get("hf_hub_url", name), **hub)
-        elif info and "file_name" in entry:
-            set_source(self, draft, split, str(info.parent / entry["file_name"]))
-        else:
-            why = f"{info} gives it no file" if info else f"{folder}/{_INFO} was not found"
-            unresolved(draft, f"data.{split}", name, f"{why}, so name its file")
-        known = {
-            "file_name",
-            "hf_hub_url",
-            "ms_hub_url",
-            "om_hub_url",
-            "subset",
-            "split",
-            "formatting",
-            "tags",
-        }
-        self.drop_others(f"{_INFO}.{name}", entry, known | {"columns", "ranking"})
-        return entry
-
-    def _read_as(self, draft: Draft, entry: dict[str, Any]) -> None:
-        columns = dict(entry.get("columns") or {})
-        if columns.get("kto_tag") in LABEL:
-            del columns["kto_tag"]
-        if entry.get("formatting") == "sharegpt":
-            usual = {part for part in ("chosen", "rejected") if columns.get(part) == part}
-            self.drop_others(f"{_INFO}.columns", columns, {"messages", "system", "tools", *usual})
-            return
-        draft.set("data.chat", True, "through the model's chat template")
-        if all(_USUAL_COLUMNS.get(part, part) == name for part, name in columns.items()):
-            return
-        asked = [columns.get("prompt", "instruction"), *filter(None, [columns.get("query")])]
-        if "system" in columns:
-            draft.set("data.system", placeholder(columns["system"]))
-        draft.set("data.prompt", "\n".join(map(placeholder, asked)))
-        draft.set("data.completion", placeholder(columns.get("chosen") or columns.get("response", "output")))
-        if "rejected" in columns:
-            draft.set("data.rejected", placeholder(columns["rejected"]))
-        self.drop_others(
-            f"{_INFO}.columns", columns, {"prompt", "query", "response", "system", "chosen", "rejected"}
-        )
 
 
 class LlamaFactoryWriter(ConfigWriter):

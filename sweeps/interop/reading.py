@@ -1,11 +1,11 @@
 """Reading a peer's config into the draft of a sweep, for `sweepwright init`.
 
-`ConfigReader` is the base of each peer's reader. The functions after it read what all peers spell alike:
-first their data sets, then the training settings that come from transformers.
+`ConfigReader` is the base of each peer's reader. The functions after it read the training settings that come
+from transformers, which all peers spell alike. `data_sets.py` writes their data sets.
 """
 
-import glob
 import json
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,8 +16,7 @@ from typing import Any, Protocol, get_args
 from pydantic import PositiveFloat
 
 from sweeps.interop.keys import Hint, Keys, our_value
-from trainables.data.readers.folders import file_format
-from trainables.data.readers.sources import READERS
+from trainables.data.templates import placeholder
 from trainables.errors import InputError
 from trainables.models.adapters import import_peft
 from trainables.optimizers import OPTIMIZERS
@@ -25,8 +24,6 @@ from trainables.settings import Settings
 
 TAKEN = "only supervised fine-tuning, DPO, ORPO, SimPO and KTO"
 UNRESOLVED = "UNRESOLVED"
-ONE_SOURCE = "A split has one source. To mix them, put their files in one folder and name that."
-_LOADERS = ("json", "csv", "parquet", "text")  # as a data set's path, these read its data_files
 _SCHEDULES = get_args(Settings.model_fields["schedule"].annotation)
 
 
@@ -35,11 +32,25 @@ class Document(Protocol):
 
     tree: dict[str, Any]
 
-    def error(self, location: tuple[str, ...], problem: str) -> InputError:
+    def error(self, location: tuple[str | int, ...], problem: str) -> InputError:
         """Make an error that begins with the file, the line and the key."""
 
-    def typed(self, location: tuple[str, ...], value: Any, kind: Any) -> Any:
+    def typed(self, location: tuple[str | int, ...], value: Any, kind: Any) -> Any:
         """Convert a value to type `kind`, or raise such an error."""
+
+
+class Request(Protocol):
+    """What the user said beside the config. `sweeps.drafting.draft.Request` is one."""
+
+    @property
+    def without(self) -> tuple[str, ...]:
+        """The config's keys that may be left out, though they change what is trained."""
+
+    def sets(self, *keys: str) -> bool:
+        """Whether one of these keys of the sweep is overridden."""
+
+    def value_of(self, key: str) -> str | None:
+        """Return the text with which a key of the sweep is overridden."""
 
 
 class Draft(Protocol):
@@ -62,14 +73,19 @@ class ConfigReader(ABC):
     through `get`, so that `not_carried` can list all the others and nothing is lost in silence.
     """
 
-    def __init__(self, keys: Keys, path: Path, document: Document) -> None:
-        self.keys, self.path, self.document = keys, path, document
+    def __init__(self, keys: Keys, path: Path, document: Document, request: Request) -> None:
+        self.keys, self.path, self.document, self.request = keys, path, document, request
+        self._asked: dict[str, str] = {}
         self._read: set[str] = set()
         self._dropped: dict[str, str] = {}
 
     @abstractmethod
     def read_loss(self) -> str | None:
         """Return our name for the preference loss, or None for supervised fine-tuning. Refuse any other."""
+
+    def other_purpose(self) -> str | None:
+        """Say what the config is for, if that is not training."""
+        return None
 
     @cached_property
     def loss(self) -> str | None:
@@ -174,6 +190,36 @@ class ConfigReader(ABC):
         """Note that a key, which may be dotted, is not carried over, or only in part."""
         self._dropped[key] = why
 
+    def ask(self, key: str, problem: str, remedy: str = "", *settled_by: str) -> None:
+        """Note a key, which may be dotted, that changes what is trained and cannot be carried over.
+
+        `init` stops at these, unless the user gives `without=KEY` or one of our keys that are `settled_by`.
+        """
+        if key in self.request.without or self.request.sets(*settled_by):
+            self.drop(key, "Left out, as you asked.")
+        else:
+            self._asked[key] = str(self.error(key, f" {problem}. {remedy}".rstrip()))
+
+    def ask_if_set(self, problems: Mapping[str, str]) -> None:
+        """Ask about each of these top-level keys that the config switches on."""
+        for keys, problem in problems.items():
+            for key in keys.split():
+                if _is_on(self.document.tree.get(key)):
+                    self.ask(key, problem)
+
+    def refuse_unanswered(self) -> None:
+        if self._asked:
+            command = f"To train without {'it' if len(self._asked) == 1 else 'them'}, add"
+            without = shlex.quote(f"without={','.join(self._asked)}")
+            raise InputError("\n".join([*self._asked.values(), f"{command} {without} to this command."]))
+
+    def error(self, key: str, problem: str) -> InputError:
+        """Make an error that begins with the file, the line and the dotted key."""
+        return self.document.error(_location(key), problem)
+
+    def typed(self, key: str, value: Any, kind: Any) -> Any:
+        return self.document.typed(_location(key), value, kind)
+
     def drop_others(self, at: str, entry: dict[str, Any], known: set[str]) -> None:
         """Drop every key of the nested `entry` that is not `known`."""
         for key in entry:
@@ -202,71 +248,52 @@ class ConfigReader(ABC):
         return next((path for base in bases if (path := base / Path(name).expanduser()).exists()), None)
 
 
+def _location(key: str) -> tuple[str | int, ...]:
+    return tuple(int(part) if part.isdecimal() else part for part in key.split("."))
+
+
 def _reason(hint: Hint) -> str:
     return f"See {hint.ours.partition(':')[0]}. {hint.remark}".strip() if hint.ours else hint.remark
 
 
-def set_source(config: ConfigReader, draft: Draft, split: str, name: str, /, **hub: str | None) -> None:
-    """Set a split's source to a local path or a hub data set. Nothing is downloaded to find out which.
+class Entry:
+    """A section of a config that says what is trained on, such as one of its data sets.
 
-    `hub` has the data set's `config`, `split` and `revision`.
+    Unlike a top-level key, which is only listed if it is not read, any key that is left here is asked about.
     """
-    key, path, chosen = f"data.{split}", config.located(name), {k: v for k, v in hub.items() if v}
-    if path is None and next(glob.iglob(name, recursive=True), None):  # noqa: PTH207
-        path = Path(name).absolute()
-    if path and path.is_dir() and chosen:
-        draft.set(key, {"hub": str(path), **chosen})
-    elif path:
-        draft.set(key, str(path))
-        if chosen.get("split", "train") != "train":
-            draft.assume(f"All of {path.name} is data.{split}, not only {chosen['split']}.", key)
-    elif file_format(Path(name)) in READERS or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        unresolved(draft, key, name, "no such file here")
-    else:
-        unresolved(draft, key, {"hub": name, **chosen}, "taken for a hub data set, and not looked up")
+
+    def __init__(self, config: ConfigReader, at: str, given: dict[str, Any]) -> None:
+        self.config, self.at, self.given = config, at, given
+        self._read: set[str] = set()
+
+    def get(self, key: str, kind: Any) -> Any:
+        self._read.add(key)
+        return self.config.typed(f"{self.at}.{key}", self.given.get(key), kind)
+
+    def column(self, key: str, default: str) -> str:
+        """Return the column that `key` names, as a template."""
+        return placeholder(self.get(key, str) or default)
+
+    def pass_over(self, *keys: str) -> None:
+        """Count keys as read that were read in another way, or that cannot change the rows."""
+        self._read.update(keys)
+
+    def ask_about_the_rest(self) -> None:
+        for key, value in self.given.items():
+            if key not in self._read and _is_on(value):
+                self.config.ask(
+                    f"{self.at}.{key}", "has no equivalent here, and may change what is trained on"
+                )
 
 
-def set_entry(config: ConfigReader, draft: Draft, split: str, at: str, entries: list[dict[str, Any]]) -> None:
-    """Set a split's source from a list of `datasets.load_dataset` arguments, as Axolotl and TRL have it."""
-    entry = entries[0]
-    for number in range(1, len(entries)):
-        config.drop(f"{at}.{number}", ONE_SOURCE)
-    name, files = entry.get("path"), entry.get("data_files")
-    if not isinstance(name, str):
-        raise config.document.error((at,), " needs a path for each data set.")
-    files = files.get(entry.get("split") or "train") if isinstance(files, dict) else files
-    files = [files] if isinstance(files, str) else files or []
-    if files and (name in _LOADERS or config.located(name)):
-        if len(files) > 1:
-            config.drop(f"{at}.0.data_files", f"Only the first is taken. {ONE_SOURCE}")
-        set_source(config, draft, split, files[0] if name in _LOADERS else str(Path(name, files[0])))
-        return
-    if files:
-        config.drop(
-            f"{at}.0.data_files", "A hub data set is read whole. Download those files, and name them."
-        )
-    chosen = {"config": entry.get("name"), "split": entry.get("split"), "revision": entry.get("revision")}
-    set_source(config, draft, split, name, **chosen)
+def _is_on(value: object) -> bool:
+    return bool(value) and str(value).lower() != "false"
 
 
-def set_held_out(draft: Draft, size: float | None) -> None:
-    """Hold out rows for evaluation. Below 1, `size` is a share, and from 1 up a number of rows."""
-    if size and size < 1:
-        draft.set("data.eval", size)
-    elif size:
-        draft.set("data.eval", 0.1)
-        draft.set("data.limit.eval", int(size))
-
-
-def unresolved(draft: Draft, key: str, value: Any, why: str) -> None:
-    """Set a value that could not be found on this machine, and mark it for the user to check."""
-    draft.set(key, value, f"{UNRESOLVED}: {why}")
-    name = value["hub"] if isinstance(value, dict) else value
+def mark_unresolved(draft: Draft, key: str, name: str, why: str) -> None:
+    """Mark a value that could not be found on this machine, for the user to check."""
+    draft.comments[key] = f"{UNRESOLVED}: {why}"
     draft.assume(f"{UNRESOLVED}: {key} is {name}: {why}.", key)
-
-
-def is_unresolved(draft: Draft, key: str) -> bool:
-    return draft.comments.get(key, "").startswith(UNRESOLVED)
 
 
 def write_training(config: ConfigReader, draft: Draft) -> None:

@@ -1,9 +1,12 @@
 """TRL's command line (`trl sft`, `trl dpo` and so on): its keys, and how its config is read and written."""
 
 import re
+from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from sweeps.interop.data_sets import DataSet, set_held_out, write_data_sets
 from sweeps.interop.keys import (
     COMMON_HINTS,
     METHOD,
@@ -17,20 +20,12 @@ from sweeps.interop.keys import (
     with_defaults,
 )
 from sweeps.interop.peer import Peer
-from sweeps.interop.reading import (
-    TAKEN,
-    ConfigReader,
-    Draft,
-    is_unresolved,
-    set_entry,
-    set_held_out,
-    set_source,
-)
+from sweeps.interop.reading import TAKEN, ConfigReader, Draft
+from sweeps.interop.trl_data import TrlData
 from sweeps.interop.writing import ConfigWriter
-from trainables.data.readers.sources import read_rows
-from trainables.data.spec import HubSource
 from trainables.data.templates import placeholder
 from trainables.errors import InputError
+from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
 
 KEYS = Keys(
@@ -71,35 +66,105 @@ _OTHER_TRAINERS = {
     "GRPO or RLOO": "num_generations reward_funcs reward_model_name_or_path use_vllm",
     "a reward model": "center_rewards_coefficient",
 }
-_KEYS_OF = {
-    "kto": "desirable_weight undesirable_weight",
-    "simpo": "simpo_gamma",
-    "dpo": "beta max_prompt_length max_completion_length precompute_ref_log_probs sync_ref_model",
+_PAIRED = {"dpo", "orpo", "simpo", "cpo"}
+# The first group that a config has a key of, and the trainers that take those keys.
+_TRAINERS_BY_KEYS = {
+    "desirable_weight undesirable_weight": {"kto"},
+    "simpo_gamma": {"simpo", "cpo"},
+    "sync_ref_model f_divergence_type rpo_alpha reference_free": {"dpo"},
+    "precompute_ref_log_probs": {"dpo", "kto"},
+    "beta max_prompt_length max_completion_length": {*_PAIRED, "kto"},
+    "packing dataset_text_field completion_only_loss assistant_only_loss": {"sft"},
 }
-_NAMES = re.compile(r"(?<![a-z])(dpo|grpo|kto|orpo|simpo|cpo|ppo|rloo)(?![a-z])")
-_LOSS_TYPES = {"nll": None, "chunked_nll": None, "sigmoid": "dpo", "kto": "kto", "simpo": "simpo"}
+_TRAINERS_BY_LOSS = {"nll": "sft", "chunked_nll": "sft", "sigmoid": "dpo", "kto": "kto", "simpo": "simpo"}
+_TAKEN_TRAINERS = ("sft", "dpo", "orpo", "simpo", "kto")
+_NAMES = re.compile(r"(?<![a-z])(sft|dpo|grpo|kto|orpo|simpo|cpo|ppo|rloo)(?![a-z])")
+_OF_PREFERENCES = re.compile(r"(?<![a-z])(pref(s|erences?)?|dpo|orpo|kto|rlhf|binarized|pairs)(?![a-z])")
 _PREFERENCE_RATE = 1e-6
 
 
 class TrlReader(ConfigReader):
-    """Reads a TRL config. It does not name its trainer, so that is told from its keys and its file name."""
+    """Reads a TRL config, or a recipe of the alignment handbook. `trl_data.py` finds its data sets.
+
+    Such a config does not name its trainer. That is told from its keys, its rows and its names, and if those
+    leave more than one, the user is asked.
+    """
+
+    @cached_property
+    def _data(self) -> TrlData:
+        return TrlData(self)
 
     def read_loss(self) -> str | None:
         for trainer, keys in _OTHER_TRAINERS.items():
             if key := next(filter(self.has, keys.split()), None):
                 raise self.refusal(key, trainer)
         given = self.get("loss_type", str | list[str]) or []
-        if (kind := given if isinstance(given, str) else " and ".join(given)) and kind not in _LOSS_TYPES:
+        if (
+            kind := given if isinstance(given, str) else " and ".join(given)
+        ) and kind not in _TRAINERS_BY_LOSS:
             raise self.refusal("loss_type", "the DFT loss" if kind == "dft" else f"the loss {kind}")
-        by_keys = next((loss for loss, keys in _KEYS_OF.items() if any(map(self.has, keys.split()))), None)
-        name = self.path.stem.lower()
-        found = _NAMES.search(name) if by_keys or "sft" not in name else None
-        if found and found[0] not in ("orpo", *_KEYS_OF) and kind != "simpo":
+        if told := self.request.value_of("train.loss"):
+            if told.lower() not in PREFERENCE_LOSSES:
+                raise InputError(f"train.loss is {told}. Choose from: {', '.join(PREFERENCE_LOSSES)}.")
+            return told.lower()
+        if self.request.value_of("task") == "finetune":
+            return None
+        trainer = self._trainer(
+            {"dpo", "cpo"} if kind == "sigmoid" else {_TRAINERS_BY_LOSS[kind]} if kind else None
+        )
+        return None if trainer == "sft" else trainer
+
+    def _trainer(self, by_loss: set[str] | None) -> str:
+        by_keys = (own for keys, own in _TRAINERS_BY_KEYS.items() if any(map(self.has, keys.split())))
+        possible = by_loss or next(by_keys, None)
+        named = self._named_trainers(possible)
+        if possible is None and not named:
+            possible = self._trainers_of_rows()
+        found = named or (possible or set()) - {"cpo"}
+        if "simpo" in (possible or ()) and found == {"cpo"} and self.has("simpo_gamma"):
+            return "simpo"
+        if len(found) == 1 and found <= {*_TAKEN_TRAINERS}:
+            return found.pop()
+        choices = [name for name in _TAKEN_TRAINERS if name in found] or _TAKEN_TRAINERS
+        words = " or ".join("task=finetune" if name == "sft" else f"train.loss={name}" for name in choices)
+        if len(found) == 1:
             raise InputError(
-                f"By its name, {self.path.name} is for {found[0].upper()}, and init takes {TAKEN}. "
-                "If it is for one of those, put that in its name, such as sft."
+                f"By its name, its folder or its output_dir, {self.path.name} is for {found.pop().upper()}, "
+                f"and init takes {TAKEN}. If it is for one of those, add {words} to this command."
             )
-        return _LOSS_TYPES[kind] if kind else found[0] if found else by_keys
+        raise InputError(
+            f"{self.path.name}: a TRL config does not name its trainer, and this one could be for several. "
+            f"Add {words} to this command."
+        )
+
+    def _named_trainers(self, possible: set[str] | None) -> set[str]:
+        """Return the trainers that the file's name gives, or else its folder and the names of its output."""
+
+        def named(text: object) -> set[str]:
+            found = set(_NAMES.findall(str(text or "").lower()))
+            # The keys rule out only the trainers whose keys are known here.
+            return found - ({*_TAKEN_TRAINERS, "cpo"} - possible) if possible else found
+
+        if len(own := named(self.path.stem)) == 1:
+            return own
+        others = [self.document.tree.get(key) for key in ("output_dir", "hub_model_id", "run_name")]
+        outputs = [named(Path(str(name)).name) or named(name) for name in others]
+        said = [found for found in (own, named(self.path.absolute().parent.name), *outputs) if found]
+        if possible is None and said and self._has_only_plain_rows():
+            return {"sft"} if set.union(*said) <= {*_TAKEN_TRAINERS} else set.union(*said)
+        return (set.intersection(*said) or set.union(*said)) if said else set()
+
+    def _trainers_of_rows(self) -> set[str]:
+        columns, part = self._data.train[0].columns, self._data.train[0].part
+        if not columns and "sft" not in part.get("split", ""):
+            names = f"{Path(part.get('hub') or part['path']).name} {part.get('split', '')}"
+            return {*_TAKEN_TRAINERS} if _OF_PREFERENCES.search(names.lower()) else {"sft"}
+        if columns and columns.has("chosen") and columns.has("rejected"):
+            return {*_PAIRED, "sft"} if columns.has("messages") else _PAIRED
+        return {"kto", "sft"} if columns and columns.has("completion") and columns.has("label") else {"sft"}
+
+    def _has_only_plain_rows(self) -> bool:
+        return self._data.train[0].columns is not None and self._trainers_of_rows() == {"sft"}
 
     def rate(self) -> float | None:
         return _PREFERENCE_RATE if self.loss and not self.has("learning_rate") else super().rate()
@@ -118,39 +183,32 @@ class TrlReader(ConfigReader):
         return self.get("lora_target_modules", str | list[str]) or self.default_targets()
 
     def write_data(self, draft: Draft) -> None:
-        if entries := self.get("datasets", list[dict[str, Any]]):
-            set_entry(self, draft, "train", "datasets", entries)
-            self.drop_others("datasets.0", entries[0], {"path", "name", "data_files", "split"})
-            set_held_out(draft, self.get("test_split_size", float))
-        elif name := self.get("dataset_name", str):
-            subset = self.get("dataset_config", str)
-            split = self.get("dataset_train_split", str) or "train"
-            set_source(self, draft, "train", name, config=subset, split=split)
-            has_splits = isinstance(draft.tree["data"]["train"], dict)
-            if has_splits and self.document.tree.get("eval_strategy") in ("steps", "epoch"):
-                split = self.get("dataset_test_split", str) or "test"
-                set_source(self, draft, "eval", name, config=subset, split=split)
-        else:
-            raise self.document.error(("dataset_name",), " is missing.")
-        if self.loss:
-            if not self.has("loss_type") and self.loss not in self.path.stem.lower():
-                draft.assume(
-                    "A TRL config does not name its trainer. For another loss, put it in the file's name."
-                )
-            return
-        if (field := self.get("dataset_text_field", str) or "text") != "text":
-            draft.set("data.completion", placeholder(field))
-        self._loss_on(draft)
+        data = self._data
+        if not self.loss:
+            self._read_for_sft(draft, [*data.train, *data.held_out])
+        write_data_sets(self, draft, data.train, data.held_out)
+        if not data.held_out:
+            set_held_out(draft, data.held_out_size)
 
-    def _loss_on(self, draft: Draft) -> None:
-        """Set `loss_on` as TRL would: by default it masks a `prompt` column, but no part of a chat."""
+    def _read_for_sft(self, draft: Draft, data_sets: list[DataSet]) -> None:
+        """Take the columns that TRL would. By default it masks a `prompt`, but no part of a conversation."""
+        text = self.get("dataset_text_field", str) or self.get("text_column", str)
+        kinds = set()
+        for one in data_sets:
+            selected = one.mapping.get("fields")
+            names = selected or (one.columns.filled if one.columns else None)
+            if self.has("dataset_mixer") and not text:  # the handbook's script keeps only the messages
+                names = ["messages"] if names is None or "messages" in names else names
+            fields = _sft_fields([text] if names is None and text else names or (), text or "text")
+            one.mapping["fields"] = {name: [template] for name, template in fields.items()} or selected or {}
+            has_prompt = "prompt" in (fields or names or ())
+            kinds.add("unknown" if names is None and not text else "prompt" if has_prompt else "whole")
         masks_prompt = self.get("completion_only_loss", bool)
         if self.get("assistant_only_loss", bool):
             return
-        fields = None if is_unresolved(draft, "data.train") else _fields(draft.tree["data"]["train"])
-        if masks_prompt is False or (fields and "prompt" not in fields):
+        if masks_prompt is False or kinds == {"whole"}:
             draft.set("train.loss_on", "all", "as in TRL")
-        elif masks_prompt is None and fields is None:
+        elif masks_prompt is None and kinds != {"prompt"}:
             draft.assume(
                 "Only the answers carry loss. If the rows are conversations, TRL trains on all of their "
                 "tokens: for that, set loss_on: all.",
@@ -158,13 +216,14 @@ class TrlReader(ConfigReader):
             )
 
 
-def _fields(source: str | dict[str, str]) -> set[str] | None:
-    """Return the fields of a local source's first row, or None if it cannot be read."""
-    try:
-        rows = read_rows(HubSource(**source) if isinstance(source, dict) else source, Path())
-        return next((set(row) for _, row in rows), None)
-    except InputError:  # running the sweep says why
-        return None
+def _sft_fields(columns: Collection[str], text: str) -> dict[str, str]:
+    """Return the fields that SFTTrainer reads of such rows, or none to read them by their shape."""
+    tools = {"tools": "{tools}"} if "tools" in columns else {}
+    if "prompt" in columns and "completion" in columns:
+        return {} if tools else {"prompt": "{prompt}", "completion": "{completion}"}
+    if turns := next((name for name in ("messages", "conversations") if name in columns), None):
+        return {turns: placeholder(turns), **tools}
+    return {"text": placeholder(text)} if text in columns or text != "text" else {}
 
 
 class TrlWriter(ConfigWriter):

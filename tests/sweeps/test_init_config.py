@@ -17,6 +17,7 @@ datasets:
   - {path: rows.jsonl, type: alpaca}
 learning_rate: 2e-4
 """
+AXOLOTL_RL = AXOLOTL.replace(", type: alpaca", "")
 LORA = "adapter: lora\nlora_r: 32\nlora_alpha: 16\nlora_target_linear: true\n"
 LLAMA_FACTORY = "model_name_or_path: some/model\ndataset: mine\n"
 TRL = "model_name_or_path: some/model\ndataset_name: some/rows\n"
@@ -94,18 +95,22 @@ SAME = {"weight_decay": 0, "clip": 1, "betas": (0.9, 0.999), "optimizer": "adamw
             | {"schedule": "cosine", "warmup": 0.05},
         ),
         (
-            AXOLOTL + LORA + "rl: orpo\norpo_alpha: 0.3\nlora_dropout: 0.1",
+            AXOLOTL_RL + LORA + "rl: orpo\norpo_alpha: 0.3\nlora_dropout: 0.1",
             {"loss": "orpo", "beta": 0.3, "adapter_dropout": 0},
         ),
-        (AXOLOTL + "rl: orpo\norpo_alpha: 0.3\nrl_beta: 0.2", {"beta": 0.2}),
-        (AXOLOTL + "rl: dpo\nrl_beta: 0.2\ntrl: {beta: 5e-2}", {"beta": 0.05}),
-        (AXOLOTL + "rl: kto\nkto_desirable_weight: 2", {"loss": "kto", "beta": 0.1, "desirable_weight": 2}),
+        (AXOLOTL_RL + "rl: orpo\norpo_alpha: 0.3\nrl_beta: 0.2", {"beta": 0.2}),
+        (AXOLOTL_RL + "rl: dpo\nrl_beta: 0.2\ntrl: {beta: 5e-2}", {"beta": 0.05}),
+        (
+            AXOLOTL_RL + "rl: kto\nkto_desirable_weight: 2",
+            {"loss": "kto", "beta": 0.1, "desirable_weight": 2},
+        ),
         (LLAMA_FACTORY + "stage: dpo\npref_beta: 0.05", {"loss": "dpo", "beta": 0.05, "lr": 5e-5}),
         (
             LLAMA_FACTORY + "stage: dpo\npref_loss: simpo\npref_beta: 2\nsimpo_gamma: 1",
             {"loss": "simpo", "beta": 2, "simpo_gamma": 1},
         ),
-        (TRL + "beta: 0.2", {"loss": "dpo", "beta": 0.2, "lr": 1e-6}),
+        (LLAMA_FACTORY + "stage: dpo\npref_loss: orpo", {"loss": "orpo_completion", "beta": 0.1}),
+        (TRL + "beta: 0.2\nloss_type: sigmoid", {"loss": "dpo", "beta": 0.2, "lr": 1e-6}),
         (TRL + "beta: 0.2\nundesirable_weight: 3", {"loss": "kto", "undesirable_weight": 3}),
         # TRL trains on the whole of a conversation.
         ("model_name_or_path: m\ndatasets: [{path: json, data_files: rows.jsonl}]", {"loss_on": "all"}),
@@ -122,12 +127,12 @@ def test_the_baseline_is_what_their_tool_would_run(init, text, expected):
 def test_what_is_not_carried_over_is_listed_without_its_value(init):
     others = "hf_token: hf_secret\nneftune_noise_alpha: 5\nwandb_project:\nlr_scheduler: rex\n"
     packing = "sample_packing: true\nsequence_len: 4096\nmicro_batch_size: 2\n"
-    data = AXOLOTL.replace("alpaca}", "alpaca, shards: 4}\n  - {path: other/rows}")
+    data = AXOLOTL.replace("alpaca}", "chat_template, chat_template: llama3}")
     _, text = init(data + others + packing + "lora_r: 8\n")
     listed = text.partition("# Not carried over:\n")[2].splitlines()
     assert {key for line in listed for key in line.strip("# ").partition(": ")[0].split(", ")} == {
         *("hf_token", "neftune_noise_alpha", "wandb_project", "lr_scheduler", "sample_packing", "lora_r"),
-        *("datasets.1", "datasets.0.shards"),
+        "datasets.0.chat_template",
     }
     assert "hf_secret" not in text
     assert "with packing, yours is larger" in text
@@ -141,8 +146,8 @@ def test_a_trl_config_is_of_the_loss_in_its_name(init):
 @pytest.mark.parametrize(
     ("text", "differs"),
     [
-        (AXOLOTL + "rl: simpo", True),
-        (AXOLOTL + "rl: simpo\ncpo_alpha: 0.0", False),
+        (AXOLOTL_RL + "rl: simpo", True),
+        (AXOLOTL_RL + "rl: simpo\ncpo_alpha: 0.0", False),
         (TRL + "loss_type: simpo\ncpo_alpha: 0.5", True),
         (LLAMA_FACTORY + "stage: dpo\npref_loss: simpo", False),
     ],
@@ -182,6 +187,10 @@ def test_what_is_not_on_this_machine_is_marked(init):
         (TRL + "learning_rate: fast", "theirs.yml:3: learning_rate is 'fast'"),
         (AXOLOTL + "adapter: lora", "lora_r is missing"),
         ("model: m\narms: {a: {}}", "a sweep file already"),
+        ("model_name_or_path: m\ntemplate: qwen\nexport_dir: merged", "config for exporting a model"),
+        ("model_name_or_path: m\ntemplate: qwen", "config for chatting"),
+        ("model: m\ntrain_dataset: rows.yaml", "LLaMA-Factory's v1"),
+        ("distributed_type: FSDP", "accelerate's config"),
         ("a: b", "no Axolotl, LLaMA-Factory or TRL config"),
     ],
 )

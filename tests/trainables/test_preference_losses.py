@@ -58,10 +58,11 @@ def papers_loss(name, model, reference, rows):
         return -logsigmoid(beta * (gain - other_gain)).mean()
     if name == "simpo":
         return -logsigmoid(beta * (won / won_tokens - lost / lost_tokens) - 0.7).mean()
-    if name == "orpo":
+    if name in ("orpo", "orpo_completion"):
         p, q = (won / won_tokens).exp(), (lost / lost_tokens).exp()
         odds_ratio = p / (1 - p) / (q / (1 - q))
-        return -whole.sum() / whole_tokens.sum() - beta * odds_ratio.log().sigmoid().log().mean()
+        supervised = -whole.sum() / whole_tokens.sum() if name == "orpo" else -p.log().mean()
+        return supervised - beta * odds_ratio.log().sigmoid().log().mean()
     mismatched = [answer for row in rows for answer in row.mismatched]
     kl = (stock(model, mismatched)[0] - stock(reference, mismatched)[0]).mean().item()
     assert kl > 0.1, "or the test would not see it"

@@ -41,6 +41,7 @@ class PreferenceLoss(ABC):
     needs_pairs = True
     needs_reference = False
     needs_kl = False
+    is_variant = False  # of another loss, so a sweep that is drafted for a data file has no arm for it
     imitates: LossOn | None = None  # the chosen rows' tokens that also carry the next-token loss
 
     @abstractmethod

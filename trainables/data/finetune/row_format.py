@@ -4,6 +4,8 @@ import logging
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
+from pydantic import Field
+
 from trainables.data.examples import TrialData
 from trainables.data.finetune.conversations import Turn, as_turns, parsed
 from trainables.data.finetune.shapes import (
@@ -16,8 +18,9 @@ from trainables.data.finetune.shapes import (
     Unusable,
     shape_of,
 )
+from trainables.data.readers.mapping import for_questions, mapped
 from trainables.data.readers.reading import BrokenRow, Row, listed
-from trainables.data.spec import DataSpec
+from trainables.data.spec import DataSpec, RowMapping
 from trainables.data.templates import fields_of, find_field
 from trainables.fields import Checked
 
@@ -37,6 +40,7 @@ class RowFormat(Checked):
     system: str | None = None
     prompt: str | None = None
     chat: bool = False
+    mappings: tuple[RowMapping, ...] = Field(default=(), exclude_if=lambda mappings: not mappings)
 
     @classmethod
     def of(cls, spec: DataSpec, data: TrialData) -> Self:
@@ -45,7 +49,8 @@ class RowFormat(Checked):
         row = data.questions("eval")[0].row
         shape = shape_of("eval", row, spec)
         is_chat = isinstance(shape.sample(Cells(row), spec), Chat)
-        return cls(shape=shape.name, system=spec.system, prompt=spec.prompt, chat=is_chat)
+        mappings = tuple(map(for_questions, spec.mappings))
+        return cls(shape=shape.name, system=spec.system, prompt=spec.prompt, chat=is_chat, mappings=mappings)
 
     @property
     def needs(self) -> list[tuple[str, ...]]:
@@ -57,8 +62,21 @@ class RowFormat(Checked):
         return all(any(find_field(name, fields) for name in group) for group in self.needs)
 
     def takes(self, fields: Collection[str]) -> bool:
-        """Say whether a row with these fields can be read, in the sweep's shape or as a conversation."""
+        """Say whether a row with these fields can be read, as the sweep's were or as a conversation."""
+        return self._is_shaped(fields) or self._mapping_for(fields) is not None
+
+    def _is_shaped(self, fields: Collection[str]) -> bool:
         return self.fits(fields) or any(find_field(name, fields) for name in CONVERSATION.needs[0])
+
+    def _mapping_for(self, fields: Collection[str]) -> RowMapping | None:
+        """Return the mapping for a row that has the columns of the user's own files."""
+        return next((one for one in self.mappings if one.needs and one.fits(fields)), None)
+
+    def _mapped(self, row: Row) -> Row:
+        """Map a row as training did. One that is in a known shape already still gets the default system."""
+        if mapping := self._mapping_for(row):
+            return mapped(row, mapping)
+        return mapped(row, self.mappings[0].model_copy(update={"fields": {}})) if self.mappings else row
 
     def empty(self, row: Row) -> list[str]:
         """List the needed fields that this row has but leaves empty."""
@@ -77,9 +95,9 @@ class RowFormat(Checked):
             given = {"messages": given}
         if not isinstance(given, Mapping):
             raise BrokenRow(f"{given!r:.60} is not a text, a row or a list of chat messages.")
-        row = {str(name): value for name, value in given.items()}
-        if not self.takes(row):
-            wanted = listed([group[0] for group in self.needs])
+        row = self._mapped({str(name): value for name, value in given.items()})
+        if not self._is_shaped(row):
+            wanted = listed(self._columns)
             raise BrokenRow(f"this model needs the fields: {wanted}. This row has: {listed(row)}.")
         try:
             found = self._of_row(row) if self.fits(row) else self._of_messages(row)
@@ -92,13 +110,18 @@ class RowFormat(Checked):
             raise BrokenRow("the conversation has no turn to answer.")
         return Chat([*turns, _ANSWER_TURN], found.tools)
 
+    @property
+    def _columns(self) -> list[str]:
+        """The columns that a row of the user's needs."""
+        return (self.mappings[0].needs if self.mappings else []) or [group[0] for group in self.needs]
+
     def _row_of(self, text: str) -> Row:
-        if len(self.needs) != 1:
-            names = [group[0] for group in self.needs]
+        if len(names := self._columns) != 1:
             example = ", ".join(f'"{name}": "..."' for name in names)
             raise BrokenRow(f"this model needs several fields, so give a row such as {{{example}}}.")
-        is_conversation = self.shape == CONVERSATION.name
-        return {self.needs[0][0]: [{"role": "user", "content": text}] if is_conversation else text}
+        made = self.mappings[0].fields if self.mappings else {}
+        is_conversation = "messages" in made if made else self.shape == CONVERSATION.name
+        return {names[0]: [{"role": "user", "content": text}] if is_conversation else text}
 
     def _of_row(self, row: Row) -> Sample:
         for shape in SHAPES:
@@ -122,7 +145,7 @@ class RowFormat(Checked):
             raise BrokenRow(
                 "this model was trained without a chat template, so it takes one user message alone."
             )
-        return self._of_row(self._row_of(found.turns[0]["content"]))
+        return self._of_row(self._mapped(self._row_of(found.turns[0]["content"])))
 
     def _spec(self, system: str | None) -> DataSpec:
         return DataSpec(train="-", system=system, chat=self.chat)

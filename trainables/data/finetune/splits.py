@@ -33,7 +33,7 @@ from trainables.data.finetune.shapes import (
 from trainables.data.finetune.store import SAME_PROMPT, SAME_ROW, seen_in
 from trainables.data.readers.reading import BrokenRow, Reading, Row, listed
 from trainables.data.readers.sources import read_rows
-from trainables.data.spec import DataSpec, HubSource
+from trainables.data.spec import AnySource, DataSpec
 from trainables.data.templates import as_text, find_field, folded
 from trainables.errors import InputError
 
@@ -154,9 +154,9 @@ def grouped_with(spool: Spool, other: Spool, rows: NDArray[np.int64]) -> NDArray
     return np.isin(spool.groups, theirs[theirs != 0])
 
 
-def sources_of(spec: DataSpec) -> dict[str, str | HubSource]:
+def sources_of(spec: DataSpec) -> dict[str, AnySource]:
     given = {"train": spec.train, "eval": spec.eval, "test": spec.test}
-    return {split: source for split, source in given.items() if isinstance(source, str | HubSource)}
+    return {split: spec.mapped(source) for split, source in given.items() if isinstance(source, AnySource)}
 
 
 def make_splits(
@@ -248,9 +248,7 @@ def _share(order: NDArray[np.int64], count: int, digests: NDArray[np.integer]) -
     return order[np.isin(groups[order], taken or [queue[sizes[queue].argmin()]])]
 
 
-def fill_spool(
-    spool: Spool, split: str, source: str | HubSource, base: Path, reader: RowReader[Content]
-) -> None:
+def fill_spool(spool: Spool, split: str, source: AnySource, base: Path, reader: RowReader[Content]) -> None:
     spec = reader.spec
     reading = Reading(spec.encoding, spec.skip_broken, reader.expects, spool.notes)
     unused, unused_in_turns, empty = dict[str, None](), set[str](), Counter[str]()

@@ -17,7 +17,7 @@ from trainables.data.pretrain.token_files import TokenFiles, are_token_files
 from trainables.data.pretrain.vocabulary import Vocabulary, by_character, given_vocabulary, trained_bpe
 from trainables.data.readers.reading import READING, Reading
 from trainables.data.readers.sources import content_digest, resolve_files
-from trainables.data.spec import DataSpec
+from trainables.data.spec import DataSpec, Mix
 from trainables.errors import InputError
 from trainables.storage.cache import cached_folder, content_key
 
@@ -101,6 +101,8 @@ def _refuse_unused_keys(spec: DataSpec) -> None:
             f"data.{unused[0]} is for fine-tuning. Pretraining reads plain text and holds out its end. "
             "Remove the key."
         )
+    if mixed := [split for split, source in sources_of(spec).items() if isinstance(source, Mix)]:
+        raise InputError(f"data.{mixed[0]}: pretraining reads one whole source. Give a folder or a glob.")
     if spec.limit.test and spec.test is None:
         raise InputError("data.limit.test is set, but there is no data.test. Add that, or remove the limit.")
 

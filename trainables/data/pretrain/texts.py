@@ -9,7 +9,7 @@ from trainables.data.readers.decoding import open_text
 from trainables.data.readers.folders import file_format
 from trainables.data.readers.reading import Reading, Rows
 from trainables.data.readers.sources import READERS, read_rows, resolve_files
-from trainables.data.spec import DataSpec, HubSource
+from trainables.data.spec import AnySource, DataSpec
 from trainables.errors import InputError
 
 PIECE_CHARACTERS = 16_384
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 class Text:
     """A text file is one document, and so is a row of any other file."""
 
-    source: str | HubSource
+    source: AnySource
     split: str
     spec: DataSpec
     base: Path

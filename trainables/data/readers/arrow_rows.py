@@ -58,7 +58,8 @@ def open_dataset(source: str | HubSource, base: Path, split: str) -> Any:
             found = datasets.load_from_disk(str(local))
         else:
             name = str(local) if local.is_dir() else hub.hub
-            found = datasets.load_dataset(name, hub.config, split=hub.split, revision=hub.revision)
+            files = {"data_files": list(hub.data_files) or None, "data_dir": hub.data_dir}
+            found = datasets.load_dataset(name, hub.config, split=hub.split, revision=hub.revision, **files)
     except Exception as error:  # The hub, the network and each format's loader have errors of their own.
         if local.exists():
             raise InputError(f"data.{split}: {local} cannot be loaded as a data set: {error}") from None

@@ -11,11 +11,13 @@ from trainables.data.readers.arrow_rows import dataset_rows, is_saved_dataset, o
 from trainables.data.readers.decoding import open_text
 from trainables.data.readers.folders import file_format, files_of_reading_1, sort_folder
 from trainables.data.readers.json_rows import json_rows
+from trainables.data.readers.mixes import mixed_rows
 from trainables.data.readers.reading import READING, Reading, Rows, bounded_lines, listed
 from trainables.data.readers.table_rows import table_rows
 from trainables.data.readers.workbook_rows import workbook_rows
-from trainables.data.spec import HubSource
+from trainables.data.spec import AnySource, HubSource, Mix
 from trainables.errors import InputError, MissingFileError
+from trainables.storage.cache import content_key
 from trainables.storage.remote import Remote, RemoteError, is_uri
 from trainables.storage.replica import fetched_afresh
 
@@ -47,9 +49,9 @@ READERS: dict[str, Callable[[Path, Reading], Rows]] = {
 }
 
 
-def resolve_files(source: str | HubSource, base: Path, reading: Reading | None = None) -> list[Path] | None:
-    """The files of a file, folder or glob, in order; None for a `datasets` folder or a hub data set."""
-    if isinstance(source, HubSource):
+def resolve_files(source: AnySource, base: Path, reading: Reading | None = None) -> list[Path] | None:
+    """The files of a file, folder or glob, in order; None for a `datasets` folder, the hub or a mix."""
+    if not isinstance(source, str):
         return None
     path = _fetched(source) if "://" in source and is_uri(source) else base / Path(source).expanduser()
     if path.is_file():
@@ -94,14 +96,15 @@ def _data_files(folder: Path, reading: Reading) -> list[Path]:
     return files
 
 
-def read_rows(
-    source: str | HubSource, base: Path, reading: Reading | None = None, split: str = "train"
-) -> Rows:
+def read_rows(source: AnySource, base: Path, reading: Reading | None = None, split: str = "train") -> Rows:
     """Stream each row, in JSON's types, with its location: `file:line`, or `name:row N`.
 
     `reading` gathers the notes for the user. `split` chooses among the splits of a data set that has several.
     """
     reading = reading or Reading()
+    if isinstance(source, Mix):
+        yield from mixed_rows(source, lambda part, own: read_rows(part, base, own, split), reading)
+        return
     files = resolve_files(source, base, reading)
     if files is None:
         name = source.hub if isinstance(source, HubSource) else source
@@ -119,8 +122,12 @@ def read_rows(
         yield from READERS[file_format(path)](path, reading)
 
 
-def content_digest(source: str | HubSource, base: Path, split: str = "train", version: int = READING) -> str:
+def content_digest(source: AnySource, base: Path, split: str = "train", version: int = READING) -> str:
     """Changes when the source's content does, and not when it is moved or touched."""
+    if isinstance(source, Mix):
+        contents = [content_digest(part.source, base, split, version) for part in source.root]
+        taken = [part.model_dump(include={"rows", "sample", "mapping"}) for part in source.root]
+        return content_key(contents, taken)
     reading = Reading(version=version)
     if (files := resolve_files(source, base, reading)) is not None:
         # A folder's notes are cached with its tokens, so a file that is left out counts by its name.
