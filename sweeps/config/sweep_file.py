@@ -312,5 +312,6 @@ def _follow(model: Any, values: Any, path: Location, missing: bool) -> tuple[Loc
 
 def _fields(annotation: Any) -> dict[str, Any]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation.model_fields
-    return next(filter(None, map(_fields, get_args(annotation))), {})
+        root = annotation.model_fields.get("root")  # a list of sections has its items' keys
+        return _fields(root.annotation) if root else annotation.model_fields
+    return max(map(_fields, get_args(annotation)), key=len, default={})

@@ -65,7 +65,10 @@ def _slice(text: str) -> str:
 
 def _count_or_share(value: object, _: ValidatorFunctionWrapHandler) -> int | float:
     text = str(value).strip()
-    number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    try:
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        number = 0.0
     if 0 < number < 1:
         return number
     if number < 1 or not number.is_integer() or text.endswith("%"):
@@ -202,7 +205,11 @@ def _source(value: object, _: ValidatorFunctionWrapHandler) -> str | HubSource:
 def _source_or_mix(value: object, handler: ValidatorFunctionWrapHandler) -> AnySource:
     if isinstance(value, dict) and not value.keys() <= HubSource.model_fields.keys():
         return Mix((Part.model_validate(value),))
-    return Mix.model_validate(value) if isinstance(value, list | tuple | Mix) else _source(value, handler)
+    return (
+        Mix.model_validate(value)
+        if value and isinstance(value, list | tuple | Mix)
+        else _source(value, handler)
+    )
 
 
 def _share_or_source(value: object, handler: ValidatorFunctionWrapHandler) -> float | AnySource:

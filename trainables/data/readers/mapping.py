@@ -79,7 +79,7 @@ def _decoded(cell: Any) -> Any:
 
 def _as_conversation(row: Row) -> Row:
     """Join `history`, `prompt` and `completion` into `messages`, in which every answer carries loss."""
-    rest, turns = dict(row), []
+    rest, turns = dict(row), list[Row]()
     history = _decoded(rest.pop("history", None)) or []
     if not isinstance(history, list) or not all(isinstance(one, list) and len(one) == 2 for one in history):
         raise BrokenRow("the history is no list of [prompt, answer] pairs.")
