@@ -61,30 +61,32 @@ def read_or_draft(source: SweepSource, overrides: Overrides, begun: Begun = lamb
     file = read_sweep(draft.tree, request.overrides)
     file.document.warnings[:0] = [
         *draft.notes,
+        *draft.footer,
         "To change any of that, sweepwright init writes it as a file.",
     ]
     return file
 
 
 def draft_for(path: Path, request: Request) -> Draft:
-    """For a data file or a config. It is checked as a sweep file would be."""
+    """For a data file or a config. It is checked as a sweep file would be, and must read its rows."""
     from sweeps.drafting.from_config import from_config
+    from sweeps.drafting.read_through import read_through
 
-    if is_data_file(path):
+    if is_data := is_data_file(path):
         draft = _for_data(path, request)
     elif request.inputs or request.answer:
         raise InputError(f"--input and --answer are for a data file, and {path} is none.")
     else:
         draft = from_config(path, request)
-    read_sweep(draft.tree | {"model": draft.tree["model"] or ANY_MODEL}, request.overrides)
+    file = read_sweep(draft.tree | {"model": draft.tree["model"] or ANY_MODEL}, request.overrides)
+    is_accounted_for = is_data and not request.sets("data.completion")
+    draft.notes += read_through(file, with_notes=not is_accounted_for)
     return draft
 
 
 def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Draft:
     from sweeps.drafting.from_data import from_data
 
-    if request.without:
-        raise InputError(f"without= is for the keys of another tool's config, and {path} is a data file.")
     draft = from_data(path.absolute(), request, begun)
     if not request.sets("model"):
         draft.notes.append("With no model named, no arm was checked against this machine's memory.")

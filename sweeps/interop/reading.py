@@ -43,7 +43,7 @@ class Request(Protocol):
     """What the user said beside the config. `sweeps.drafting.draft.Request` is one."""
 
     @property
-    def without(self) -> tuple[str, ...]:
+    def ignored(self) -> list[str]:
         """The config's keys that may be left out, though they change what is trained."""
 
     def sets(self, *keys: str) -> bool:
@@ -193,9 +193,9 @@ class ConfigReader(ABC):
     def ask(self, key: str, problem: str, remedy: str = "", *settled_by: str) -> None:
         """Note a key, which may be dotted, that changes what is trained and cannot be carried over.
 
-        `init` stops at these, unless the user gives `without=KEY` or one of our keys that are `settled_by`.
+        `init` stops at these, unless the user gives `--ignore KEY` or one of our keys that are `settled_by`.
         """
-        if key in self.request.without or self.request.sets(*settled_by):
+        if key in self.request.ignored or self.request.sets(*settled_by):
             self.drop(key, "Left out, as you asked.")
         else:
             self._asked[key] = str(self.error(key, f" {problem}. {remedy}".rstrip()))
@@ -210,8 +210,8 @@ class ConfigReader(ABC):
     def refuse_unanswered(self) -> None:
         if self._asked:
             command = f"To train without {'it' if len(self._asked) == 1 else 'them'}, add"
-            without = shlex.quote(f"without={','.join(self._asked)}")
-            raise InputError("\n".join([*self._asked.values(), f"{command} {without} to this command."]))
+            flags = " ".join(f"--ignore {shlex.quote(key)}" for key in self._asked)
+            raise InputError("\n".join([*self._asked.values(), f"{command} {flags} to this command."]))
 
     def error(self, key: str, problem: str) -> InputError:
         """Make an error that begins with the file, the line and the dotted key."""

@@ -257,9 +257,9 @@ def test_a_file_that_the_user_names_is_read_with_the_configs_columns():
     ],
 )
 def test_a_key_that_cannot_be_carried_over_stops_init_until_it_is_given_up(entry, top, key):
-    with pytest.raises(InputError, match=rf"(?s)config.yml:\d+: {key} .* add without={key} to this command"):
+    with pytest.raises(InputError, match=rf"(?s)config.yml:\d+: {key} .* add --ignore {key} to this command"):
         axolotl(entry, **top)
-    axolotl(entry, f"without={key}", **top)
+    axolotl(entry, f"ignore={key}", **top)
     assert f"{key}: Left out, as you asked." in Path("sweep.yaml").read_text()
 
 

@@ -16,6 +16,7 @@ from trainables.data.finetune.shapes import (
     Plain,
     Sample,
     Unusable,
+    has_any,
     shape_of,
 )
 from trainables.data.readers.mapping import for_questions, mapped
@@ -59,7 +60,7 @@ class RowFormat(Checked):
         return [*(shape.needs[0] for shape in SHAPES if shape.name == self.shape), *own]
 
     def fits(self, fields: Collection[str]) -> bool:
-        return all(any(find_field(name, fields) for name in group) for group in self.needs)
+        return all(has_any(group, fields) for group in self.needs)
 
     def takes(self, fields: Collection[str]) -> bool:
         """Say whether a row with these fields can be read, as the sweep's were or as a conversation."""
