@@ -9,7 +9,7 @@ from sweeps.wording import counted
 from trainables.data.finetune.splits import make_splits, sources_of
 from trainables.data.readers.arrow_rows import is_saved_dataset
 from trainables.data.readers.sources import resolve_files
-from trainables.data.spec import AnySource, HubSource, Mix
+from trainables.data.spec import AnySource, Mix
 from trainables.errors import InputError, MissingFileError
 from trainables.storage.remote import is_uri
 from trainables.tasks import TASKS
@@ -43,7 +43,7 @@ def read_through(file: SweepFile, *, with_notes: bool) -> list[str]:
 def _is_here(source: AnySource, base: Path) -> bool:
     if isinstance(source, Mix):
         return all(_is_here(part.source, base) for part in source.root)
-    if isinstance(source, HubSource) or is_uri(source):
+    if not isinstance(source, str) or is_uri(source):
         return False
     try:
         return resolve_files(source, base) is not None or is_saved_dataset(base / Path(source).expanduser())

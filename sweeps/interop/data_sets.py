@@ -23,6 +23,7 @@ from trainables.errors import InputError
 
 _LOADERS = ("json", "csv", "parquet", "text")  # as a data set's path, these read its data_files
 _SPLIT = re.compile(r"\s*([\w.-]+)\s*(?:\[\s*(-?[\d_]*%?)\s*:\s*(-?[\d_]*%?)\s*\])?\s*")
+_OF_TOKENS = {"input_ids", "attention_mask", "labels", "completion_mask", "position_ids", "length"}
 _MOST_SEEN = 20_000  # rows. A larger source keeps every choice of its mapping
 # The fields that data.prompt and its like can stand for, and the key for each.
 _AS_TEMPLATES = (
@@ -148,6 +149,14 @@ def write_data_sets(
 ) -> None:
     """Set `data.train`, `data.eval` if the config has one, and the keys that say how their rows are read."""
     every = [*train, *held_out]
+    if any(
+        one.columns and one.columns.has("input_ids") and one.columns.filled.keys() <= _OF_TOKENS
+        for one in train
+    ):
+        raise InputError(
+            f"{config.path.name} trains on rows that are tokenized already, and a sweep reads text. "
+            "Name the rows that they were made from: add data.train=FILE data.eval=0.1 to this command."
+        )
     if len(chats := {one.chat for one in every} - {None}) > 1:
         raise InputError(
             f"{config.path.name}: some data sets go through the chat template and some are plain text, and "

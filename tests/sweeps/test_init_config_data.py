@@ -240,6 +240,12 @@ def test_slices_of_a_file_are_its_splits():
     assert (trained(sweep), trained(sweep, "eval")) == (["[0]", "[1]", "[5]", "[6]"], ["[9]"])
 
 
+def test_tokenized_rows_are_refused_as_such():
+    save("rows.jsonl", [{"input_ids": [1, 2], "labels": [1, 2]}])
+    with pytest.raises(InputError, match=r"tokenized already.* data\.train=FILE"):
+        axolotl({})
+
+
 def test_a_file_that_the_user_names_is_read_with_the_configs_columns():
     save("other.jsonl", [{"messages": turns("Q", "draft"), "final": turns("Q", "A")}])
     sweep = axolotl({"type": "chat_template", "field_messages": "final"}, "data.train=other.jsonl")
