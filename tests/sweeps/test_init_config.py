@@ -120,7 +120,10 @@ SAME = {"weight_decay": 0, "clip": 1, "betas": (0.9, 0.999), "optimizer": "adamw
         (TRL + "beta: 0.2\nloss_type: sigmoid", {"loss": "dpo", "beta": 0.2, "lr": 1e-6}),
         (TRL + "beta: 0.2\nundesirable_weight: 3", {"loss": "kto", "undesirable_weight": 3}),
         # TRL trains on the whole of a conversation.
-        ("model_name_or_path: m\ndatasets: [{path: json, data_files: rows.jsonl}]", {"loss_on": "all"}),
+        (
+            "model_name_or_path: m\ndatasets: [{path: json, data_files: rows.jsonl}]\noutput_dir: sft",
+            {"loss_on": "all"},
+        ),
     ],
 )
 def test_the_baseline_is_what_their_tool_would_run(init, text, expected):

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
+from trainables.data.readers.reading import Recipe
 from trainables.data.spec import DataSpec
 from trainables.losses import PREFERENCE_LOSSES
 from trainables.losses.dpo import DPO
 from trainables.methods import METHODS
-from trainables.methods.priors import Prior
+from trainables.methods.priors import SHORT_PREFERENCE_RUN, Prior
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import preferences
 from trainables.scoring.metrics.recorded import EVAL_LOSS
@@ -69,6 +70,21 @@ class PreferenceTask(Task):
         )
         return dict(zip(models, folders, strict=True))
 
+    def folder_names(
+        self,
+        spec: DataSpec,
+        base: Path,
+        models: Mapping[str, ModelSource],
+        max_length: int,
+        recipe: Recipe,
+        *,
+        prompts: bool = False,
+    ) -> dict[str, str]:
+        from trainables.data.finetune.prepare import folder_names
+
+        names = folder_names(self.reader(spec), base, [*models.values()], max_length, recipe)
+        return dict(zip(models, names, strict=True))
+
     def reader(self, spec: DataSpec) -> "PreferenceReader":
         from trainables.data.preference.shapes import PreferenceReader
 
@@ -93,10 +109,11 @@ class PreferenceTask(Task):
         loss = PREFERENCE_LOSSES.get(chosen.get("loss", ""))
         return name not in _OF_SOME_LOSSES or (loss is not None and name in loss.uses)
 
-    def prior_for(self, prior: Prior, chosen: Mapping[str, Any]) -> Prior:
+    def prior_for(self, prior: Prior, chosen: Mapping[str, Any], steps: int | None = None) -> Prior:
         if not (loss := PREFERENCE_LOSSES.get(chosen.get("loss", ""))):
             return prior
-        prior = prior.with_rates_times(loss.rate_ratio)
+        haste = SHORT_PREFERENCE_RUN.at(steps) if steps and loss.reads_rejected else 1
+        prior = prior.with_rates_times(loss.rate_ratio * haste)
         if "beta" not in loss.uses:
             return prior
         searched = {**prior.searched, "beta": {"loguniform": loss.beta_range}}
