@@ -265,7 +265,8 @@ def init(
     ] = None,
     answer: Annotated[str | None, typer.Option(metavar="COLUMN", help="What the model should say.")] = None,
     ignore: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="One to leave out. Repeat it for several.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A column or a config's key to leave out. Repeat it for several."),
     ] = None,
     to: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write into.")] = Path(),
 ) -> None:

@@ -9,7 +9,7 @@ from sweeps.wording import counted
 from trainables.data.finetune.splits import make_splits, sources_of
 from trainables.data.readers.arrow_rows import is_saved_dataset
 from trainables.data.readers.sources import resolve_files
-from trainables.data.spec import HubSource
+from trainables.data.spec import AnySource, Mix
 from trainables.errors import InputError, MissingFileError
 from trainables.storage.remote import is_uri
 from trainables.tasks import TASKS
@@ -40,7 +40,9 @@ def read_through(file: SweepFile, *, with_notes: bool) -> list[str]:
     return list(dict.fromkeys([*dropped, *notes]))
 
 
-def _is_here(source: str | HubSource, base: Path) -> bool:
+def _is_here(source: AnySource, base: Path) -> bool:
+    if isinstance(source, Mix):
+        return all(_is_here(part.source, base) for part in source.root)
     if not isinstance(source, str) or is_uri(source):
         return False
     try:

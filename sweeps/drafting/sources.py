@@ -74,8 +74,8 @@ def draft_for(path: Path, request: Request) -> Draft:
 
     if is_data := is_data_file(path):
         draft = _for_data(path, request)
-    elif request.inputs or request.answer or request.ignored:
-        raise InputError(f"--input, --answer and --ignore are for a data file, and {path} is none.")
+    elif request.inputs or request.answer:
+        raise InputError(f"--input and --answer are for a data file, and {path} is none.")
     else:
         draft = from_config(path, request)
     file = read_sweep(draft.tree | {"model": draft.tree["model"] or ANY_MODEL}, request.overrides)
