@@ -27,6 +27,7 @@ from trainables.methods.priors import Prior
 from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 from trainables.scoring.metrics import COSTS
+from trainables.scoring.metrics.metric import SCORING
 from trainables.scoring.metrics.recorded import TRAIN_SECONDS
 from trainables.scoring.spec import Objective
 from trainables.settings import Precision, Settings
@@ -75,6 +76,7 @@ class Data(Part):
     retain_dirs: dict[str, Path] = Field(default_factory=dict)  # like `dirs`, for `data.retain`
     retain_fingerprints: dict[str, str] = Field(default_factory=dict)
     reading: int = READING  # the version of the code that made the tokens
+    scoring: int = SCORING  # and of the built-in metrics that scored the answers
     has_test: bool = False
     trained_on: list[str] = Field(default_factory=list)  # held-out splits with no row that train lacks
     notes: list[str] = Field(default_factory=list)  # on the rows that are scored

@@ -64,6 +64,7 @@ def _manifest_from_2(stored: Json) -> Json:
         part: {new: stored[old] for new, old in names.items() if old in stored}
         for part, names in _PARTS.items()
     }
+    parts["data"]["scoring"] = 0
     return {key: stored[key] for key in _KEPT if key in stored} | parts | {"implied": implied}
 
 

@@ -14,7 +14,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.scheduling.spaces import coverage_of
 from sweeps.wording import listed
 from trainables.errors import InputError
-from trainables.scoring.metrics import COSTS
+from trainables.scoring.metrics import COSTS, TASK_METRICS
 from trainables.scoring.spec import MetricSpec, Objective
 
 _CHANGES_SHOWN = 4
@@ -28,7 +28,7 @@ class Reconciliation:
     is_resumed: bool = False
     clears: bool = False  # the stored sweep is empty and different, so its files go
     edited_metrics: Sequence[MetricSpec] = ()  # these score the stored answers again
-    new_metrics: Sequence[MetricSpec] = ()  # and these for the first time
+    new_metrics: Sequence[MetricSpec] = ()  # and these for the first time, as they are today
     restarted: Sequence[Trial] = ()  # failed trials whose code was edited, and whose checkpoints must go
     has_grown: bool = False  # its ranges, arms, metrics or objectives have changed in any way
     # By search trial, why it does not count now. None if no trial's standing can have changed.
@@ -102,7 +102,14 @@ def _for_a_sweep(
     new_metrics = [
         m for m in sweep.metrics if has_answers and m.name not in known and m not in edited_metrics
     ]
-    notes = []
+    mended = [
+        metric
+        for metric in sweep.metrics
+        if has_answers and metric.is_built_in and metric.name in known
+        if TASK_METRICS[metric.name].changed_in > earlier.data.scoring
+    ]
+    new_metrics += mended
+    notes = [f"{one.name} has been mended, so the stored answers were scored again." for one in mended]
     if earlier.code is None and (parts := own_parts(earlier.sweep)):
         notes.append(
             f"This sweep began without a record of your code. If you have edited {listed(parts)} since, "

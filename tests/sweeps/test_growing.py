@@ -179,3 +179,16 @@ def test_new_metrics_and_a_new_model_with_the_real_loop(tmp_path, tiny_model):
     assert {t.set_aside for t in fourth.set_aside} == {"size was not measured"}
     assert (fourth.verdict.metric, [arm.n for arm in fourth.verdict.arms.values()]) == ("size", [2, 2])
     write_files(tmp_path / "out")
+
+
+def test_answers_that_an_earlier_release_scored_otherwise_are_scored_again(tmp_path, tiny_model):
+    content = tiny_sweep(tiny_model(), steps=2, rank=4) | {"metrics": ["token_f1"]}
+    first, _ = again(tmp_path, content=content, score=None)
+    right, first.trials[0].metrics["token_f1"] = first.trials[0].metrics["token_f1"], 0.987
+    first.save(tmp_path)
+    assert again(tmp_path, content=content, score=None)[0].trials[0].metrics["token_f1"] == 0.987
+    stored = json.loads((tmp_path / "sweep.json").read_text())
+    stored["data"]["scoring"] = 0
+    (tmp_path / "sweep.json").write_text(json.dumps(stored))
+    second, _ = again(tmp_path, content=content, score=None)
+    assert [trial.metrics["token_f1"] for trial in second.trials] == [right]

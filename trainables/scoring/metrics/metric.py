@@ -64,6 +64,10 @@ class Loss(Metric):
         return 1.0
 
 
+# Raise this when a metric changes, so that a stored sweep's answers are scored again before it goes on.
+SCORING = 1
+
+
 @dataclass(frozen=True)
 class TaskMetric(Metric, ABC):
     """Scores generated answers, with equal weight for each row. `exact_match.py` is the shortest example."""
@@ -72,6 +76,7 @@ class TaskMetric(Metric, ABC):
     bounds: tuple[float, float] = (0, 1)
     reads_context: bool = False
     reads_labels: bool = False  # answers that are no label are then counted
+    changed_in = 0  # the last `SCORING` in which it began to score some answers differently
 
     @abstractmethod
     def grader(self, question: "Question", context: str | None) -> Grader:

@@ -15,6 +15,8 @@ _CHILD = Child("compares formulas", {"OMP_NUM_THREADS": "1"})
 
 
 class NumberMatch(TaskMetric):
+    changed_in = 1
+
     def grader(self, question: "Question", context: str | None) -> Grader:
         if (reference := final_answer(question.reference)) is None:
             raise Unscorable("the reference has no number")

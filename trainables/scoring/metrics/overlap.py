@@ -51,6 +51,8 @@ def _in_common(first: list[str], second: list[str]) -> int:
 
 
 class TokenF1(TaskMetric):
+    changed_in = 1
+
     def grader(self, question: "Question", context: str | None) -> Grader:
         return word_f1(question.reference, _words_and_figures, _in_common)
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 class SqlMatch(TaskMetric):
+    changed_in = 1
+
     def grader(self, question: "Question", context: str | None) -> Grader:
         from trainables.scoring.sql.text import match_grader
 
