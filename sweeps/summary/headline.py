@@ -9,6 +9,7 @@ from sweeps.folder.selection import (
     beats_untrained,
     best_of,
     best_untrained,
+    evidence_for,
     task_metrics,
     training_helped,
     trials_of,
@@ -177,7 +178,9 @@ def _not_settled(results: Results, verdict: Verdict, leader: str) -> str:
         if verdict.rows and verdict.rows < FEWEST_ROWS:
             rows = counted(verdict.rows, f"{verdict.split} row")
             return f"{said}, but {rows} cannot tell it from {listed(rivals)}."
-        return f"{said}, but its {metric} is the best of a search, and no fresh seed has checked it."
+        if any(trial.stage == "search" for trial in evidence_for(results, leader)):
+            return f"{said}, but its {metric} is the best of a search, and no fresh seed has checked it."
+        return f"{said}, though its {metric} cannot be told from that of {listed(rivals)}."
     said += f", which is the best with a chance of {_chance(chance)}, against {listed(rivals)}."
     if not verdict.require and (why := _why_cheaper(results, verdict)):
         said += f" It is within {percent(verdict.min_difference)} of the best score, and {why}."
