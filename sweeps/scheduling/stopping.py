@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from search_spaces.space import Point
 from sweeps.folder.results import Stop, Trial
-from sweeps.folder.selection import beats_untrained, best_of, trials_of
+from sweeps.folder.selection import beats_untrained, trials_of
+from sweeps.scheduling.siblings import tuned_twin
 from sweeps.scheduling.standings import Standings
 from sweeps.verdict.intervals import gap_between
 from sweeps.verdict.samples import Evidence
@@ -39,9 +40,16 @@ def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Poi
     score = best.metrics[objective.metric]
     if _is_perfect(standings, score) and len(standings.coverages[arm].grid) == 1:
         return "tuned"
+    threshold = search.min_difference * abs(score)
+    # A twin's search has done the looking, if this arm does as well at the settings that it found.
+    twin = tuned_twin(standings, best) if len(trials) == 1 else None
+    if twin and abs(twin.metrics[objective.metric] - score) <= threshold + 2 * _eval_noise(
+        standings, best, twin
+    ):
+        return "tuned"
     if not study.has_looked_around(tried):
         return None
-    threshold, noise = search.min_difference * abs(score), _eval_noise(standings, best, trials)
+    noise = _eval_noise(standings, best, standings.leader([trial for trial in trials if trial is not best]))
     if (
         beats_untrained(results, score + objective.cost(2 * noise), "eval") is False
         and results.kind_of(best).trains
@@ -65,10 +73,10 @@ def _is_perfect(standings: Standings, score: float) -> bool:
     return score == min(METRICS[objective.metric].bounds, key=objective.cost)
 
 
-def _eval_noise(standings: Standings, best: Trial, trials: list[Trial]) -> float:
-    """Return the standard error that the eval rows give the gap between an arm's two best trials, or 0."""
+def _eval_noise(standings: Standings, best: Trial, second: Trial | None) -> float:
+    """Return the standard error that the eval rows give the gap between two trials, or 0 if it is unknown."""
     objective = standings.results.objectives[0]
-    if not (second := best_of((trial for trial in trials if trial is not best), objective)):
+    if second is None:
         return 0.0
     evidence = Evidence(standings.results, standings.folder)
     gap = gap_between(*(evidence.on_eval(trial, objective.metric) for trial in (best, second)))

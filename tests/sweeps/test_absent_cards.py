@@ -1,7 +1,9 @@
 """Planning Llama 3 8B for a card that is not there."""
 
+import json
+
 import pytest
-from transformers import Gemma3TextConfig, LlamaConfig, Qwen2Config, Qwen3_5TextConfig
+from transformers import Gemma3TextConfig, LlamaConfig, Qwen2Config, Qwen3_5TextConfig, Qwen3Config
 
 import sweeps
 from sweeps.config.sweep_file import read_sweep
@@ -49,6 +51,42 @@ def test_the_time_is_never_better_than_the_cards_peak_allows(sweep):
     for card, tflops in (("L4", 121), ("H100", 989)):
         arm = sweeps.plan(sweep, {"resources.gpu": card})["arms"]["qlora"]
         assert 1 < arm["seconds_per_trial"] / (arm["flops_per_trial"] / tflops / 1e12) < 4
+
+
+def test_qlora_is_as_much_slower_than_lora_as_in_torchtunes_runs(sweep):
+    """Its README gives 3,083 and 2,413 tokens a second for Llama 3.1 8B on this card."""
+    given = {"resources.gpu": "RTX 4090", "train.gradient_checkpointing": True, "train.micro_batch_size": 128}
+    arms = sweeps.plan(sweep, given)["arms"]
+    ratio = arms["qlora"]["seconds_per_trial"] / arms["lora"]["seconds_per_trial"]
+    assert ratio == pytest.approx(3083 / 2413, rel=0.03)
+
+
+def test_the_default_plan_for_20_000_chats_ships_a_model_that_has_seen_them_all(tmp_path):
+    shape = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "head_dim": 128}
+    Qwen3Config(**shape, num_attention_heads=32, num_key_value_heads=8).save_pretrained(tmp_path / "qwen")
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer.save_pretrained(tmp_path / "qwen")
+    with (tmp_path / "chats.jsonl").open("w") as file:
+        for n in range(20_000):
+            turns = {
+                "user": f"{n} " + "my card " * (8 + n % 7),
+                "assistant": f"{n} " + "we can " * (8 + n % 11),
+            }
+            print(json.dumps({"messages": [{"role": k, "content": v} for k, v in turns.items()]}), file=file)
+    given = {"model": str(tmp_path / "qwen"), "resources.gpu": "RTX 4090", "resources.price": 0.4}
+    plan = sweeps.plan(tmp_path / "chats.jsonl", given)
+    expected, most = plan["expected"], plan["most"]
+    assert (plan["rows"]["train"], plan["rows"]["left_out"]) == (16_000, 0)  # a fifth is held out
+    assert plan["final_run"]["steps"] >= 16_000 / 8
+    assert expected["parts"]["final_run"] >= expected["seconds"] / 3
+    assert all(expected["parts"].values())
+    assert expected["price"] == pytest.approx(0.4 * expected["seconds"] / 3600)
+    assert expected["seconds"] < most["seconds"]
+    assert most["parts"]["training"] == pytest.approx(plan["seconds"])
 
 
 def test_a_card_does_not_go_with_the_cpu(sweep):

@@ -49,19 +49,19 @@ class Durations:
     def answers(self, work: Workload, split: str, max_new_tokens: int | None) -> float:
         """Predict generating an answer for each row of a split.
 
-        A batch is taken to go on for as long as the longest reference. Each of its steps reads every weight,
-        and the keys and values of its rows.
+        Answers are taken to be as long as the references. A batch goes on until its longest has ended, and
+        each step reads every weight, and the keys and values of the rows that have not.
         """
         if not (tokens := work.sizes.held_out_tokens.get(split, 0)):
             return 0.0
-        model, length = work.model, work.mean_length + work.prompt_tokens
-        longest = work.sizes.answer_share * work.longest
-        steps = min(max_new_tokens or math.inf, answer_room(longest))
-        room = generation_tokens(work, self._device) * work.workers
-        rows = tokens / work.mean_length
-        batches = math.ceil(rows * (length + steps) / room)
-        cached = 2 * model.layers * model.key_value_heads * model.head_size * rows * length / work.workers
-        read = steps * (batches * model.parameters + cached) * work.settings.value_bytes
+        model, rows, share = work.model, tokens / work.mean_length, work.sizes.answer_share
+        room = max_new_tokens or answer_room(share * work.longest)
+        steps, answer = min(room, share * work.longest), min(room, share * work.mean_length)
+        prompt = (1 - share) * work.mean_length + work.prompt_tokens
+        batches = math.ceil(rows * (prompt + room) / generation_tokens(work, self._device) / work.workers)
+        per_token = 2 * model.layers * model.key_value_heads * model.head_size
+        cached = rows / work.workers * answer * (prompt + answer / 2) * per_token
+        read = (batches * steps * model.parameters + cached) * work.settings.value_bytes
         # A forward pass launches a third of the kernels of a step.
         waiting = max(self._speed.reading(read), self._launching(work, batches * steps) / 3)
         return self._forward(work, self._tokens(work, split)) + waiting
