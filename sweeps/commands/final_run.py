@@ -16,7 +16,13 @@ from sweeps.folder.opening import begun_sweep
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Behind, Final, FinalTrial, Results, Trial
 from sweeps.folder.storage import Storage, open_storage
-from sweeps.preflight.final_run import epochs_within, final_run_of, final_workload, whole_sizes
+from sweeps.preflight.final_run import (
+    epochs_within,
+    final_run_of,
+    final_workload,
+    point_to_finish,
+    whole_sizes,
+)
 from sweeps.report.write import write_files
 from sweeps.resources.ray_job import explaining_missing_files
 from sweeps.scheduling.halting import START_SECONDS
@@ -58,7 +64,7 @@ def _trained(
     with terminal.working("Tokenizing all the rows for the final run"), explaining_missing_files():
         storage.fetch("tokens")
         storage.fetch("models")
-        work = final_workload(manifest, source.point, whole_sizes(manifest, storage.folder))
+        work = final_workload(manifest, point_to_finish(source), whole_sizes(manifest, storage.folder))
         if work is None:
             return final.model_copy(update={"status": "needless"})
         if deadline and deadline - time.time() < START_SECONDS and not manifest.sweep.search.finish_in:

@@ -65,7 +65,7 @@ class Costs:
     def _at(self, arm: str, point: Point, runs: Runs) -> Seconds:
         manifest, search = self.manifest, self.manifest.sweep.search
         real = manifest.workload(point)
-        searched = manifest.workload(proxy_point(point, arm, manifest) or point) if search.proxy else real
+        searched = manifest.workload(proxy_point(point, arm, manifest) or point)
         # Only a search trial that is its arm's best so far meets the test rows, and the nth is so once in n.
         records = sum(1 / n for n in range(1, round(runs.trials) + 1))
         tested = records if search.most_seeds and not search.proxy else 0

@@ -51,7 +51,7 @@ def final_run_of(
     overrides = [within_arm(override, arm, _OVERRIDABLE) for override in overrides]
     # A job's working directory is gone, or on another machine. The user's own files may be here.
     stored = stored.model_copy(update={"base": stored.base if stored.base.is_dir() else Path.cwd()})
-    point, model = winner.point | winner.adjusted, winner.point.get("model") or FROM_SCRATCH
+    point, model = point_to_finish(winner), winner.point.get("model") or FROM_SCRATCH
     content = _content(stored, results)
     if model in stored.models.sources:
         source = find_again(stored.source(model, storage.folder), stored.models.fingerprints[model])
@@ -125,6 +125,11 @@ def _with_tokenizer(source: ModelSource) -> ModelSource:
     return find_model(source.name, Path(), revision=source.revision, trust_remote_code=trusted, weights=False)
 
 
+def point_to_finish(trial: Trial) -> Point:
+    """Return the settings of a trial that its final run starts from."""
+    return trial.point | trial.adjusted
+
+
 def _final_point(stored: SweepManifest, point: Point, sizes: RowSizes) -> Point:
     """Return a trial's settings for data of these sizes.
 
@@ -140,7 +145,9 @@ def _final_point(stored: SweepManifest, point: Point, sizes: RowSizes) -> Point:
 
 
 def _epochs_of(work: Workload) -> float:
-    return work.settings.epochs or work.steps / math.ceil(work.rows / work.settings.batch_size)
+    if isinstance(given := work.settings.epochs, int | float):
+        return given
+    return work.steps / math.ceil(work.rows / work.settings.batch_size)
 
 
 def _has_seen_all(work: Workload, sizes: RowSizes) -> bool:

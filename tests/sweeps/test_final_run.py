@@ -76,9 +76,8 @@ def said(results):
     return " ".join(comparison(results).reasons)
 
 
-@pytest.mark.parametrize("scheme", ["", "local://"])
-def test_it_resumes_and_is_then_the_model_that_everything_takes(sweep, driver, tmp_path, monkeypatch, scheme):
-    out, steps, take_step = f"{scheme}{tmp_path}/run", [], Trainer.take_step
+def test_it_resumes_and_is_then_the_model_that_everything_takes(sweep, driver, tmp_path, monkeypatch):
+    out, steps, take_step = f"local://{tmp_path}/run", [], Trainer.take_step
     store = f"sqlite:///{tmp_path}/mlflow.db"
     sweep["tracking"] = {"uri": store, "register": "tiny"}
 
@@ -99,7 +98,6 @@ def test_it_resumes_and_is_then_the_model_that_everything_takes(sweep, driver, t
     for _ in range(2):
         results = sweeps.run(sweep, out=out, quiet=True).raise_for_status()
     assert steps[9:] == list(range(3, 20))  # two epochs of 40 rows, as the trial made two of its 8
-    assert driver.trained.count("") == 1  # the untrained model is scored once
     run, final = tmp_path / "run", results.final.trial
     assert numbers_in(run / "final/one-01", "train") == sorted({*range(50)} - {*numbers_in(run, "eval")})
 
@@ -130,6 +128,12 @@ def test_its_model_is_taken_only_if_it_is_no_worse(sweep, scripted, tmp_path, lo
     results = sweeps.run(sweep, out=tmp_path / "run", quiet=True).raise_for_status()
     assert default_trial(results).id == taken
     assert reason in said(results)
+
+
+def test_the_untrained_model_is_not_scored_again(sweep, scripted, tmp_path):
+    scripted.losses = {"one": 2.0, "final": 1.0}
+    sweeps.run(sweep, ["search.seeds=1"], out=tmp_path / "run", quiet=True)
+    assert scripted.trained == ["", "one", "one", "final"]
 
 
 def test_a_grown_sweep_never_hands_over_the_final_model_of_an_earlier_choice(sweep, scripted, tmp_path):

@@ -5,7 +5,7 @@ import math
 from trainables.estimates.footprint import generation_tokens
 from trainables.estimates.speed import LAUNCH_SECONDS, QUANTIZED_SLOWDOWN, CardSpeed, Speed
 from trainables.estimates.workload import Workload
-from trainables.forward.passes import answer_room
+from trainables.forward.passes import GENERATION_ROWS, answer_room
 from trainables.settings import Device
 
 _LOADED_BYTES_A_SECOND = 5e8  # assumed, from a local disk to the device
@@ -58,7 +58,8 @@ class Durations:
         room = max_new_tokens or answer_room(share * work.longest)
         steps, answer = min(room, share * work.longest), min(room, share * work.mean_length)
         prompt = (1 - share) * work.mean_length + work.prompt_tokens
-        batches = math.ceil(rows * (prompt + room) / generation_tokens(work, self._device) / work.workers)
+        fitting = max(1, generation_tokens(work, self._device) // (prompt + room))
+        batches = math.ceil(rows / work.workers / min(fitting, GENERATION_ROWS[self._device]))
         per_token = 2 * model.layers * model.key_value_heads * model.head_size
         cached = rows / work.workers * answer * (prompt + answer / 2) * per_token
         read = (batches * steps * model.parameters + cached) * work.settings.value_bytes
