@@ -1,6 +1,5 @@
 """`search.final_run` through the real `run`, with this process in the place of the driver and Ray."""
 
-import json
 import time
 from contextlib import nullcontext
 
@@ -77,7 +76,7 @@ def said(results):
 
 
 def test_it_resumes_and_is_then_the_model_that_everything_takes(sweep, driver, tmp_path, monkeypatch):
-    out, steps, take_step = f"local://{tmp_path}/run", [], Trainer.take_step
+    out, steps, take_step = f"{tmp_path}/run", [], Trainer.take_step
     store = f"sqlite:///{tmp_path}/mlflow.db"
     sweep["tracking"] = {"uri": store, "register": "tiny"}
 
@@ -138,13 +137,13 @@ def test_the_untrained_model_is_not_scored_again(sweep, scripted, tmp_path):
 
 def test_a_grown_sweep_never_hands_over_the_final_model_of_an_earlier_choice(sweep, scripted, tmp_path):
     scripted.losses = {"one": 2.0, "two": 1.5, "final": 1.0}
-    sweeps.run(sweep, out=(out := tmp_path / "run"), quiet=True)
+    sweeps.run(sweep, out=(out := f"local://{tmp_path}/run"), quiet=True)
     sweep["arms"]["two"] = {"lr": 0.01}
     late = sweeps.run(sweep, ["search.final_run=false"], out=out, quiet=True)
     assert default_trial(late).id == "two-01"
     assert default_trial(late.model_copy(update={"has_final_run": True})).id == "two-01"
     assert default_trial(sweeps.run(sweep, out=out, quiet=True)).id == "two-01-final"
-    assert json.loads((out / "final/two-01/results.json").read_text())["trials"][0]["settings"]["lr"] == 0.01
+    assert sweeps.load_results(f"{out}/final/two-01").trials[0].settings["lr"] == 0.01
 
 
 @pytest.mark.parametrize(
