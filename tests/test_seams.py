@@ -198,7 +198,7 @@ def test_one_new_file_is_a_new_kind_of_trial(tiny_model, tmp_path, monkeypatch):
         9,
         True,
     )
-    assert (verdict.leader, verdict.arms["one"].n) == ("one", 2)
+    assert (verdict.leader, verdict.arms["one"].n) == ("one", 3)
 
 
 # What the first release refused as the name of a user's metric.

@@ -8,6 +8,7 @@ from sweeps.preflight.suited import AnswerKind
 from trainables.data.examples import Question
 from trainables.scoring.grading import Unscorable
 from trainables.scoring.metrics import TASK_METRICS
+from trainables.scoring.metrics.overlap import ROUGE_L
 
 _TRIED = 100  # answers that are scored against themselves
 _NEARLY_ALL = 0.9  # the preflight counts the few that a metric must leave out
@@ -20,8 +21,8 @@ def checked(kind: AnswerKind, answers: Sequence[str]) -> tuple[AnswerKind, str |
     failed = [answer for answer in tried if _score(name, answer, answer) != 1]
     if len(failed) > (1 - _NEARLY_ALL) * len(tried):
         note = f"{name} is not used, because it cannot score answers such as {failed[0][:60]!r}."
-        if name != "rouge_l" and (kind.is_long or not kind.is_objective):
-            return checked(kind._replace(metrics=["rouge_l"], is_objective=False), answers)[0], note
+        if name != ROUGE_L.name and (kind.is_long or not kind.is_objective):
+            return checked(kind._replace(metrics=[ROUGE_L.name], is_objective=False), answers)[0], note
         return kind._replace(metrics=["exact_match"]), note
     for one, other in _near_pairs(distinct) if kind.differs_by_text else ():
         if _score(name, one, other) == 1:

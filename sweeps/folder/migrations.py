@@ -79,7 +79,7 @@ def migrate_results(stored: Json, folder: Path) -> Json:
     if (verdict := stored.get("verdict")) and "choice" not in verdict:
         verdict["choice"] = next((t["arm"] for t in stored["trials"] if t["id"] == stored["best"]), None)
     if verdict and "open" not in verdict:
-        verdict["open"] = verdict["tied"][1:]
+        verdict["open"], stored["has_verdict"] = verdict["tied"][1:], True
     if "keeps_likelihood" not in stored and (folder / "sweep.json").exists():
         manifest = json.loads((folder / "sweep.json").read_bytes())
         if manifest["format"] < 3 and manifest.get("pruner", 1) == 1 and not manifest["sweep"].get("trainer"):

@@ -27,6 +27,7 @@ from trainables.data.templates import placeholder
 from trainables.errors import InputError
 from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
+from trainables.tasks.finetune import FINETUNE
 
 KEYS = Keys(
     "TRL",
@@ -107,7 +108,7 @@ class TrlReader(ConfigReader):
             if told.lower() not in PREFERENCE_LOSSES:
                 raise InputError(f"train.loss is {told}. Choose from: {', '.join(PREFERENCE_LOSSES)}.")
             return told.lower()
-        if self.request.value_of("task") == "finetune":
+        if self.request.value_of("task") == FINETUNE.name:
             return None
         trainer = self._trainer(
             {"dpo", "cpo"} if kind == "sigmoid" else {_TRAINERS_BY_LOSS[kind]} if kind else None
@@ -202,13 +203,13 @@ class TrlReader(ConfigReader):
             fields = _sft_fields([text] if names is None and text else names or (), text or "text")
             one.mapping["fields"] = {name: [template] for name, template in fields.items()} or selected or {}
             has_prompt = "prompt" in (fields or names or ())
-            kinds.add("unknown" if names is None and not text else "prompt" if has_prompt else "whole")
+            kinds.add("unknown" if names is None and not text else "split" if has_prompt else "whole")
         masks_prompt = self.get("completion_only_loss", bool)
         if self.get("assistant_only_loss", bool):
             return
         if masks_prompt is False or kinds == {"whole"}:
             draft.set("train.loss_on", "all", "as in TRL")
-        elif masks_prompt is None and kinds != {"prompt"}:
+        elif masks_prompt is None and kinds != {"split"}:
             draft.assume(
                 "Only the answers carry loss. If the rows are conversations, TRL trains on all of their "
                 "tokens: for that, set loss_on: all.",

@@ -58,8 +58,9 @@ def test_it_is_searched_by_the_methods_priors_and_judged_on_fresh_seeds(bowl):
     assert [results.trial(f"{arm}-01").settings["lr"] for arm in ("low", "high")] == [1.5e-3, 1e-4]
     assert "rank" not in results.trial("high-01").settings
     assert len({t.settings["options"]["x"] for t in results.trials if t.arm == "low"}) > 4
-    scores = [t.metrics["test_loss"] for t in results.trials if (t.arm, t.stage) == ("low", "confirm")]
-    assert len(set(scores)) == 3
+    finalist = results.arms["low"].finalist
+    scores = [t.metrics["test_loss"] for t in results.trials if finalist in (t.id, t.repeats)]
+    assert len(set(scores)) == 4
     verdict = results.verdict
     assert (verdict.winner, verdict.split, verdict.arms["low"].mean) == (
         "low",

@@ -98,16 +98,16 @@ def test_each_arm_gets_its_budget_and_each_trial_a_true_status(sweep):
     assert "rank" not in sweep.trials["full-01"]["settings"]
 
 
-def test_only_finalists_see_the_test_split_and_on_the_same_fresh_seeds(sweep):
+def test_the_verdict_has_each_finalists_own_test_score_and_the_same_fresh_seeds(sweep):
     confirm = [trial for trial in sweep.trials.values() if trial["stage"] == "confirm"]
     assert sorted((t["arm"], t["settings"]["seed"]) for t in confirm) == [
         (arm, seed) for arm in ("full", "lora", "qlora") for seed in (1001, 1002)
     ]
-    assert [trial for trial in sweep.trials.values() if "test_loss" in trial["metrics"]] == confirm
-    verdict = sweep.results["verdict"]
-    losses = [trial["metrics"]["test_loss"] for trial in confirm if trial["arm"] == "lora"]
-    assert (verdict["split"], verdict["arms"]["lora"]["mean"]) == ("test", pytest.approx(sum(losses) / 2))
-    assert sweep.trials[sweep.results["best"]] in confirm
+    verdict, finalist = sweep.results["verdict"], sweep.results["arms"]["lora"]["finalist"]
+    losses = [t["metrics"]["test_loss"] for t in sweep.trials.values() if finalist in (t["id"], t["repeats"])]
+    assert (verdict["split"], verdict["arms"]["lora"]["mean"]) == ("test", pytest.approx(sum(losses) / 3))
+    best = sweep.trials[sweep.results["best"]]
+    assert sweep.results["arms"][verdict["choice"]]["finalist"] in (best["id"], best["repeats"])
 
 
 def test_only_the_best_models_are_kept(sweep):

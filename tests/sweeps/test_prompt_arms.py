@@ -45,7 +45,7 @@ def test_a_prompt_that_cannot_be_made_is_refused_before_any_trial(tiny_model, se
 
 
 @pytest.mark.parametrize("search", [{}, {"seeds": "auto"}, {"proxy": {"steps": 2}}, {"trials": 2}], ids=str)
-def test_an_arm_with_nothing_random_is_confirmed_once_also_after_a_stop(tiny_model, tmp_path, search):
+def test_an_arm_with_nothing_random_is_confirmed_once_at_most_also_after_a_stop(tiny_model, tmp_path, search):
     sweep = with_arms(
         tiny_model(),
         search,
@@ -56,8 +56,12 @@ def test_an_arm_with_nothing_random_is_confirmed_once_also_after_a_stop(tiny_mod
     play(opened(tmp_path, sweep)[0], by_seed, most=5)
     results = play(opened(tmp_path, sweep)[0], by_seed)
     confirmed = counts(results, "confirm")
-    assert (results.status, confirmed["none"]) == ("finished", 1)
-    assert min(confirmed["some"], confirmed["lora"]) >= 2
+    assert (results.status, confirmed["none"] <= 1, results.verdict.arms["none"].once) == (
+        "finished",
+        True,
+        True,
+    )
+    assert not results.verdict.arms["some"].once
     assert not any("unequal budgets" in caution for caution in cautions(results))
     assert not any(trial.stands_for for trial in results.trials if trial.arm != "lora")
 

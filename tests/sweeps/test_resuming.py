@@ -167,7 +167,9 @@ def test_the_plan_says_when_seeds_or_rows_are_too_few(tiny_model, seeds, share, 
     content = tiny_sweep(tiny_model()) | {"arms": {"a": {}, "b": {"rank": 2}}}
 
     def too_few(seeds, share):
-        notes = prepare(read_sweep(content, {"search.seeds": seeds, "data.test": share})).notes
+        notes = prepare(
+            read_sweep(content, {"search.seeds": seeds, "data.test": share, "data.eval": 0.2})
+        ).notes
         return [note for note in notes if "too few" in note]
 
     assert [said in note for note in too_few(seeds, share)] == [True]

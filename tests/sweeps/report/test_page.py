@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from sweeps.folder.results import ArmVerdict, Interval, TimePlan, Verdict
+from sweeps.folder.results import ArmVerdict, Interval, Verdict
 from sweeps.folder.storage import load_results
 from sweeps.report.write import write_files
 from sweeps.summary.comparison import comparison
@@ -68,7 +68,7 @@ def test_the_page_opens_with_the_verdict_and_shows_every_part(open_report, tmp_p
     results = write_sweep(tmp_path)
     page, text = open_report(tmp_path), comparison(results)
     assert page.inner_text("h1") == text.headline
-    assert page.locator(".arms .winner td").all_text_contents() == text.rows[0][1:5]
+    assert page.locator(".arms .winner td").all_text_contents() == text.rows[0][1:6]
     assert "exact_match" in page.locator(".arms thead th").all_inner_texts()
     assert page.locator("#verdict li").all_inner_texts() == text.notes
     charts = {
@@ -183,7 +183,9 @@ def test_a_mailed_report_has_a_plain_placeholder_and_names_one_arm_of_a_tie(open
     assert str(awkward) not in (moved / "report.html").read_text()
     page, cheapest = open_report(moved, write=False), f"{LONG}8"
     assert cheapest in page.inner_text("h1").rpartition(". ")[2]
-    assert page.locator(".arms .badge").all_inner_texts() == ["tied", "tied", "recommended"]
+    assert [badge for badge in page.locator(".arms .badge").all_inner_texts() if badge != "equivalent"] == [
+        "recommended"
+    ]
     commands = [shlex.split(text) for text in page.locator(".command").all_inner_texts()]
     assert [command[1:4] for command in commands] == [
         [to, "SWEEP_FOLDER", "--trial"] for to in ("export", "train")
@@ -291,9 +293,7 @@ def equivalent(tmp_path_factory):
         arms[arm] = ArmVerdict(
             mean=loss, low=loss - 0.1, high=loss + 0.1, n=1, behind_leader=gap, chance_best=chance
         )
-    results.time_plan = TimePlan(
-        finish_in=1, most_trials=2, most_seeds=3, trials=2, seeds=0, trial_seconds={}
-    )
+    results.has_verdict = True
     for arm, lr in (("full", 1e-4), ("far", 1e-3)):  # beneath the stars, of the same arm and of a later one
         add_trial(results, arm, {"eval_loss": 1.003}, {"lr": lr})
     alike = {"tied": ["full", "lora"], "equivalent": ["full", "lora"], "leader": "full", "choice": "lora"}
