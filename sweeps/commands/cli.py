@@ -183,7 +183,8 @@ def predict(
         typer.Argument(metavar="[FILE]", help="Rows. [default: a text on each line typed or piped]"),
     ] = None,
     trial: Annotated[
-        str | None, typer.Option(metavar="ID", help="Or an arm's name. [default: the best]")
+        str | None,
+        typer.Option(metavar="ID", help="Or the name of an arm or a reference. [default: the best]"),
     ] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="[default: the sweep's, or 2048]")

@@ -12,7 +12,9 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import StoredSweep, clear_empty, stored_sweep, write_manifest
 from sweeps.folder.storage import Storage
 from sweeps.preflight.reconcile import Reconciliation, reconcile
+from sweeps.preflight.references import remove_unused, with_references
 from sweeps.preflight.resuming import update_trials
+from sweeps.summary.references import failures
 from sweeps.tracking.store import follow_move
 from sweeps.tracking.team import Mirroring, mirroring
 
@@ -42,7 +44,10 @@ class OpenSweep:
             clear_empty(stored, plan.manifest, self.storage)
         elif stored and stored.results and plan.is_resumed and not plan.manifest.is_single:
             self.notes.extend(update_trials(stored.manifest, plan, self.storage))
-        written = write_manifest(self.manifest, self.storage)
+        earlier = stored.manifest if stored else None
+        written = write_manifest(with_references(self.manifest, earlier, self.storage), self.storage)
+        remove_unused(earlier, written, self.storage)
+        self.notes.extend(failures(written.references))
         follow_move(self.storage.folder)
         return written
 

@@ -4,23 +4,33 @@ import glob
 import json
 import logging
 import sys
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
 
 from sweeps.commands.export import trial_with_model
-from sweeps.folder.manifest import load_manifest
+from sweeps.folder.manifest import SweepManifest, load_manifest
+from sweeps.folder.references import FittedReference
+from sweeps.folder.results import Results
 from sweeps.folder.serving import serving_of
-from sweeps.folder.storage import load_results, open_storage
+from sweeps.folder.storage import Storage, load_results, open_storage
 from sweeps.summary.advice import warning_on
+from sweeps.summary.references import failures
 from sweeps.terminal.console import Terminal
 from sweeps.wording import counted, printable
-from trainables.data.finetune.row_format import plain_values
-from trainables.data.readers.reading import Reading
+from trainables.data.finetune.row_format import RowFormat, plain_values
+from trainables.data.finetune.store import Dataset
+from trainables.data.finetune.tokens import Encoder
+from trainables.data.readers.reading import BrokenRow, Reading
 from trainables.data.readers.sources import read_rows
 from trainables.errors import InputError, MissingFileError
+from trainables.models.source import ModelSource
+from trainables.references.reference import Reply
+from trainables.references.texts import decoder_of
 from trainables.serving import Completer, Request
 from trainables.storage.remote import is_uri
 
@@ -32,12 +42,13 @@ def predict(
     *,
     max_new_tokens: int | None = None,
 ) -> list[dict[str, Any]]:
-    """Each row's `prompt`, `answer` and `finish_reason`, by the best trial, or by `trial`: an id or an arm.
+    """Each row's `prompt`, `answer` and `finish_reason`, by the best trial, or by `trial`.
 
+    `trial` is a trial's id, or the name of an arm or a reference.
     `rows` is a file, a pandas table, or a list of rows, texts or conversations. With the sweep's `labels`,
     each answer also has its `confidence` and all the labels' `probabilities`.
     """
-    predictor = _Predictor(folder, trial, max_new_tokens)
+    predictor = _predictor(folder, trial, max_new_tokens)
     if predictor.warning:
         logging.getLogger(__name__).warning(predictor.warning)
     if isinstance(rows, str | Path):
@@ -49,14 +60,14 @@ def predict(
 
 def predict_in(folder: str, file: str | None, trial: str | None, room: int | None, as_json: bool) -> None:
     """The command. Without a file, each line of standard input is a row."""
-    terminal, predictor = Terminal(stderr=True), _Predictor(folder, trial, room)
+    terminal, predictor = Terminal(stderr=True), _predictor(folder, trial, room)
     if predictor.warning:
         terminal.note(predictor.warning)
     if file is None and sys.stdin.isatty():
         found = _converse(predictor, terminal, shows=not as_json)
     else:
         requests = predictor.read(file, terminal.note) if file not in (None, "-") else _piped(predictor)
-        with terminal.working(f"Answering {counted(len(requests), 'row')} with {predictor.trial.id}"):
+        with terminal.working(f"Answering {counted(len(requests), 'row')} with {predictor.name}"):
             found = predictor.answers(requests)
         if not as_json:
             print(*(_line(row) for row in found), sep="\n")
@@ -71,41 +82,52 @@ class _Reading(Reading):
         raise InputError(f"{location}: {problem}")
 
 
-class _Predictor:
+class _Asked(NamedTuple):
+    request: Request
+    given: object
+
+
+Answer = Callable[[list[_Asked]], list[dict[str, Any]]]
+
+
+def _predictor(folder: str | Path, wanted: str | None, max_new_tokens: int | None) -> "_Predictor":
+    if max_new_tokens is not None and max_new_tokens < 1:
+        raise InputError(f"max_new_tokens is {max_new_tokens}; it should be 1 or more.")
+    storage = open_storage(folder).to_read()
+    results, manifest = load_results(storage.folder), load_manifest(storage.folder)
+    if wanted in manifest.references and all(trial.id != wanted for trial in results.all_trials):
+        return _ByReference(storage, manifest, str(wanted))
+    return _ByTrial(storage, manifest, results, wanted, max_new_tokens)
+
+
+class _Predictor(ABC):
     """Loads its model at the first answer, so that bad input is named before that."""
 
-    def __init__(self, folder: str | Path, trial: str | None, max_new_tokens: int | None) -> None:
-        if max_new_tokens is not None and max_new_tokens < 1:
-            raise InputError(f"max_new_tokens is {max_new_tokens}; it should be 1 or more.")
-        self._storage = storage = open_storage(folder).to_read()
-        results = load_results(storage.folder)
-        self.trial = trial_with_model(results, trial, str(storage))
-        self.warning = warning_on(results, self.trial)
-        for needed in (str(self.trial.model_dir), "tokens", "models"):
-            storage.fetch(needed)
-        manifest = load_manifest(storage.folder)
-        self._serving = serving_of(manifest, self.trial, storage.folder)
-        self._encoding, self._max_new_tokens = manifest.sweep.data_spec.encoding, max_new_tokens
-        self.rows, self._device = self._serving.rows, manifest.sweep.resources.asked_device
+    name: str
+    rows: RowFormat
+    warning: str | None = None
+
+    def __init__(self, storage: Storage, manifest: SweepManifest) -> None:
+        self._storage, self._manifest = storage, manifest
+
+    @abstractmethod
+    def load(self) -> Answer: ...
 
     @cached_property
-    def completer(self) -> Completer:
-        import transformers
+    def loaded(self) -> Answer:
+        return self.load()
 
-        transformers.utils.logging.disable_progress_bar()
-        return Completer(self._serving, self._storage.folder / str(self.trial.model_dir), self._device)
+    def request(self, location: str, given: object) -> _Asked:
+        return _Asked(Request.of(location, given, self.rows), given)
 
-    def request(self, location: str, given: object) -> Request:
-        return Request.of(location, given, self.rows)
-
-    def read(self, source: str, note: Callable[[str], object]) -> list[Request]:
+    def read(self, source: str, note: Callable[[str], object]) -> list[_Asked]:
         path = Path(source).expanduser()
         if not (is_uri(source) or glob.glob(str(path), recursive=True) or path.exists()):  # noqa: PTH207
             raise MissingFileError(
                 f"no such file: {source:.200}. For the answer to a text, type or pipe it in. "
                 "In Python, give a list."
             )
-        reading, requests = _Reading(self._encoding, expects=self.rows.takes), []
+        reading, requests = _Reading(self._manifest.sweep.data_spec.encoding, expects=self.rows.takes), []
         empty: Counter[str] = Counter()
         for location, row in read_rows(source, Path.cwd(), reading, "test"):
             is_line = ".txt" in Path(location.rpartition(":")[0].lower()).suffixes[-2:] and [*row] == ["text"]
@@ -119,11 +141,87 @@ class _Predictor:
             raise InputError(f"{source} has no rows.")
         return requests
 
-    def answers(self, requests: list[Request]) -> list[dict[str, Any]]:
-        return self.completer.answers(requests, self._max_new_tokens) if requests else []
+    def answers(self, requests: list[_Asked]) -> list[dict[str, Any]]:
+        return self.loaded(requests) if requests else []
 
 
-def _piped(predictor: _Predictor) -> list[Request]:
+class _ByTrial(_Predictor):
+    def __init__(
+        self,
+        storage: Storage,
+        manifest: SweepManifest,
+        results: Results,
+        wanted: str | None,
+        room: int | None,
+    ) -> None:
+        super().__init__(storage, manifest)
+        self._trial, self._room = trial_with_model(results, wanted, str(storage)), room
+        for needed in (str(self._trial.model_dir), "tokens", "models"):
+            storage.fetch(needed)
+        self._serving = serving_of(manifest, self._trial, storage.folder)
+        self.name, self.rows = self._trial.id, self._serving.rows
+        self.warning = warning_on(results, self._trial)
+
+    def load(self) -> Answer:
+        import transformers
+
+        transformers.utils.logging.disable_progress_bar()
+        saved = self._storage.folder / str(self._trial.model_dir)
+        completer = Completer(self._serving, saved, self._manifest.sweep.resources.asked_device)
+        return lambda asked: completer.answers([one.request for one in asked], self._room)
+
+
+class _ByReference(_Predictor):
+    """Formats a row as for a trial, since the reference has learned from the prompts' text."""
+
+    def __init__(self, storage: Storage, manifest: SweepManifest, name: str) -> None:
+        super().__init__(storage, manifest)
+        self.name, self._reference = name, manifest.references[name]
+        if self._reference.error:
+            raise InputError(failures({name: self._reference})[0])
+        for needed in (self._reference.folder, "tokens"):
+            storage.fetch(needed)
+        self._data = Dataset(storage.folder / manifest.data.dirs[manifest.sweep.values_of("model")[0]])
+        self.rows = RowFormat.of(manifest.sweep.data_spec, self._data)
+
+    def load(self) -> Answer:
+        data, trusted = self._data, self._manifest.sweep.trust_remote_code
+        folder = self._storage.folder / self._reference.folder
+        try:
+            fitted = FittedReference(
+                self._reference.method, folder, decoder_of(data, trust_remote_code=trusted)
+            )
+        except (OSError, ValueError, KeyError, BadZipFile) as error:
+            raise InputError(
+                f"The reference {self.name} cannot be loaded: {str(error).rstrip('.')}. "
+                f"To fit it anew, remove {self._storage}/{self._reference.folder} and run the sweep again."
+            ) from error
+        source = ModelSource(name=self.name, path=data.tokenizer_dir, trust_remote_code=trusted)
+        encoder = Encoder(source, lambda _: None, 2**31, {})
+
+        def answer(asked: list[_Asked]) -> list[dict[str, Any]]:
+            prompts, ids = zip(*(_prompt_of(one.request, encoder) for one in asked), strict=True)
+            return list(map(_answered, prompts, fitted.replies(ids, [one.given for one in asked])))
+
+        return answer
+
+
+def _prompt_of(request: Request, encoder: Encoder) -> tuple[str, list[int]]:
+    assert not isinstance(request.content, str), "only a model that continues text takes a bare one"
+    try:
+        return encoder.last_prompt(request.content)
+    except BrokenRow as problem:
+        raise InputError(f"{request.location}: {problem}") from None
+
+
+def _answered(prompt: str, reply: Reply) -> dict[str, Any]:
+    row: dict[str, Any] = {"prompt": prompt, "answer": reply.answer, "finish_reason": "stop"}
+    if reply.probabilities:
+        row |= {"confidence": reply.probabilities[reply.answer], "probabilities": reply.probabilities}
+    return row
+
+
+def _piped(predictor: _Predictor) -> list[_Asked]:
     try:
         lines = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").split("\n")
     except UnicodeDecodeError:
@@ -138,8 +236,8 @@ def _piped(predictor: _Predictor) -> list[Request]:
 
 
 def _converse(predictor: _Predictor, terminal: Terminal, *, shows: bool) -> list[dict[str, Any]]:
-    with terminal.working(f"Loading {predictor.trial.id}"):
-        predictor.completer  # noqa: B018
+    with terminal.working(f"Loading {predictor.name}"):
+        predictor.loaded  # noqa: B018
     terminal.line("Type a text, or a row as JSON, and press Enter. Ctrl-D ends.", "dim")
     found = []
     for line in filter(str.strip, sys.stdin):

@@ -21,6 +21,7 @@ from sweeps.folder.results import Results
 from sweeps.folder.storage import LOG, Storage, load_results, open_storage
 from sweeps.preflight.parts import refuse_unimportable
 from sweeps.preflight.preparation import Site, prepare
+from sweeps.preflight.references import wanted_references
 from sweeps.resources.cluster import Workers, surveyed
 from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.scheduling.halting import deadline_of, too_short
@@ -71,7 +72,10 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
             # Probing a worker may make the autoscaler start a node, so skip it if nothing is left to train.
             if workers and sweep.plan.needs_workers:
                 _check_workers(workers, sweep, uri)
-        with terminal.working("Checking the stored trials") if sweep.plan.is_resumed else nullcontext():
+        doing = "Checking the stored trials" if sweep.plan.is_resumed else ""
+        if wanted_references(sweep.manifest):
+            doing = f"{doing}, and the references" if doing else "Scoring the references"
+        with terminal.working(doing) if doing else nullcontext():
             manifest = sweep.write()
         if storage.uri and not uri and not sweep.team.uri:
             sweep.notes.append(

@@ -17,6 +17,7 @@ from trainables.losses import PREFERENCE_LOSSES
 from trainables.methods import METHODS
 from trainables.models.families import ARCHITECTURES
 from trainables.optimizers import OPTIMIZERS
+from trainables.references import REFERENCES
 from trainables.scoring.metrics import LOSSES, TASK_METRICS
 from trainables.settings import Settings
 from trainables.tasks import TASKS
@@ -102,6 +103,9 @@ def sweep_schema() -> Schema:
 
     good = {"type": "object", "minProperties": 1, "maxProperties": 1}
     definitions["DataSpec"]["properties"]["good"] = _any_of(good, {"const": "all"}, _NULL)
+
+    definitions["ReferenceSpec"]["properties"]["method"] = {"enum": list(REFERENCES)}
+    keys["references"] = _any_of(keys["references"], {"enum": ["none", "off", False]})
 
     keys["task"] = {"enum": list(TASKS)}
     del definitions["MetricSpec"]["required"]  # a function names its metric

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from sweeps.config.overrides import displaced_by
+from sweeps.config.references import References
 from sweeps.config.rules import SettingRules, from_json
 from sweeps.config.search import Proxy, Requirement
 from trainables.data.spec import DataSpec
@@ -180,6 +181,7 @@ class Sweep(Checked):
     metrics: Annotated[tuple[MetricSpec, ...], BeforeValidator(_task_metrics)] = ()
     max_new_tokens: Count | None = None
     labels: Annotated[Literal["auto"] | tuple[str, ...] | None, BeforeValidator(_labels), NoneByName] = None
+    references: References = Field(default_factory=dict)
     search: Search = Search()
     resources: Resources = Resources()
     tracking: Tracking = Tracking()

@@ -23,6 +23,7 @@ from trainables.errors import InputError, MissingFileError, suggestion
 from trainables.scoring.metrics import METRICS, TASK_METRICS
 from trainables.scoring.metrics.recorded import ANSWERS_PER_SECOND, OF_SERVING, RETAIN_LOSS, TRAIN_SECONDS
 from trainables.tasks import TASKS
+from trainables.tasks.finetune import FINETUNE
 
 SweepSource = str | Path | Mapping[str, Any]
 
@@ -151,6 +152,7 @@ def _check_across_sections(sweep: Sweep, document: Document) -> None:
     else:
         _check_for_loop(sweep, document)
     _check_proxy(sweep, document)
+    _check_references(sweep, document)
     if not document.doubts(("metrics",), ("data",)):
         _check_requirements(sweep, document)
     names = [metric.name for metric in sweep.metrics]
@@ -215,6 +217,15 @@ def _check_proxy(sweep: Sweep, document: Document) -> None:
         problems.append(f"task: {sweep.task} starts from no model. Give the proxy only steps.")
     for problem in problems:
         document.note(("search", "proxy"), f": {problem}")
+
+
+def _check_references(sweep: Sweep, document: Document) -> None:
+    for name in (name for name, spec in sweep.references.items() if spec):
+        if not sweep.kind.is_prepared or sweep.task != FINETUNE.name:
+            other = "trainer" if sweep.trainer else f"task: {sweep.task}"
+            document.note(("references", name), f" is for fine-tuning. Remove it, or {other}.")
+        elif name in sweep.arms:
+            document.note(("references", name), " has the name of an arm. Give it another.")
 
 
 def _check_for_loop(sweep: Sweep, document: Document) -> None:

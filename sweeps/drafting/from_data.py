@@ -50,6 +50,7 @@ from trainables.errors import InputError
 from trainables.methods import METHODS
 from trainables.models.files import empty_model
 from trainables.models.loading import four_bit_settings
+from trainables.references.embedding import EMBEDDING
 from trainables.tasks.preference import PREFERENCE
 
 _ARMS: dict[str, dict[str, Any]] = {
@@ -166,6 +167,8 @@ def _score(draft: Draft, kind: AnswerKind | None) -> None:
     draft.assume(f"The answers are {kind.what}, so they are scored by {listed(kind.metrics)}.")
     if kind.labels:
         draft.set("labels", "auto", "the model can answer only with one of them")
+        meaning = {"method": EMBEDDING.name, "model": EMBEDDING.default_model}
+        draft.set("references.meaning", meaning, "a cheap classifier for the model to beat, as tfidf is")
         if alike := kind.alike_labels:
             draft.assume(
                 f"{listed(map(repr, alike))} count as different labels. If they are one, mend the rows."

@@ -15,6 +15,7 @@ from trainables.settings import FITTED, flat
 
 _MAY_CHANGE: dict[str, Any] = {
     "tracking": True,
+    "references": True,
     "resources": set(Resources.model_fields) - {"max_memory"},
     "trust_remote_code": True,
     "metrics": {"__all__": {"time_limit"}},

@@ -15,6 +15,7 @@ from pydantic import Field
 from search_spaces.space import Point
 from sweeps.config.sweep import Sweep
 from sweeps.folder.migrations import load_stored, migrate_manifest
+from sweeps.folder.references import ScoredReference
 from sweeps.resources.placement import Placement
 from trainables.data.examples import RowSizes, TrialData
 from trainables.data.readers.reading import READING
@@ -72,6 +73,7 @@ class Data(Part):
     tokenizer_fingerprints: dict[str, str] = Field(default_factory=dict)
     row_sizes: dict[str, RowSizes] = Field(default_factory=dict)
     labels: dict[str, Labels] = Field(default_factory=dict)  # if the sweep reads them
+    has_labels: bool = False  # whether the answers are labels, read or not
     retain_dirs: dict[str, Path] = Field(default_factory=dict)  # like `dirs`, for `data.retain`
     retain_fingerprints: dict[str, str] = Field(default_factory=dict)
     reading: int = READING  # the version of the code that made the tokens
@@ -108,6 +110,7 @@ class SweepManifest(Part):
     data: Data
     placement: Placement
     search: SearchPlan
+    references: dict[str, ScoredReference] = Field(default_factory=dict)  # scored as the folder is written
     code: dict[str, str] | None = None  # a fingerprint of each of the user's functions, if any were taken
     warnings: list[str] = Field(default_factory=list)
     team_store: TeamStore | None = None

@@ -24,7 +24,7 @@ _OF_A_TRIAL = re.compile(
 HALF_WRITTEN = (
     *(f".{name}.[0-9]*.partial" for name in ("results.json", "sweep.json", *_OPENINGS)),
     ".experiment_state-sweepwright.json.[0-9]*.partial",
-    f"tokens/.{'[0-9a-f]' * 24}.*.partial",
+    *(f"{parent}/.{'[0-9a-f]' * 24}.*.partial" for parent in ("tokens", "references")),
     *(
         f"{trials}/*/.{name}.*.partial"
         for trials in ("trials", "untrained")

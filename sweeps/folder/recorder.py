@@ -97,6 +97,7 @@ class Recorder:
         results.notes = [*manifest.data.notes, *manifest.search.notes]
         results.has_verdict = manifest.sweep.search.most_seeds > 0 and not manifest.is_single
         results.trained_on = manifest.data.trained_on
+        results.references = dict(manifest.references)
         results.keeps_likelihood = manifest.sweep.search.keep_likelihood
         results.require = dict(manifest.sweep.search.require)
         results.own_metrics = {m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in}

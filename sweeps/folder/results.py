@@ -14,6 +14,7 @@ from search_spaces.space import Point
 from sweeps.config.rules import from_json
 from sweeps.config.search import Requirement
 from sweeps.folder.migrations import load_stored, migrate_results
+from sweeps.folder.references import ScoredReference
 from trainables.errors import InputError, SweepError
 from trainables.kinds import kind_of
 from trainables.kinds.kind import TrialKind
@@ -167,6 +168,16 @@ class Shortfall(Stored):
     needs_both: bool = False
 
 
+class ReferenceVerdict(Interval):
+    """One reference's score and 95% interval, and its gap to the choice, where positive is worse."""
+
+    metric: str  # the objective, unless that is a loss or a cost, which no reference has
+    split: Literal["eval", "test"]
+    arm: str  # the choice or, without one, the leader
+    arm_mean: float | None = None  # by that metric
+    behind_choice: Interval = Interval()
+
+
 class Verdict(Ranking):
     """The ranking by the first objective, with the choice of arm that follows from all the metrics."""
 
@@ -186,6 +197,7 @@ class Verdict(Ranking):
     dearer: dict[str, str] = {}  # by arm: the cost that decided against it, for `recommended` or `cheapest`
     closest: str | None = None  # if no arm is recommended
     shortfalls: dict[str, Shortfall] = {}  # of `closest`, by metric
+    references: dict[str, ReferenceVerdict] = {}
 
     def by(self, metric: str) -> Ranking | None:
         return self if metric == self.metric else self.metrics.get(metric)
@@ -202,6 +214,7 @@ class Results(Stored):
     status: SweepStatus = "running"
     best: str | None = None
     untrained: dict[str, dict[str, float]] = {}
+    references: dict[str, ScoredReference] = {}
     pareto: list[str] = []
     trials: list[Trial] = []
     set_aside: list[Trial] = []  # by a change of the sweep file. Undoing that brings them back

@@ -45,6 +45,7 @@ _LARGE = (
     "tokens/*",
     "models/*",
     "trials/*/model/*",
+    "references/*/model/*",
     "trials/*/checkpoints/*",
     f"{CLAIMS}/*",
 )

@@ -124,6 +124,8 @@ def check_data(sweep: Sweep, base: Path, data: Mapping[str, TrialData]) -> list[
         raise InputError(
             f"metrics: {sweep.metrics[0].name} needs prompts to answer, and the data is plain text."
         )
+    if any(sweep.references.values()) and not first.has_questions:
+        raise InputError("references need prompts to answer, and the data is plain text. Remove them.")
     for metric in sweep.metrics:
         if metric.function and metric.name in METRICS and metric.name not in TASK_METRICS:
             notes.append(f"{metric.name} is your metric's name, so Sweepwright's own is train_{metric.name}.")

@@ -252,6 +252,7 @@ def _described(manifest: SweepManifest, data: Data, shapes: Mapping[str, Any], n
     return data.having(
         notes=on_scores,
         labels=labels.by_model,
+        has_labels=bool(labels.names),
         trained_on=first.trained_on,
         fingerprint=first.fingerprint,
         tokenizer_fingerprints={name: tokens.tokenizer_fingerprint for name, tokens in opened.items()},

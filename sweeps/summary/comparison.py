@@ -1,7 +1,7 @@
 """The comparison of arms as plain text, the same in the terminal, in MLflow and in the report."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from sweeps.folder.results import Results, Trial
@@ -17,6 +17,7 @@ from sweeps.folder.selection import (
 from sweeps.summary.figures import Column, chance, durations, judged_metric, memories, with_margin
 from sweeps.summary.headline import headline, reasons
 from sweeps.summary.notes import cautions, context
+from sweeps.summary.references import reference_notes, reference_table
 from sweeps.wording import MISSING, counted, named_setting, number, printable
 from trainables.scoring.metrics import COSTS, on_split
 from trainables.scoring.metrics.metric import Cost
@@ -62,6 +63,7 @@ class Comparison:
     rows: list[list[str]]  # one an arm, best first
     notes: list[str]  # `cautions` first
     marks: list[str]  # one an arm: winner, recommended, equivalent, tied, good enough, closest or nothing
+    references: list[list[str]] = field(default_factory=list)  # their titles and rows, if there are any
 
     def part(self, places: Iterable[int]) -> tuple[list[str], list[list[str]]]:
         """Return the titles and the rows of a table of those columns, which begins with the arm."""
@@ -92,7 +94,10 @@ def comparison(results: Results) -> Comparison:
         columns=[printable(title) for title, _ in kept],
         groups=groups,
         rows=[[printable(cells[index]) for _, cells in kept] for index in range(len(arms))],
-        notes=[printable(note) for note in cautions(results) + context(results)],
+        notes=[
+            printable(note) for note in (*cautions(results), *reference_notes(results), *context(results))
+        ],
+        references=reference_table(results),
         marks=[mark_of(results, arm) for arm in arms],
     )
 

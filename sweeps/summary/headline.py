@@ -15,6 +15,7 @@ from sweeps.folder.selection import (
 )
 from sweeps.summary import advice, preference_notes
 from sweeps.summary.figures import judged_metric, named
+from sweeps.summary.references import not_beaten
 from sweeps.verdict.caveats import FEWEST_ROWS
 from sweeps.wording import counted, listed, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
@@ -30,7 +31,7 @@ def headline(results: Results) -> str:
             return "No verdict yet: no finalist has finished."
         return "There is no winner: no finalist finished on a fresh seed."
     said = advice.on_requirements(verdict) if verdict.require else _judged(results, verdict, verdict.leader)
-    said += _disagreement(results, verdict) + _ruin(results)
+    said = not_beaten(results) + said + _disagreement(results, verdict) + _ruin(results)
     return said if results.status == "finished" else f"So far: {said}"
 
 

@@ -14,6 +14,8 @@ _PAGE = """<div class="tex2jax_ignore mathjax_ignore"><p><strong>{{ found.headli
 <tr>{% for column in columns %}<th>{{ column }}</th>{% endfor %}</tr>
 {% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
 {% endfor %}
+{% if found.references %}<table>{% for row in found.references %}{% set tag = "th" if loop.first else "td" %}
+<tr>{% for cell in row %}<{{ tag }}>{{ cell }}</{{ tag }}>{% endfor %}</tr>{% endfor %}</table>{% endif %}
 <ul>{% for note in found.notes %}<li>{{ note }}</li>{% endfor %}</ul></div>"""
 
 

@@ -4,6 +4,9 @@ from sweeps.folder.results import Results
 from sweeps.folder.selection import evidence_for, finalist_of, mean_of
 from sweeps.summary.comparison import mark_of, settings_of
 from sweeps.summary.figures import named
+from trainables.scoring.metrics import on_split
+
+OF_REFERENCES = "references."
 
 
 def figures_of(results: Results, arm: str) -> dict[str, float]:
@@ -18,6 +21,18 @@ def figures_of(results: Results, arm: str) -> dict[str, float]:
         found |= {"behind_leader": gap.mean, "behind_leader.low": gap.low, "behind_leader.high": gap.high}
         found["seeds"] = verdict.arms[arm].n
     return {name: value for name, value in found.items() if value is not None}
+
+
+def reference_figures(results: Results) -> dict[str, float]:
+    """The references' scores and their gaps to the choice, for the sweep's own run."""
+    found: dict[str, float] = {}
+    for name, scored in results.references.items():
+        own: dict[str, float | None] = dict(scored.metrics)
+        if results.verdict and (one := results.verdict.references.get(name)):
+            for key, by in ((on_split(one.metric, one.split), one), ("behind_choice", one.behind_choice)):
+                own |= {key: by.mean, f"{key}.low": by.low, f"{key}.high": by.high}
+        found |= {f"{OF_REFERENCES}{name}.{key}": value for key, value in own.items() if value is not None}
+    return found
 
 
 def tags_of(results: Results, arm: str) -> dict[str, str]:

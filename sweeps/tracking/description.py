@@ -4,7 +4,7 @@ import hashlib
 import html
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sweeps.summary.comparison import Comparison
@@ -25,7 +25,7 @@ def describe(client: Any, run_id: str, table: Comparison, links: Mapping[str, st
     last = tags.get(_OURS) or _fingerprint(_as_released(client, run_id, tags))
     before, after = _around(text, last) or ("", text and f"\n\n{text}")
     linked = [" · ".join(f"[{_plain(name)}]({link})" for name, link in links.items()), ""] if links else []
-    lines = _lines(table.headline, table.columns, table.rows, table.notes, _GAP)
+    lines = _lines(table.headline, table.columns, table.rows, table.notes, _GAP, table.references)
     reasons = [line for reason in table.reasons for line in (_plain(reason), "")]
     ours = _fitted([*lines[:2], *linked, *reasons, *lines[2:]], _ROOM - len(before + after))
     if ours and _fingerprint(ours) != last:
@@ -57,12 +57,22 @@ def _as_released(client: Any, run_id: str, tags: Mapping[str, str]) -> str:
     return _fitted(_lines(tags["verdict"], table["columns"], table["data"], notes, gap=""), 7900)
 
 
-def _lines(headline: str, columns: list[str], rows: list[list[str]], notes: list[str], gap: str) -> list[str]:
+def _lines(
+    headline: str,
+    columns: list[str],
+    rows: list[list[str]],
+    notes: list[str],
+    gap: str,
+    references: Sequence[list[str]] = (),
+) -> list[str]:
     def line(cells: list[str]) -> str:
         return "| " + " | ".join(_plain(cell) + gap for cell in cells) + " |"
 
-    table = [line(columns), "|" + " --- |" * len(columns), *map(line, rows)]
-    return [f"**{_plain(headline)}**", "", *table, "", *(f"- {_plain(note)}" for note in notes)]
+    def table(titles: list[str], *cells: list[str]) -> list[str]:
+        return [line(titles), "|" + " --- |" * len(titles), *map(line, cells), ""]
+
+    tables = [*table(columns, *rows), *(table(*references) if references else ())]
+    return [f"**{_plain(headline)}**", "", *tables, *(f"- {_plain(note)}" for note in notes)]
 
 
 def _plain(text: str) -> str:

@@ -11,7 +11,7 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import evidence_for, mean_of, ranked_arms
 from sweeps.folder.storage import Storage, load_results
-from sweeps.tracking.arm_runs import figures_of, tags_of
+from sweeps.tracking.arm_runs import OF_REFERENCES, figures_of, reference_figures, tags_of
 from sweeps.tracking.artifacts import log_artifacts
 from sweeps.tracking.experiment import NAME_TAG, experiment_name, find_experiment, refuse_deleted, runs_of
 from sweeps.tracking.store import artifact_root, client_for, create_own_store, own_store
@@ -145,6 +145,9 @@ class Mirror:
             found |= {f"best.{name}": best.metrics[name] for name in scored}
         if len(results.untrained) == 1:
             found |= {f"untrained.{k}": v for scores in results.untrained.values() for k, v in scores.items()}
+        # MLflow cannot remove a metric, so those of a reference that is gone are blanked.
+        shown = [k for k, v in parent.metrics.items() if k.startswith(OF_REFERENCES) and not math.isnan(v)]
+        found |= dict.fromkeys(shown, math.nan) | reference_figures(results)
         return [(k, v, 0, time.time()) for k, v in found.items() if parent.metrics.get(k) != v]
 
     def _update_arm(self, arm: str, results: Results) -> None:

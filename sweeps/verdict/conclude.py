@@ -25,6 +25,7 @@ from sweeps.verdict.chances import odds_of
 from sweeps.verdict.edges import range_edges
 from sweeps.verdict.good_enough import IN_A_TIE, Requirements, cheapest, costs_of
 from sweeps.verdict.noise import is_far
+from sweeps.verdict.references import compare_references
 from sweeps.verdict.rule import Race
 from sweeps.verdict.samples import Confirmed, Evidence
 from sweeps.verdict.sequential import to_settle
@@ -74,6 +75,7 @@ def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
         verdict.require = results.require
     if not why_invalid(results, found.split):
         _add_odds(verdict, race)
+    verdict.references = compare_references(results, verdict, evidence, folder)
     return verdict
 
 

@@ -120,14 +120,8 @@ class Evidence:
         return found if len({len(rows.totals) for rows in found.values()}) == 1 else {}
 
     def _pulls(self, trial: Trial, metric: str, split: HeldOut, rows: RowScores) -> Floats:
-        ours, scores = METRICS.get(metric), self._read(trial, split)
-        if rows.is_linearised and isinstance(ours, SplitMetric) and scores and scores.predictions:
-            references, answers = zip(
-                *((one.reference, one.prediction) for one in scores.predictions), strict=True
-            )
-            return left_out_pulls(rows.value, ours.left_out(references, answers))
         slope = LOSSES[metric].slope(trial.metrics[on_split(metric, split)]) if metric in LOSSES else 1.0
-        return slope * row_pulls(np.array(rows.totals), np.array(rows.weights))
+        return slope * task_pulls(metric, rows, self._read(trial, split))
 
     def _bounds(self, metric: str, samples: Iterable[Sample], tables: list[RowScores]) -> Bounds:
         """Return the lowest and highest values that the metric can take.
@@ -142,3 +136,14 @@ class Evidence:
         # A trainer may return anything under a name of ours.
         fitting = (one for one in known if all(one[0] - 1e-9 <= value <= one[1] + 1e-9 for value in seen))
         return next(fitting, UNBOUNDED)
+
+
+def task_pulls(metric: str, rows: RowScores, scores: SplitScores | None) -> Floats:
+    """Return how far each row pulls the mean of `rows`, which are those of `metric` in `scores`."""
+    ours = METRICS.get(metric)
+    if rows.is_linearised and isinstance(ours, SplitMetric) and scores and scores.predictions:
+        references, answers = zip(
+            *((one.reference, one.prediction) for one in scores.predictions), strict=True
+        )
+        return left_out_pulls(rows.value, ours.left_out(references, answers))
+    return row_pulls(np.array(rows.totals), np.array(rows.weights))

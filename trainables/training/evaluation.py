@@ -77,6 +77,12 @@ class Evaluator:
                 self._retained = {RETAIN_LOSS.name: rows}
             losses |= self._retained
         scores = SplitScores(rows=losses)
+        if likeliest and not metrics:  # references have no loss, so they are compared on this
+            examples = self._data.scoring(split, self._job.settings.max_length)
+            scores.is_exact = [
+                _is_exact(one, examples[one.example], likeliest[one.example])
+                for one in self._data.questions(split)
+            ]
         return self._with_task_metrics(scores, split, metrics, likeliest) if metrics else scores
 
     def measures(self, *, is_final: bool, split: HeldOut = "eval") -> Measures:
@@ -244,6 +250,12 @@ class Evaluator:
             )
             for row, (question, answer) in enumerate(zip(questions, answers, strict=True))
         ]
+
+
+def _is_exact(question: Question, example: Example, likeliest: NDArray[np.bool_]) -> bool:
+    """Return whether the model's greedy answer is the reference, up to its end."""
+    known = _known_answer(question, example, likeliest)
+    return bool(known) and not example.supervised[len(question.prompt_ids) + len(known) :].any()
 
 
 def _known_answer(question: Question, example: Example, likeliest: NDArray[np.bool_]) -> list[int]:

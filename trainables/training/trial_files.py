@@ -73,6 +73,7 @@ class SplitScores(BaseModel):
     predictions: list[Prediction] = []
     details: dict[str, float] = {}  # recorded beside the metrics: `eval_no_label`, `json_match.FIELD`
     labels: list[str] = []  # for `label_of`; empty unless the sweep has `labels` or a metric that reads them
+    is_exact: list[bool] = []  # only without predictions: by row, whether greedy decoding gives its answer
 
     @property
     def answer_losses(self) -> RowScores:

@@ -60,8 +60,12 @@ def answer_tokens(
     return ids, list(dict.fromkeys([*data.stop_ids, *(found[0] for found in breaks if len(found) == 1)]))
 
 
-def _last_answer(example: Example) -> list[int]:
+def last_answer_span(example: Example) -> tuple[int, int]:
+    """Return where the example's last answer starts and ends. Its end token is inside."""
     end = example.supervised.tobytes().rindex(np.True_.tobytes()) + 1
-    start = example.supervised.tobytes().rindex(np.False_.tobytes(), 0, end) + 1
-    ids: list[int] = example.ids[start:end].tolist()
+    return example.supervised.tobytes().rindex(np.False_.tobytes(), 0, end) + 1, end
+
+
+def _last_answer(example: Example) -> list[int]:
+    ids: list[int] = example.ids[slice(*last_answer_span(example))].tolist()
     return ids
