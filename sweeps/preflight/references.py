@@ -80,7 +80,7 @@ class _Scorer:
         self._train_rows = max(samples) if all(samples) else None
         depends_on = [
             [spec.method, spec.model_in_use, manifest.data.has_labels, self._max_length, self._train_rows],
-            [self._data.fingerprint, self._data.tokenizer_fingerprint],
+            [self._data.fingerprint, self._data.tokenizer_fingerprint, manifest.data.scoring],
             [metric.model_dump(exclude={"time_limit"}) for metric in self._metrics],
             [(manifest.code or {}).get(metric.function or "") for metric in self._metrics],
         ]
