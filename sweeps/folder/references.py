@@ -33,5 +33,5 @@ class FittedReference:
 
     def replies(self, prompts: Sequence[list[int]], rows: Sequence[object]) -> list[Reply]:
         """`prompts` are in the sweep's own tokens, and `rows` are what they were made of."""
-        texts = (self._template.strip(self._decode(ids)) for ids in prompts)
+        texts = (self._template.taken_off(self._decode(ids)) for ids in prompts)
         return self._answer(list(map(Query, texts, rows)))

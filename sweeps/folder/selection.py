@@ -271,6 +271,8 @@ def recommended_trial(results: Results) -> Trial | None:
 
 def trial_named(results: Results, name: str) -> Trial:
     """Return the trial with that id or, given an arm's name, that arm's best trial."""
+    if name in results.references and all(trial.id != name for trial in results.all_trials):
+        raise InputError(f"{name} is a reference, which only predict answers with. Name a trial or an arm.")
     if name not in results.arms or any(trial.id == name for trial in results.trials):
         return results.trial(name)
     if (best := best_of_arm(results, name)) is None:

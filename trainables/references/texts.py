@@ -37,8 +37,8 @@ class Template(Checked):
         ends = [prompt[len(opening) :][::-1] for prompt in prompts]
         return cls(opening=opening, closing=_shared_start(ends)[::-1])
 
-    def strip(self, prompt: str) -> str:
-        """Take off as much of the template as this prompt has."""
+    def taken_off(self, prompt: str) -> str:
+        """Return the prompt without as much of the template as it has."""
         backwards = prompt[len(_shared_start([prompt, self.opening])) :][::-1]
         return backwards[len(_shared_start([backwards, self.closing[::-1]])) :][::-1].strip()
 
@@ -78,4 +78,4 @@ def lesson_of(
             answer = decode(ids[start : end - 1 if is_whole else end])
             answers.append(data.frame.answer(prompts[-1], answer).strip())
     template = Template.of(prompts)
-    return Lesson(list(map(template.strip, prompts)), answers, has_labels), template
+    return Lesson(list(map(template.taken_off, prompts)), answers, has_labels), template
