@@ -29,6 +29,7 @@ from trainables.models.families import FAMILIES, family_of
 from trainables.models.families.family import Family
 from trainables.models.files import empty_model
 from trainables.optimizers import OPTIMIZERS
+from trainables.references import REFERENCES
 from trainables.scoring.metrics import COSTS, LOSSES, METRICS, TASK_METRICS
 from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
@@ -40,6 +41,7 @@ SEAMS = {
     "trainables/optimizers": OPTIMIZERS,
     "trainables/models/families": FAMILIES,
     "trainables/scoring/metrics": {*TASK_METRICS, *LOSSES, *COSTS},
+    "trainables/references": REFERENCES,
     "sweeps/exports/formats": EXPORT_FORMATS,
 }
 SOURCES = [

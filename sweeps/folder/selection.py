@@ -11,6 +11,7 @@ from statistics import fmean
 from sweeps.folder.results import Results, Trial
 from trainables.errors import InputError
 from trainables.scoring.metrics import COSTS, METRICS, TASK_METRICS, on_split
+from trainables.scoring.metrics.accuracy import EXACT_MATCH
 from trainables.scoring.metrics.preferences import CHOSEN_LOSS
 from trainables.scoring.metrics.recorded import BITS_PER_BYTE
 from trainables.scoring.spec import Objective
@@ -61,6 +62,15 @@ def task_metrics(results: Results) -> list[str]:
     known += [name for scores in results.untrained.values() for name in scores]
     unique = dict.fromkeys(name.removeprefix("test_") for name in results.metrics or known)
     return [name for name in unique if name in results.metrics or name not in METRICS or name in TASK_METRICS]
+
+
+def reference_metric(results: Results) -> str:
+    """Return the metric on which references are compared. They have answers, but no loss and no costs.
+
+    It is the first objective that scores answers, or else the first task metric, or else exact answers.
+    """
+    objectives = [goal.metric for goal in results.objectives if goal.metric in results.metrics]
+    return [*objectives, *results.metrics, EXACT_MATCH.name][0]
 
 
 def trials_of(results: Results, stage: str, arm: str | None = None) -> list[Trial]:

@@ -110,7 +110,7 @@ class _Scorer:
         (folder / FITTED).mkdir()
         template.save(folder / FITTED)
         REFERENCES[spec.method].fit(lesson, spec.model_in_use, manifest.base, folder / FITTED)
-        fitted, metrics = FittedReference(spec.method, folder, decode), {}
+        fitted, metrics = FittedReference(spec.method, folder, decode), dict[str, float]()
         for split in (split for split in SPLITS if split in data.splits):
             write_scores(folder, split, scores := self._scores(fitted, split))
             metrics |= {on_split(name, split): rows.value for name, rows in scores.rows.items()}

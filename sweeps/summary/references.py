@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from sweeps.folder.references import ScoredReference
 from sweeps.folder.results import ReferenceVerdict, Results
+from sweeps.folder.selection import reference_metric
 from sweeps.summary.figures import with_margin
 from sweeps.verdict.caveats import why_invalid
-from sweeps.verdict.references import compared_on
 from sweeps.wording import MISSING, duration, number, printable
 from trainables.scoring.metrics import on_split
 
@@ -72,7 +72,7 @@ def reference_table(results: Results) -> list[list[str]]:
     """Return the titles and then a row for each reference that was scored, or nothing if none was."""
     compared = results.verdict.references if results.verdict else {}
     first = next(iter(compared.values()), None)
-    metric = on_split(compared_on(results), first.split if first else "eval")
+    metric = on_split(reference_metric(results), first.split if first else "eval")
     table = [["reference", "method", metric, f"behind {first.arm}" if first else "", "training rows", "time"]]
     for name, scored in results.references.items():
         if not scored.error:

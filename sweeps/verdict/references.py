@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sweeps.folder.results import ReferenceVerdict, Results, Verdict
-from sweeps.folder.selection import evidence_for
+from sweeps.folder.selection import evidence_for, reference_metric
 from sweeps.verdict.intervals import mean_interval, paired_interval, row_pulls
 from sweeps.verdict.noise import UNBOUNDED, Sample
 from sweeps.verdict.samples import Evidence, task_pulls
@@ -16,22 +16,13 @@ from trainables.scoring.metrics.recorded import EVAL_LOSS
 from trainables.training.trial_files import SplitScores, read_scores
 
 
-def compared_on(results: Results) -> str:
-    """Return the metric on which references are compared. They have answers, but no loss and no costs.
-
-    It is the first objective that scores answers, or else the first task metric, or else exact answers.
-    """
-    objectives = [goal.metric for goal in results.objectives if goal.metric in results.metrics]
-    return [*objectives, *results.metrics, EXACT_MATCH.name][0]
-
-
 def compare_references(
     results: Results, verdict: Verdict, evidence: Evidence, folder: Path
 ) -> dict[str, ReferenceVerdict]:
     """Compare with the choice or, where no arm is fit to be that, with the leader."""
     if not results.references or not (arm := verdict.choice or verdict.leader):
         return {}
-    metric = compared_on(results)
+    metric = reference_metric(results)
     if results.metrics:
         confirmed = evidence.by(metric)
         ours, split = confirmed.samples[arm], confirmed.split
