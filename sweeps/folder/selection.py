@@ -69,8 +69,9 @@ def reference_metric(results: Results) -> str:
 
     It is the first objective that scores answers, or else the first task metric, or else exact answers.
     """
-    objectives = [goal.metric for goal in results.objectives if goal.metric in results.metrics]
-    return [*objectives, *results.metrics, EXACT_MATCH.name][0]
+    names = task_metrics(results)
+    objectives = [goal.metric for goal in results.objectives if goal.metric in names]
+    return [*objectives, *names, EXACT_MATCH.name][0]
 
 
 def trials_of(results: Results, stage: str, arm: str | None = None) -> list[Trial]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sweeps.folder.results import ReferenceVerdict, Results, Verdict
-from sweeps.folder.selection import evidence_for, reference_metric
+from sweeps.folder.selection import evidence_for, reference_metric, task_metrics
 from sweeps.verdict.intervals import mean_interval, paired_interval, row_pulls
 from sweeps.verdict.noise import UNBOUNDED, Sample
 from sweeps.verdict.samples import Evidence, task_pulls
@@ -23,7 +23,7 @@ def compare_references(
     if not results.references or not (arm := verdict.choice or verdict.leader):
         return {}
     metric = reference_metric(results)
-    if results.metrics:
+    if task_metrics(results):
         confirmed = evidence.by(metric)
         ours, split = confirmed.samples[arm], confirmed.split
     else:
