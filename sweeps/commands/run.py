@@ -25,6 +25,7 @@ from sweeps.folder.storage import LOG, Storage, load_results, open_storage
 from sweeps.preflight.final_run import final_share
 from sweeps.preflight.parts import refuse_unimportable
 from sweeps.preflight.preparation import Site, prepare
+from sweeps.preflight.references import wanted_references
 from sweeps.resources.cluster import Workers, surveyed
 from sweeps.resources.ray_job import cluster_address, explaining_missing_files
 from sweeps.scheduling.halting import deadline_of, too_short
@@ -118,7 +119,10 @@ def _driven(
             # Probing a worker may make the autoscaler start a node, so skip it if nothing is left to train.
             if workers and sweep.plan.needs_workers:
                 _check_workers(workers, sweep, uri)
-        with terminal.working("Checking the stored trials") if sweep.plan.is_resumed else nullcontext():
+        doing = "Checking the stored trials" if sweep.plan.is_resumed else ""
+        if wanted_references(sweep.manifest):
+            doing = f"{doing}, and the references" if doing else "Scoring the references"
+        with terminal.working(doing) if doing else nullcontext():
             manifest = sweep.write()
         if is_within_sweep:
             spare_untrained(file, manifest, storage)

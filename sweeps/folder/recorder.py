@@ -101,6 +101,7 @@ class Recorder:
         results.has_final_run = manifest.sweep.search.final_run and not manifest.is_single
         results.price = manifest.sweep.resources.price
         results.trained_on = manifest.data.trained_on
+        results.references = dict(manifest.references)
         results.keeps_likelihood = manifest.sweep.search.keep_likelihood
         results.require = dict(manifest.sweep.search.require)
         results.own_metrics = {m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in}

@@ -46,6 +46,7 @@ _LARGE = (
     "models/*",
     "final/*",
     "trials/*/model/*",
+    "references/*/model/*",
     "trials/*/checkpoints/*",
     f"{CLAIMS}/*",
 )
