@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from trainables.fields import Checked, Count, NoneByName, Positive, Seed, Share, Whole
 
@@ -11,6 +11,7 @@ Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
 OPTION = "options."  # how a search names the user's own settings
 LossOn = Literal["completion", "all"]
+LENGTHS = ("steps", "epochs", "tokens", "flops")  # a trial has one of them
 # These mean nothing to a method that does not train.
 OF_TRAINING = frozenset(
     (
@@ -23,6 +24,13 @@ OF_TRAINING = frozenset(
 )
 # Unless the user gives them, these are chosen so that a trial fits in memory. The search never varies them.
 FITTED = frozenset(("micro_batch_size", "micro_batch_tokens", "gradient_checkpointing", "weight_precision"))
+
+
+def _number_or_auto(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f"{value} is neither a number above 0 nor auto.") from None
 
 
 class Settings(Checked):
@@ -64,7 +72,7 @@ class Settings(Checked):
     width: Count | None = None
 
     steps: Whole | None = None
-    epochs: Positive | None = None
+    epochs: Annotated[Positive | Literal["auto"] | None, WrapValidator(_number_or_auto)] = None
     tokens: Count | None = None
     flops: Positive | None = None
     train_rows: Annotated[Count | None, NoneByName] = None
@@ -99,6 +107,10 @@ class Settings(Checked):
     @classmethod
     def of(cls, point: Mapping[str, Any]) -> Self:
         return cls(**nested(point))
+
+    @property
+    def finds_length(self) -> bool:
+        return self.epochs == "auto"
 
     @property
     def value_bytes(self) -> int:

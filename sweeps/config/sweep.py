@@ -232,6 +232,8 @@ class Sweep(Checked):
             Settings().model_dump(exclude={"options"}) | {"model": self.model} | TASKS[self.task].defaults
         )
         given = {name: from_json(value) for name, value in (flat(shared) | flat(own)).items()}
+        if given.get("epochs") == "auto":
+            defaults["schedule"] = "wsd"
         return Space(SettingRules(self.task), given, defaults)
 
     def baseline(self, arm: str) -> dict[str, Any] | None:

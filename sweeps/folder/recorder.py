@@ -33,7 +33,7 @@ from trainables.scoring.metrics import COSTS
 from trainables.scoring.spec import MetricSpec
 from trainables.storage.files import replace_text
 from trainables.training.job import Record
-from trainables.training.trial_files import SplitScores, append_points, restart_points
+from trainables.training.trial_files import SplitScores, append_points, loss_by_quarter, restart_points
 
 _LIBRARIES = (
     "sweepwright",
@@ -255,6 +255,7 @@ class Recorder:
             trial.steps, trial.total_steps = record.step, record.total_steps
         trial.reference_rows = record.reference_rows
         trial.metrics |= record.metrics
+        trial.length = record.length or trial.length
         trial.hardware |= record.hardware | {
             "runner": "none" if self.manifest.is_single else self.manifest.placement.runner,
             "shared_device": str(self.manifest.placement.shares_device).lower(),
@@ -267,6 +268,7 @@ class Recorder:
             trial.model_dir = f"{trial.folder}/model"
         if record.status == "finished":
             self.storage.fetch(trial.folder, "scores-*")
+            trial.loss_by_quarter = loss_by_quarter(folder)
         if record.status != "running":
             self._end(trial, record.status, record.error)
         elif record.before_checkpoint:

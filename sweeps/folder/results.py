@@ -21,6 +21,7 @@ from trainables.scoring.metrics.metric import Direction
 from trainables.scoring.spec import Objective
 from trainables.settings import flat
 from trainables.storage.files import replace_text
+from trainables.training.lengths import FoundLength
 
 FORMAT = 1
 COLUMNS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
@@ -48,11 +49,11 @@ class Cause(Stored):
 
 
 class Trial(Stored):
-    """One run with one choice of settings: a search trial, or a confirm trial on a fresh seed."""
+    """One run with one choice of settings: a search trial, a long run, or a confirm trial on a fresh seed."""
 
     id: str
     arm: str
-    stage: Literal["search", "confirm"] = "search"
+    stage: Literal["search", "long", "confirm"] = "search"
     status: TrialStatus = "running"
     steps: int = 0
     settings: dict[str, Any]
@@ -64,10 +65,13 @@ class Trial(Stored):
     reference_rows: int | None = None  # while its reference is scored: the rows done
     baseline: bool = False
     repeats: str | None = None  # the finalist that a confirm trial trains again
+    extends: str | None = None  # the short trial whose settings a long run trains for as long as they gain
+    length: FoundLength | None = None  # under `epochs: auto`: its score against its length
+    loss_by_quarter: list[float] = []  # the mean training loss in each quarter of a finished trial's steps
     outdated: bool = False  # a confirm trial that lacks a metric added since, and no longer counts
     ruined: bool = False  # it has made the chosen answers far less likely, so any other is preferred
     set_aside: str | None = None  # why it no longer belongs to the sweep
-    stands_for: dict[str, Any] | None = None  # of a trial on `search.proxy`: the real settings
+    stands_for: dict[str, Any] | None = None  # of a short trial, or one on `search.proxy`: the real settings
     rungs: dict[int, float] = {}  # the first objective wherever the trial could have been pruned
     hardware: dict[str, str] = {}  # device, device_name, threads, precision, shared_device…
     retries: list[Retry] = []
@@ -91,6 +95,16 @@ class Trial(Stored):
         return {name: from_json(value) for name, value in flat(self.settings).items()} | self.adjusted
 
     @property
+    def as_found(self) -> Point:
+        """The `point` with the length that the trial found, if it did, as a plain run would repeat it."""
+        return self.point | (self.length.as_settings() if self.length else {})
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it is a short run, which stands for one that finds its length."""
+        return self.stands_for is not None and self.stands_for.get("epochs") == "auto"
+
+    @property
     def has_failed(self) -> bool:
         return self.status in ("failed", "out_of_memory")
 
@@ -110,7 +124,7 @@ class Arm(Stored):
     budget: int  # search trials: the most that it may get, and those that it had once it has `stopped`
     stopped: Stop | None = None  # why `search.trials: auto` gave it no more
     searched: dict[str, dict[str, list[Any]]] = {}  # {"lr": {"loguniform": [1e-4, 2e-2]}}
-    finalist: str | None = None  # the best finished search trial
+    finalist: str | None = None  # the best finished long run, or else search trial
     widened: list[Widening] = []
 
 
@@ -123,6 +137,7 @@ class TimePlan(Stored):
     trials: int
     seeds: int
     trial_seconds: dict[str, float]  # by arm, as measured
+    dropped: list[str] = []  # the arms for which there was no time
 
 
 class Interval(Stored):

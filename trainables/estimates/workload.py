@@ -12,6 +12,7 @@ from trainables.losses.loss import PreferenceLoss
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Device, Settings
+from trainables.training.lengths import epochs_to_find, expected_epochs, short_epochs
 
 
 def can_shard(settings: Settings, *, frozen_base: bool) -> bool:
@@ -131,6 +132,7 @@ class Workload:
 
     @property
     def steps(self) -> int:
+        """Under `epochs: auto`, those of the length that is expected to be found."""
         settings = self.settings
         if not self.trains:
             return 0
@@ -138,7 +140,23 @@ class Workload:
             return settings.steps
         if tokens := settings.tokens or (settings.flops and settings.flops / self.flops_per_token()):
             return max(1, int(tokens / self.mean_length / self.batch_rows))
-        return math.ceil((settings.epochs or 1) * math.ceil(self.rows / settings.batch_size))
+        epochs = expected_epochs(self.rows) if settings.epochs == "auto" else settings.epochs or 1
+        return math.ceil(epochs * math.ceil(self.rows / settings.batch_size))
+
+    @property
+    def short_epochs(self) -> float:
+        """Under `epochs: auto`, the length of the short runs on which the settings are searched."""
+        return short_epochs(self.rows)
+
+    @property
+    def long_epochs(self) -> float:
+        """Under `epochs: auto`, the epochs that a long run is expected to train, cool-downs included."""
+        return epochs_to_find(expected_epochs(self.rows), self.settings.decay_share)
+
+    @property
+    def finding_factor(self) -> float:
+        """The work of a run that finds its length, over that of `steps`. It is 1 for a fixed length."""
+        return self.long_epochs / expected_epochs(self.rows) if self.settings.finds_length else 1.0
 
     @property
     def tokens(self) -> float:

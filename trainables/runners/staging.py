@@ -111,6 +111,9 @@ def _fetched(job: Job, replica: Replica) -> Job:
         )
     if job.resume_from:
         wanted = (job.resume_from.as_posix(), best_path(job.folder).as_posix())
-        replica.pull(job.resume_from.parent.as_posix(), wanted.__contains__)
+        # A trial that finds its length also goes back to the checkpoint at which its branch began.
+        replica.pull(
+            job.resume_from.parent.as_posix(), lambda name: job.settings.finds_length or name in wanted
+        )
         paths["resume_from"] = root / job.resume_from
     return job.model_copy(update=paths)

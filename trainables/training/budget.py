@@ -69,6 +69,7 @@ def total_steps(settings: Settings, rows: Sequence[Any], flops: FlopCounter, cri
     """
     if settings.steps is not None:
         return settings.steps
+    assert settings.epochs != "auto"
     per_epoch = steps_per_epoch(len(rows), settings.batch_size)
     budget = settings.tokens or settings.flops
     if budget is None:

@@ -6,6 +6,7 @@
 import os
 import pickle
 import re
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -37,15 +38,24 @@ def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))
 
 
-def remove_others(trial_folder: Path, step: int) -> None:
-    """Delete all checkpoints but the last two up to `step`.
+def bring(source: Path, paths: Iterable[Path]) -> None:
+    """Copy the files of these names from the folder `source`, for a trial that resumes into another."""
+    for path in paths:
+        if (earlier := source / path.name).exists() and earlier.resolve() != path.resolve():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(earlier, path)
+
+
+def remove_others(trial_folder: Path, step: int, fork: int | None = None) -> None:
+    """Delete all checkpoints but the last two up to `step`, and that of the step `fork`.
 
     Any with a later step belong to a run that was abandoned by resuming before them.
     """
     path = checkpoint_path(trial_folder, step)
     kept = [saved for saved in saved_checkpoints(trial_folder) if saved <= path][-KEPT:]
     for saved in set(saved_checkpoints(trial_folder)) - set(kept):
-        saved.unlink()
+        if step_of(saved) != fork:
+            saved.unlink()
 
 
 def write_state(path: Path, state: dict[str, Any], wholes: Iterable[Any] | None = None) -> None:

@@ -24,6 +24,7 @@ from trainables.scoring.spec import MetricSpec, Objective
 from trainables.settings import Device, Settings
 from trainables.storage.remote import RemoteError
 from trainables.tasks import TASKS
+from trainables.training.lengths import FoundLength
 from trainables.training.pruning import THIRDS, Curve, Threshold
 from trainables.training.trial_files import CurvePoint
 
@@ -54,6 +55,7 @@ class Job(Checked):
     expected: tuple[str, ...] = ()  # the metrics that it must return
     remote: str | None = None  # the sweep's remote folder, from which relative paths start
     deadline: float | None = None  # the Unix time at which to save a checkpoint and stop
+    finish_by: float | None = None  # the Unix time by which to have cooled down and finished, under `wsd`
 
     metrics: tuple[MetricSpec, ...] = ()
     import_from: Path = Path()  # the folder of the user's code
@@ -97,6 +99,7 @@ class Record(BaseModel):
     metrics: dict[str, float] = {}
     points: list[CurvePoint] = []
     rung: int | None = None  # set where the trial may be pruned
+    length: FoundLength | None = None  # under `epochs: auto`
     hardware: dict[str, str] = {}
     saved_model: bool = False
     sample: str | None = None

@@ -20,6 +20,7 @@ from trainables.scoring.metrics.recorded import RETAIN_LOSS
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints
+from trainables.training.branches import Branches
 from trainables.training.job import Job, Outbox, Record, last_record
 from trainables.training.process_group import ProcessGroup
 from trainables.training.schedules import first_pruning_step, rung_places, rung_steps
@@ -94,24 +95,60 @@ class _ReferenceWatch:
 
 def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
     """Train to the last step, yielding a record every second or two and at each evaluation."""
-    job, settings, group = trainer.job, trainer.settings, trainer.group
+    job, group = trainer.job, trainer.group
     outbox = outbox or Outbox(job)
-    rungs = rung_steps(trainer.total_steps, job.rungs) if job.prunable else {}
+    rungs = rung_steps(trainer.total_steps, job.rungs) if job.prunable and not trainer.course.found else {}
     outbox.curve.places = rung_places(rungs, trainer.total_steps)
     for point in trainer.recovered_points:  # the driver may never have received these rungs
         if point.step in rungs and job.objective.metric in point.metrics:
             outbox.curve.costs[rungs[point.step]] = job.objective.cost(point.metrics[job.objective.metric])
     yield _record(trainer, trainer.recovered_points)
-    best, saved_at = _Best(trainer), time.monotonic()
+    best, course = _Best(trainer), trainer.course
+    try:
+        while True:
+            if not (yield from _steps(trainer, outbox, rungs, best)):
+                return
+            if not isinstance(course, Branches) or course.found.ended:
+                break
+            began = time.time()
+            scores = _interim_scores(trainer, None)
+            course.read(scores, time.time() - began)
+            yield _record(trainer, [], scores)
+    except DivergedError:
+        if not isinstance(course, Branches) or not course.found.best:
+            raise
+        course.end("diverged")  # a shorter branch was sound
+    if isinstance(course, Branches):
+        course.restore_best()
+    try:
+        last = _finish(trainer, best)
+    except Exception as error:
+        # Scoring may run out of memory where training did not. Keep what was trained.
+        is_as_trained = trainer.step and not best.restored and not course.found
+        if is_as_trained and group.size == 1 and not isinstance(error, DivergedError):
+            with contextlib.suppress(OSError):
+                trainer.save_checkpoint(outbox.unstored_points())
+        raise
+    yield last
+
+
+def _steps(
+    trainer: Trainer, outbox: Outbox, rungs: dict[int, int], best: "_Best"
+) -> Generator[Record, None, bool]:
+    """Train to the end of the run or of its present branch. Return False if the trial stopped before that."""
+    job, settings, group = trainer.job, trainer.settings, trainer.group
+    saved_at = time.monotonic()
     while trainer.step < trainer.total_steps:
         trainer.take_step()
+        forks = trainer.course.after_step()
 
         at_end, rung = trainer.step == trainer.total_steps, rungs.get(trainer.step)
         evaluates = _every(settings.eval_every, trainer.step) and not at_end
         # The workers' clocks differ, so the lead worker decides for all.
         reports, saves, is_stopping, stopped = group.from_lead(partial(_due, trainer, saved_at, outbox))
         if stopped:
-            return
+            return False
+        saves |= forks
         if not (reports or saves or evaluates or at_end or rung):
             continue
         points = trainer.meter.read()
@@ -120,6 +157,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
             trainer.step = lost[0]
             yield _record(trainer, [point for point in points if point.step < trainer.step])
             raise DivergedError(f"The training loss is not finite at step {trainer.step}.")
+        trainer.course.hear(points)
         scores = {}
         if evaluates or rung:
             scores = _interim_scores(trainer, best if evaluates else None)
@@ -131,7 +169,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
             is_behind = group.from_lead(partial(outbox.is_behind, rung, cost, best.cost))
             if is_behind and trainer.step >= first_pruning_step(settings, trainer.total_steps):
                 yield record.model_copy(update={"status": "pruned"})
-                return
+                return False
         yield record
         if saves:
             trainer.save_checkpoint(outbox.unstored_points())
@@ -140,18 +178,10 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
                 yield _record(trainer, []).model_copy(
                     update={"status": "failed", "interrupted": "time_limit"}
                 )
-                return
+                return False
             if job.remote:
                 yield _record(trainer, [])  # putting a record uploads the checkpoint
-    try:
-        last = _finish(trainer, best)
-    except Exception as error:
-        # Scoring may run out of memory where training did not. Keep what was trained.
-        if trainer.step and group.size == 1 and not isinstance(error, DivergedError) and not best.restored:
-            with contextlib.suppress(OSError):
-                trainer.save_checkpoint(outbox.unstored_points())
-        raise
-    yield last
+    return True
 
 
 def _due(trainer: Trainer, saved_at: float, outbox: Outbox) -> tuple[bool, bool, bool, bool]:
@@ -176,6 +206,7 @@ def _record(trainer: Trainer, points: list[CurvePoint], scores: dict[str, float]
         total_steps=trainer.total_steps,
         metrics=trainer.costs() | (scores or {}),
         points=points,
+        length=trainer.course.found and trainer.course.found.model_copy(deep=True),
         hardware=trainer.hardware(),
     )
 
@@ -199,8 +230,10 @@ class _Best:
         self._trainer = trainer
         self._path = checkpoints.best_path(trainer.job.folder)
         self.cost, self.restored = math.inf, False
+        # A trial that finds its length ends on its best branch in any case.
+        self.is_wanted = trainer.settings.end_on == "best" and not trainer.course.found
         earlier = trainer.job.resume_from and trainer.job.resume_from.with_name(self._path.name)
-        if earlier and earlier.exists() and trainer.settings.end_on == "best":
+        if earlier and earlier.exists() and self.is_wanted:
             saved = trainer.read_state(earlier)
             if saved["step"] <= trainer.total_steps:
                 self.cost = saved["cost"]
@@ -210,7 +243,7 @@ class _Best:
     def consider(self, scores: dict[str, float]) -> None:
         trainer = self._trainer
         cost = trainer.job.objective.cost(scores[trainer.job.objective.metric])
-        if trainer.settings.end_on == "best" and cost < self.cost:
+        if self.is_wanted and cost < self.cost:
             self.cost = cost
             trainer.write_state(
                 self._path, {"step": trainer.step, "cost": cost, "weights": trainer.weights()}
@@ -239,7 +272,7 @@ def _finish(trainer: Trainer, best: _Best) -> Record:
         trainer.stepper.backend.verify()
     record = _record(trainer, [], scored("eval"))
     metrics = record.metrics
-    if job.settings.end_on == "best":
+    if best.is_wanted:
         step = trainer.step
         if job.settings.checkpoint_every:  # a longer run may go on from here
             best.consider(metrics)

@@ -25,12 +25,13 @@ from trainables.scoring.metrics.recorded import REFERENCE_SECONDS
 from trainables.scoring.spec import beside_users
 from trainables.tasks import TASKS
 from trainables.training import checkpoints
+from trainables.training.branches import Branches, Course
 from trainables.training.budget import FlopCounter, total_steps
 from trainables.training.evaluation import Evaluator
 from trainables.training.job import Job
 from trainables.training.meter import Meter, Work
 from trainables.training.process_group import ProcessGroup
-from trainables.training.schedules import lr_factor, rows_of_step, steps_per_epoch
+from trainables.training.schedules import rows_of_step, steps_per_epoch
 from trainables.training.shared_start import SharedStart
 from trainables.training.step import Stepper
 from trainables.training.trial_files import CurvePoint
@@ -95,7 +96,13 @@ class Trainer:
             sample_memory=self.memory.sample,
         )
         criterion = self.stepper.criterion
-        self.total_steps = total_steps(self.settings, self.rows, self.flops, criterion) if trains else 0
+        self.course: Course
+        if trains and self.settings.finds_length:
+            self.course = Branches(self)
+        else:
+            self.course = Course(
+                self, total_steps(self.settings, self.rows, self.flops, criterion) if trains else 0
+            )
         state = job.resume_from and self._read_checkpoint(job.resume_from)
         self.trial_model.note_base()
         self.evaluator = Evaluator(job, data, self.trial_model, self.stepper, self.group, self._turns)
@@ -115,8 +122,16 @@ class Trainer:
         self.resumed_at = self.step
         self.memory.restart()
 
+    @property
+    def total_steps(self) -> int:
+        """The step at which the trial ends, as far as is known. Under `epochs: auto` it grows."""
+        return self.course.spent + self.course.length
+
     def _rows_after(self, step: int) -> Iterator[Any]:
         """Yield each row that the steps after `step` will train on, once."""
+        if self.course.found:
+            yield from self.rows
+            return
         count, size = len(self.rows), self.settings.batch_size
         steps = range(step + 1, self.total_steps + 1)[: 2 * steps_per_epoch(count, size)]  # covers every row
         places = {row for later in steps for row in rows_of_step(later, count, size, self.settings.seed)}
@@ -126,12 +141,14 @@ class Trainer:
         """Advance the step counter, and return that step's micro-batches for all workers."""
         self.meter.start()
         self.step += 1
-        chosen = rows_of_step(self.step, len(self.rows), self.settings.batch_size, self.settings.seed)
+        chosen = rows_of_step(
+            self.course.position, len(self.rows), self.settings.batch_size, self.settings.seed
+        )
         return self.stepper.micro_batches([self.rows[row] for row in chosen])
 
     def take_step(self) -> None:
         micro_batches = self.next_micro_batches()
-        lr = self.settings.lr * lr_factor(self.settings, self.step, self.total_steps)
+        lr = self.course.rate()
         work = Work(
             examples=sum(len(one.rows) for one in micro_batches),
             tokens=sum(len(one.ids) for one in micro_batches),
@@ -229,11 +246,12 @@ class Trainer:
             "work": asdict(self.meter.work),
             "peaks": self._peaks(),
             "backend": self._backend_metrics(),
+            "branches": self.course.state(),
             "points": [point.model_dump() for point in unstored_points],
         }
         folder = self.job.folder
         self.write_state(checkpoints.checkpoint_path(folder, self.step), state | {"weights": self.weights()})
-        self.group.from_lead(lambda: checkpoints.remove_others(folder, self.step))
+        self.group.from_lead(lambda: checkpoints.remove_others(folder, self.step, self.course.fork))
 
     def _identity(self) -> dict[str, Any]:
         """Return the settings, model and data that a checkpoint must match for this trial to resume it."""
@@ -252,6 +270,11 @@ class Trainer:
         for name, now in self._identity().items():
             if (then := state["identity"].get(name, now)) != now:
                 raise InputError(f"{path} was trained with {name} {then}, and this run has {now}.")
+        if bool(state.get("branches")) != bool(self.course.found):
+            then = "a fixed length" if self.course.found else "epochs: auto"
+            raise InputError(f"{path} was trained with {then}, and this run is not. Give it {then} too.")
+        if isinstance(self.course, Branches):
+            self.course.resume(state["branches"])
         if state["step"] > self.total_steps:
             raise InputError(f"{path} is at step {state['step']}, past this run's {self.total_steps} steps.")
         return state
@@ -265,6 +288,29 @@ class Trainer:
         self.meter.work = Work(**state["work"])
         self._earlier_peaks, self._earlier_backend = state["peaks"], state["backend"]
         self.recovered_points = [CurvePoint(**point) for point in state.get("points", [])]
+        self._restore_random(state)
+
+    def rewind(self, path: Path) -> None:
+        """Go back to the weights, optimizer and random state of one of this trial's checkpoints.
+
+        The steps and the costs go on counting. All workers call this together, and only the lead has the file.
+        """
+        self.stepper.updater.forget()
+        group, own_share = self.group, self.stepper.parallel.own_share
+        state = self.read_state(path) if group.leads else {}
+        self.set_weights(state.pop("weights", None))
+        tensors = iter(checkpoints.tensors_in(state.get("updater")))
+        outline = group.from_lead(
+            lambda: checkpoints.with_tensors(state["updater"], lambda _: torch.empty(0))
+        )
+        self.stepper.updater.restore(
+            checkpoints.with_tensors(outline, lambda _: own_share(group.from_lead(lambda: next(tensors))))
+        )
+        self._restore_random(
+            group.from_lead(lambda: {key: state[key] for key in ("random", "others_random")})
+        )
+
+    def _restore_random(self, state: dict[str, Any]) -> None:
         by_worker = [state["random"], *state.get("others_random", [])]
         if self.group.rank >= len(by_worker):  # the group has grown
             return

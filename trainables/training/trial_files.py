@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -111,6 +112,13 @@ def read_points(folder: Path) -> list[CurvePoint]:
         return []
     # The text after the last newline is empty, or a line that is still being written.
     return [_parsed(CurvePoint, line, path) for line in path.read_bytes().split(b"\n")[:-1]]
+
+
+def loss_by_quarter(folder: Path) -> list[float]:
+    """Return the mean training loss in each quarter of the steps, or nothing if there are too few."""
+    losses = [point.metrics["loss"] for point in read_points(folder) if "loss" in point.metrics]
+    size = len(losses) // 4
+    return [fmean(losses[-4 * size :][part * size :][:size]) for part in range(4)] if size >= 4 else []
 
 
 def restart_points(folder: Path, step: int, recovered: Iterable[CurvePoint]) -> None:

@@ -55,6 +55,11 @@ class Updater:
         optimizers = [optimizer.state_dict() for optimizer in self._optimizers]
         return {"optimizers": optimizers, "scaler": self.scaler.state_dict()}
 
+    def forget(self) -> None:
+        """Free the optimizers' state, so that restoring another never holds both."""
+        for optimizer in self._optimizers:
+            optimizer.state.clear()
+
     def restore(self, state: dict[str, Any]) -> None:
         for (optimizer, kind), saved in zip(self._optimizers.items(), state["optimizers"], strict=True):
             kind.restore(optimizer, saved)
