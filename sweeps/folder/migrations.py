@@ -64,6 +64,7 @@ def _manifest_from_2(stored: Json) -> Json:
         part: {new: stored[old] for new, old in names.items() if old in stored}
         for part, names in _PARTS.items()
     }
+    parts["data"]["scoring"] = 0
     return {key: stored[key] for key in _KEPT if key in stored} | parts | {"implied": implied}
 
 
@@ -77,6 +78,8 @@ def migrate_results(stored: Json, folder: Path) -> Json:
         stored["causes"] = {text: {"kind": "tracking"} for text in behind}
     if (verdict := stored.get("verdict")) and "choice" not in verdict:
         verdict["choice"] = next((t["arm"] for t in stored["trials"] if t["id"] == stored["best"]), None)
+    if verdict and "open" not in verdict:
+        verdict["open"] = verdict["tied"][1:]
     if "keeps_likelihood" not in stored and (folder / "sweep.json").exists():
         manifest = json.loads((folder / "sweep.json").read_bytes())
         if manifest["format"] < 3 and manifest.get("pruner", 1) == 1 and not manifest["sweep"].get("trainer"):
