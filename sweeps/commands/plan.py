@@ -63,11 +63,13 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
         arm["flops_per_trial"] = sum(map(_flops, works)) / len(works)
         if fits and speed:
             each = search = _mean_seconds(works, speed, placement.device)
-            if manifest.sweep.search.proxy:
-                proxies = [manifest.workload(proxy_point(p, name, manifest) or p) for p in coverage.points]
-                search = _mean_seconds(proxies, speed, placement.device)
+            long_run = each * works[0].finding_factor if works[0].settings.finds_length else 0
+            if proxies := [small for p in coverage.points if (small := proxy_point(p, name, manifest))]:
+                search = _mean_seconds(list(map(manifest.workload, proxies)), speed, placement.device)
+            elif long_run:  # every search trial finds its own length
+                search, long_run = long_run, 0
             arm["seconds_per_trial"] = each
-            arm["seconds"] = search * arm["trials"] + each * arm["confirm_trials"]
+            arm["seconds"] = search * arm["trials"] + long_run + each * arm["confirm_trials"]
             arm["seconds"] += _reference_seconds(works, 1 + arm["confirm_trials"], speed)
             arm["gpu_hours"] = arm["seconds"] * placement.workers / 3600 if placement.gpus else None
         needed = arm["predicted_memory_mb"]

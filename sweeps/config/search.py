@@ -12,8 +12,7 @@ from search_spaces.distributions import Distribution
 from search_spaces.space import Space
 from trainables.fields import Checked, Count
 from trainables.scoring.metrics.metric import Direction
-
-_LENGTHS = ("steps", "epochs", "tokens", "flops")
+from trainables.settings import LENGTHS
 
 
 class Proxy(Checked):
@@ -31,7 +30,7 @@ class Proxy(Checked):
     def blind_spots(self, arm: str, space: Space) -> Iterator[str]:
         """What the arm searches, and this proxy would choose at random or wrongly."""
         searched = {name for name, entry in space.given.items() if isinstance(entry, Distribution)}
-        replaced = {*(["model"] if self.model else []), *_LENGTHS * bool(self.steps)}
+        replaced = {*(["model"] if self.model else []), *LENGTHS * bool(self.steps)}
         for name in sorted(searched & replaced):
             yield f"{arm} searches {name}, which the proxy replaces. Give each value an arm of its own."
         if self.steps and "train_rows" in searched:

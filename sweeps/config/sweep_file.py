@@ -231,6 +231,9 @@ def _check_for_loop(sweep: Sweep, document: Document) -> None:
             )
 
 
+_OWN_LENGTH = "Only the built-in loop can find its length with auto: give a number."
+
+
 def _check_for_trainer(sweep: Sweep, document: Document) -> None:
     """Note as mistakes the keys that cannot be used with `trainer`."""
     unmet: dict[Location, tuple[object, str]] = {
@@ -243,6 +246,11 @@ def _check_for_trainer(sweep: Sweep, document: Document) -> None:
         ("resources", "max_memory"): (sweep.resources.max_memory, "A trainer's memory cannot be predicted."),
         ("tracking", "register"): (sweep.tracking.register, "A trainer hands over no model."),
         ("data", "retain"): (sweep.data and sweep.data.retain, "A trainer scores its own model."),
+        ("train", "epochs"): (sweep.train.get("epochs") == "auto", _OWN_LENGTH),
+        **{
+            ("arms", arm, "epochs"): (given.get("epochs") == "auto", _OWN_LENGTH)
+            for arm, given in sweep.arms.items()
+        },
         ("revision",): (sweep.revision, "A trainer loads its own model: pass it under options."),
         ("labels",): (sweep.labels, "A trainer generates its own answers: pass them under options."),
         ("max_new_tokens",): (

@@ -65,7 +65,6 @@ _ARMS: dict[str, dict[str, Any]] = {
     "full": {"method": "full"},
 }
 _SAMPLED_ROWS = 4000
-_FEW_ROWS = 1000
 _ROWS_A_LABEL = 20  # that a limit on the training rows must leave
 _LONGEST_HINT = 250  # bytes
 _MOST_ROWS = {"train": 4000, "eval": 300, "test": MOST_TESTED}
@@ -117,9 +116,12 @@ def from_data(path: Path, request: Request, begun: Callable[[str], SweepManifest
         draft.set("data.template_options", {"enable_thinking": False}, "the answers have no reasoning")
     kind = None if prefers else kind_among(samples)
 
-    epochs = 3 if _hold_out(draft, count, kind, earlier.sweep.data if earlier else None) < _FEW_ROWS else 1
+    _hold_out(draft, count, kind, earlier.sweep.data if earlier else None)
+    # A sweep that was drafted with a number of epochs keeps it, so that the same command still resumes.
+    epochs = earlier.sweep.train.get("epochs", "auto") if earlier else "auto"
     draft.set("train.epochs", epochs)
-    draft.assume(f"A trial trains for {counted(epochs, 'epoch')}.", *(f"train.{n}" for n in ALTERNATIVES[0]))
+    length = "as long as the eval score improves" if epochs == "auto" else f"epochs: {epochs:g}"
+    draft.assume(f"Training goes on for {length}.", *(f"train.{n}" for n in ALTERNATIVES[0]))
     labels = kind.labels if kind else ()
     room = context - (kind.label_room if kind else 0)
     max_length, reason, _ = suited_length(samples, encoder, room)

@@ -37,8 +37,9 @@ class SavedTrial:
 
     @cached_property
     def settings(self) -> Settings:
-        """Those that it ran with, after any change to fit in memory."""
-        return self.manifest.settings(self.trial.ran_with)
+        """Those that it ran with, after any change to fit in memory, and with the length that it found."""
+        found = self.trial.length.as_settings() if self.trial.length else {}
+        return self.manifest.settings(self.trial.ran_with | found)
 
     @property
     def precision(self) -> Precision:

@@ -133,7 +133,12 @@ class SweepManifest(Part):
         is_sharded = shards and can_shard(settings, frozen_base=self._shards_base(settings))
         room = self.memory_limit_mb and most_predicted(self.memory_limit_mb, self.placement.device)
         work = Workload(settings, shape, sizes, workers, is_sharded, room)
-        if settings.end_on != "best" or settings.eval_every or "train.eval_every" in self.implied:
+        if (
+            settings.end_on != "best"
+            or settings.finds_length
+            or settings.eval_every
+            or "train.eval_every" in self.implied
+        ):
             return work
         # `end_on: best` needs evaluations on the way to choose from.
         looking = settings.model_copy(update={"eval_every": max(1, math.ceil(work.steps / _LOOKS))})

@@ -153,7 +153,8 @@ class Recorder:
         trials, first = sorted(results.all_trials, key=lambda trial: trial.started_at), objectives[0].metric
         for trial in trials:
             is_steered_anew = trial.set_aside or first != results.objectives[0].metric
-            trial.set_aside = set_aside.get(trial.repeats or trial.id)
+            origin = results.trial(trial.repeats) if trial.repeats else trial
+            trial.set_aside = set_aside.get(origin.extends or origin.id)
             if is_steered_anew and trial.status != "pruned":
                 trial.rungs = {}
             elif is_steered_anew and trial.rungs and not trial.set_aside:

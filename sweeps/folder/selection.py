@@ -1,7 +1,7 @@
 """Questions that everyone asks of the results: which trials count for an arm, and which is its best.
 
-An arm's *finalist* is its best search trial, and its *confirm trials* repeat the finalist on fresh seeds.
-They are the evidence for the verdict.
+An arm's *finalist* is its best search trial or, under `epochs: auto`, its best long run. Its *confirm
+trials* repeat the finalist on fresh seeds. They are the evidence for the verdict.
 """
 
 import math
@@ -72,6 +72,13 @@ def trials_of(results: Results, stage: str, arm: str | None = None) -> list[Tria
     own = [trial for trial in results.trials if trial.stage == stage and arm in (None, trial.arm)]
     finalists = {None, *(known.finalist for known in results.arms.values())}
     return [trial for trial in own if trial.repeats in finalists and not trial.outdated]
+
+
+def contenders(results: Results, arm: str | None = None) -> list[Trial]:
+    """Return the trials that may be a finalist. Short runs may only until a real one has finished."""
+    found = [*trials_of(results, "search", arm), *trials_of(results, "long", arm)]
+    has_real = any(results.kind_of(trial).trains and not trial.stands_for for trial in finished(found))
+    return [trial for trial in found if not (has_real and trial.is_short)]
 
 
 def judged_trials(results: Results, arm: str | None = None) -> list[Trial]:
@@ -149,7 +156,7 @@ def finalist_of(results: Results, arm: str) -> Trial | None:
     chosen = results.arms[arm].finalist
     if chosen:
         return results.trial(chosen)
-    return best_of(trials_of(results, "search", arm), results.objectives[0])
+    return best_of(contenders(results, arm), results.objectives[0])
 
 
 def is_scored_once(results: Results, arm: str) -> bool:
@@ -221,7 +228,7 @@ def training_helped(results: Results) -> bool | None:
         score = verdict.arms[verdict.leader].mean if verdict.leader else None
         return beats_untrained(results, score, verdict.split)
     objective = results.objectives[0]
-    best = best_of(trials_of(results, "search"), objective)
+    best = best_of(contenders(results), objective)
     score = best.metrics[objective.metric] if best and not best.stands_for else None
     return beats_untrained(results, score, "eval")
 
@@ -276,7 +283,9 @@ def trial_named(results: Results, name: str) -> Trial:
     if (best := best_of_arm(results, name)) is None:
         raise InputError(f"No trial of the arm {name} has finished. Name a trial by its id.")
     if best.stands_for:
-        raise InputError(f"The arm {name} has finished only trials on search.proxy. Resume the sweep.")
+        raise InputError(
+            f"The arm {name} has finished only short runs or trials on search.proxy. Resume the sweep."
+        )
     return best
 
 

@@ -1,4 +1,4 @@
-"""Chooses the defaults that depend on the data: the splits, `max_length` and the objective.
+"""Chooses the defaults that depend on the data: the splits, the lengths and the objective.
 
 The rules are in `suited.py`. The splits and the length are stored in the manifest as `implied`, so that a
 resumed sweep keeps them.
@@ -38,13 +38,14 @@ from trainables.data.readers.sources import resolve_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.models.source import ModelSource
-from trainables.settings import Settings
+from trainables.settings import LENGTHS, Settings
 from trainables.storage.cache import cached_folder, content_key
 from trainables.tasks import TASKS
 from trainables.tasks.finetune import FINETUNE
 
 Implied = dict[str, Any]  # by dotted key
 _EVAL, _TEST, _LENGTH, _OBJECTIVE = "data.eval", "data.test", "train.max_length", "search.objective"
+_EPOCHS = "train.epochs"
 _RULES = 2  # part of the cache's key: raise it when a rule here changes
 _FEWEST_FAMILIES = 10
 _FEWEST_BYTES, _MOST_TESTED_BYTES = 100_000, 2_000_000  # of a corpus
@@ -61,6 +62,10 @@ def with_defaults(
     The objective follows the sweep file's metrics, unless that would cost the sweep its earlier trials.
     """
     sweep, kept = file.sweep, dict(earlier.implied) if earlier else {}
+    if not _may_find_length(file):
+        kept.pop(_EPOCHS, None)
+    elif not earlier or earlier.sweep.train.keys() & {*LENGTHS}:  # else it began with one epoch, and keeps it
+        kept[_EPOCHS] = "auto"
     sweep = _with(sweep, {key: value for key, value in kept.items() if _is_left_out(file, key)})
     if not sweep.kind.is_prepared or file.final:
         return sweep, kept, []
@@ -81,6 +86,24 @@ def with_defaults(
             f"search.objective: {found.pop(_OBJECTIVE)} would search again."
         )
     return _with(sweep, found), kept | {key: found[key] for key in found.keys() - {_OBJECTIVE}}, notes
+
+
+def _may_find_length(file: SweepFile) -> bool:
+    """Whether `epochs: auto` is the default: the built-in loop tunes a model, and some arm has no length.
+
+    A schedule that the user chose needs a length that is known beforehand, so it keeps one epoch.
+    """
+    sweep = file.sweep
+    if not sweep.kind.is_prepared or not TASKS[sweep.task].starts_from_model or file.final:
+        return False
+    spaces = {arm: sweep.space(arm).given for arm in sweep.arms}
+    open_arms = [arm for arm, given in spaces.items() if all(given.get(name) is None for name in LENGTHS)]
+    chosen = [
+        one.get("schedule", "wsd") for arm in open_arms for one in (spaces[arm], sweep.baseline(arm) or {})
+    ]
+    return (
+        bool(chosen) and all(schedule == "wsd" for schedule in chosen) and not sweep.train.keys() & {*LENGTHS}
+    )
 
 
 def _open_keys(sweep: Sweep) -> list[str]:

@@ -39,7 +39,7 @@ def final_run_of(
     overrides = [within_arm(override, winner.arm, _OVERRIDABLE) for override in overrides]
     # A job's working directory is gone, or on another machine. The user's own files may be here.
     stored = stored.model_copy(update={"base": stored.base if stored.base.is_dir() else Path.cwd()})
-    point, model = winner.point | winner.adjusted, winner.point.get("model") or FROM_SCRATCH
+    point, model = winner.as_found | winner.adjusted, winner.point.get("model") or FROM_SCRATCH
     content = _content(stored, results)
     if model in stored.models.sources:
         source = find_again(stored.source(model, storage.folder), stored.models.fingerprints[model])

@@ -177,7 +177,7 @@ def _steering_metric(objectives: list[Objective]) -> str:
 
 def _chose_its_checkpoint(trial: Trial, manifest: SweepManifest) -> bool:
     is_best = trial.settings.get("end_on") == "best" and trial.steps
-    return bool(is_best and manifest.settings(trial.ran_with).eval_every)
+    return bool(trial.length or (is_best and manifest.settings(trial.ran_with).eval_every))
 
 
 def _refuse_other_steering(results: Results, wanted: SweepManifest, where: str) -> None:
@@ -186,7 +186,8 @@ def _refuse_other_steering(results: Results, wanted: SweepManifest, where: str) 
         if _chose_its_checkpoint(trial, wanted):
             raise InputError(
                 f"{where} holds a different sweep: search.objective was {was} and is now {is_now}, and {was} "
-                f"chose the checkpoint of {trial.id} (end_on: best). Choose another folder with --out."
+                f"chose the checkpoint of {trial.id} (end_on: best or epochs: auto). "
+                "Choose another folder with --out."
             )
 
 
@@ -197,7 +198,7 @@ def _steered_by(metrics: Sequence[MetricSpec], results: Results, wanted: SweepMa
         if trial.status == "pruned":
             return f"{trial.id} was pruned by the earlier scores."
         if _chose_its_checkpoint(trial, wanted):
-            return f"The earlier scores chose the checkpoint of {trial.id} (end_on: best)."
+            return f"The earlier scores chose the checkpoint of {trial.id} (end_on: best or epochs: auto)."
     return None
 
 

@@ -16,7 +16,8 @@ POINTS_ON_PAGE = 30_000  # for each metric; more make the page slow and show not
 
 def curve_charts(results: Results, folder: Path) -> dict[str, dict[str, Figure]]:
     """Figures by metric (the `common_score`, `loss`) and arm."""
-    trials = [trial for trial in trials_of(results, "search") if results.kind_of(trial).trains]
+    trials = [*trials_of(results, "search"), *trials_of(results, "long")]
+    trials = [trial for trial in trials if results.kind_of(trial).trains]
     limit = min(max(POINTS_ON_PAGE // max(len(trials), 1), 10), 120)
     score = common_score(results).metric
     curves: dict[str, list[tuple[Trial, Curve]]] = {score: [], "loss": []}

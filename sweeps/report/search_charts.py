@@ -103,6 +103,8 @@ def _markers(results: Results, placed: list[tuple[float, Trial]], y: str, *also:
         if not (own := [pair for pair in placed if pair[1].arm == arm]):
             continue
         finalist, group = finalist_of(results, arm), label(arm, 200)
+        if finalist and finalist.extends:  # the chart has the short run that it began as
+            finalist = results.trial(finalist.extends)
         others = [pair for pair in own if pair[1] is not finalist]
         symbols = ["circle-open" if trial.status == "pruned" else "circle" for _, trial in others]
         outline = {"color": "transparent", "width": 2}  # hollow dots take this width, in their own colour

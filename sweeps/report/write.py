@@ -19,6 +19,7 @@ from sweeps.report.curve_charts import curve_charts
 from sweeps.report.errors.section import errors_of
 from sweeps.report.figure import arm_colours
 from sweeps.report.importance import effects
+from sweeps.report.length_chart import length_chart
 from sweeps.report.more_data import more_data
 from sweeps.report.search_charts import cost_charts, rate_chart
 from sweeps.report.spreadsheets import write_predictions, write_trials
@@ -76,6 +77,7 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         score=common_score(results),
         losses_compare=losses_compare(results),
         rates=rate_chart(results),
+        lengths=length_chart(results),
         more_data=more_data(results, folder),
         curves=curve_charts(results, folder),
         effects={arm: found for arm in arms if (found := effects(results, arm))},

@@ -1,5 +1,8 @@
 """Fits a sweep into `search.finish_in`, by choosing the most trials and seeds that there is time for.
 
+Time goes to epochs first, then to trials, then to seeds. When it is short, seeds are dropped, then trials,
+and then arms. A run that finds its length is told when to have ended, so it always hands over a model.
+
 The choice is made again whenever a trial ends. The `Stopwatch` times each arm, `WorkLeft` adds up what any
 plan would still take, and the `Pacer` chooses.
 """
@@ -11,12 +14,14 @@ from collections.abc import Iterable
 
 from search_spaces.space import Point
 from sweeps.folder.results import TimePlan, Trial
-from sweeps.folder.selection import is_scored_once, trials_of
+from sweeps.folder.selection import finished, is_scored_once, trials_of
 from sweeps.scheduling.halting import OVERTIME
+from sweeps.scheduling.long_runs import long_run_due
 from sweeps.scheduling.standings import Standings
 from sweeps.scheduling.stopwatch import Stopwatch
 
 FEWEST_SEEDS = 1  # with the finalist's own run, that is enough to measure the noise
+_SHORT_SHARE = 0.25  # the most of the time left that one short run may take
 _CAUTION = 1.05  # on every trial that is still to run
 
 
@@ -39,8 +44,12 @@ class WorkLeft:
         self._once = {arm for arm in results.arms if is_scored_once(results, arm)}
         self.begun_seeds = max(self._confirmed.values())
 
+        self._long = [stopwatch.long_seconds(arm) for arm in awaiting_long_run(standings)]
+
         def rest(trial: Trial) -> float:
             usual = (search_seconds if trial.stage == "search" else self._confirm_seconds)[trial.arm]
+            if trial.stage == "long":
+                usual = stopwatch.long_seconds(trial.arm)
             return max(usual - stopwatch.elapsed(trial), usual / 10)
 
         self._lanes = standings.manifest.placement.at_once
@@ -56,6 +65,8 @@ class WorkLeft:
         ]
         # Each stage waits for the one before.
         stages: list[list[float]] = [search, []] if search else [[]]
+        if self._long:
+            stages[-1:] = [sorted(self._long, reverse=True), []]
         for turn in range(seeds):
             # A further search may bring new finalists.
             due = [
@@ -71,6 +82,11 @@ class WorkLeft:
 
     def _grows(self, arm: str, trials: int) -> bool:
         return self._tried[arm] < min(trials, self._distinct[arm])
+
+
+def awaiting_long_run(standings: Standings) -> list[str]:
+    """Return the arms that have a long run still to begin."""
+    return [arm for arm in standings.results.arms if long_run_due(standings, arm)]
 
 
 def last_end(lanes: int, seconds: Iterable[float]) -> float:
@@ -97,6 +113,96 @@ class Pacer:
         self._finish_in, self._deadline = finish_in, deadline
         self._lanes = standings.manifest.placement.at_once
         self.stopwatch = Stopwatch(standings)
+        self._ends: dict[str, float] = {}  # by trial: when it was told to have finished
+
+    @property
+    def has_timed_all(self) -> bool:
+        plan = self._results.time_plan
+        return bool(plan and {*plan.trial_seconds, *plan.dropped} >= self._results.arms.keys())
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether any trial has finished training. In a sweep that trains nothing, any trial counts."""
+        trains = [trial for trial in self._results.trials if self._results.kind_of(trial).trains]
+        return bool(finished(trains or self._results.trials))
+
+    @property
+    def _left(self) -> float:
+        return self._deadline - OVERTIME * self._finish_in - time.time()
+
+    def finish_by(self, trial: Trial) -> float | None:
+        """Return the time by which a trial that starts now must have finished. A fixed length has none.
+
+        The runs that find their length share what is left, so that each has time for as many epochs.
+        """
+        if trial.is_short:
+            seconds = _SHORT_SHARE * self._left
+        elif trial.settings.get("epochs") == "auto":
+            seconds = self._share_of(trial)
+        else:
+            return None
+        self._ends[trial.id] = time.time() + seconds
+        return self._ends[trial.id]
+
+    def _share_of(self, trial: Trial) -> float:
+        standings, left, now = self._standings, self._left, time.time()
+        waiting = [arm for arm in awaiting_long_run(standings) if arm != trial.arm]
+        costs = [self.stopwatch.long_seconds(arm) for arm in (trial.arm, *waiting)]
+        unbegun = [
+            arm
+            for arm, known in self._results.arms.items()
+            if known.budget
+            and not standings.trials(arm, "search")
+            and standings.coverages[arm].workable[0].get("epochs") == "auto"
+        ]
+        if unbegun or not all(costs):
+            costs = [1.0] * (len(costs) + len(unbegun))
+        busy = [
+            min(self._ends[other.id] - now, left)
+            for other in self._results.trials
+            if other.status == "running"
+            and other is not trial
+            and other.id in self._ends
+            and not other.is_short
+        ]
+        if len(busy) + len(costs) <= self._lanes or len(costs) == 1:
+            return left
+        order = [costs[0], *sorted(costs[1:], reverse=True)]
+
+        def overruns(percent: int) -> bool:
+            return (
+                last_end(self._lanes, [*busy, *(left * percent / 100 * cost / costs[0] for cost in order)])
+                > left
+            )
+
+        return left * max(bisect_left(range(1, 101), True, key=overruns), 1) / 100
+
+    def _dropped(self) -> list[str]:
+        """Return the arms for which there is no time, keeping those whose short runs did best."""
+        standings, left, goal = self._standings, self._left, self._results.objectives[0]
+        if not self.has_trained:
+            return []
+        unbegun = [arm for arm in self._results.arms if not standings.trials(arm, "search")]
+        dropped = [arm for arm in unbegun if self._at_least(arm) > left]
+        # Rows come first: a long run is worth beginning only if it can read all of them once.
+        shorts = {arm: standings.leader(standings.trials(arm, "search")) for arm in self._results.arms}
+        ranked = sorted(
+            (
+                trial
+                for arm, trial in shorts.items()
+                if trial and trial.is_short and not standings.trials(arm, "long")
+            ),
+            key=lambda trial: goal.cost(trial.metrics[goal.metric]),
+        )
+        kept: list[float] = []
+        has_model = bool(trials_of(self._results, "long"))
+        for trial in ranked:
+            epoch = self.stopwatch.epoch_seconds(trial.arm)
+            if (kept or has_model) and last_end(self._lanes, [*kept, epoch]) > left:
+                dropped.append(trial.arm)
+            else:
+                kept.append(epoch)
+        return dropped
 
     @property
     def earlier_plan(self) -> TimePlan | None:
@@ -109,7 +215,9 @@ class Pacer:
         arms, search = self._results.arms, self._search
         seconds = {arm: each for arm in arms if (each := self.stopwatch.search_seconds(arm)) is not None}
         had = max(len(self._standings.trials(arm, "search")) for arm in arms)
-        if len(seconds) == len(arms):
+        if dropped := self._dropped():  # seeds and trials go before any arm does
+            trials, seeds = max(had, 1), 0
+        elif len(seconds) == len(arms):
             trials, seeds = self._choose(had, WorkLeft(self._standings, self.stopwatch, seconds))
         else:  # every arm is timed first, on as many trials as keep the workers busy
             fewest = min(len(self._standings.trials(arm, "search")) for arm in arms)
@@ -124,6 +232,7 @@ class Pacer:
             trials=trials,
             seeds=seeds,
             trial_seconds=seconds,
+            dropped=dropped,
         )
 
     def _choose(self, had: int, work: WorkLeft) -> tuple[int, int]:
@@ -137,14 +246,15 @@ class Pacer:
             # More seeds after the verdict's last look would be one look too many.
             if self._results.max_seeds and min(ended[-2:], default=0) >= earlier.seeds:
                 most_seeds = earlier.seeds
-        to_spare = self._deadline - time.time()
-        left = to_spare - OVERTIME * self._finish_in
+        if trials_of(self._results, "long"):
+            most_trials = max(had, 1)
+        to_spare, left = self._deadline - time.time(), self._left
 
         trials = bisect_left(
             range(1, most_trials + 1), True, key=lambda n: work.seconds(n, self._seeds_for(n)) > left
         )
         if trials < had:  # equal budgets come before a second seed
-            fewest = min(FEWEST_SEEDS, most_seeds)
+            fewest = min(FEWEST_SEEDS, self._seeds_for(had))
             trials = bisect_left(range(1, had + 1), True, key=lambda n: work.seconds(n, fewest) > to_spare)
         trials = max(trials, 1)
 
@@ -163,19 +273,23 @@ class Pacer:
         """
         if self._search.seeds != "auto":
             return self._search.seeds
+        if self._search.trials == "auto":  # such a search stops by itself, and seeds get what it leaves
+            return 0
         return min(self._search.max_seeds, max(FEWEST_SEEDS, trials // 2))
 
     def shortfall(self) -> float | None:
-        """Return the seconds still needed for one trial of each arm, if they exceed the time left."""
-        untimed = [arm for arm in self._results.arms if self.stopwatch.search_seconds(arm) is None]
-        needs: dict[str, float] = {}
-        for trial in trials_of(self._results, "search") if untimed else ():
-            if trial.arm in untimed and (each := self.stopwatch.step_seconds(trial)):
-                need = each * ((trial.total_steps or 0) - trial.steps)
-                needs[trial.arm] = min(need, needs.get(trial.arm, need))
-        waiting = [arm for arm in untimed if not self._standings.trials(arm, "search")]
-        needed = last_end(self._lanes, [*needs.values(), *map(self._at_least, waiting)])
-        return needed if needed and needed > self._deadline - time.time() else None
+        """Return the seconds by which even the quickest running trial will miss the deadline, if it will.
+
+        A trial that was told when to finish never does.
+        """
+        needs = []
+        for trial in self._results.trials:
+            if trial.status == "running":
+                if trial.id in self._ends or not (each := self.stopwatch.step_seconds(trial)):
+                    return None
+                needs.append(each * ((trial.total_steps or 0) - trial.steps))
+        missing = min(needs) - (self._deadline - time.time()) if needs else 0
+        return missing if missing > 0 else None
 
     def _at_least(self, arm: str) -> float:
         """Estimate the fewest seconds that a trial could take, for an arm that has not begun.
@@ -186,13 +300,16 @@ class Pacer:
         if not manifest.data.row_sizes:  # a trainer's arms may differ in any way
             return 0.0
 
+        if any(point.get("epochs") == "auto" for point in self._standings.coverages[arm].workable):
+            return 0.0  # it fits whatever time there is
+
         def flops(point: Point) -> float:
             work = manifest.workload(point)
             return work.tokens * work.flops_per_token()
 
         paces = [
-            each * (trial.total_steps or 0) / flops(trial.point)
+            each * (trial.total_steps or 0) / flops(trial.ran_with)
             for trial in trials_of(self._results, "search")
-            if (each := self.stopwatch.step_seconds(trial))
+            if (each := self.stopwatch.step_seconds(trial)) and not trial.length
         ]
         return min(paces) * min(map(flops, self._standings.coverages[arm].workable)) / 2 if paces else 0.0

@@ -15,6 +15,7 @@ from search_spaces.space import Point
 from sweeps.config.overrides import displaced_by
 from sweeps.config.sweep import Sweep
 from sweeps.folder.manifest import SweepManifest
+from sweeps.scheduling.long_runs import short_point
 from sweeps.scheduling.spaces import scale_of
 from trainables.errors import InputError
 from trainables.methods import METHODS
@@ -24,10 +25,14 @@ _IN_STEPS = ("warmup", "eval_every")  # they keep their share of the run
 
 
 def proxy_point(point: Point, arm: str, manifest: SweepManifest) -> Point | None:
-    """Return the settings to run in place of `point`, or None if `point` itself is run."""
-    if (small := scaled_down(point, manifest)) == point:
+    """Return the settings to run in place of `point`, or None if `point` itself is run.
+
+    That is the proxy's trial, or the short run of `epochs: auto`, or a short run on the proxy's model.
+    """
+    small = scaled_down(point, manifest)
+    factor = manifest.search.proxy_rates[arm][point["method"]] if small != point else 1
+    if (small := short_point(small, arm, manifest)) == point:
         return None
-    factor = manifest.search.proxy_rates[arm][point["method"]]
     return small if factor == 1 else small | {"lr": float(f"{point['lr'] * factor:.3g}")}
 
 

@@ -16,6 +16,7 @@ from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Cause, SweepStatus, Trial
 from sweeps.folder.selection import finished
 from sweeps.scheduling.halting import all_fail_alike, grace_of, too_short, would_overrun
+from sweeps.scheduling.long_runs import long_run_due
 from sweeps.scheduling.pacing import Pacer
 from sweeps.scheduling.proxy import proxy_point
 from sweeps.scheduling.pruning import rungs_for, thresholds_for
@@ -25,7 +26,6 @@ from sweeps.scheduling.siblings import sibling_start, siblings
 from sweeps.scheduling.standings import Standings, untrained_point
 from sweeps.scheduling.stopping import why_stop
 from sweeps.scheduling.widening import widenings
-from sweeps.wording import duration
 from trainables.methods import METHODS
 from trainables.models.quantization.spec import Quantization
 from trainables.scoring.metrics import COSTS
@@ -58,8 +58,8 @@ def base_of(point: Point) -> object:
 class Scheduler:
     """Hands out a sweep's trials in order, and acts on the records that they send back.
 
-    It scores the untrained models first, then searches each arm's settings, and then confirms finalists on
-    fresh seeds.
+    It scores the untrained models first, then searches each arm's settings, gives the best a long run
+    under `epochs: auto`, and then confirms finalists on fresh seeds.
 
     A sweep of one trial has that trial in its results already. It runs first, so that its time and memory are
     its own, and the untrained model is scored after it only if there is a test split to compare on.
@@ -114,16 +114,12 @@ class Scheduler:
                 self._widen(arm)
 
     def _halt_unless_one_trial_fits(self, pacer: Pacer, *, is_late: bool = False) -> None:
-        """Halt the sweep with a warning if `search.finish_in` is too short for one trial of each arm."""
-        needed, plan = pacer.shortfall(), self._results.time_plan
-        if plan and (needed or (is_late and len(plan.trial_seconds) < len(self._arms))):
-            self._recorder.halt("finish_in")
-            why = (
-                f"at the measured pace that takes at least {duration(needed)} more"
-                if needed
-                else "the time ran out first"
-            )
-            self._recorder.warn(too_short(plan.finish_in, why), Cause(kind="finish_in"))
+        """Halt the sweep with a warning if `search.finish_in` is too short to train even one model."""
+        if (plan := self._results.time_plan) and not pacer.has_trained:
+            missing = pacer.shortfall()
+            if missing or is_late:
+                self._recorder.halt("finish_in")
+                self._recorder.warn(too_short(plan.finish_in, missing), Cause(kind="finish_in"))
 
     def _begin_study(self, arm: str) -> None:
         """Build the arm's Optuna study from its trials so far. Call it again when the arm's space changes."""
@@ -212,7 +208,7 @@ class Scheduler:
         """Whether the whole budget is spent: nothing runs, waits or remains to be tried."""
         if self._out or self._untrained_waiting or self._interrupted:
             return False
-        return not any(map(self._searching, self._arms)) and not self._seeds.next(self._arms, self._arms)
+        return not any(map(self._lacks_finalist, self._arms)) and not self._seeds.next(self._arms, self._arms)
 
     @property
     def has_begun(self) -> bool:
@@ -243,7 +239,7 @@ class Scheduler:
             return False
         if self._pacer:
             return time.time() > self._deadline
-        due = (arm for arm in self._arms if self._searching(arm) or self._seeds.may_want_more(arm))
+        due = (arm for arm in self._arms if self._lacks_finalist(arm) or self._seeds.may_want_more(arm))
         by_arm = ([trial for trial in self._results.trials if trial.arm == arm] for arm in due)
         return any(would_overrun(trials, self._deadline, self._since) for trials in by_arm)
 
@@ -264,7 +260,7 @@ class Scheduler:
         return assignment
 
     def _next_trial(self) -> Trial | None:
-        """Pick an interrupted trial, or else a new search trial, or else a new confirm trial.
+        """Pick an interrupted trial, or else a new search trial or long run, or else a new confirm trial.
 
         Loading a base model takes minutes at 8B, so the arms that use the loaded one go first. They do not
         under a time limit, or before every arm has had a trial: a sweep that ends early should have treated
@@ -275,9 +271,9 @@ class Scheduler:
         arms = self._arms
         if self._deadline is None and all(self._tried[arm] or self._follows_sibling(arm) for arm in arms):
             loaded = [arm for arm in arms if self._is_loaded(arm) and not self._follows_sibling(arm)]
-            if trial := self._next_search(loaded) or self._next_confirm(loaded):
+            if trial := self._next_long(loaded) or self._next_search(loaded) or self._next_confirm(loaded):
                 return trial
-        return self._next_search(arms) or self._next_confirm(arms)
+        return self._next_search(arms) or self._next_long(arms) or self._next_confirm(arms)
 
     def _is_loaded(self, arm: str) -> bool:
         if self._held is None or not self._manifest.sweep.kind.is_prepared:
@@ -291,6 +287,11 @@ class Scheduler:
         return self._wants_search(arm) or any(
             t.status == "running" for t in self._standings.trials(arm, "search")
         )
+
+    def _lacks_finalist(self, arm: str) -> bool:
+        """Whether the arm's search or its long run is still to end."""
+        is_long = any(trial.status == "running" for trial in self._standings.trials(arm, "long"))
+        return self._searching(arm) or is_long or long_run_due(self._standings, arm) is not None
 
     def _follows_sibling(self, arm: str) -> bool:
         """Whether the arm should let a sibling's search go first, so as to begin at what that finds."""
@@ -338,8 +339,23 @@ class Scheduler:
             return trial
         return None
 
+    def _next_long(self, arms: list[str]) -> Trial | None:
+        """Start the long run of an arm whose search is over: the slowest first, so that all end together."""
+        if self._pacer and not self._pacer.has_timed_all:  # any search may yet be given another trial
+            return None
+        due = [
+            run for arm in arms if not self._searching(arm) and (run := long_run_due(self._standings, arm))
+        ]
+        if not due:
+            return None
+        trial = max(
+            due, key=lambda run: self._results.trial(str(run.extends)).metrics.get("train_seconds", 0)
+        )
+        self._recorder.add(trial)
+        return trial
+
     def _next_confirm(self, arms: list[str]) -> Trial | None:
-        due = self._seeds.next([arm for arm in self._arms if not self._searching(arm)], arms)
+        due = self._seeds.next([arm for arm in self._arms if not self._lacks_finalist(arm)], arms)
         if due is None:
             return None
         finalist, seed = due
@@ -347,7 +363,7 @@ class Scheduler:
             id=f"{finalist.arm}-s{self._number(finalist.arm, 'confirm')}",
             arm=finalist.arm,
             stage="confirm",
-            settings=nested(finalist.point) | {"seed": seed},
+            settings=nested(finalist.as_found) | {"seed": seed},
             repeats=finalist.id,
             adjusted=finalist.adjusted,
         )
@@ -360,9 +376,10 @@ class Scheduler:
     def _terms(self, trial: Trial) -> dict[str, Any]:
         """Return the fields of the trial's `Job` that say how it is pruned, scored and saved."""
         objective = self._objectives[0].metric
-        leader = self._standings.leader(self._standings.trials(trial.arm, trial.stage))
+        rivals = self._standings.trials(trial.arm, trial.stage)
+        leader = self._standings.leader([other for other in rivals if other.is_short == trial.is_short])
         is_alone = self._manifest.is_single or bool(self._manifest.finishes)
-        may_be_judged = trial.stage == "search" and self._results.has_verdict and not trial.stands_for
+        may_be_judged = trial.stage != "confirm" and self._results.has_verdict and not trial.stands_for
         selective = objective not in COSTS and self._search.keep_models == "best"
         return {
             "prunable": self._is_prunable(trial),
@@ -373,6 +390,7 @@ class Scheduler:
             "times_answers": trial.stage == "confirm" or may_be_judged,
             "is_judged_if_best": may_be_judged,
             "measures_lengths": trial.stage != "search" or self._manifest.is_single,
+            "finish_by": self._pacer and self._pacer.finish_by(trial),
             "saves_model": not trial.stands_for or self._search.keep_models == "all",
             "to_beat": leader.metrics[objective] if leader and selective and not leader.ruined else None,
         }

@@ -10,7 +10,7 @@ from search_spaces.coverage import Coverage
 from search_spaces.space import Point
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Arm, Stop, TimePlan, Trial, Widening
-from sweeps.folder.selection import RUINOUS_FALL, best_of, likelihood_lost, trials_of
+from sweeps.folder.selection import RUINOUS_FALL, best_of, contenders, likelihood_lost, trials_of
 from sweeps.scheduling.spaces import coverage_of, widened
 from sweeps.verdict.conclude import conclude
 from trainables.methods.lora import LORA
@@ -95,7 +95,7 @@ class Standings:
         if self.manifest.sweep.search.keep_models == "all":
             return []
         # Of those that have weights: scores that were revised may favour a trial that has none.
-        stages = (self.trials(arm, stage) for stage in ("search", "confirm"))
+        stages = (contenders(self.results, arm), self.trials(arm, "confirm"))
         kept = [self.leader([trial for trial in trials if trial.model_dir]) for trials in stages]
         return [t for t in self.results.trials if t.arm == arm and t.model_dir and t not in kept]
 
@@ -117,7 +117,7 @@ class Standings:
             lost = likelihood_lost(results, [trial]) if results.keeps_likelihood else None
             self._recorder.note_ruin(trial, (lost or 0) > RUINOUS_FALL)
         search = self.trials(arm, "search")
-        finalist = self.leader(search)
+        finalist = self.leader(contenders(results, arm))
         searched = {} if is_single else coverage.searched(finalist.point if finalist else None)
         budget = 1 if is_single else coverage.budget
         known = results.arms.get(arm) or Arm(budget=0)
@@ -125,7 +125,7 @@ class Standings:
         if coverage.listed is None and self.manifest.sweep.search.trials != "auto":
             budget = max([budget, *Counter(trial.arm for trial in trials_of(results, "search")).values()])
         if results.time_plan:
-            budget = min(budget, results.time_plan.trials)
+            budget = 0 if arm in results.time_plan.dropped else min(budget, results.time_plan.trials)
         standing = Arm(
             budget=len(search) if known.stopped else max(budget, len(search)),
             stopped=known.stopped,

@@ -56,6 +56,22 @@ class Stopwatch:
         ended = [trial for trial in self._standings.trials(arm, "search") if trial.status != "running"]
         return fmean(map(self._whole, finished(ended) or ended)) if ended else None
 
+    def epoch_seconds(self, arm: str) -> float:
+        """Estimate the seconds of one epoch and its evaluation, from the arm's short runs, or 0."""
+        shorts = [t for t in finished(self._standings.trials(arm, "search")) if t.is_short and t.steps]
+        # One that was short of time took fewer steps than its settings say.
+        each = [
+            self._whole(t) / t.steps * self._manifest.workload(t.ran_with | {"epochs": 1}).steps
+            for t in shorts
+        ]
+        return fmean(each) if each else 0.0
+
+    def long_seconds(self, arm: str) -> float:
+        """Estimate the seconds of the arm's long run, given all the time that it wants."""
+        trials = self._standings.trials(arm, "search")
+        epoch = self.epoch_seconds(arm)
+        return epoch and epoch * self._manifest.workload(trials[0].point).long_epochs
+
     def confirm_seconds(self, arm: str) -> float:
         """Estimate the seconds of one confirm trial of the arm, including its scoring on the test split."""
         if done := finished(self._standings.trials(arm, "confirm")):
@@ -64,6 +80,10 @@ class Stopwatch:
         if not (finalist := results.arms[arm].finalist):
             return self.search_seconds(arm) or 0.0
         trial = results.trial(finalist)
+        if trial.is_short:
+            return self.long_seconds(arm) / self._manifest.workload(trial.point).finding_factor
+        if trial.length and trial.length.best:  # a seed trains for the length that was found
+            return self._whole(trial) * trial.length.best.steps / trial.steps
         sizes = self._manifest.data.row_sizes.get(trial.settings.get("model", ""))
         sizes = sizes or next(iter(self._manifest.data.row_sizes.values()), None)
         tokens = sizes.held_out_tokens if sizes else {}

@@ -20,9 +20,10 @@ def widenings(standings: Standings, arm: str) -> Iterator[Widening]:
     """
     known, space = standings.results.arms[arm], standings.coverages[arm].space
     trials = standings.trials(arm, "search")
-    if not known.finalist or len(trials) >= standings.most_trials:
+    leader = standings.leader(trials)
+    if not leader or len(trials) >= standings.most_trials:
         return
-    best = standings.results.trial(known.finalist).point
+    best = leader.point
     if not standings.manifest.sweep.kind_for(
         best["method"]
     ).trains:  # the preflight has found how many examples fit
@@ -31,7 +32,7 @@ def widenings(standings: Standings, arm: str) -> Iterator[Widening]:
     for name, distribution in space.varied(best).items():
         if name in space.given or best[name] not in distribution:
             continue
-        if any((step.trial, step.setting) == (known.finalist, name) for step in known.widened):
+        if any((step.trial, step.setting) == (leader.id, name) for step in known.widened):
             continue
         share, values = distribution.share_of(best[name]), distribution.values
         side = 1 if share > 0.5 else -1
@@ -48,7 +49,7 @@ def widenings(standings: Standings, arm: str) -> Iterator[Widening]:
         if at_edge and slopes_out and (further := wider(distribution, side)) != distribution:
             beyond = best | {name: (max if side > 0 else min)(further.values)}
             if _has_room(standings, arm, space.finish(beyond, space.given) if space.finish else beyond):
-                yield Widening(method=best["method"], setting=name, side=side, trial=known.finalist)
+                yield Widening(method=best["method"], setting=name, side=side, trial=leader.id)
 
 
 def _has_room(standings: Standings, arm: str, point: Point) -> bool:

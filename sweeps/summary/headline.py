@@ -9,12 +9,13 @@ from sweeps.folder.selection import (
     beats_untrained,
     best_of,
     best_untrained,
+    contenders,
     evidence_for,
     task_metrics,
     training_helped,
     trials_of,
 )
-from sweeps.summary import advice, preference_notes
+from sweeps.summary import advice, length_notes, preference_notes
 from sweeps.summary.figures import judged_metric, named
 from sweeps.verdict.caveats import FEWEST_ROWS
 from sweeps.wording import counted, listed, number, percent
@@ -37,6 +38,10 @@ def headline(results: Results) -> str:
 
 def reasons(results: Results) -> list[str]:
     """Return the sentences that a reader needs beside the headline, to know what to ship."""
+    return [*length_notes.too_short(results), *_on_the_choice(results)]
+
+
+def _on_the_choice(results: Results) -> list[str]:
     verdict = results.verdict
     if verdict is None or verdict.leader is None:
         return []
@@ -75,7 +80,7 @@ def _ruin(results: Results) -> str:
 
 def _search_only(results: Results) -> str:
     metric, running = results.objectives[0].metric, results.status == "running"
-    best = best_of(trials_of(results, "search"), results.objectives[0])
+    best = best_of(contenders(results), results.objectives[0])
     if best is None:
         return (
             "No trial has finished yet." if running else "No trial finished, so there is nothing to compare."

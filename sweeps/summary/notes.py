@@ -13,7 +13,7 @@ from sweeps.folder.selection import (
     task_of,
     trials_of,
 )
-from sweeps.summary import preference_notes, search_notes
+from sweeps.summary import length_notes, preference_notes, search_notes
 from sweeps.summary.figures import judged_metric
 from sweeps.summary.search_notes import proxy_cautions
 from sweeps.verdict.caveats import ASSUMED_NOISE, is_ruined
@@ -32,6 +32,7 @@ def cautions(results: Results) -> list[str]:
         *preference_notes.disagreement(results),
         *results.notes,
         *proxy_cautions(results),
+        *length_notes.arms_dropped(results),
         *_lost_trials(results),
         *_edges(results),
         *_budgets(results),
@@ -50,6 +51,7 @@ def context(results: Results) -> list[str]:
         *_forgetting(results),
         *_over_baselines(results),
         *by_field(results),
+        *length_notes.lengths_found(results),
         *search_notes.time_chosen(results),
         *search_notes.widenings(results),
         *search_notes.searches_stopped(results),
@@ -75,7 +77,8 @@ def _lost_trials(results: Results) -> Iterator[str]:
             )
         if lost := statuses["failed"] + statuses["out_of_memory"]:
             yield f"{arm} failed or ran out of memory on {lost} of {seeds}. Its figures leave those out."
-        if results.status != "running" and finalist_of(results, arm) is None:
+        is_dropped = results.time_plan and arm in results.time_plan.dropped
+        if results.status != "running" and finalist_of(results, arm) is None and not is_dropped:
             yield f"{arm} finished no trial, so it is not compared."
 
 
@@ -201,6 +204,8 @@ def _over_baselines(results: Results) -> Iterator[str]:
     objective = results.objectives[0]
     for trial in trials_of(results, "search"):
         finalist = finalist_of(results, trial.arm) if trial.baseline else None
+        if finalist and finalist.extends:  # like is compared with like
+            finalist = results.trial(finalist.extends)
         if finalist is None or trial.status == "running":
             continue
         before = trial.metrics.get(objective.metric)
@@ -215,7 +220,9 @@ def _over_baselines(results: Results) -> Iterator[str]:
             yield f"{trial.arm}: the baseline did not finish ({trial.status.replace('_', ' ')})."
         elif before is not None and after is not None:
             split = "" if objective.metric in COSTS else "eval split, "
-            split = ("on the proxy, " if trial.stands_for else "") + split
+            split = (
+                "in short runs, " if trial.is_short else "on the proxy, " if trial.stands_for else ""
+            ) + split
             yield (
                 f"{trial.arm}: from the baseline ({split}one seed), tuning took {objective.metric} "
                 f"from {_change(objective, before, after)}."

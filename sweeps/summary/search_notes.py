@@ -67,7 +67,7 @@ _LOSES = (
 
 
 def proxy_cautions(results: Results) -> Iterator[str]:
-    proxies = [trial for trial in trials_of(results, "search") if trial.stands_for]
+    proxies = [trial for trial in trials_of(results, "search") if trial.stands_for and _described(trial)]
     if not proxies:
         return
     kinds = "; ".join(dict.fromkeys(map(_described, proxies)))

@@ -34,11 +34,12 @@ class _Pace:
         return f"{clock(time.monotonic() - self._started)} elapsed"
 
     def describe(self, results: Results) -> str:
-        counted = trials_of(results, "search") + trials_of(results, "confirm")
+        counted = [trial for stage in ("search", "long", "confirm") for trial in trials_of(results, stage)]
         running = [trial for trial in counted if trial.status == "running"]
         ended = len(counted) - len(running)
         seeds = results.time_plan.seeds if results.time_plan else self._seeds
-        total = max(len(counted), sum(arm.budget + seeds for arm in results.arms.values()))
+        long_runs = len({trial.arm for trial in counted if trial.is_short})
+        total = max(len(counted), long_runs + sum(arm.budget + seeds for arm in results.arms.values()))
         done, now = ended + sum(map(_share, running)), time.monotonic()
         if results.max_seeds and results.status == "finished":
             total = len(counted)
@@ -60,7 +61,8 @@ def _share(trial: Trial) -> float:
 def _settings(results: Results, trial: Trial) -> str:
     names = ["seed"] if trial.stage == "confirm" else list(results.arms[trial.arm].searched)
     chosen = [named_setting(name, trial.ran_with[name]) for name in names if name in trial.ran_with]
-    return " ".join(chosen + ["(baseline)"] * trial.baseline + (["(proxy)"] if trial.stands_for else []))
+    marks = ["(short)" if trial.is_short else "(proxy)"] if trial.stands_for else []
+    return " ".join(chosen + ["(baseline)"] * trial.baseline + marks)
 
 
 def _live_view(results: Results, pace: _Pace, height: int) -> RenderableType:

@@ -12,13 +12,13 @@ from sweeps.folder.selection import (
     beats_untrained,
     best_of,
     best_of_arm,
+    contenders,
     finalist_of,
     judged_trials,
     losses_compare,
     pareto_front,
     task_metrics,
     task_of,
-    trials_of,
 )
 from sweeps.verdict.caveats import eligible_arms, is_ruined, why_invalid
 from sweeps.verdict.chances import odds_of
@@ -38,7 +38,7 @@ def conclude(results: Results, folder: Path, min_difference: float) -> Conclusio
 
     `min_difference` is the least gap that wins, as a share of the leader's mean.
     """
-    search = trials_of(results, "search")
+    search = contenders(results)
     front = pareto_front(search, results.objectives) if len(results.objectives) > 1 else []
     verdict = _verdict(results, folder, min_difference) if judged_trials(results) else None
     arm = verdict and (verdict.choice or verdict.leader)

@@ -61,7 +61,7 @@ class Evidence:
                 for trial in finished(trials)
                 if math.isfinite(trial.metrics.get(key, math.nan))
             }
-            was_chosen = self._results.arms[arm].budget > 1 and any(t.stage == "search" for t in trials)
+            was_chosen = self._results.arms[arm].budget > 1 and any(t.stage != "confirm" for t in trials)
             rows = self._rows(scored, metric, split)
             samples[arm] = Sample(
                 values={seed: trial.metrics[key] for seed, trial in scored.items()},

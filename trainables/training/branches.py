@@ -1,7 +1,7 @@
 """Finds a trial's length as it trains, and ends a trial on time without cutting it off.
 
-Under `epochs: auto` the rate stays constant along a trunk. Short cool-downs branch from it, and each ends just
-as a plain `wsd` run of that length would:
+Under `epochs: auto` the rate stays constant along a trunk. Short cool-downs branch from it, and each ends
+just as a plain `wsd` run of that length would:
 
     rate  /‾‾‾‾‾\\‾‾‾‾‾‾\\‾‾‾‾‾‾\\‾‾‾‾‾‾\\
          /       1      2      3      4 epochs
@@ -64,10 +64,10 @@ class Course:
     def after_step(self) -> bool:
         """Shorten the run if time requires it, and return whether this step needs a checkpoint."""
         trainer = self._trainer
-        if trainer.job.finish_by is not None and self._schedule.schedule == "wsd":
-            # The workers' clocks differ, so the lead worker decides for all.
-            if (length := trainer.group.from_lead(self._length_in_time)) < self.length:
-                self._shorten(length)
+        is_timed = trainer.job.finish_by is not None and self._schedule.schedule == "wsd"
+        # The workers' clocks differ, so the lead worker decides for all.
+        if is_timed and (length := trainer.group.from_lead(self._length_in_time)) < self.length:
+            self._shorten(length)
         return False
 
     def hear(self, points: Iterable[CurvePoint]) -> None:
@@ -122,7 +122,7 @@ class Course:
 
 
 class Branches(Course):
-    """The course of `epochs: auto`. The loop scores the end of each branch, and hands the scores to `read`."""
+    """The course of `epochs: auto`. The loop scores the end of each branch, and tells `read`."""
 
     found: FoundLength
 

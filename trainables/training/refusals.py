@@ -15,6 +15,11 @@ def refusal(settings: Settings, task: str, device: Device) -> str | None:
     method, optimizer = METHODS[settings.method], OPTIMIZERS[settings.optimizer]
     if optimizer.matrices_only and not method.trains_matrices:
         return f"optimizer {optimizer.name} updates matrices, and method {method.name} trains only vectors"
+    if settings.finds_length and settings.schedule != "wsd":
+        return (
+            f"epochs: auto keeps the rate constant and cools down by itself, so it cannot have schedule "
+            f"{settings.schedule}. Remove schedule, or give epochs a number"
+        )
     return (
         TASKS[task].refusal(settings)
         or method.refusal(settings)

@@ -293,7 +293,7 @@ class Trainer:
     def rewind(self, path: Path) -> None:
         """Go back to the weights, optimizer and random state of one of this trial's checkpoints.
 
-        The steps and the costs go on counting. All workers call this together, and only the lead has the file.
+        The steps and the costs go on counting. All workers call this together, and only the lead reads it.
         """
         self.stepper.updater.forget()
         group, own_share = self.group, self.stepper.parallel.own_share

@@ -114,7 +114,8 @@ def _training(saved: SavedTrial, base: ModelSource) -> tuple[Training, list[str]
     whole_alpha = max(1, round(alpha))
     if isinstance(saved.method, Lora) and whole_alpha != alpha:
         omitted.append(f"alpha {setting(alpha)}, since it must be whole. It is {whole_alpha}.")
-    total_steps = saved.trial.total_steps or saved.trial.steps
+    found = saved.trial.length and saved.trial.length.best
+    total_steps = found.steps if found else saved.trial.total_steps or saved.trial.steps
     training = Training(
         settings=settings,
         model=base.base_name,
