@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import re
 import time
 from itertools import count
 
@@ -132,11 +133,15 @@ def test_a_trial_that_takes_far_longer_than_the_others_is_cut_off_and_the_verdic
 def test_if_one_trial_cannot_fit_its_first_steps_say_so_and_the_folder_takes_a_shorter_one(timed, tmp_path):
     results, _ = timed(lambda trial: 6000)
     assert (results.halted_by, results.trials[0].steps) == ("finish_in", 4)
-    assert (
-        "too short for one trial of each arm: at the measured pace that takes at least 60.0 min"
-        in results.warnings[0]
-    )
+    assert "too short to train one model" in results.warnings[0]
     assert begun_sweep(Storage(tmp_path)) is None
+    (to_type,) = re.findall(r"search\.finish_in=\d+m", results.warnings[0])
+    assert timed(lambda trial: 6000, to_type)[0].best
+
+
+def test_with_time_for_one_arm_only_the_sweep_ends_with_its_model(timed):
+    results, taken = timed(lambda trial: 3000)
+    assert (results.succeeded, results.best, taken < 1.1 * HOUR) == (True, "a-01", True)
 
 
 def test_two_limits_are_refused():

@@ -98,7 +98,7 @@ def test_a_rate_that_does_not_carry_over_is_halved_once(played):
 @pytest.mark.parametrize(("minutes", "lanes", "arms"), [(3, 1, 1), (12, 1, 3), (12, 2, 3), (60, 2, 3)])
 def test_finish_in_ends_in_time_with_a_model_and_buys_epochs_before_trials(played, minutes, lanes, arms):
     results, taken = played(f"search.finish_in={minutes}m", lanes=lanes)
-    assert (results.status, results.best, taken <= 60 * minutes) == ("finished", "a-long", True)
+    assert (results.status, results.trial(results.best).arm, taken <= 60 * minutes) == ("finished", "a", True)
     assert sum(counts(results, "long").values()) == arms
     has_time = minutes == 60
     assert (max(counts(results, "search").values()) > 1) == has_time

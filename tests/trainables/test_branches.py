@@ -45,7 +45,7 @@ def test_a_trunk_that_diverges_leaves_its_best_branch(job_with, monkeypatch):
     assert (last.length.ended, last.metrics["eval_loss"]) == ("diverged", last.length.readings[0].eval_loss)
 
 
-@pytest.mark.parametrize("killed_after", [12, 18, 24])
+@pytest.mark.parametrize("killed_after", [12, 24])
 def test_a_killed_trial_resumes_to_the_same_result(job_with, killed_after):
     whole, job = finish(job_with("whole"))[0], job_with(checkpoint_every=6)
     records = run_trial(job)

@@ -52,7 +52,8 @@ class FoundLength(BaseModel):
 
 def epochs_of(steps: int, per_epoch: int) -> float:
     """Return the epochs that make exactly `steps`. A budget is rounded up to steps, so this rounds down."""
-    return math.floor(steps / per_epoch * 10 ** len(str(per_epoch))) / float(10 ** len(str(per_epoch)))
+    scale = int(10 ** len(str(per_epoch)))
+    return steps * scale // per_epoch / scale
 
 
 def flat_readings(readings: Sequence[Reading], objective: Objective) -> int:
