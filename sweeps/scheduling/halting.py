@@ -29,10 +29,9 @@ def grace_of(search: Search) -> float:
     return min(GRACE_SECONDS, _GRACE * search.finish_in) if search.finish_in else GRACE_SECONDS
 
 
-def too_short(finish_in: float, missing: float | None) -> str:
+def too_short(finish_in: float, why: str, missing: float | None = None) -> str:
     """Word the refusal of a `finish_in` in which no trial can end. `missing` is by how many seconds."""
-    minutes = math.ceil((1.2 * (finish_in + missing) if missing else 3 * finish_in) / 60)
-    why = f"at the measured pace that takes {duration(missing)} more" if missing else "the time ran out first"
+    minutes = math.ceil((1.2 * (finish_in + missing) if missing else max(3 * finish_in, 300)) / 60)
     return (
         f"search.finish_in is {duration(finish_in)}, too short to train one model: {why}. "
         f"Set search.finish_in={minutes}m, or train.epochs=auto, which fits the training to the time."

@@ -26,6 +26,7 @@ from sweeps.scheduling.siblings import sibling_start, siblings
 from sweeps.scheduling.standings import Standings, untrained_point
 from sweeps.scheduling.stopping import why_stop
 from sweeps.scheduling.widening import widenings
+from sweeps.wording import duration
 from trainables.methods import METHODS
 from trainables.models.quantization.spec import Quantization
 from trainables.scoring.metrics import COSTS
@@ -119,7 +120,12 @@ class Scheduler:
             missing = pacer.shortfall()
             if missing or is_late:
                 self._recorder.halt("finish_in")
-                self._recorder.warn(too_short(plan.finish_in, missing), Cause(kind="finish_in"))
+                why = (
+                    f"at the measured pace that takes {duration(missing)} more"
+                    if missing
+                    else "the time ran out first"
+                )
+                self._recorder.warn(too_short(plan.finish_in, why, missing), Cause(kind="finish_in"))
 
     def _begin_study(self, arm: str) -> None:
         """Build the arm's Optuna study from its trials so far. Call it again when the arm's space changes."""

@@ -59,6 +59,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY,) * 2)
 (folder / f"records-{rank}").write_bytes(pickle.dumps(last))
 """
 METRICS = (MetricSpec(name="token_f1"),)
+AUTO = {"steps": None, "epochs": "auto", "schedule": "wsd"}
 # 48 rows in batches of 47 leave a step of one row, so one worker has none.
 CASES = {
     "lora": ("llama", "ddp", {"method": "lora", "batch_size": 5}),
@@ -73,6 +74,7 @@ CASES = {
     "full, one row": ("qwen2", "fsdp", {"method": "full", "batch_size": 47, "steps": 3}),
     "full, padded": ("cohere", "fsdp", {"method": "full", "gradient_checkpointing": True}),
     "full, best": ("llama", "fsdp", {"method": "full", "eval_every": 2, "end_on": "best", "lr": 0.02}),
+    "full, auto": ("llama", "fsdp", {"method": "full", "batch_size": 48, "lr": 3e-4} | AUTO),
     "frozen base": ("llama", "fsdp", {"method": "lora", "batch_size": 5, "checkpoint_every": 4}),
     "frozen base, best": ("gpt2", "fsdp", {"method": "ia3", "eval_every": 2, "end_on": "best", "lr": 0.3}),
     "frozen experts": ("qwen3_moe", "fsdp", {"method": "lora", "gradient_checkpointing": True, "steps": 3}),
