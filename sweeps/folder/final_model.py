@@ -24,7 +24,7 @@ def current_final(results: Results) -> Final | None:
 
 
 def _unseeded(trial: Trial) -> Point:
-    return {name: value for name, value in trial.point.items() if name != "seed"}
+    return {name: value for name, value in trial.as_found.items() if name != "seed"}
 
 
 def awaits_final_run(results: Results) -> bool:

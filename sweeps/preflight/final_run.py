@@ -127,7 +127,7 @@ def _with_tokenizer(source: ModelSource) -> ModelSource:
 
 def point_to_finish(trial: Trial) -> Point:
     """Return the settings of a trial that its final run starts from."""
-    return trial.point | trial.adjusted
+    return trial.as_found | trial.adjusted
 
 
 def _final_point(stored: SweepManifest, point: Point, sizes: RowSizes) -> Point:
@@ -180,7 +180,8 @@ def final_workload(manifest: SweepManifest, point: Point, whole: Mapping[str, Ro
 def final_share(manifest: SweepManifest) -> float:
     """Return the share of `search.finish_in` to keep for the final run.
 
-    It is that run's share of the FLOPs, with the most expensive arm as the choice, beside a short search.
+    It is that run's share of the FLOPs, with the most expensive arm as the choice, beside a short search
+    and any long runs of `epochs: auto`.
     """
     sweep = manifest.sweep
     if not (sweep.search.final_run and sweep.search.finish_in and sweep.kind.is_prepared):
@@ -190,6 +191,8 @@ def final_share(manifest: SweepManifest) -> float:
         coverage = coverage_of(manifest, arm)
         searched = [manifest.workload(proxy_point(one, arm, manifest) or one) for one in coverage.workable]
         search += min(coverage.budget, _FEWEST_TRIALS) * fmean(map(trial_flops, searched))
+        real = [manifest.workload(point) for point in coverage.workable]
+        search += fmean(trial_flops(work) * work.finding_factor * work.settings.finds_length for work in real)
         works = [final_workload(manifest, point, whole) for point in coverage.workable]
         final = max(final, fmean(trial_flops(work) if work else 0.0 for work in works))
     return final / (final + search)
