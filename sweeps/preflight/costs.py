@@ -65,15 +65,21 @@ class Costs:
     def _at(self, arm: str, point: Point, runs: Runs) -> Seconds:
         manifest, search = self.manifest, self.manifest.sweep.search
         real = manifest.workload(point)
-        searched = manifest.workload(proxy_point(point, arm, manifest) or point)
-        # Only a search trial that is its arm's best so far meets the test rows, and the nth is so once in n.
-        records = sum(1 / n for n in range(1, round(runs.trials) + 1))
-        tested = records if search.most_seeds and not search.proxy else 0
+        small = proxy_point(point, arm, manifest)
+        if small:  # its trials only stand in. Under `epochs: auto` the best then gets one long run
+            searching = [self._trials(manifest.workload(small), runs.trials, 0)]
+            searching += [self._trials(real, 1, 1)] if real.settings.finds_length else []
+        else:
+            # Only a trial that is its arm's best so far meets the test rows, and the nth is so once in n.
+            records = sum(1 / n for n in range(1, round(runs.trials) + 1))
+            searching = [self._trials(real, runs.trials, records if search.most_seeds else 0)]
+        if real.settings.finds_length:  # it trains past the length that it finds, and cools down on the way
+            searching[-1] = searching[-1]._replace(training=searching[-1].training * real.finding_factor)
         loads = 1 if METHODS[real.settings.method].reuses_base else runs.trials + runs.seeds
         reference = self.durations.reference(real, 1 + round(runs.seeds))
         return added(
             [
-                self._trials(searched, runs.trials, tested),
+                *searching,
                 self._trials(real, runs.seeds, runs.seeds),
                 Seconds(training=reference, loading=loads * self.durations.loading(real)),
             ]
