@@ -120,7 +120,9 @@ def from_data(path: Path, request: Request, begun: Callable[[str], SweepManifest
     # A sweep that was drafted with a number of epochs keeps it, so that the same command still resumes.
     epochs = earlier.sweep.train.get("epochs", "auto") if earlier else "auto"
     draft.set("train.epochs", epochs)
-    length = "as long as the eval score improves" if epochs == "auto" else f"epochs: {epochs:g}"
+    length = (
+        "as long as the eval score improves" if epochs == "auto" else f"the earlier start's epochs, {epochs}"
+    )
     draft.assume(f"Training goes on for {length}.", *(f"train.{n}" for n in ALTERNATIVES[0]))
     labels = kind.labels if kind else ()
     room = context - (kind.label_room if kind else 0)

@@ -284,7 +284,7 @@ def trial_named(results: Results, name: str) -> Trial:
         raise InputError(f"No trial of the arm {name} has finished. Name a trial by its id.")
     if best.stands_for:
         raise InputError(
-            f"The arm {name} has finished only short runs or trials on search.proxy. Resume the sweep."
+            f"The arm {name} has finished only trials on search.proxy or short runs. Resume the sweep."
         )
     return best
 
