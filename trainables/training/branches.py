@@ -13,10 +13,15 @@ in memory and a killed trial goes on. `lengths.py` has the rule that says when t
 import math
 import time
 from bisect import bisect_left
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
+from torch import Tensor
+
+from trainables.settings import Settings
 from trainables.training import checkpoints
+from trainables.training.job import Job
 from trainables.training.lengths import (
     EPOCHS,
     Ending,
@@ -26,14 +31,29 @@ from trainables.training.lengths import (
     flat_readings,
     has_levelled,
 )
+from trainables.training.process_group import ProcessGroup
 from trainables.training.schedules import lr_factor, steps_per_epoch, warmup_steps
 from trainables.training.trial_files import CurvePoint
 
-if TYPE_CHECKING:
-    from trainables.training.trainer import Trainer
-
 _CAUTION = 1.15  # on the time that is still needed
 _WORTH_A_BRANCH = 1.1  # times the last length that was scored
+
+
+class Steered(Protocol):
+    """What a course needs of the `Trainer` that follows it."""
+
+    job: Job
+    settings: Settings
+    group: ProcessGroup
+    step: int
+
+    @property
+    def rows(self) -> Sequence[Any]: ...
+    def weights(self) -> dict[str, Tensor]: ...
+    def set_weights(self, weights: dict[str, Tensor] | None) -> None: ...
+    def read_state(self, path: Path) -> dict[str, Any]: ...
+    def write_state(self, path: Path, state: dict[str, Any]) -> None: ...
+    def rewind(self, path: Path) -> None: ...
 
 
 class Course:
@@ -45,7 +65,7 @@ class Course:
     found: FoundLength | None = None
     fork: int | None = None  # the step whose checkpoint must be kept
 
-    def __init__(self, trainer: "Trainer", length: int) -> None:
+    def __init__(self, trainer: Steered, length: int) -> None:
         self._trainer, self._schedule = trainer, trainer.settings
         self.length = length  # the steps of the run, or of the branch, that is being trained
         self.spent = 0  # the steps of earlier cool-downs, which took the trunk no further
@@ -126,7 +146,7 @@ class Branches(Course):
 
     found: FoundLength
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: Steered) -> None:
         settings = trainer.settings
         self._per_epoch = steps_per_epoch(len(trainer.rows), settings.batch_size)
         warmup = warmup_steps(settings, self._per_epoch)
