@@ -11,6 +11,7 @@ Device = Literal["cpu", "cuda", "mps"]
 Precision = Literal["fp32", "bf16", "fp16"]
 OPTION = "options."  # how a search names the user's own settings
 LossOn = Literal["completion", "all"]
+AUTO_EPOCHS = (1, 2, 3, 4, 6, 8, 12, 16)  # the lengths that `epochs: auto` tries
 LENGTHS = ("steps", "epochs", "tokens", "flops")  # a trial has one of them
 # These mean nothing to a method that does not train.
 OF_TRAINING = frozenset(

@@ -107,7 +107,7 @@ def test_finish_in_ends_in_time_with_a_model_and_buys_epochs_before_trials(playe
 
 
 def test_the_report_draws_the_length_of_a_real_run_and_the_default_is_kept(sweep, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainables.training.branches.EPOCHS", (1, 2))
+    monkeypatch.setattr("trainables.training.branches.AUTO_EPOCHS", (1, 2))
     sweep |= {"arms": {"a": {}}, "search": {"trials": 2, "seeds": 0}}
     recorder = opened(tmp_path, sweep)[0]
     results = play(recorder)

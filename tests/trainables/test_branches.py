@@ -18,7 +18,7 @@ AUTO = {"steps": None, "epochs": "auto", "schedule": "wsd", "dropout": 0.1}
 
 @pytest.fixture
 def job_with(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainables.training.branches.EPOCHS", (1, 2, 3))
+    monkeypatch.setattr("trainables.training.branches.AUTO_EPOCHS", (1, 2, 3))
     return lambda name="a", **settings: make_job(tiny_model("llama"), tmp_path / name, **AUTO | settings)
 
 

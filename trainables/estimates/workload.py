@@ -11,8 +11,27 @@ from trainables.losses import loss_of
 from trainables.losses.loss import PreferenceLoss
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
-from trainables.settings import Device, Settings
-from trainables.training.lengths import epochs_to_find, expected_epochs, short_epochs
+from trainables.settings import AUTO_EPOCHS, Device, Settings
+
+# A short run reads one epoch, but no fewer and no more rows than these.
+_SHORT_ROWS = (250, 2000)
+
+
+def short_epochs(rows: int) -> float:
+    """Return the length of the short runs on which an arm's settings are searched."""
+    fewest, most = _SHORT_ROWS
+    return min(math.ceil(fewest / rows), 4) if rows <= most else float(f"{most / rows:.2g}")
+
+
+def expected_epochs(rows: int) -> int:
+    """Guess the length that will be found, for planning. The fewer the rows, the more often they are read."""
+    return 6 if rows < 2000 else 3 if rows < 10_000 else 2
+
+
+def epochs_to_find(found: float, decay_share: float) -> float:
+    """Return the epochs that a trial trains for to find that length: one length more, and the cool-downs."""
+    longest = next((epochs for epochs in AUTO_EPOCHS if epochs > found), AUTO_EPOCHS[-1])
+    return longest + decay_share * sum(epochs for epochs in AUTO_EPOCHS if epochs < longest)
 
 
 def can_shard(settings: Settings, *, frozen_base: bool) -> bool:

@@ -19,11 +19,10 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from trainables.settings import Settings
+from trainables.settings import AUTO_EPOCHS, Settings
 from trainables.training import checkpoints
 from trainables.training.job import Job
 from trainables.training.lengths import (
-    EPOCHS,
     Ending,
     FoundLength,
     Reading,
@@ -150,7 +149,7 @@ class Branches(Course):
         settings = trainer.settings
         self._per_epoch = steps_per_epoch(len(trainer.rows), settings.batch_size)
         warmup = warmup_steps(settings, self._per_epoch)
-        lengths = [epochs * self._per_epoch for epochs in EPOCHS]
+        lengths = [epochs * self._per_epoch for epochs in AUTO_EPOCHS]
         self._lengths = [steps for steps in lengths if steps > warmup] or lengths[-1:]
         super().__init__(trainer, self._lengths[0])
         self._schedule = settings.model_copy(update={"schedule": "wsd", "warmup": warmup})

@@ -1,9 +1,8 @@
-"""`epochs: auto`: the lengths that a trial tries, the rule that ends it, and what it reports.
+"""`epochs: auto`: the rule that ends a trial, and what it reports.
 
 `branches.py` carries this out in the loop. The driver reads this module too, so it must not load torch.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -12,11 +11,8 @@ from pydantic import BaseModel
 from trainables.scoring.metrics import LOSSES, METRICS
 from trainables.scoring.spec import Objective
 
-EPOCHS = (1, 2, 3, 4, 6, 8, 12, 16)
 # The least changes that count as a gain, as shares of the best so far.
 _GAIN, _LOSS_GAIN = 0.005, 0.03
-# A short run reads one epoch, but no fewer and no more rows than these.
-_SHORT_ROWS = (250, 2000)
 
 Ending = Literal["flat", "time", "most", "diverged"]
 
@@ -79,20 +75,3 @@ def has_levelled(readings: Sequence[Reading], objective: Objective) -> bool:
     if len(readings) > 1 and all(one.score == perfect for one in readings[-2:]):
         return True
     return flat_readings(readings, objective) >= (1 if objective.metric in LOSSES else 2)
-
-
-def short_epochs(rows: int) -> float:
-    """Return the length of the short runs on which an arm's settings are searched."""
-    fewest, most = _SHORT_ROWS
-    return min(math.ceil(fewest / rows), 4) if rows <= most else float(f"{most / rows:.2g}")
-
-
-def expected_epochs(rows: int) -> int:
-    """Guess the length that will be found, for planning. The fewer the rows, the more often they are read."""
-    return 6 if rows < 2000 else 3 if rows < 10_000 else 2
-
-
-def epochs_to_find(found: float, decay_share: float) -> float:
-    """Return the epochs that a trial trains for to find that length: one length more, and the cool-downs."""
-    longest = next((epochs for epochs in EPOCHS if epochs > found), EPOCHS[-1])
-    return longest + decay_share * sum(epochs for epochs in EPOCHS if epochs < longest)
