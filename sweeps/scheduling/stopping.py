@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from search_spaces.study import Study
 
 # The expected gain that is worth a trial, as a share of `min_difference`, and of the eval rows' noise.
-OF_THRESHOLD, OF_NOISE = 0.3, 0.25
+OF_THRESHOLD, OF_NOISE = 0.3, 0.5
 
 
 def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Point]) -> Stop | None:
@@ -38,7 +38,8 @@ def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Poi
     if best is None or best.ruined or not study.has_tried_grid(tried):
         return None
     score = best.metrics[objective.metric]
-    if _is_perfect(standings, score) and len(standings.coverages[arm].grid) == 1:
+    room = _room_to_gain(standings, score)
+    if not room and len(standings.coverages[arm].grid) == 1:
         return "tuned"
     threshold = search.min_difference * abs(score)
     # A twin's search has done the looking, if this arm does as well at the settings that it found.
@@ -56,7 +57,7 @@ def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Poi
     ):
         return None  # nothing has been learned yet, and the rate that works may lie far from those tried
     worth = max(OF_THRESHOLD * threshold, OF_NOISE * noise)
-    if study.expected_gain(tried) <= worth:
+    if room <= noise or study.expected_gain(tried) <= worth:
         return "tuned"
     # An arm that is behind gains nothing until it is level. With a requirement, it need only be good enough.
     leader = standings.leader(trials_of(results, "search")) or best
@@ -66,11 +67,12 @@ def why_stop(standings: Standings, arm: str, study: "Study", tried: Sequence[Poi
     return None
 
 
-def _is_perfect(standings: Standings, score: float) -> bool:
+def _room_to_gain(standings: Standings, score: float) -> float:
+    """Return how far the score is from the best that the objective can be."""
     objective = standings.results.objectives[0]
     if objective.metric not in METRICS or objective.metric in standings.results.own_metrics:
-        return False
-    return score == min(METRICS[objective.metric].bounds, key=objective.cost)
+        return math.inf
+    return abs(score - min(METRICS[objective.metric].bounds, key=objective.cost))
 
 
 def _eval_noise(standings: Standings, best: Trial, second: Trial | None) -> float:

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import finalist_of, ranked_arms, task_of, trials_of
 from sweeps.wording import counted, listed, number, setting
+from trainables.scoring.metrics import TASK_METRICS
 from trainables.tasks.finetune import FINETUNE
 from trainables.training.lengths import FoundLength
 
 # A fixed length is plainly too short if the training loss fell by this share from the second quarter to the
 # last, and the eval loss is neither far above it, as after overfitting, nor next to nothing.
 _STILL_FALLING, _OVERFITTED, _SOLVED = 0.25, 1.5, 0.05
+_NEARLY_PERFECT = 0.9  # a share of right answers from which no length is plainly too short
 
 
 def too_short(results: Results) -> Iterator[str]:
@@ -20,13 +22,18 @@ def too_short(results: Results) -> Iterator[str]:
         return
     if trial.length and trial.length.is_rising and trial.length.best:
         yield f"{arm} was still improving at {_epochs(trial.length.best.epochs)}. {_remedy(trial.length)}"
-    elif not trial.length and _is_cut_short(results, trial):
+    elif not trial.length and _is_cut_short(results, trial) and not _is_nearly_perfect(results, trial):
         _, early, _, late = trial.loss_by_quarter
         yield (
             f"Training was too short: when {arm} ended, after {counted(trial.steps, 'step')}, its loss "
             f"was still falling fast ({number(early, 2)} to {number(late, 2)}), with no sign of overfitting. "
             "Set train.epochs=auto, with a new --out, to train for as long as it gains."
         )
+
+
+def _is_nearly_perfect(results: Results, trial: Trial) -> bool:
+    metric = TASK_METRICS.get(results.objectives[0].metric)
+    return metric is not None and trial.metrics.get(metric.name, 0) >= _NEARLY_PERFECT * metric.bounds[1]
 
 
 def _is_cut_short(results: Results, trial: Trial) -> bool:

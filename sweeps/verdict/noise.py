@@ -134,4 +134,7 @@ def _measured(samples: Sequence[Sample]) -> Noise | None:
 
 
 def _assumed(sample: Sample) -> Noise:
-    return Noise((ASSUMED_NOISE * (1 if sample.is_log else sample.mean)) ** 2, 0)
+    least, most = sample.bounds
+    # A share varies most at a half, as a count of right answers does.
+    squared = (sample.mean - least) * (most - sample.mean) if math.isfinite(most - least) else sample.mean**2
+    return Noise(ASSUMED_NOISE**2 * (1 if sample.is_log else max(squared, 0)), 0)
