@@ -206,6 +206,7 @@ class Evaluator:
                 GENERATION_ROWS[self._job.device],
                 reader=self._reader,
                 budget=self.budget,
+                is_whole=False,
             ),
         )
         return list(map(Prediction.of_labels, questions, found))
