@@ -41,7 +41,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
     stop, writers = asked.stop, writers_for(manifest, storage, start.tracking_uri, start.mirror_uri)
     recorder.start(writers[0].stored_uri)
     remove_leftovers(recorder.results, storage)
-    scheduler = Scheduler(recorder, start.deadline)
+    scheduler = Scheduler(recorder, start.deadline, lambda: stop.is_set() or asked.save_and_stop.is_set())
 
     def note_tracking() -> None:
         for state in (state for writer in writers for state in writer.news()):

@@ -157,6 +157,10 @@ def _check(
     with terminal.working("Checking the sweep and tokenizing its data"), explaining_missing_files():
         check_tracking(file, uri)
         preparation = prepare(file, earlier, resumed_in=storage if earlier else None, site=site)
+        if judge := preparation.manifest.judge:
+            judge.key()
+            if not earlier or judge != earlier.judge:  # resuming pays for no call twice
+                judge.check()
     return preparation.manifest, [*preparation.notes, *_shadowed_overrides(file)]
 
 

@@ -110,8 +110,9 @@ def sweep_schema() -> Schema:
     keys["task"] = {"enum": list(TASKS)}
     del definitions["MetricSpec"]["required"]  # a function names its metric
     of_tasks = [metric.name for task in TASKS.values() for metric in (*task.metrics, *task.observed)]
+    for_finalists = keys.pop("finalist_metrics")["items"]["anyOf"]
     keys["metrics"] = _one_or_list(
-        _any_of({"enum": [*TASK_METRICS, *LOSSES, *of_tasks]}, _reference("MetricSpec"))
+        _any_of({"enum": [*TASK_METRICS, *LOSSES, *of_tasks]}, _reference("MetricSpec"), *for_finalists)
     )
     definitions["Mix"] = _one_or_list(_any_of({"type": "string"}, _reference("Part")))
     definitions["Part"]["properties"]["data_files"] = _one_or_list({"type": "string"})

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from search_spaces.distributions import Distribution
 from search_spaces.space import Space
+from sweeps.config.finalist_metrics import FinalistMetric, finalist_metric, set_apart
 from sweeps.config.overrides import displaced_by
 from sweeps.config.references import References
 from sweeps.config.rules import SettingRules, from_json
@@ -19,6 +20,8 @@ from trainables.kinds import kind_of
 from trainables.kinds.kind import TrialKind
 from trainables.methods import METHODS
 from trainables.methods.method import Method
+from trainables.scoring.benchmark import Benchmark
+from trainables.scoring.judge import Judge
 from trainables.scoring.metrics import COSTS, LOSSES
 from trainables.scoring.metrics.metric import Metric
 from trainables.scoring.metrics.recorded import RETAIN_LOSS
@@ -33,7 +36,9 @@ def _as_list(value: object) -> object:
 
 def _task_metrics(value: object) -> object:
     entries = _as_list(value)
-    return [entry for entry in entries if entry not in list(LOSSES)] if isinstance(entries, list) else entries
+    if not isinstance(entries, list):
+        return entries
+    return [entry for entry in entries if entry not in list(LOSSES) and not finalist_metric(entry)]
 
 
 def _labels(value: object) -> object:
@@ -80,6 +85,7 @@ class Search(Checked):
     trials: Annotated[Count | Literal["auto"], BeforeValidator(_count_or_auto)] = "auto"
     max_trials: Count = 8
     objective: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("eval_loss",)
+    decide_by: Annotated[Literal["judge"] | None, NoneByName] = None  # between finalists, if not the objective
     prune: bool = True
     proxy: Annotated[Proxy | None, NoneByName] = None
     seeds: Annotated[Whole | Literal["auto"], BeforeValidator(_count_or_auto)] = "auto"
@@ -183,6 +189,7 @@ class Sweep(Checked):
     train: dict[str, Any] = Field(default_factory=dict)
     arms: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
     metrics: Annotated[tuple[MetricSpec, ...], BeforeValidator(_task_metrics)] = ()
+    finalist_metrics: tuple[FinalistMetric, ...] = ()  # a sweep file lists them under `metrics`
     max_new_tokens: Count | None = None
     labels: Annotated[Literal["auto"] | tuple[str, ...] | None, BeforeValidator(_labels), NoneByName] = None
     references: References = Field(default_factory=dict)
@@ -197,6 +204,8 @@ class Sweep(Checked):
         if task and task.metrics and isinstance(listed := _as_list(given.get("metrics")), list):
             own = [metric.name for metric in (*task.metrics, *task.observed)]  # always measured
             given = given | {"metrics": [entry for entry in listed if entry not in own]}
+        if isinstance(given, dict) and isinstance(listed := _as_list(given.get("metrics")), list):
+            given = set_apart(given, [entry for entry in listed if entry not in list(LOSSES)])
         if task and isinstance(search := given.get("search", {}), dict):
             return given | {"search": {"objective": task.objective} | search}
         return given
@@ -205,6 +214,20 @@ class Sweep(Checked):
     def data_spec(self) -> DataSpec:
         assert self.data is not None, "a sweep without a trainer has data"
         return self.data
+
+    @property
+    def judge(self) -> Judge | None:
+        return next((one for one in self.finalist_metrics if isinstance(one, Judge)), None)
+
+    @property
+    def benchmarks(self) -> tuple[Benchmark, ...]:
+        return tuple(one for one in self.finalist_metrics if isinstance(one, Benchmark))
+
+    @property
+    def every_trial_answers(self) -> bool:
+        """Whether search trials generate answers too: if those rank them, or any may be on a Pareto front."""
+        objectives = self.search.objective
+        return len(objectives) > 1 or objectives[0] in [metric.name for metric in self.metrics]
 
     @property
     def proxy_model(self) -> str | None:

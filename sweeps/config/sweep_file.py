@@ -156,7 +156,9 @@ def _check_across_sections(sweep: Sweep, document: Document) -> None:
     _check_references(sweep, document)
     if not document.doubts(("metrics",), ("data",)):
         _check_requirements(sweep, document)
-    names = [metric.name for metric in sweep.metrics]
+        _check_judge(sweep, document)
+    for_finalists = [one.metric for one in sweep.finalist_metrics]
+    names = [*(metric.name for metric in sweep.metrics), *for_finalists]
     if len(set(names)) < len(names):
         document.note(("metrics",), " has two entries of the same name.")
     if sweep.data and sweep.data.retain and RETAIN_LOSS.name in names:
@@ -165,6 +167,12 @@ def _check_across_sections(sweep: Sweep, document: Document) -> None:
         if objective == RETAIN_LOSS.name and objective not in sweep.directions() and not sweep.trainer:
             if not document.doubts(("data",)):
                 document.note(("search", "objective"), f": {objective} needs data.retain, a file or auto.")
+        elif objective in for_finalists:
+            remedy = "Put it first, or" if sweep.judge and objective == sweep.judge.metric else "Instead,"
+            document.note(
+                ("search", "objective"),
+                f": only finalists are scored by {objective}. {remedy} give it a bar in search.require.",
+            )
         elif objective not in sweep.directions() and not document.doubts(("metrics",)):
             document.note(
                 ("search", "objective"),
@@ -186,6 +194,8 @@ def _check_requirements(sweep: Sweep, document: Document) -> None:
     else:
         measured |= {c.name: c.direction for c in OF_SERVING if sweep.metrics or c is not ANSWERS_PER_SECOND}
     own = {metric.name for metric in sweep.metrics if sweep.trainer or not metric.is_built_in}
+    for_finalists = dict.fromkeys((one.metric for one in sweep.finalist_metrics), "max")
+    measured, own = measured | for_finalists, own | for_finalists.keys()
     for name, requirement in sweep.search.require.items():
         at = ("search", "require", name)
         if name not in measured:
@@ -204,6 +214,16 @@ def _check_requirements(sweep: Sweep, document: Document) -> None:
             document.note(at, f" {flaw}")
     if sweep.search.require and not sweep.search.most_seeds:
         document.note(("search", "require"), " is judged on fresh seeds, and search.seeds is 0. Allow some.")
+
+
+def _check_judge(sweep: Sweep, document: Document) -> None:
+    against = sweep.judge and sweep.judge.against
+    if against and not sweep.references.get(against) and not document.doubts(("references",)):
+        document.note(("metrics",), f": the judge is against {against}, which is not under references.")
+    if sweep.search.decide_by and not sweep.judge:
+        document.note(("search", "decide_by"), " needs a judge under metrics.")
+    elif sweep.search.decide_by and not sweep.search.most_seeds:
+        document.note(("search", "seeds"), " is 0, so there is no verdict for the judge to decide.")
 
 
 def _check_proxy(sweep: Sweep, document: Document) -> None:
@@ -250,7 +270,7 @@ def _check_for_trainer(sweep: Sweep, document: Document) -> None:
     """Note as mistakes the keys that cannot be used with `trainer`."""
     unmet: dict[Location, tuple[object, str]] = {
         ("metrics",): (
-            any(m.function for m in sweep.metrics),
+            any(m.function for m in sweep.metrics) or sweep.finalist_metrics,
             "A trainer scores its own answers: return the score, and list it as "
             "{name: NAME, direction: max}.",
         ),

@@ -23,6 +23,7 @@ Executor = Callable[[Scheduler], None]
 def drive(scheduler: Scheduler, executor: Executor) -> None:
     """Run what is left of a sweep. However that ends, the results get a status and a verdict."""
     try:
+        scheduler.consult_judge()
         if not scheduler.is_done:
             scheduler.open()
         if not scheduler.is_done and not scheduler.must_halt:

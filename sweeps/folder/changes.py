@@ -16,6 +16,7 @@ from trainables.settings import FITTED, flat
 _MAY_CHANGE: dict[str, Any] = {
     "tracking": True,
     "references": True,
+    "finalist_metrics": True,  # another judge rules anew, and benchmarks are compared by their rows
     "resources": set(Resources.model_fields) - {"max_memory"},
     "trust_remote_code": True,
     "metrics": {"__all__": {"time_limit"}},
@@ -24,6 +25,7 @@ _MAY_CHANGE: dict[str, Any] = {
         "max_trials",
         "seeds",
         "max_seeds",
+        "decide_by",
         "prune",
         "min_difference",
         "require",
@@ -151,6 +153,11 @@ def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
         yield "the model's weights, configuration, tokenizer or chat template have changed"
     if not earlier.data.tokenizer_fingerprints.items() <= now.data.tokenizer_fingerprints.items():
         yield "the tokenizer has changed"
+    for name, then in earlier.data.benchmarks.items():
+        if now.data.benchmarks.get(name, then) != then:
+            yield f"the rows, the limit or the shots of {name} have changed"
+        elif name not in now.data.benchmarks:
+            yield f"metrics no longer has {name}"
     if bool(earlier.data.retain_dirs) != bool(now.data.retain_dirs):
         yield "data.retain is gone" if earlier.data.retain_dirs else "data.retain was not set"
     if not earlier.data.retain_fingerprints.items() <= now.data.retain_fingerprints.items():

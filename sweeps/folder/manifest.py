@@ -26,6 +26,8 @@ from trainables.fields import Checked
 from trainables.forward.passes import MOST_GENERATION_TOKENS
 from trainables.methods.priors import Prior
 from trainables.models.source import ModelSource
+from trainables.scoring.benchmark import BenchmarkRows
+from trainables.scoring.judge import Judge
 from trainables.scoring.labels import Labels
 from trainables.scoring.metrics import COSTS
 from trainables.scoring.metrics.metric import SCORING
@@ -77,6 +79,7 @@ class Data(Part):
     has_labels: bool = False  # whether the answers are labels, read or not
     retain_dirs: dict[str, Path] = Field(default_factory=dict)  # like `dirs`, for `data.retain`
     retain_fingerprints: dict[str, str] = Field(default_factory=dict)
+    benchmarks: dict[str, BenchmarkRows] = Field(default_factory=dict)  # by metric, not by model
     reading: int = READING  # the version of the code that made the tokens
     scoring: int = SCORING  # and of the built-in metrics that scored the answers
     has_test: bool = False
@@ -121,6 +124,11 @@ class SweepManifest(Part):
     def is_single(self) -> bool:
         """Whether it is one trial with fixed settings, which is never searched, pruned or tried again."""
         return self.command == "train"
+
+    @property
+    def judge(self) -> Judge | None:
+        """The judge to ask. `train` and `finish` compare no finalists, and ask none."""
+        return None if self.is_single or self.finishes else self.sweep.judge
 
     @property
     def memory_limit_mb(self) -> float | None:
@@ -181,6 +189,8 @@ class SweepManifest(Part):
             shards_base=self._shards_base(Settings.of(point)),
             gpu_share=self.placement.gpus if self.placement.shares_device else 1.0,
             metrics=sweep.metrics,
+            always_answers=sweep.every_trial_answers,
+            benchmarks=sweep.benchmarks,
             import_from=self.base,
             max_new_tokens=sweep.max_new_tokens,
             generation_tokens=generation_tokens(self.workload(point), self.placement.device)

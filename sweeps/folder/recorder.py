@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 
 from search_spaces.space import Point
+from sweeps.folder.judging import Judging
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_code import code_warnings
 from sweeps.folder.results import (
@@ -31,7 +32,7 @@ from sweeps.folder.results import (
 from sweeps.folder.storage import Storage
 from sweeps.folder.stored_answers import Answers, charge_raised, drop_from_curves
 from trainables.scoring.metrics import COSTS
-from trainables.scoring.spec import MetricSpec
+from trainables.scoring.spec import MetricSpec, Objective
 from trainables.storage.files import replace_text
 from trainables.training.job import Record
 from trainables.training.trial_files import SplitScores, append_points, loss_by_quarter, restart_points
@@ -87,6 +88,7 @@ class Recorder:
                 versions=library_versions(),
                 started_at=time.time(),
             )
+        self._judging = Judging(manifest, storage, self.results)
         self._heard_from: set[str] = set()
         self._saved_at, self._changed = 0.0, False
         self._counted_at = time.monotonic()
@@ -105,6 +107,9 @@ class Recorder:
         results.keeps_likelihood = manifest.sweep.search.keep_likelihood
         results.require = dict(manifest.sweep.search.require)
         results.own_metrics = {m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in}
+        results.benchmarks = [one.metric for one in manifest.sweep.benchmarks]
+        decider = manifest.judge and manifest.sweep.search.decide_by
+        results.decide_by = Objective(metric=decider, direction="max") if decider else None
 
     def start(self, tracking_uri: str | None) -> None:
         """Drop the warnings of the command before, and note where this one tracks to."""
@@ -119,6 +124,15 @@ class Recorder:
         results = self.results
         results.status, results.ended_at, results.halted_by = "running", None, None
         results.warnings = list(dict.fromkeys([*self.manifest.warnings, *results.warnings]))
+
+    def forget_another_judge(self) -> None:
+        self._judging.forget_another_judge()
+        if self.results.halted_by == "judge":
+            self.results.halted_by = None
+
+    def judge_finalists(self, is_interrupted: Callable[[], bool]) -> bool:
+        """Have the judge, if there is one, rule on new answers. Return whether the results have changed."""
+        return self._judging.update(is_interrupted)
 
     def halt(self, reason: Halt) -> None:
         self.results.halted_by = reason
@@ -168,7 +182,7 @@ class Recorder:
                 trial.rungs = {max(trial.rungs): trial.metrics[first]}
             trial.baseline &= trial.point == baselines[trial.arm]
             if trial.stage == "confirm" and trial.status == "finished":
-                trial.outdated |= not {*metrics} <= trial.metrics.keys()
+                trial.outdated |= not {*metrics, *results.benchmarks} <= trial.metrics.keys()
         results.trials = [trial for trial in trials if not trial.set_aside]
         results.set_aside = [trial for trial in trials if trial.set_aside]
         results.objectives, results.metrics = objectives, metrics
@@ -296,7 +310,7 @@ class Recorder:
         """Apply a record of an untrained model's scoring. If that failed, the sweep only gets a warning."""
         model = scoring.settings["model"]
         if record.status == "finished":
-            scores = {*self.manifest.sweep.directions()} - {*COSTS}
+            scores = {*self.manifest.sweep.directions(), *self.results.benchmarks} - {*COSTS}
             self.results.untrained[model] = {
                 name: value
                 for name, value in record.metrics.items()

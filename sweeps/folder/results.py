@@ -27,7 +27,7 @@ from trainables.training.lengths import FoundLength
 FORMAT = 1
 COLUMNS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 TrialStatus = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
-Halt = Literal["time_limit", "finish_in", "disk_full", "same_failure"]
+Halt = Literal["time_limit", "finish_in", "disk_full", "same_failure", "judge"]
 Stop = Literal["tuned", "behind"]
 SweepStatus = Literal["running", "finished", "stopped", "failed"]
 
@@ -166,6 +166,20 @@ class TimePlan(Stored):
     dropped: list[str] = []  # the arms for which there was no time
 
 
+class Judged(Stored):
+    """How the judging of the finalists went. The win rates are among the trials' metrics."""
+
+    metric: str
+    model: str
+    against: str | None = None  # an entry of `references`, or else each row's own reference
+    fingerprint: str
+    split: Literal["eval", "test"]
+    rows: int
+    unjudged: int = 0  # rows that are left out for every arm, because a call failed
+    error: str | None = None  # of the first such call
+    rival_characters: float | None = None  # the mean length of what the answers were compared with
+
+
 class Interval(Stored):
     mean: float | None = None
     low: float | None = None
@@ -263,6 +277,9 @@ class Results(Stored):
     objectives: list[Objective]
     metrics: list[str] = []  # the sweep file's
     own_metrics: dict[str, Direction] = {}  # those of them that are the user's
+    benchmarks: list[str] = []  # the metrics of lm-evaluation-harness's tasks
+    judge: Judged | None = None
+    decide_by: Objective | None = None  # search.decide_by
     require: dict[str, Requirement] = {}  # by metric
     arms: dict[str, Arm]
     keeps_likelihood: bool = False  # search.keep_likelihood
@@ -290,6 +307,19 @@ class Results(Stored):
     @property
     def all_trials(self) -> list[Trial]:
         return [*self.trials, *self.set_aside]
+
+    @property
+    def ranked_by(self) -> Objective:
+        """What the arms are ranked by: the first objective, unless the judge has decided the verdict."""
+        if self.decide_by and self.verdict and self.verdict.metric == self.decide_by.metric:
+            return self.decide_by
+        return self.objectives[0]
+
+    @property
+    def other_directions(self) -> dict[str, Direction]:
+        """The direction of each of the sweep's metrics that is in no table of built-in ones."""
+        for_finalists = [*([self.judge.metric] if self.judge else []), *self.benchmarks]
+        return self.own_metrics | dict.fromkeys(for_finalists, "max")
 
     @property
     def kind(self) -> TrialKind:

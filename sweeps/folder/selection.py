@@ -52,7 +52,8 @@ def default_objective(results: Results) -> Objective:
 def task_metrics(results: Results) -> list[str]:
     """The metrics that grade answers. Older results name them only among their scores."""
     if results.task and results.kind.is_prepared:
-        return results.metrics
+        has_ruled = results.judge and results.judge.unjudged < results.judge.rows
+        return [results.judge.metric, *results.metrics] if results.judge and has_ruled else results.metrics
     scored = (name for trial in results.trials for name in trial.metrics)
     known = [
         name
@@ -70,7 +71,7 @@ def reference_metric(results: Results) -> str:
     It is the first objective that scores answers, or else the first task metric, or else exact answers.
     """
     names = task_metrics(results)
-    objectives = [goal.metric for goal in results.objectives if goal.metric in names]
+    objectives = [goal.metric for goal in (results.ranked_by, *results.objectives) if goal.metric in names]
     return [*objectives, *names, EXACT_MATCH.name][0]
 
 
@@ -113,6 +114,15 @@ def judged_trials(results: Results, arm: str | None = None) -> list[Trial]:
     return found
 
 
+def deciding_objective(results: Results) -> Objective:
+    """Return what decides between the finalists: `search.decide_by` once each has it, or the objective."""
+    if (decider := results.decide_by) and (done := finished(judged_trials(results))):
+        names = {decider.metric, on_split(decider.metric, "test")}
+        if {trial.arm for trial in done} == {trial.arm for trial in done if names & trial.metrics.keys()}:
+            return decider
+    return results.objectives[0]
+
+
 def awaits_seed(results: Results, arm: str) -> bool:
     """Return whether the arm cannot be compared with the others until it has had a confirm trial."""
     if not (finalist := results.arms[arm].finalist) or _is_confirmed(trials_of(results, "confirm", arm)):
@@ -138,7 +148,7 @@ def _is_complete(results: Results, finalist: Trial) -> bool:
     """Return whether the finalist is the real thing, and has every score that a confirm trial would have."""
     has_test = any(map(is_tested_on, results.trials))
     has_test |= any(name.startswith("test_") for scores in results.untrained.values() for name in scores)
-    has_metrics = {*results.metrics} <= finalist.metrics.keys()
+    has_metrics = {*results.metrics, *results.benchmarks} <= finalist.metrics.keys()
     return not finalist.stands_for and has_metrics and (is_tested_on(finalist) or not has_test)
 
 
@@ -212,8 +222,8 @@ def ranked_arms(results: Results) -> list[str]:
 
 
 def best_untrained(results: Results, split: str) -> tuple[str, float] | None:
-    """The model that does best on the first objective with no training, and its score."""
-    objective = results.objectives[0]
+    """The model that does best with no training, by what ranks the arms, and its score."""
+    objective = results.ranked_by
     name = on_split(objective.metric, split)
     known = {model: scores[name] for model, scores in results.untrained.items() if name in scores}
     if not known or objective.metric in COSTS:
@@ -223,7 +233,7 @@ def best_untrained(results: Results, split: str) -> tuple[str, float] | None:
 
 def beats_untrained(results: Results, score: float | None, split: str) -> bool | None:
     """Return whether `score` beats every untrained model, or None if there is nothing to compare."""
-    untrained, cost = best_untrained(results, split), results.objectives[0].cost
+    untrained, cost = best_untrained(results, split), results.ranked_by.cost
     if untrained is None or score is None:
         return None
     # A mean of equal scores may differ from them in its last digit.

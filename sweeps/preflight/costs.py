@@ -67,12 +67,13 @@ class Costs:
         real = manifest.workload(point)
         small = proxy_point(point, arm, manifest)
         if small:  # its trials only stand in. Under `epochs: auto` the best then gets one long run
-            searching = [self._trials(manifest.workload(small), runs.trials, 0)]
-            searching += [self._trials(real, 1, 1)] if real.settings.finds_length else []
+            searching = [self._trials(manifest.workload(small), runs.trials, finalists=0)]
+            searching += [self._trials(real, 1, finalists=1)] if real.settings.finds_length else []
         else:
-            # Only a trial that is its arm's best so far meets the test rows, and the nth is so once in n.
+            # A trial is scored as a finalist if it is its arm's best so far, and the nth is so once in n.
             records = sum(1 / n for n in range(1, round(runs.trials) + 1))
-            searching = [self._trials(real, runs.trials, records if search.most_seeds else 0)]
+            is_every_one = search.keep_models == "all" or search.objective[0] in COSTS
+            searching = [self._trials(real, runs.trials, finalists=runs.trials if is_every_one else records)]
         if real.settings.finds_length:  # it trains past the length that it finds, and cools down on the way
             searching[-1] = searching[-1]._replace(training=searching[-1].training * real.finding_factor)
         loads = 1 if METHODS[real.settings.method].reuses_base else runs.trials + runs.seeds

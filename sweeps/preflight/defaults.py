@@ -39,6 +39,7 @@ from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.models.source import ModelSource
 from trainables.settings import LENGTHS, Settings
+from trainables.scoring.metrics.overlap import ROUGE_L
 from trainables.storage.cache import cached_folder, content_key
 from trainables.tasks import TASKS
 from trainables.tasks.finetune import FINETUNE
@@ -109,6 +110,8 @@ def _may_find_length(file: SweepFile) -> bool:
 def _open_keys(sweep: Sweep) -> list[str]:
     has_own_lengths = all("max_length" in given for given in sweep.arms.values())
     may_rank = sweep.task == FINETUNE.name and any(metric.is_built_in for metric in sweep.metrics)
+    if sweep.judge and [metric.name for metric in sweep.metrics] == [ROUGE_L.name]:  # the judge brought it
+        may_rank = False
     return [_EVAL, _TEST, *([_LENGTH] if not has_own_lengths else []), *([_OBJECTIVE] if may_rank else [])]
 
 

@@ -231,6 +231,7 @@ def _prepared_data(
     if not data.dirs:
         data = data.having(dirs=tokenize(sweep, manifest.base, manifest.models.sources))
     data = with_retain_rows(manifest.having(data=_described(manifest, data, shapes, notes)), notes)
+    data = data.having(benchmarks={one.metric: one.check(manifest.base) for one in sweep.benchmarks})
     return data, [*warnings, *(() if file.final else overlap_warnings(data.trained_on))]
 
 
