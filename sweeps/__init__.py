@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sweeps.commands.predict import predict
     from sweeps.commands.report import write_report
     from sweeps.commands.run import run
+    from sweeps.commands.status import status
     from sweeps.commands.sync import sync
     from sweeps.commands.train import train
     from sweeps.folder.results import Results
@@ -36,6 +37,7 @@ __all__ = [
     "plan",
     "predict",
     "run",
+    "status",
     "sync",
     "train",
     "write_report",
@@ -55,6 +57,7 @@ _HOMES = {
     "plan": "sweeps.commands.plan",
     "predict": "sweeps.commands.predict",
     "run": "sweeps.commands.run",
+    "status": "sweeps.commands.status",
     "sync": "sweeps.commands.sync",
     "train": "sweeps.commands.train",
     "write_report": "sweeps.commands.report",

@@ -137,6 +137,21 @@ def data(
 
 
 @app.command()
+def status(folder: Folder, as_json: Json = False) -> None:
+    """Show who leads, each arm's best so far, what is running, and the time left."""
+    from sweeps.commands.status import status_of
+    from sweeps.folder.storage import open_storage
+    from sweeps.terminal.console import Terminal
+    from sweeps.terminal.status_view import show_status
+
+    found = status_of(open_storage(folder))
+    if as_json:
+        print(found.model_dump_json(indent=1))
+    else:
+        show_status(Terminal(), found)
+
+
+@app.command()
 def report(folder: Folder) -> None:
     """Write DIR/report.html, trials.csv and predictions.csv, also while the sweep runs."""
     from sweeps.commands.report import write_report
@@ -189,12 +204,15 @@ def predict(
     max_new_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="[default: the sweep's, or 2048]")
     ] = None,
+    min_confidence: Annotated[
+        float | None, typer.Option(metavar="P", help="With labels: an answer less likely than P is null.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Answer new rows with a trial's model and the sweep's own template."""
     from sweeps.commands.predict import predict_in
 
-    predict_in(folder, file, trial, max_new_tokens, as_json)
+    predict_in(folder, file, trial, max_new_tokens, as_json, min_confidence)
 
 
 @app.command()
@@ -234,7 +252,8 @@ def export(
         if done.check:
             terminal.line(done.check.describe())
         if done.quantization:
-            terminal.line(done.quantization.describe())
+            for sentence in done.quantization.sentences():
+                terminal.line(sentence)
         for note in done.notes:
             terminal.note(note)
         if done.next_command:

@@ -17,6 +17,7 @@ from sweeps.driver.process import Requests, Start
 from sweeps.driver.ray_start import ray_logs
 from sweeps.driver.tune_experiment import write_experiment
 from sweeps.driver.tuning import run_on_tune
+from sweeps.folder.final_model import fetch_final_scores
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.opening import remove_leftovers
 from sweeps.folder.recorder import Recorder
@@ -92,6 +93,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
         from sweeps.report.write import write_files
 
         storage.fetch_predictions()
+        fetch_final_scores(recorder.results, storage)
         write_files(storage.folder, storage.uri)
         write_experiment(recorder.results, storage.folder)
     finally:

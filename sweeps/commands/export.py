@@ -81,7 +81,7 @@ def export(
 
             with checking_on(saved.manifest.sweep.resources.asked_device):
                 chosen, check, widened = _write_checked(chosen, saved, written, quantize)
-                cost = chosen.quantize(saved, written, check)
+                cost = chosen.quantize(saved, written)
             card = model_card(saved, chosen, check, cost, widened)
             (written / "README.md").write_text(card, encoding="utf-8")
         else:

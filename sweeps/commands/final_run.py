@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from sweeps.config.sweep_file import SweepFile
-from sweeps.folder.final_model import awaits_final_run, current_final
+from sweeps.folder.final_model import awaits_final_run, current_final, fetch_final_scores, seeds_of
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import begun_sweep
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.results import Behind, Final, FinalTrial, Results, Trial
-from sweeps.folder.storage import Storage, open_storage
+from sweeps.folder.storage import Storage
 from sweeps.preflight.final_run import (
     epochs_within,
     final_run_of,
@@ -46,8 +46,7 @@ def is_due(results: Results) -> bool:
 
 def train_choice(terminal: Terminal, recorder: Recorder, deadline: float | None, train: Train) -> None:
     """Start or resume the final run, and save how it went. The caller holds the sweep's folder."""
-    results = recorder.results
-    final = current_final(results) or Final(of=str(results.best), folder=f"final/{results.best}")
+    final = current_final(recorder.results) or _final_of_choice(recorder.results, recorder.storage)
     final = final.model_copy(update={"status": "stopped", "is_out_of_time": False})
     try:
         recorder.note_final(_trained(terminal, recorder, final, deadline, train))
@@ -55,6 +54,13 @@ def train_choice(terminal: Terminal, recorder: Recorder, deadline: float | None,
         raise InputError(f"The sweep has its verdict, but its final run cannot start: {error}") from error
     finally:
         recorder.save()
+
+
+def _final_of_choice(results: Results, storage: Storage) -> Final:
+    """A choice that has come back takes up the final run that it had, on whichever of its seeds."""
+    seeds = (trial.id for trial in seeds_of(results, results.trial(str(results.best))))
+    source = next((name for name in seeds if storage.has(f"final/{name}/sweep.json")), str(results.best))
+    return Final(of=source, folder=f"final/{source}")
 
 
 def _trained(
@@ -69,7 +75,7 @@ def _trained(
             return final.model_copy(update={"status": "needless"})
         if deadline and deadline - time.time() < START_SECONDS and not manifest.sweep.search.finish_in:
             return final.model_copy(update={"is_out_of_time": True})
-        inner = open_storage(f"{storage.address.rstrip('/')}/{final.folder}")
+        inner = storage.within(final.folder)
         epochs = None
         if begun := begun_sweep(inner):  # it goes on at the length that it began with
             epochs = begun.sweep.arms[_ARM].get("epochs")
@@ -124,6 +130,7 @@ def report_and_log(terminal: Terminal, recorder: Recorder, uri: str | None, team
     """Write the report and bring MLflow up to date, as the driver does when a sweep ends."""
     storage = recorder.storage
     storage.fetch_predictions()
+    fetch_final_scores(recorder.results, storage)
     write_files(storage.folder, storage.uri)
     writers = writers_for(recorder.manifest, storage, uri, team_uri)
     recorder.track_to(writers[0].stored_uri)

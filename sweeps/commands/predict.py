@@ -42,14 +42,17 @@ def predict(
     trial: str | None = None,
     *,
     max_new_tokens: int | None = None,
+    min_confidence: float | None = None,
 ) -> list[dict[str, Any]]:
     """Each row's `prompt`, `answer` and `finish_reason`, by the best trial, or by `trial`.
 
     `trial` is a trial's id, or the name of an arm or a reference.
     `rows` is a file, a pandas table, or a list of rows, texts or conversations. With the sweep's `labels`,
-    each answer also has its `confidence` and all the labels' `probabilities`.
+    each answer also has its `confidence` and all the labels' `probabilities`, and an answer whose
+    confidence is below `min_confidence` is None.
     """
     predictor = _predictor(folder, trial, max_new_tokens)
+    predictor.abstain_below(min_confidence)
     if predictor.warning:
         logging.getLogger(__name__).warning(predictor.warning)
     if isinstance(rows, str | Path):
@@ -59,9 +62,17 @@ def predict(
     return predictor.answers([predictor.request(f"row {n}", item) for n, item in enumerate(items, 1)])
 
 
-def predict_in(folder: str, file: str | None, trial: str | None, room: int | None, as_json: bool) -> None:
+def predict_in(
+    folder: str,
+    file: str | None,
+    trial: str | None,
+    room: int | None,
+    as_json: bool,
+    min_confidence: float | None = None,
+) -> None:
     """The command. Without a file, each line of standard input is a row."""
     terminal, predictor = Terminal(stderr=True), _predictor(folder, trial, room)
+    predictor.abstain_below(min_confidence)
     if predictor.warning:
         terminal.note(predictor.warning)
     if file is None and sys.stdin.isatty():
@@ -73,6 +84,9 @@ def predict_in(folder: str, file: str | None, trial: str | None, room: int | Non
         if not as_json:
             print(*(_line(row) for row in found), sep="\n")
             _tell_of_cuts(found, terminal)
+        if min_confidence is not None:
+            answered = sum(row["answer"] is not None for row in found)
+            terminal.line(f"Answered {answered:,} of {counted(len(found), 'row')}.", "dim")
     if as_json:
         print(json.dumps(found, indent=1))
 
@@ -107,6 +121,8 @@ class _Predictor(ABC):
     name: str
     rows: RowFormat
     warning: str | None = None
+    may_have_confidence = True  # False if it is known not to, before the model is loaded
+    _min_confidence: float | None = None
 
     def __init__(self, storage: Storage, manifest: SweepManifest) -> None:
         self._storage, self._manifest = storage, manifest
@@ -143,7 +159,27 @@ class _Predictor(ABC):
         return requests
 
     def answers(self, requests: list[_Asked]) -> list[dict[str, Any]]:
-        return self.loaded(requests) if requests else []
+        found = self.loaded(requests) if requests else []
+        if (least := self._min_confidence) is None:
+            return found
+        if any("confidence" not in row for row in found):
+            raise self._without_confidence()
+        return [row if row["confidence"] >= least else row | {"answer": None} for row in found]
+
+    def abstain_below(self, confidence: float | None) -> None:
+        if confidence is not None and not 0 <= confidence <= 1:
+            raise InputError(
+                f"--min-confidence is {confidence:g}. Give a probability from 0 to 1, as in 0.9."
+            )
+        if confidence is not None and not self.may_have_confidence:
+            raise self._without_confidence()
+        self._min_confidence = confidence
+
+    def _without_confidence(self) -> InputError:
+        return InputError(
+            f"--min-confidence: {self.name} does not choose among labels, so its answers have no confidence. "
+            "Leave the option out, or run a new sweep with labels: auto."
+        )
 
 
 class _ByTrial(_Predictor):
@@ -161,6 +197,7 @@ class _ByTrial(_Predictor):
         self._serving = serving_of(manifest_for(self._trial, storage), self._trial, storage.folder)
         self.name, self.rows = self._trial.id, self._serving.rows
         self.warning = warning_on(results, self._trial)
+        self.may_have_confidence = bool(self._serving.labels.ids)
 
     def load(self) -> Answer:
         import transformers
@@ -263,5 +300,6 @@ def _tell_of_cuts(found: list[dict[str, Any]], terminal: Terminal) -> None:
 
 
 def _line(row: dict[str, Any], between_lines: str = "\\n") -> str:
-    answer = between_lines.join(map(printable, row["answer"].strip().split("\n")))
+    text = "null" if row["answer"] is None else row["answer"]
+    answer = between_lines.join(map(printable, text.strip().split("\n")))
     return f"{answer}\t{row['confidence']:.3f}" if "confidence" in row else answer

@@ -94,7 +94,8 @@ def _for_data(path: Path, request: Request, begun: Begun = lambda _: None) -> Dr
     file = read_sweep(draft.tree, request.overrides)
     ours = [arm for arm in draft.tree["arms"] if not request.sets(f"arms.{arm}") and arm in file.sweep.arms]
     if earlier := begun(file.sweep.name):  # it may have been on another machine
-        left_out = {arm: "the sweep began without it" for arm in ours if arm not in earlier.sweep.arms}
+        had = {*earlier.sweep.arms, *earlier.dropped}
+        left_out = {arm: "the sweep began without it" for arm in ours if arm not in had}
         if earlier.sweep.train.get("quantization") and _may_quantize_all(draft):
             draft.set("train.quantization", "nf4")
     elif cluster_address(file.sweep.resources) or file.sweep.resources.gpu:

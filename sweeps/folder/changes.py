@@ -43,7 +43,7 @@ _MODEL_AND_LENGTH = ("model", "steps", "epochs", "tokens", "flops", "max_length"
 def changes(earlier: SweepManifest, now: SweepManifest, *, may_grow: bool = False) -> list[str]:
     """Describe each change that makes `now` a different sweep from `earlier`.
 
-    With `may_grow`, other ranges, other objectives, and new arms and metrics are allowed.
+    With `may_grow`, other ranges, other objectives, other arms and new metrics are allowed.
     """
     ignored = dict(_MAY_CHANGE)
     if not now.sweep.kind.is_prepared:  # its sources may be anything, so only their names can be compared
@@ -53,9 +53,9 @@ def changes(earlier: SweepManifest, now: SweepManifest, *, may_grow: bool = Fals
     before, after = (_flat(p.sweep.model_dump(mode="json", exclude=ignored)) for p in (earlier, now))
     found = list(_differences(before, after))
     if may_grow and not found:
-        found = list(
-            dict.fromkeys([*_of_arms(earlier.sweep, now.sweep), *_of_metrics(earlier.sweep, now.sweep)])
-        )
+        kept = (arm for arm in earlier.sweep.arms if arm in now.sweep.arms)
+        of_arms = (one for arm in kept for one in changes_of_arm(earlier.sweep, now.sweep, arm))
+        found = list(dict.fromkeys([*of_arms, *_of_metrics(earlier.sweep, now.sweep)]))
     return found or list(_of_inputs(earlier, now))[:1]
 
 
@@ -76,19 +76,15 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return found
 
 
-def _of_arms(then: Sweep, now: Sweep) -> Iterator[str]:
-    for arm in then.arms:
-        if arm not in now.arms:
-            yield f"arms.{arm} is gone"
-            continue
-        if then.baseline(arm) != now.baseline(arm):
-            yield f"arms.{arm}.baseline has changed"
-        spaces = then.space(arm), now.space(arm)
-        for name in {**spaces[0].given, **spaces[1].given}:
-            if _is_replaced(name, *spaces):
-                own = any(name in flat(sweep.arms[arm]) for sweep in (then, now))
-                key = f"arms.{arm}.{name}" if own else f"train.{name}"
-                yield from _differences(*({key: _as_written(s.given.get(name, "not set"))} for s in spaces))
+def changes_of_arm(then: Sweep, now: Sweep, arm: str) -> Iterator[str]:
+    if then.baseline(arm) != now.baseline(arm):
+        yield f"arms.{arm}.baseline has changed"
+    spaces = then.space(arm), now.space(arm)
+    for name in {**spaces[0].given, **spaces[1].given}:
+        if _is_replaced(name, *spaces):
+            own = any(name in flat(sweep.arms[arm]) for sweep in (then, now))
+            key = f"arms.{arm}.{name}" if own else f"train.{name}"
+            yield from _differences(*({key: _as_written(s.given.get(name, "not set"))} for s in spaces))
 
 
 def _is_replaced(name: str, *spaces: Space) -> bool:
@@ -121,7 +117,7 @@ def _of_metrics(then: Sweep, now: Sweep) -> Iterator[str]:
 
 
 def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
-    """Describe changes in the data and the models, and any effect that a new arm would have on the others."""
+    """Describe changes in the data and the models, and any effect of a new or dropped arm on the rest."""
     was, is_now = (max(one.sweep.values_of("max_length")) for one in (earlier, now))
     if was != is_now:
         yield f"the largest max_length, at which all trials are scored, was {was} and is now {is_now}"
@@ -136,7 +132,7 @@ def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
         earlier.data.reading != now.data.reading
         and earlier.models.sources.keys() != now.models.sources.keys()
     ):
-        yield "its tokens were made by an earlier release, and those of a new model would not compare"
+        yield "its tokens were made by an earlier release, and those for other models would not compare"
     for name, source in earlier.models.sources.items():
         if (
             name in now.models.sources
@@ -147,14 +143,19 @@ def _of_inputs(earlier: SweepManifest, now: SweepManifest) -> Iterator[str]:
             yield f"the best trial of {name}, from which it starts, was {source.trial} and is now {best}"
     if earlier.data.fingerprint != now.data.fingerprint:
         yield "the data's rows or their split have changed"
-    if not earlier.models.fingerprints.items() <= now.models.fingerprints.items():
+    if _differ(earlier.models.fingerprints, now.models.fingerprints):
         yield "the model's weights, configuration, tokenizer or chat template have changed"
-    if not earlier.data.tokenizer_fingerprints.items() <= now.data.tokenizer_fingerprints.items():
+    if _differ(earlier.data.tokenizer_fingerprints, now.data.tokenizer_fingerprints):
         yield "the tokenizer has changed"
     if bool(earlier.data.retain_dirs) != bool(now.data.retain_dirs):
         yield "data.retain is gone" if earlier.data.retain_dirs else "data.retain was not set"
-    if not earlier.data.retain_fingerprints.items() <= now.data.retain_fingerprints.items():
+    if _differ(earlier.data.retain_fingerprints, now.data.retain_fingerprints):
         yield "the rows of data.retain have changed"
+
+
+def _differ(before: dict[str, str], after: dict[str, str]) -> bool:
+    """Compare fingerprints by model. A model may come or go with its arm."""
+    return any(before[model] != after[model] for model in before.keys() & after.keys())
 
 
 def outside(space: Space, point: Point) -> list[str]:

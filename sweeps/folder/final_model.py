@@ -19,8 +19,12 @@ def current_final(results: Results) -> Final | None:
     final, choice = results.final, recommended_trial(results)
     if not final or not choice or not results.has_final_run:
         return None
-    source = next((trial for trial in results.trials if trial.id == final.of), None)
-    return final if source and source.arm == choice.arm and _unseeded(source) == _unseeded(choice) else None
+    return final if any(trial.id == final.of for trial in seeds_of(results, choice)) else None
+
+
+def seeds_of(results: Results, choice: Trial) -> list[Trial]:
+    """Return the trials that differ from `choice` in their seed at most."""
+    return [t for t in results.trials if t.arm == choice.arm and _unseeded(t) == _unseeded(choice)]
 
 
 def _unseeded(trial: Trial) -> Point:
@@ -70,6 +74,12 @@ def default_trial(results: Results) -> Trial | None:
     return final_in_use(results) or (results.trial(results.best) if results.best else None)
 
 
+def fetch_final_scores(results: Results, storage: Storage) -> None:
+    """Download the final model's answers for the report, if the sweep is at a URL."""
+    if trial := final_in_use(results):
+        storage.fetch(trial.folder, "scores-*")
+
+
 def manifest_for(trial: Trial, storage: Storage) -> SweepManifest:
     """Return the manifest that a trial was trained under, and fetch its tokens and any copies of models.
 
@@ -78,7 +88,7 @@ def manifest_for(trial: Trial, storage: Storage) -> SweepManifest:
     storage.fetch("models")
     if not isinstance(trial, FinalTrial):
         storage.fetch("tokens")
-        return load_manifest(storage.folder)
+        return load_manifest(storage.folder).of_arm(trial.arm)
     for files in ("sweep.json", "tokens/*", "trials/*/scores-*", "trials/*/curves.jsonl"):
         storage.fetch(trial.run_dir, files)
     manifest = load_manifest(storage.folder / trial.run_dir)

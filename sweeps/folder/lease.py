@@ -23,17 +23,9 @@ class Lease:
         self._renewed_at = -float("inf")
 
     def take(self) -> bool:
-        """Try to claim the folder, and return False if another holder is alive.
-
-        Other claims are watched for changes instead of being dated, so no two clocks need to agree.
-        """
-        seen, deadline = self._others(), time.monotonic() + LAPSE_SECONDS
-        while seen and time.monotonic() < deadline:
-            time.sleep(BEAT_SECONDS / 4)
-            now = self._others()
-            if now.items() - seen.items():
-                return False
-            seen = now
+        """Try to claim the folder, and return False if another holder is alive."""
+        if (seen := self._lapsed(LAPSE_SECONDS)) is None:
+            return False
         for name in seen:
             self._remote.remove(name)
         # Of two that write and then look, at least one sees the other.
@@ -42,6 +34,24 @@ class Lease:
             self.release()
             return False
         return True
+
+    def is_held(self) -> bool:
+        """Return whether another holder is alive. This writes nothing, and may wait for a few beats."""
+        return self._lapsed(3 * BEAT_SECONDS) is None
+
+    def _lapsed(self, seconds: float) -> list[str] | None:
+        """Return the other claims if none is renewed within `seconds`, and None as soon as one is.
+
+        They are watched for changes instead of being dated, so no two clocks need to agree.
+        """
+        seen, deadline = self._others(), time.monotonic() + seconds
+        while seen and time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 4)
+            now = self._others()
+            if now.items() - seen.items():
+                return None
+            seen = now
+        return list(seen)
 
     def _others(self) -> dict[str, bytes]:
         found = {name: self._remote.read(name) for name in self._remote.list(CLAIMS) if name != self._name}

@@ -116,6 +116,12 @@ class SweepManifest(Part):
     code: dict[str, str] | None = None  # a fingerprint of each of the user's functions, if any were taken
     warnings: list[str] = Field(default_factory=list)
     team_store: TeamStore | None = None
+    # By arm that has left the sweep file: the last manifest that had it, which its trials still depend on.
+    dropped: dict[str, "SweepManifest"] = Field(default_factory=dict)
+
+    def of_arm(self, arm: str) -> "SweepManifest":
+        """Return the manifest that describes an arm's trials: this one, unless the arm was dropped."""
+        return self.dropped.get(arm, self)
 
     @property
     def is_single(self) -> bool:

@@ -88,6 +88,7 @@ class Recorder:
                 started_at=time.time(),
             )
         self._heard_from: set[str] = set()
+        self._timed_at: dict[str, float] = {}  # by trial
         self._saved_at, self._changed = 0.0, False
         self._counted_at = time.monotonic()
 
@@ -115,8 +116,11 @@ class Recorder:
     def track_to(self, uri: str | None) -> None:
         self.results.tracking_uri = uri
 
-    def reopen(self) -> None:
+    def reopen(self, deadline: float | None) -> None:
         results = self.results
+        results.deadline, results.untrained_scoring = deadline, {}
+        for trial in results.trials:
+            trial.scoring = None
         results.status, results.ended_at, results.halted_by = "running", None, None
         results.warnings = list(dict.fromkeys([*self.manifest.warnings, *results.warnings]))
 
@@ -153,20 +157,33 @@ class Recorder:
             if results.objectives[0].metric in names:
                 trial.rungs = {}
 
+    def follow_arms(self) -> None:
+        """Put away the arms that have left the sweep file, and take out those that are back in it."""
+        results, manifest = self.results, self.manifest
+        known = results.dropped_arms | results.arms
+        results.arms = {name: known[name] for name in manifest.sweep.arms if name in known}
+        results.dropped_arms = {name: arm for name, arm in known.items() if name not in results.arms}
+        # A model that no arm starts from any more must not decide whether training helped.
+        for by_model in (results.untrained, results.untrained_dirs, results.untrained_raised):
+            for model in by_model.keys() - manifest.models.sources.keys():
+                del by_model[model]
+
     def regroup(self, set_aside: Mapping[str, str], baselines: Mapping[str, Point | None]) -> None:
         """Follow a changed sweep file. `set_aside` gives, by search trial, why it does not count now."""
         results, objectives = self.results, self.manifest.sweep.objectives()
         metrics = [metric.name for metric in self.manifest.sweep.metrics]
         trials, first = sorted(results.all_trials, key=lambda trial: trial.started_at), objectives[0].metric
         for trial in trials:
-            is_steered_anew = trial.set_aside or first != results.objectives[0].metric
             origin = results.trial(trial.repeats) if trial.repeats else trial
             trial.set_aside = set_aside.get(origin.extends or origin.id)
-            if is_steered_anew and trial.status != "pruned":
-                trial.rungs = {}
-            elif is_steered_anew and trial.rungs and not trial.set_aside:
-                trial.rungs = {max(trial.rungs): trial.metrics[first]}
-            trial.baseline &= trial.point == baselines[trial.arm]
+            if trial.status != "pruned":
+                trial.rungs = trial.rungs if first == results.objectives[0].metric else {}
+            elif (
+                trial.rungs and not trial.set_aside and trial.rungs[max(trial.rungs)] != trial.metrics[first]
+            ):
+                trial.rungs = {max(trial.rungs): trial.metrics[first]}  # they were another objective's
+            if trial.arm in baselines:
+                trial.baseline &= trial.point == baselines[trial.arm]
             if trial.stage == "confirm" and trial.status == "finished":
                 trial.outdated |= not {*metrics} <= trial.metrics.keys()
         results.trials = [trial for trial in trials if not trial.set_aside]
@@ -232,6 +249,7 @@ class Recorder:
     def begin(self, trial: Trial) -> None:
         """Note that a try of the trial is starting, whether it is the first or a later one."""
         self._heard_from.discard(trial.id)
+        self._timed_at[trial.id], trial.scoring = time.monotonic(), None
         if self.manifest.data.row_sizes:
             trial.metrics["predicted_memory_mb"] = self.manifest.footprint(trial.ran_with).total
         # A remote folder is saved at once, so that MLflow never lists a trial that the stored results lack.
@@ -257,6 +275,12 @@ class Recorder:
             first()
             self._on_first_record = None
             self.save()
+        now = time.monotonic()
+        trial.seconds += now - self._timed_at.get(trial.id, now)
+        self._timed_at[trial.id], trial.scoring = now, record.scoring
+        if record.scoring:
+            self._note_change()
+            return
         folder = self.folder / trial.folder
         folder.mkdir(parents=True, exist_ok=True)
         if trial.id not in self._heard_from and record.total_steps is not None:
@@ -289,12 +313,20 @@ class Recorder:
         elif record.before_checkpoint:
             self.save()
         else:
-            self._changed = True
-            self.save_if_due()
+            self._note_change()
+
+    def _note_change(self) -> None:
+        self._changed = True
+        self.save_if_due()
 
     def take_untrained(self, scoring: Trial, record: Record) -> None:
         """Apply a record of an untrained model's scoring. If that failed, the sweep only gets a warning."""
         model = scoring.settings["model"]
+        if record.status == "running":
+            self.results.untrained_scoring[model] = record.scoring
+            self._note_change()
+            return
+        self.results.untrained_scoring.pop(model, None)
         if record.status == "finished":
             scores = {*self.manifest.sweep.directions()} - {*COSTS}
             self.results.untrained[model] = {
@@ -305,7 +337,7 @@ class Recorder:
             self.results.untrained_dirs[model] = scoring.id
             self.storage.fetch(scoring.id)
             charge_raised(self.results, self.manifest.sweep.metrics, self.storage, scoring.id)
-        elif record.status != "running":
+        else:
             cause = Cause(kind="untrained", error=str(record.error))
             self.warn(f"The untrained {model} could not be scored: {cause.error}", cause)
 

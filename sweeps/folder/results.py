@@ -23,8 +23,10 @@ from trainables.scoring.spec import Objective
 from trainables.settings import flat
 from trainables.storage.files import replace_text
 from trainables.training.lengths import FoundLength
+from trainables.training.row_counter import Scoring
 
 FORMAT = 1
+DROPPED = "its arm was dropped"  # one of the reasons in a trial's `set_aside`
 COLUMNS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 TrialStatus = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
 Halt = Literal["time_limit", "finish_in", "disk_full", "same_failure"]
@@ -64,6 +66,7 @@ class Trial(Stored):
     error: str | None = None
     total_steps: int | None = None
     reference_rows: int | None = None  # while its reference is scored: the rows done
+    scoring: Scoring | None = None  # while it scores held-out rows
     baseline: bool = False
     repeats: str | None = None  # the finalist that a confirm trial trains again
     extends: str | None = None  # the short trial whose settings a long run trains for as long as they gain
@@ -80,6 +83,7 @@ class Trial(Stored):
     raised: dict[str, int] = {}  # by metric, named as in `metrics`: the answers that it could not score
     started_at: float = 0.0
     ended_at: float | None = None
+    seconds: float = 0.0  # for which it has had a worker, over all its tries
 
     @property
     def folder(self) -> str:
@@ -265,6 +269,7 @@ class Results(Stored):
     own_metrics: dict[str, Direction] = {}  # those of them that are the user's
     require: dict[str, Requirement] = {}  # by metric
     arms: dict[str, Arm]
+    dropped_arms: dict[str, Arm] = {}  # as they stood when they left the sweep file
     keeps_likelihood: bool = False  # search.keep_likelihood
     has_verdict: bool = False  # whether the sweep is to end in one, which search.seeds: 0 turns off
     has_final_run: bool = False  # search.final_run
@@ -274,9 +279,11 @@ class Results(Stored):
     time_plan: TimePlan | None = None
     untrained_dirs: dict[str, str] = {}  # by model: the folder with its scores and predictions
     untrained_raised: dict[str, dict[str, int]] = {}  # by model: like a trial's `raised`
+    untrained_scoring: dict[str, Scoring | None] = {}  # by model, while it is scored
     data_fingerprint: str = ""
     versions: dict[str, str] = {}
     halted_by: Halt | None = None
+    deadline: float | None = None  # of the latest start's trials, under a limit on time
     tracking_uri: str | None = None  # without credentials; None for the folder's own store
     mlflow_run_id: str | None = None
     mlflow_experiment_id: str | None = None

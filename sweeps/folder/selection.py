@@ -291,6 +291,8 @@ def trial_named(results: Results, name: str) -> Trial:
     """Return the trial with that id or, given an arm's name, that arm's best trial."""
     if name in results.references and all(trial.id != name for trial in results.all_trials):
         raise InputError(f"{name} is a reference, which only predict answers with. Name a trial or an arm.")
+    if name in results.dropped_arms and all(trial.id != name for trial in results.all_trials):
+        raise InputError(f"The arm {name} was dropped. Put it back, or name one of its trials by its id.")
     if name not in results.arms or any(trial.id == name for trial in results.trials):
         return results.trial(name)
     if (best := best_of_arm(results, name)) is None:

@@ -1,5 +1,6 @@
 """Where a sweep is kept: in a folder, or at a URL with a working copy on this machine."""
 
+import fcntl
 import shutil
 import tempfile
 import time
@@ -26,6 +27,8 @@ from trainables.training.checkpoints import is_checkpoint, saved_checkpoints
 
 Value = TypeVar("Value")
 LOG = "sweep.log"
+_DRIVER_LOCK, _WRITER_LOCK = ".driver.lock", ".writer.lock"
+_GLANCE_SECONDS = 0.5  # `is_claimed` holds a lock for an instant, which must not turn a start away
 _PUBLISH_SECONDS = 10
 _OUTAGE_SECONDS = 300
 # What the driver writes as the sweep goes.
@@ -57,7 +60,17 @@ def open_storage(where: str | Path) -> "Storage":
 
 
 def writer_lock(folder: Path) -> FileLock:
-    return FileLock(folder / ".writer.lock")
+    return FileLock(folder / _WRITER_LOCK)
+
+
+def _is_locked(path: Path) -> bool:
+    """`FileLock` cannot be asked, since it creates or empties its file."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _marker_name() -> str:
@@ -90,6 +103,18 @@ class Storage:
 
     def manifest(self) -> SweepManifest:
         return load_manifest(self.folder)
+
+    def results(self) -> Results:
+        """Read the results as they are stored now, and no other file."""
+        return read_results(self.folder)
+
+    def within(self, name: str) -> "Storage":
+        """Open the sweep in a folder of this one, such as its final run."""
+        return open_storage(f"{self.address.rstrip('/')}/{name}")
+
+    def is_claimed(self) -> bool:
+        """Return whether a command is at work in the folder. Asking changes nothing there."""
+        return any(_is_locked(self.folder / name) for name in (_DRIVER_LOCK, _WRITER_LOCK))
 
     def to_read(self) -> "Storage":
         """Return a storage with at least the small files at hand, for a reader that holds no claim."""
@@ -139,7 +164,7 @@ class Storage:
         """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            claim = FileLock(self.folder / ".driver.lock").acquire(blocking=False)
+            claim = FileLock(self.folder / _DRIVER_LOCK).acquire(timeout=_GLANCE_SECONDS)
         except Timeout:
             raise self._taken() from None
         except OSError as error:
@@ -202,11 +227,20 @@ class RemoteStorage(Storage):
         return self._remote.has(name)
 
     def manifest(self) -> SweepManifest:
-        if (content := self._remote.read("sweep.json")) is None:
-            raise InputError(f"{self} is not a sweep's folder: it has no sweep.json.")
+        return self._loaded("sweep.json", load_manifest)
+
+    def results(self) -> Results:
+        return self._loaded("results.json", read_results)
+
+    def _loaded(self, name: str, load: Callable[[Path], Value]) -> Value:
+        if (content := self._remote.read(name)) is None:
+            raise InputError(f"{self} is not a sweep's folder: it has no {name}.")
         with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "sweep.json").write_bytes(content)
-            return load_manifest(Path(scratch))
+            Path(scratch, name).write_bytes(content)
+            return load(Path(scratch))
+
+    def is_claimed(self) -> bool:
+        return Lease(self._remote).is_held()
 
     def to_read(self) -> Storage:
         copy = RemoteStorage(self._remote, uuid.uuid5(uuid.NAMESPACE_OID, self.manifest().id).hex)

@@ -31,6 +31,7 @@ class Answers:
     split: HeldOut
     metrics: dict[str, float]
     raised: dict[str, int]
+    arm: str = ""  # none for an untrained model
 
     def read(self, root: Path) -> SplitScores | None:
         return read_scores(root / self.folder, self.split)
@@ -50,17 +51,17 @@ class Answers:
 
 def answers_in(results: Results) -> Iterator[Answers]:
     scored = [
-        (trial.folder, trial.settings.get("model", ""), trial.metrics, trial.raised)
+        (trial.folder, trial.settings.get("model", ""), trial.metrics, trial.raised, trial.arm)
         for trial in finished(results.all_trials)
     ]
     scored += [
-        (folder, model, results.untrained[model], results.untrained_raised.setdefault(model, {}))
+        (folder, model, results.untrained[model], results.untrained_raised.setdefault(model, {}), "")
         for model, folder in results.untrained_dirs.items()
     ]
-    for folder, model, metrics, raised in scored:
+    for folder, model, metrics, raised, arm in scored:
         for split in SPLITS:
             if on_split("eval_loss", split) in metrics:
-                yield Answers(folder, model, split, metrics, raised)
+                yield Answers(folder, model, split, metrics, raised, arm)
 
 
 def charge_raised(results: Results, metrics: Sequence[MetricSpec], storage: Storage, newest: str) -> None:
@@ -112,8 +113,11 @@ def scored_again(
         scores = answers.read(root)
         if scores is None or not scores.predictions:
             raise InputError(f"{answers.folder}/scores-{answers.split}.json, with its answers, is gone.")
-        questions = manifest.open_data(answers.model, root).questions(answers.split)
-        labels = manifest.labels_of(answers.model).names
+        own = manifest.of_arm(answers.arm)
+        if answers.model not in own.data.dirs:
+            continue  # an untrained model that is leaving with its arm
+        questions = own.open_data(answers.model, root).questions(answers.split)
+        labels = own.labels_of(answers.model).names
         for metric in metrics:
             score_answers(scores, answers.split, metric, questions, manifest.base, labels)
         revised.append((answers, scores))

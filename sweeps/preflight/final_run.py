@@ -47,7 +47,7 @@ def final_run_of(
         storage.fetch(needed)
     stored, results = load_manifest(storage.folder), load_results(storage.folder)
     winner = _winner(results, trial_id, storage)
-    arm = arm or winner.arm
+    stored, arm = stored.of_arm(winner.arm), arm or winner.arm
     overrides = [within_arm(override, arm, _OVERRIDABLE) for override in overrides]
     # A job's working directory is gone, or on another machine. The user's own files may be here.
     stored = stored.model_copy(update={"base": stored.base if stored.base.is_dir() else Path.cwd()})

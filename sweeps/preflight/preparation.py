@@ -18,6 +18,7 @@ from sweeps.folder.own_code import code_of
 from sweeps.folder.storage import Storage
 from sweeps.preflight.cautions import model_notes, overlap_warnings, too_few, trainers_overlap
 from sweeps.preflight.defaults import with_defaults
+from sweeps.preflight.dropped_arms import recalling
 from sweeps.preflight.four_bit import with_stored_quantization
 from sweeps.preflight.hardware import auto_precision, hardware_notes, needs_of
 from sweeps.preflight.inputs import (
@@ -83,6 +84,7 @@ def prepare(
     `earlier` is the sweep that this start goes on with, whose choices it keeps. `resumed_in` is a folder
     whose tokens and defaults are kept, even by a single trial that has other settings.
     """
+    earlier = earlier and recalling(earlier, file.sweep.arms)
     machine = None if site.cluster is not None else site.planned_for or Machine.here()
     placed = _placing(file.sweep.resources, machine, site, earlier)
     begun = earlier or (resumed_in.manifest() if resumed_in and resumed_in.has("sweep.json") else None)

@@ -10,7 +10,8 @@ from sweeps.folder.changes import changes, outside
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import StoredSweep
 from sweeps.folder.own_code import edited, own_parts, trained_with
-from sweeps.folder.results import Results, Trial
+from sweeps.folder.results import DROPPED, Results, Trial
+from sweeps.preflight.dropped_arms import dropped_by, refused_changes
 from sweeps.scheduling.spaces import coverage_of
 from sweeps.wording import listed
 from trainables.errors import InputError
@@ -57,13 +58,14 @@ def reconcile(stored: StoredSweep | None, wanted: SweepManifest, where: str) -> 
         )
     if wanted.is_single:
         return _for_one_trial(stored, wanted, where)
-    _refuse_changes(changes(earlier, wanted, may_grow=True), where)
+    _refuse_changes(refused_changes(earlier, stored.results, wanted), where)
     wanted = wanted.having(
         id=earlier.id,
         # Another start may have begun the sweep while this one was being checked.
         search=wanted.search.having(native_precision=earlier.search.native_precision),
         # A trial that is set aside may come back, and with it the code that it was trained with.
         code=(earlier.code or {}) | (wanted.code or {}),
+        dropped=dropped_by(earlier, wanted),
     )
     if stored.results is None:  # then every trial starts anew
         return Reconciliation(wanted, is_resumed=True)
@@ -120,6 +122,7 @@ def _for_a_sweep(
     ]
     has_grown = _searched_for(earlier) != _searched_for(wanted)
     may_move = has_grown or results.set_aside or results.objectives != sweep.objectives()
+    may_move = may_move or bool(results.arms.keys() - sweep.arms.keys())  # a start was killed midway
     rescored = {metric.name for metric in (*edited_metrics, *new_metrics)}
     return Reconciliation(
         wanted,
@@ -207,7 +210,7 @@ def _set_aside(
 ) -> dict[str, str]:
     """Find the search trials that the wanted sweep could not have given. `rescored` names metrics."""
     objectives, moved = wanted.sweep.objectives(), moved_arms(earlier, wanted)
-    coverages = {arm: coverage_of(wanted, arm) for arm in earlier.sweep.arms}
+    coverages = {arm: coverage_of(wanted, arm) for arm in wanted.sweep.arms}
     of_answers = {metric.name for metric in wanted.sweep.metrics}
 
     def measured(trial: Trial) -> set[str]:
@@ -217,8 +220,11 @@ def _set_aside(
         return trial.metrics.keys() | (rescored if of_answers & trial.metrics.keys() else set())
 
     def objection(trial: Trial) -> str | None:
+        if trial.arm not in coverages:
+            return trial.set_aside or DROPPED
         coverage, first = coverages[trial.arm], objectives[0].metric
-        may_lie_outside = (trial.arm in moved or trial.set_aside) and trial.point != coverage.baseline
+        was_outside = trial.set_aside not in (None, DROPPED)
+        may_lie_outside = (trial.arm in moved or was_outside) and trial.point != coverage.baseline
         if may_lie_outside and (names := outside(coverage.space, trial.point)):
             return f"{names[0]} is out of range"
         if results.objectives == objectives and not trial.set_aside:
@@ -233,4 +239,5 @@ def _set_aside(
 
 def moved_arms(earlier: SweepManifest, now: SweepManifest) -> list[str]:
     """Return the arms whose ranges or fixed settings have changed."""
-    return [arm for arm in earlier.sweep.arms if earlier.sweep.space(arm).given != now.sweep.space(arm).given]
+    known = (arm for arm in now.sweep.arms if arm in earlier.of_arm(arm).sweep.arms)
+    return [arm for arm in known if earlier.of_arm(arm).sweep.space(arm).given != now.sweep.space(arm).given]

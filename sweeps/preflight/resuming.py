@@ -28,6 +28,8 @@ def update_trials(earlier: SweepManifest, plan: Reconciliation, storage: Storage
     now, recorder = plan.manifest, Recorder(plan.manifest, storage)
     results = recorder.results
     _read_every_file(results, storage.folder)
+    if now.dropped and (plan.edited_metrics or plan.new_metrics):
+        storage.fetch("tokens")  # a dropped arm's are in the folder alone
     if plan.edited_metrics:
         functions = [str(metric.function) for metric in plan.edited_metrics]
         try:
@@ -48,10 +50,14 @@ def update_trials(earlier: SweepManifest, plan: Reconciliation, storage: Storage
     for trial in plan.restarted:
         storage.remove(f"{trial.folder}/checkpoints")
     counted_before = {trial.id for trial in results.trials}
+    arms_before = list(results.arms)
+    if plan.set_aside is not None:
+        recorder.follow_arms()
     finalists = {arm: known.finalist for arm, known in results.arms.items()}
     if plan.edited_metrics or plan.new_metrics or plan.set_aside is not None:
         # A new arm enters the results only after the manifest has it.
-        standings = Standings(recorder, arms=list(earlier.sweep.arms))
+        known = {*earlier.sweep.arms, *earlier.dropped}
+        standings = Standings(recorder, arms=[arm for arm in now.sweep.arms if arm in known])
         if plan.set_aside is not None:
             standings.set_aside(plan.set_aside)
         standings.decide()
@@ -59,6 +65,7 @@ def update_trials(earlier: SweepManifest, plan: Reconciliation, storage: Storage
     if not plan.has_grown and counted_before == {trial.id for trial in results.trials}:
         return []
     return [
+        *_on_dropped(results, arms_before),
         *_on_trials(results, counted_before),
         *_on_arms(results, moved_arms(earlier, now), finalists),
         *_on_metrics(results, now),
@@ -90,9 +97,20 @@ def _logging_to(path: Path) -> Iterator[None]:
             logger.removeHandler(handler)
 
 
+def _on_dropped(results: Results, before: list[str]) -> Iterator[str]:
+    for arm in before:
+        if arm not in results.arms:
+            trials = counted(sum(trial.arm == arm for trial in results.set_aside), "trial")
+            yield f"{arm} is dropped, with {trials} set aside. Putting the arm back restores them."
+    for arm in results.arms:
+        if arm not in before and (count := sum(trial.arm == arm for trial in results.trials)):
+            yield f"{arm} is back, with {counted(count, 'trial')}."
+
+
 def _on_trials(results: Results, before: set[str]) -> Iterator[str]:
     kept = counted(len(trials_of(results, "search")), "search trial")
-    newly = Counter((t.arm, t.set_aside) for t in results.set_aside if t.id in before and t.stage == "search")
+    left = (trial for trial in results.set_aside if trial.id in before and trial.arm in results.arms)
+    newly = Counter((trial.arm, trial.set_aside) for trial in left if trial.stage == "search")
     each = [f"{count} of {arm} ({reason})" for (arm, reason), count in newly.items()]
     replaced = f" Set aside, with their share of search.trials free again: {listed(each)}." if each else ""
     yield f"The sweep has changed, and keeps {kept}.{replaced}"
@@ -102,7 +120,7 @@ def _on_arms(results: Results, moved: list[str], finalists: dict[str, str | None
     for name, arm in results.arms.items():
         if name in moved and len(trials_of(results, "search", name)) >= arm.budget and arm.searched:
             yield f"{name} has no trial left for its new range. Raise search.trials to give every arm more."
-        if arm.finalist and arm.finalist != finalists[name]:
+        if arm.finalist and arm.finalist != finalists.get(name):
             gone = results.kind.export_format and not results.trial(arm.finalist).model_dir
             lost = ", whose weights were not kept" if gone else ""
             yield f"The best trial of {name} is now {arm.finalist}{lost}."

@@ -137,6 +137,7 @@ def repeat_of(
     if not (trial_id := trial_id or results.best):
         raise InputError(f"No trial in {storage} has finished. Name one with --trial.")
     original = trial_named(results, trial_id)
+    stored = stored.of_arm(original.arm)
     one = _holding_only(stored, original.arm, original.ran_with)
     # The threads are the original's, since sums taken in another order round differently.
     threads = min(int(original.hardware.get("threads", stored.placement.threads)), Machine.here().cores)

@@ -13,6 +13,7 @@ from sweeps.folder.results import Results
 from sweeps.folder.selection import common_score, losses_compare, ranked_arms, recommended_trial
 from sweeps.folder.storage import load_results
 from sweeps.report import sections
+from sweeps.report.abstaining import abstaining_section
 from sweeps.report.arm_charts import interval_charts
 from sweeps.report.commands import export_of, folder_digests
 from sweeps.report.curve_charts import curve_charts
@@ -83,6 +84,7 @@ def _page(results: Results, folder: Path, uri: str | None) -> str:
         effects={arm: found for arm in arms if (found := effects(results, arm))},
         best=best,
         errors=best and errors_of(results, folder, best.arm, export.trial.id if export else None),
+        abstaining=abstaining_section(results, folder),
         recommended=recommended_trial(results),
         export=export,
         uri=uri,

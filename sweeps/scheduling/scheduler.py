@@ -102,7 +102,8 @@ class Scheduler:
         self._stop_searches()
         finish_in = self._search.finish_in
         self._pacer = Pacer(standings, finish_in, deadline) if finish_in and deadline else None
-        if not (self._pacer and self._pacer.earlier_plan and self.is_done):  # else it has had its time
+        is_planned = self._pacer and self._pacer.earlier_plan and self._pacer.has_timed_all
+        if not (is_planned and self.is_done):  # else it has had its time
             self._plan_time()
 
     def _plan_time(self) -> None:
@@ -188,7 +189,7 @@ class Scheduler:
 
     def open(self) -> None:
         """Note that the sweep runs again."""
-        self._recorder.reopen()
+        self._recorder.reopen(self._deadline)
         self._standings.decide()
         self._recorder.save()
 

@@ -33,7 +33,7 @@ class Seeds:
         results, standings, plan = self._results, self._standings, self._results.time_plan
         # Under a time plan, any search may be given another trial until every arm has been timed.
         is_over = len(searched) == len(results.arms) and (
-            not plan or len(plan.trial_seconds) == len(searched)
+            not plan or plan.trial_seconds.keys() >= {*searched}
         )
         if (plan or results.max_seeds) and not is_over:
             return None

@@ -25,7 +25,8 @@ class Standings:
     def __init__(self, recorder: Recorder, arms: Sequence[str] | None = None) -> None:
         self._recorder, self.folder = recorder, recorder.folder
         self.manifest, self.results = recorder.manifest, recorder.results
-        self._as_written = {arm: coverage_of(self.manifest, arm) for arm in arms or self.manifest.sweep.arms}
+        names = self.manifest.sweep.arms if arms is None else arms
+        self._as_written = {arm: coverage_of(self.manifest, arm) for arm in names}
         self.coverages = dict(self._as_written)  # as the time plan and any widening have changed them
         recorder.follow_manifest()
         self.plan_time(self.results.time_plan if self.manifest.sweep.search.finish_in else None)

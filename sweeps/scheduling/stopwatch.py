@@ -40,6 +40,8 @@ class Stopwatch:
     def hear(self, key: str, record: Record) -> None:
         if record.reference_rows is not None:  # says nothing of later trials, which find it in the cache
             return
+        if record.scoring:
+            return
         lap = self._laps[key]
         lap.began = lap.began or time.time()
         if lap.first is None and record.status == "running" and not record.points:

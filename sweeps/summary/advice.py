@@ -148,6 +148,8 @@ def warning_on(results: Results, trial: Trial) -> str | None:
     verdict, objective = results.verdict, results.objectives[0]
     if trial is final_in_use(results):  # it is no worse than the choice, so it shares that one's warning
         trial = results.trial(str(results.best))
+    if trial.arm in results.dropped_arms:
+        return f"{trial.id} is of {trial.arm}, which was dropped from the sweep, and is not in its verdict."
     if is_barred(results, trial):
         return f"{trial.id} has made the chosen answers far less likely, so it may well write badly."
     is_judged = verdict and trial in evidence_for(results, trial.arm)

@@ -10,8 +10,8 @@ from sweeps.wording import counted, duration, listed, setting
 
 def time_chosen(results: Results) -> Iterator[str]:
     """Yield a note on the trials and seeds that `search.finish_in` chose, once every arm has been timed."""
-    if (plan := results.time_plan) and len(plan.trial_seconds) == len(results.arms):
-        each = ", ".join(f"{arm} {duration(seconds)}" for arm, seconds in plan.trial_seconds.items())
+    if (plan := results.time_plan) and plan.trial_seconds.keys() >= results.arms.keys():
+        each = ", ".join(f"{arm} {duration(plan.trial_seconds[arm])}" for arm in results.arms)
         trials = counted(max(arm.budget for arm in results.arms.values()), "trial")
         seeds = ("up to " if results.max_seeds else "") + counted(plan.seeds, "seed")
         limit = duration(plan.finish_in)
@@ -33,7 +33,11 @@ def searches_stopped(results: Results) -> Iterator[str]:
 
 
 def set_aside(results: Results) -> Iterator[str]:
-    if counts := Counter(trial.arm for trial in results.set_aside if trial.stage == "search"):
+    for arm in results.dropped_arms:
+        if count := sum(trial.arm == arm for trial in results.set_aside):
+            yield f"The arm {arm} was dropped, and the verdict leaves out its {counted(count, 'trial')}."
+    of_kept = (trial for trial in results.set_aside if trial.arm in results.arms)
+    if counts := Counter(trial.arm for trial in of_kept if trial.stage == "search"):
         each = ", ".join(f"{arm} {count}" for arm, count in counts.items())
         yield f"The sweep has changed, so some search trials are set aside, outside the budgets ({each})."
 

@@ -100,3 +100,9 @@ def clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes}:{seconds:02d}"
+
+
+def clock_range(least: float, most: float) -> str:
+    if most <= 1.1 * least + 1:
+        return f"about {clock(most)}"
+    return f"{clock(least)} to {clock(most)}" if least >= 1 else f"up to {clock(most)}"

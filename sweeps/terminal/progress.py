@@ -13,8 +13,10 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.results import Results, Retry, Trial
 from sweeps.folder.selection import trials_of
 from sweeps.folder.storage import load_results
+from sweeps.scheduling.time_left import time_left
+from sweeps.summary.activity import activities, rows_scored, untrained_activities
 from sweeps.summary.search_notes import time_chosen
-from sweeps.terminal.console import Terminal, clock, table
+from sweeps.terminal.console import Terminal, clock, clock_range, table
 from sweeps.wording import duration, memory, named_setting, number, printable, setting
 
 _STYLES = {"running": "cyan", "finished": "green", "pruned": "dim"}
@@ -22,12 +24,10 @@ _BAR = 12
 
 
 class _Pace:
-    """Time left, from the share of all trials that was done since training began in this start."""
+    """The trials that have ended, the time since this start, and the time left."""
 
-    def __init__(self, seeds: int) -> None:
-        self._seeds = seeds
-        self._started = time.monotonic()
-        self._first: tuple[float, float] | None = None
+    def __init__(self, manifest: SweepManifest) -> None:
+        self._manifest, self._started = manifest, time.monotonic()
 
     @property
     def elapsed(self) -> str:
@@ -35,27 +35,29 @@ class _Pace:
 
     def describe(self, results: Results) -> str:
         counted = [trial for stage in ("search", "long", "confirm") for trial in trials_of(results, stage)]
-        running = [trial for trial in counted if trial.status == "running"]
-        ended = len(counted) - len(running)
-        seeds = results.time_plan.seeds if results.time_plan else self._seeds
+        ended = sum(trial.status != "running" for trial in counted)
+        seeds = results.time_plan.seeds if results.time_plan else self._manifest.sweep.search.most_seeds
         long_runs = len({trial.arm for trial in counted if trial.is_short})
         total = max(len(counted), long_runs + sum(arm.budget + seeds for arm in results.arms.values()))
-        done, now = ended + sum(map(_share, running)), time.monotonic()
         if results.max_seeds and results.status == "finished":
             total = len(counted)
-        # A proxy's pace says nothing of the confirm trials, which take most of the time.
-        if self._first is None and any(t.total_steps is not None and not t.stands_for for t in running):
-            self._first = (now, done)
         text = f"{ended}/{total} trials, {self.elapsed}"
-        if self._first and ended < total and done - self._first[1] > 0.1:
-            left = clock((now - self._first[0]) * (total - done) / (done - self._first[1]))
-            text += f", {'up to' if results.max_seeds else 'about'} {left} left"
-        return text
+        left = time_left(self._manifest, results, time.time()) if results.status == "running" else None
+        return f"{text}, {clock_range(*left)} left" if left and left.most >= 1 else text
 
 
-def _share(trial: Trial) -> float:
-    # A trial at its last step still has its evaluation to do.
-    return 0.9 * trial.steps / trial.total_steps if trial.total_steps else 0.0
+def _bar(trial: Trial, style: str) -> Text:
+    """Draw the rows while the trial scores them, and otherwise its steps."""
+    done, whole = trial.steps, trial.total_steps
+    words = "loading" if whole is None else f"{done}/{whole}"
+    if trial.reference_rows is not None:
+        words = f"reference: {trial.reference_rows:,} rows"
+    elif trial.scoring:
+        done, whole, words = trial.scoring.done, trial.scoring.rows, rows_scored(trial.scoring)
+    elif whole == 0:  # a prompt takes no steps
+        done, words = int(trial.status == "finished"), "scoring" if trial.status == "running" else "no steps"
+    filled = round(_BAR * done / (whole or 1))
+    return Text.assemble(("━" * filled, style), ("─" * (_BAR - filled), "dim"), f" {words}")
 
 
 def _settings(results: Results, trial: Trial) -> str:
@@ -71,24 +73,20 @@ def _live_view(results: Results, pace: _Pace, height: int) -> RenderableType:
     shown = sorted(results.trials, key=lambda trial: trial.status == "running")[-max(3, height - 7) :]
     rows: list[list[str | Text]] = []
     for trial in shown:
-        filled = round(_BAR * trial.steps / (trial.total_steps or 1))
-        steps = "loading" if trial.total_steps is None else f"{trial.steps}/{trial.total_steps}"
-        if trial.reference_rows is not None:
-            steps = f"reference: {trial.reference_rows:,} rows"
         style = _STYLES.get(trial.status, "red")
         rows.append(
             [
                 trial.id,
                 Text(trial.status, style),
-                Text.assemble(("━" * filled, style), ("─" * (_BAR - filled), "dim"), f" {steps}"),
+                _bar(trial, style),
                 _settings(results, trial),
                 number(trial.metrics.get(metric)),
                 memory(trial.metrics.get("peak_memory_mb")),
             ]
         )
     columns = ["trial", "status", "steps", "settings", metric, "memory"]
-    chosen = [Text(printable(line)) for line in time_chosen(results)]
-    return Group(table(columns, rows), Text(pace.describe(results), "bold"), *chosen, *_warnings(results))
+    lines = [Text(printable(line)) for line in (*untrained_activities(results), *time_chosen(results))]
+    return Group(table(columns, rows), Text(pace.describe(results), "bold"), *lines, *_warnings(results))
 
 
 def _warnings(results: Results) -> list[Text]:
@@ -121,18 +119,9 @@ def _activities(results: Results | None, manifest: SweepManifest) -> list[str]:
         return ["Starting Ray"]
     if results.status != "running":
         return ["Writing the report and MLflow's runs"]
-    if not results.trials:
+    if not results.trials and not results.untrained_scoring:
         return ["Starting Ray" + (", and scoring the untrained model" if manifest.models.sources else "")]
-    running = [trial for trial in results.trials if trial.status == "running"]
-    return list(map(_activity, running)) or ["Waiting for a worker"]
-
-
-def _activity(trial: Trial) -> str:
-    if trial.reference_rows is not None:
-        return f"{trial.id} is scoring its reference, {trial.reference_rows:,} rows so far"
-    if trial.total_steps is None:
-        return f"{trial.id} is loading"
-    return f"{trial.id} at step {trial.steps}/{trial.total_steps}"
+    return activities(results) or ["Waiting for a worker"]
 
 
 @contextmanager
@@ -140,7 +129,7 @@ def following(
     terminal: Terminal, manifest: SweepManifest, folder: Path
 ) -> Iterator[Callable[[Results], None]]:
     """Yields the function to call with each new state of the results."""
-    pace = _Pace(manifest.sweep.search.most_seeds)
+    pace = _Pace(manifest)
     latest: Results | None = None
 
     def keep(results: Results) -> None:

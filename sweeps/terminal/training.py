@@ -8,6 +8,7 @@ from typing import TextIO
 from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import training_helped
 from sweeps.resources.placement import Placement
+from sweeps.summary.activity import rows_scored
 from sweeps.summary.headline import headline
 from sweeps.terminal.console import Terminal, clock
 from sweeps.wording import duration, memory, number, printable, setting
@@ -41,10 +42,14 @@ class TrainingLog:
 
     def show(self, record: Record) -> None:
         now = time.monotonic()
-        if record.reference_rows is not None:
+        if record.scoring or record.reference_rows is not None:
             if now - self._last_line > _LINE_SECONDS:
                 self._last_line = now
-                self._write(f"Scoring the reference: {record.reference_rows:,} rows so far")
+                self._write(
+                    f"Scoring {rows_scored(record.scoring)}"
+                    if record.scoring
+                    else f"Scoring the reference: {record.reference_rows:,} rows so far"
+                )
             return
         if self._first is None:
             self._first = (now, record.step)

@@ -11,6 +11,8 @@ OF_REFERENCES = "references."
 
 def figures_of(results: Results, arm: str) -> dict[str, float]:
     """Its means under the trials' names, and the intervals of all that the verdict ranks by."""
+    if arm in results.dropped_arms:
+        return {}
     evidence, verdict = evidence_for(results, arm), results.verdict
     found = {name: mean_of(evidence, name) for trial in evidence for name in trial.metrics}
     if verdict and arm in verdict.arms:
@@ -37,6 +39,8 @@ def reference_figures(results: Results) -> dict[str, float]:
 
 def tags_of(results: Results, arm: str) -> dict[str, str]:
     """Not parameters, which can never change: a longer search may find other settings."""
+    if arm in results.dropped_arms:
+        return {"sweep": results.name, "verdict": "dropped"}
     finalist = finalist_of(results, arm)
     return {
         "sweep": results.name,

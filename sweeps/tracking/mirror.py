@@ -93,7 +93,8 @@ class Mirror:
                 self._update_trial(run, trial, facts)
                 self._set_status(run, status, trial.ended_at)
         if self._manifest.command == "run" and not results.finishes:
-            for arm in reversed(ranked_arms(results)):  # MLflow lists the newest first
+            # MLflow lists the newest first.
+            for arm in reversed([*ranked_arms(results), *results.dropped_arms]):
                 self._update_arm(arm, results)
         self._set_status(parent, results.status, results.ended_at)
         if results.status != "running" and artifacts:
@@ -150,9 +151,13 @@ class Mirror:
             found |= {f"best.{name}": best.metrics[name] for name in scored}
         if len(results.untrained) == 1:
             found |= {f"untrained.{k}": v for scores in results.untrained.values() for k, v in scores.items()}
-        # MLflow cannot remove a metric, so those of a reference that is gone are blanked.
-        shown = [k for k, v in parent.metrics.items() if k.startswith(OF_REFERENCES) and not math.isnan(v)]
-        found |= dict.fromkeys(shown, math.nan) | reference_figures(results)
+        # MLflow cannot remove a metric, so those of a reference, a model or an arm that is gone are blanked.
+        aside = {name for trial in results.set_aside for name in trial.metrics}
+        ours = [
+            k for k in parent.metrics if k.startswith((OF_REFERENCES, "untrained.", "best.")) or k in aside
+        ]
+        shown = [k for k in ours if not math.isnan(parent.metrics[k])]
+        found = dict.fromkeys(shown, math.nan) | found | reference_figures(results)
         return [(k, v, 0, time.time()) for k, v in found.items() if parent.metrics.get(k) != v]
 
     def _update_arm(self, arm: str, results: Results) -> None:

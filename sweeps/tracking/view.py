@@ -39,6 +39,8 @@ def standings(results: Results) -> dict[str, dict[str, str]]:
         for place, trial in enumerate(sorted(results.all_trials, key=standing), start=len(arms) + 1)
     }
     places |= {arm_key(arm): {"place": f"{place:04d}"} for place, arm in enumerate(arms)}
+    last = f"{len(arms) + len(results.all_trials) + 1:04d}"
+    places |= {arm_key(arm): {"place": last} for arm in results.dropped_arms}
     return places | {"": {"place": f"{len(arms):04d}"}}
 
 

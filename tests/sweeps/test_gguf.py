@@ -80,7 +80,7 @@ def test_a_model_that_sees_images_is_exported_without_its_tower(tmp_path):
     assert parts == {"token_embd", "blk", "output_norm"}
 
 
-def test_the_cost_of_a_quantization_is_that_of_the_rounded_weights(tmp_path):
+def test_the_cost_of_a_quantization_is_that_of_the_rounded_weights(tmp_path, monkeypatch):
     base = save_lookalike(tmp_path / "base", "qwen2", "Qwen2")
     run, questions = trained(base, tmp_path, steps=25, metrics=["exact_match"], max_new_tokens=4)
     done = sweeps.export(run, tmp_path / "out", format="gguf", quantize="Q4_0")
@@ -100,6 +100,16 @@ def test_the_cost_of_a_quantization_is_that_of_the_rounded_weights(tmp_path):
     assert loss.after == pytest.approx(loss_by_labels(model, run), abs=1e-3)
     assert loss.after != pytest.approx(loss.before, abs=3e-3)
     assert cost.describe() in (done.path / "README.md").read_text()
+    exact = cost.metrics["exact_match"]
+    assert exact.lost.low < exact.lost.mean == pytest.approx(exact.before - exact.after)
+    assert loss.lost.mean == pytest.approx(loss.after - loss.before)
+
+    monkeypatch.setattr("sweeps.exports.quantization_cost.ANSWER_SECONDS", 0)
+    slow = sweeps.export(run, tmp_path / "slow", format="gguf", quantize="Q4_0").quantization
+    assert (list(slow.metrics), "The cost in exact_match is unknown" in slow.describe()) == (
+        ["eval_loss"],
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,6 @@ def test_a_trial_that_another_objective_pruned_is_replaced(tmp_path):
         (["train.rank=8"], "train.rank was 4 and is now 8"),
         (["train.weight_decay=0"], "train.weight_decay was not set and is now 0"),
         (["model=other"], "model was None and is now other"),
-        (["arms.b=null"], "arms.b is gone"),
         (["arms.a.baseline={lr: 1e-4}"], "arms.a.baseline has changed"),
         (["arms.c={max_length: 1024}"], "the largest max_length.* was 512 and is now 1024"),
         (["metrics=[exact_match]"], "metrics no longer has speed"),

@@ -48,6 +48,8 @@ def test_the_answers_are_those_that_the_trial_stored(tmp_path, chat, arm):
         {"prompt": r.prompt, "answer": r.prediction, "finish_reason": "length" if r.is_cut else "stop"}
         for r in stored
     ]
+    with pytest.raises(sweeps.InputError, match="does not choose among labels"):
+        sweeps.predict(tmp_path / "out", rows, min_confidence=0.5)
 
 
 def test_files_tables_and_texts_get_the_trials_labels_and_probabilities(labelled, tmp_path):
@@ -105,3 +107,16 @@ def test_a_bad_file_is_named_with_its_line(labelled, tmp_path, content, message)
         (tmp_path / "rows.csv").write_text(content)
     with pytest.raises(sweeps.InputError, match=message):
         sweeps.predict(labelled[0], tmp_path / "rows.csv")
+
+
+def test_an_answer_below_the_least_confidence_is_null(labelled, tmp_path):
+    folder, rows, _ = labelled
+    every = sweeps.predict(folder, rows)
+    least = sorted(row["confidence"] for row in every)[len(every) // 2]
+    pd.DataFrame(rows).to_csv(tmp_path / "rows.csv", index=False)
+    command = ["predict", str(folder), str(tmp_path / "rows.csv"), "--min-confidence", str(least)]
+    found = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
+    assert found == [row if row["confidence"] >= least else row | {"answer": None} for row in every]
+    assert CliRunner().invoke(app, command).stdout.count("null\t") == len(every) // 2
+    with pytest.raises(sweeps.InputError, match="from 0 to 1"):
+        sweeps.predict(folder, rows, min_confidence=90)

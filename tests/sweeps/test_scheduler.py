@@ -70,7 +70,7 @@ def test_a_trial_gives_way_to_the_time_limit_and_goes_on_from_that_step(tiny_mod
 
     for folder in ("cut", "whole"):
         recorder = recorder_in(tmp_path / folder, content)
-        recorder.reopen()
+        recorder.reopen(None)
         scheduler, starts = Scheduler(recorder), []
         while dealt := next_job(scheduler):
             starts.append(dealt[1].resume_from and dealt[1].resume_from.name)

@@ -29,7 +29,7 @@ class RecordQueue(Outbox):
             self.before_put()
         with self._changed:
             self._unstored.append(record)
-            self.last = record
+            self.last = self.last if record.scoring else record
             self._changed.notify()
 
     def close(self) -> None:

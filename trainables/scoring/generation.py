@@ -42,11 +42,12 @@ def write_answers(
     reader: Reader | None = None,
     budget: TokenBudget | None = None,
     stop_texts: Sequence[str] = (),
+    add_rows: Callable[[int], None] = lambda _: None,
 ) -> list[Written]:
     """Each prompt's greedy answer, up to a stop token, `max_new_tokens` or the end of the model's context.
 
     `begun` holds the tokens with which each answer is known to begin. `reader` reads the prompts faster.
-    An answer that has begun also ends before the first of `stop_texts`.
+    An answer that has begun also ends before the first of `stop_texts`. `add_rows` hears of those done.
     """
     context, stops = context_of(model), set(stop_ids)
 
@@ -65,6 +66,7 @@ def write_answers(
         if len(answers[row]) == len(known) < room and not has_ended(row, []):
             texts[row], rooms[row] = prompt + known, room - len(known)
     waiting, budget = sorted(texts, key=lambda row: -len(texts[row])), budget or TokenBudget()
+    add_rows(len(prompts) - len(waiting))
 
     def room_after(row: int) -> int:
         return min(max_new_tokens, context - len(texts[row]))
@@ -89,6 +91,7 @@ def write_answers(
             for row, ids in zip(batch, found, strict=True):
                 answers[row] += ids
             del waiting[: len(batch)]
+            add_rows(len(batch))
     return [
         Written(
             _before(text_of(ids), stop_texts),

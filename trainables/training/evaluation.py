@@ -34,6 +34,7 @@ from trainables.training.trial_model import TrialModel
 
 _SAMPLE_TOKENS = 120
 _TIMED_ANSWERS = 16  # one batch under any settings
+_LABEL_PARTS = 20  # the most in which a split's labels are chosen, to show progress between them
 
 
 class Evaluator:
@@ -54,7 +55,7 @@ class Evaluator:
         parallel, self._criterion, self._group = stepper.parallel, stepper.criterion, group
         self._job, self._data, self._trial_model, self._forward = job, data, trial_model, parallel.forward
         self._inference = Inference(parallel, job.settings, group, turns)
-        self._task = TASKS[job.task]
+        self._task, self.counter = TASKS[job.task], self._inference.counter
         self.budget = TokenBudget(job.generation_tokens, can_shrink=not parallel.is_sharded)
         self._retained: dict[str, RowScores] = {}
 
@@ -66,6 +67,12 @@ class Evaluator:
         `retains` adds the loss on the job's retain rows, if it has any. Without `is_final`, no answers are
         generated just to measure their lengths.
         """
+        with self.counter.scoring(split):
+            return self._scores(split, metrics, retains=retains, is_final=is_final)
+
+    def _scores(
+        self, split: HeldOut, metrics: Sequence[MetricSpec], *, retains: bool, is_final: bool
+    ) -> SplitScores:
         likeliest: list[NDArray[np.bool_]] = []
         if own := self._criterion.scores(self._data, split, self.measures(is_final=is_final, split=split)):
             losses = {name: RowScores(**rows._asdict()) for name, rows in own.items()}
@@ -197,24 +204,35 @@ class Evaluator:
         return self._forward.cache_of if isinstance(self._forward, PackedForward) else None
 
     def _chosen(self, questions: list[Question]) -> list[Prediction]:
-        found = self._inference.dealt(
-            len(questions),
-            lambda rows: label_probabilities(
-                self._trial_model.model,
-                [questions[row].prompt_ids for row in rows],
-                self._job.labels,
-                GENERATION_ROWS[self._job.device],
-                reader=self._reader,
-                budget=self.budget,
-            ),
-        )
-        return list(map(Prediction.of_labels, questions, found))
+        add_rows, batch = self.counter.begin("answers", len(questions)), GENERATION_ROWS[self._job.device]
+
+        def chosen(rows: list[int]) -> list[dict[str, float]]:
+            # Parts of whole batches, longest first, keep rows of like length together.
+            order = sorted(rows, key=lambda row: -len(questions[row].prompt_ids))
+            size = batch * max(1, math.ceil(len(rows) / batch / _LABEL_PARTS))
+            found: dict[int, dict[str, float]] = {}
+            for start in range(0, len(order), size):
+                part = order[start : start + size]
+                probabilities = label_probabilities(
+                    self._trial_model.model,
+                    [questions[row].prompt_ids for row in part],
+                    self._job.labels,
+                    batch,
+                    reader=self._reader,
+                    budget=self.budget,
+                )
+                found.update(zip(part, probabilities, strict=True))
+                add_rows(len(part))
+            return [found[row] for row in rows]
+
+        return list(map(Prediction.of_labels, questions, self._inference.dealt(len(questions), chosen)))
 
     def _answer_lengths(self, questions: list[Question], most_tokens: int) -> list[int]:
         return [len(one.text) for one in self._written(questions, most_tokens, begun=[[] for _ in questions])]
 
     def _written(self, questions: list[Question], most_tokens: int, begun: list[list[int]]) -> list[Written]:
         job, trial_model = self._job, self._trial_model
+        add_rows = self.counter.begin("answers", len(questions))
         return self._inference.dealt(
             len(questions),
             lambda rows: write_answers(
@@ -228,6 +246,7 @@ class Evaluator:
                 reader=self._reader,
                 budget=self.budget,
                 stop_texts=self._data.stop_texts,
+                add_rows=add_rows,
             ),
         )
 

@@ -20,6 +20,7 @@ from trainables.models.layers import text_model
 from trainables.settings import Settings
 from trainables.training.parallel import Alone, Value
 from trainables.training.process_group import ProcessGroup
+from trainables.training.row_counter import RowCounter
 
 _ROWS_IN_MEMORY = 512
 
@@ -32,7 +33,7 @@ class Inference:
 
     def __init__(self, parallel: Alone, settings: Settings, group: ProcessGroup, turns: WholeDevice) -> None:
         self._parallel, self._settings, self._group, self._turns = parallel, settings, group, turns
-        self._forward = parallel.forward
+        self._forward, self.counter = parallel.forward, RowCounter(group.size)
 
     def run(self, work: Callable[[], Value]) -> Value:
         model = self._forward.model.eval()
@@ -60,14 +61,18 @@ class Inference:
         settings, device = self._settings, self._forward.model.device
         settings = settings.model_copy(update={"micro_batch_size": most}) if most else settings
         tokens = pass_tokens(device.type, not METHODS[settings.method].is_adapter)
+        add_rows = self.counter.begin("loss", count)
 
         def scored(numbers: list[int]) -> list[list[tuple[NDArray[np.float64], NDArray[np.bool_]]]]:
             by_row = []
             for start in range(0, len(numbers), _ROWS_IN_MEMORY):
                 rows = list(map(examples_of, numbers[start : start + _ROWS_IN_MEMORY]))
                 passes = split_rows(rows, tuple, settings, tokens, device)
+                found, examples = [], sum(map(len, rows))
                 with self._forward.active():
-                    found = list(map(self._forward.token_scores, passes))
+                    for one in passes:
+                        found.append(self._forward.token_scores(one))
+                        add_rows(len(rows) * len(one.lengths) / examples)
                 losses, likeliest = (torch.cat(column).cpu() for column in zip(*found, strict=True))
                 ends = np.cumsum([targets for one in passes for targets in one.targets_by_row])[:-1]
                 pieces = zip(

@@ -26,6 +26,7 @@ from trainables.storage.remote import RemoteError
 from trainables.tasks import TASKS
 from trainables.training.lengths import FoundLength
 from trainables.training.pruning import THIRDS, Curve, Threshold
+from trainables.training.row_counter import Scoring
 from trainables.training.trial_files import CurvePoint
 
 Status = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
@@ -96,6 +97,7 @@ class Record(BaseModel):
     step: int = 0
     total_steps: int | None = None
     reference_rows: int | None = None  # rows that the reference model has scored, before the first step
+    scoring: Scoring | None = None  # progress over held-out rows. Such a record says nothing else
     metrics: dict[str, float] = {}
     points: list[CurvePoint] = []
     rung: int | None = None  # set where the trial may be pruned

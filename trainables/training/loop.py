@@ -97,6 +97,7 @@ def train(trainer: Trainer, outbox: Outbox | None = None) -> Iterator[Record]:
     """Train to the last step, yielding a record every second or two and at each evaluation."""
     job, group = trainer.job, trainer.group
     outbox = outbox or Outbox(job)
+    trainer.evaluator.counter.tell = lambda scoring: outbox.put(Record(scoring=scoring))
     rungs = rung_steps(trainer.total_steps, job.rungs) if job.prunable and not trainer.course.found else {}
     outbox.curve.places = rung_places(rungs, trainer.total_steps)
     for point in trainer.recovered_points:  # the driver may never have received these rungs

@@ -21,6 +21,10 @@ _MOST_FIELDS = 50
 _NOT_IN_A_NAME = re.compile(r"[^\w.-]")  # of an MLflow metric
 
 
+class NothingScoredError(ValueError):
+    """A metric left out every row."""
+
+
 def score_answers(
     scores: SplitScores,
     split: HeldOut,
@@ -36,7 +40,7 @@ def score_answers(
     answers = [answer.prediction for answer in scores.predictions]
     values, raised = grade(metric, answers, questions, import_from)
     if all(value is None for value in values):
-        raise ValueError(f"The metric {metric.name} scored no row of the {split} split.")
+        raise NothingScoredError(f"The metric {metric.name} scored no row of the {split} split.")
     scores.rows[metric.name] = RowScores(
         totals=[value or 0.0 for value in values], weights=[float(value is not None) for value in values]
     )

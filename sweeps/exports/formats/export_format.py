@@ -54,7 +54,7 @@ class ModelFormat(ExportFormat):
         """The type to which `write` has rounded the weights, if it takes `--dtype`."""
         return None
 
-    def quantize(self, saved: SavedTrial, folder: Path, check: LossCheck) -> QuantizationCost | None:
+    def quantize(self, saved: SavedTrial, folder: Path) -> QuantizationCost | None:
         """If the options ask for it: make smaller what has passed its check, and measure what that costs."""
         return None
 

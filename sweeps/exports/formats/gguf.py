@@ -13,15 +13,9 @@ from sweeps.exports.formats.merged import MERGED
 from sweeps.exports.gguf_file.architectures import GGUF_ARCHITECTURES, Architecture
 from sweeps.exports.gguf_file.quantizing import checked_quantization, new_gguf, quantize_file
 from sweeps.exports.gguf_file.vocabulary import Vocabulary
-from sweeps.exports.loss_check import CHECKED_TOKENS, FirstRows, LossCheck, check_loss
+from sweeps.exports.loss_check import LossCheck, check_loss
 from sweeps.exports.prompting import encoder_of, prompting_of
-from sweeps.exports.quantization_cost import (
-    Change,
-    QuantizationCost,
-    answers_of,
-    metric_changes,
-    trials_answers,
-)
+from sweeps.exports.quantization_cost import Change, QuantizationCost, SampledRows
 from sweeps.exports.saved_trial import SavedTrial
 from sweeps.exports.templates import jinja_template
 from trainables.errors import InputError, SweepError
@@ -100,27 +94,18 @@ class Gguf(ModelFormat):
     def check(self, saved: SavedTrial, folder: Path) -> LossCheck:
         return check_loss(saved, partial(self._read, folder, self._saved_as), self._saved_as)
 
-    def quantize(self, saved: SavedTrial, folder: Path, check: LossCheck) -> QuantizationCost | None:
+    def quantize(self, saved: SavedTrial, folder: Path) -> QuantizationCost | None:
         if not self._quantization:
             return None
         file, dtype = folder / FILE, self._saved_as
-        if (before := trials_answers(saved, check.rows)) is None:
-            before = answers_of(self._read(folder, dtype), self._tokenizer, saved, check.rows)
-        size = file.stat().st_size
+        sample, size = SampledRows(saved, self._tokenizer), file.stat().st_size
+        before = sample.scored(self._read(folder, dtype))
         quantize_file(file, self._quantization)
-        model = self._read(folder, "fp16" if dtype == "fp32" else dtype)
-        rows = FirstRows.of(saved, saved.data, CHECKED_TOKENS)
-        if not math.isfinite(loss := rows.mean(rows.losses_of(model))):
+        after = sample.scored(self._read(folder, "fp16" if dtype == "fp32" else dtype), like=before)
+        if not math.isfinite(loss := sum(total for total, _ in after.losses)):
             raise SweepError(f"In {self._quantization} the loss is {loss}, so the export was not kept.")
-        after = answers_of(model, self._tokenizer, saved, check.rows)
-        metrics = metric_changes(saved, before, after) | {"eval_loss": Change(before=check.loss, after=loss)}
-        return QuantizationCost(
-            type=self._quantization,
-            rows=check.rows,
-            size_mb=Change(before=size / 2**20, after=file.stat().st_size / 2**20),
-            metrics=metrics,
-            changed_answers=sum(a != b for a, b in zip(before, after, strict=True)) if after else None,
-        )
+        size_mb = Change(before=size / 2**20, after=file.stat().st_size / 2**20)
+        return sample.cost(self._quantization, size_mb, before, after)
 
     def _read(self, folder: Path, held_as: Precision) -> Any:
         from sweeps.exports.gguf_file.weights import read_model
@@ -150,7 +135,7 @@ class Gguf(ModelFormat):
             )
         if self._quantization and "eval" in saved.data.trained_on:
             notes.append("The eval rows were trained on, so quantizing may cost more on new ones.")
-        if trials_answers(saved, 1) is None:
+        if any(row.confidence is not None for row in saved.eval_scores.predictions[:1]):
             notes.append("The trial chose among its labels. A server writes freely, and may give other text.")
         return notes
 
