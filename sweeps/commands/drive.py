@@ -42,7 +42,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
     stop, writers = asked.stop, writers_for(manifest, storage, start.tracking_uri, start.mirror_uri)
     recorder.start(writers[0].stored_uri)
     remove_leftovers(recorder.results, storage)
-    scheduler = Scheduler(recorder, start.deadline, lambda: stop.is_set() or asked.save_and_stop.is_set())
+    scheduler = Scheduler(recorder, start.deadline)
 
     def note_tracking() -> None:
         for state in (state for writer in writers for state in writer.news()):
@@ -89,7 +89,7 @@ def _drive(start: Start, storage: Storage, scratch: Path, asked: Requests, ray: 
         note_tracking()
 
     try:
-        drive(scheduler, on_ray)
+        drive(scheduler, on_ray, lambda: stop.is_set() or asked.save_and_stop.is_set())
         from sweeps.report.write import write_files
 
         storage.fetch_predictions()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -17,10 +18,11 @@ from sweeps.folder.manifest import SweepManifest
 from sweeps.preflight.costs import Costs, Runs, Seconds, added, expected_runs, most_runs
 from sweeps.preflight.final_run import final_workload, whole_sizes
 from sweeps.preflight.preparation import Site, prepare
+from sweeps.preflight.references import wanted_references
 from sweeps.resources.placement import Machine, Placement
 from sweeps.scheduling.halting import START_SECONDS
-from sweeps.wording import memory
-from trainables.data.examples import RowSizes
+from sweeps.wording import counted, memory
+from trainables.data.examples import HeldOut, RowSizes
 from trainables.errors import InputError
 from trainables.estimates.durations import Durations, trial_flops
 from trainables.estimates.footprint import host_footprint_mb
@@ -96,6 +98,10 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
         )
     if placement.device != "cpu" and manifest.sweep.kind.is_prepared:
         notes.append(f"Predictions for {placement.device.upper()} are unverified: none has been measured.")
+    if calls := _judge_calls(manifest, arms):
+        notes.append(f"The judge gets up to {calls:,} calls after the last trial. Their time is not counted.")
+    for name, benchmark in manifest.data.benchmarks.items():
+        notes.append(f"{name} has {counted(benchmark.rows, 'row')}. Its time is not counted.")
     whole = whole_sizes(manifest) if is_prepared else {}
     rows, final = _rows(manifest, fitting, whole), _final_run(manifest, fitting, whole, costs)
     total = sum(arm["seconds"] or 0 for arm in arms.values())
@@ -110,10 +116,27 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
         "gpu_hours": total * placement.workers / 3600 if costs and placement.gpus else None,
         "rows": rows,
         "final_run": final,
+        "judge_calls": calls,
         "expected": costs and _whole_cost(costs, fitting, expected_runs, final),
         "most": costs and _whole_cost(costs, fitting, most_runs, final),
         "notes": notes,
     }
+
+
+def _judge_calls(manifest: SweepManifest, arms: dict[str, dict[str, Any]]) -> int | None:
+    """Count two calls for each answer of a finalist, a confirm trial, an untrained model or a reference."""
+    if not (judge := manifest.judge):
+        return None
+    sweep = manifest.sweep
+    split: HeldOut = "test" if manifest.data.has_test and sweep.search.most_seeds else "eval"
+    rows = len(manifest.open_data(sweep.values_of("model")[0], Path()).questions(split))
+    others = [
+        *manifest.models.sources.keys() - {sweep.proxy_model},
+        *wanted_references(manifest).keys() - {judge.against},
+    ]
+    return (
+        2 * rows * (len(others) + sum(1 + int(arm["confirm_trials"]) for arm in arms.values() if arm["fits"]))
+    )
 
 
 def _lanes(placement: Placement) -> int:

@@ -44,10 +44,10 @@ def finalist_metric(entry: object) -> FinalistMetric | None:
 def set_apart(given: dict[str, Any], listed: list[Any]) -> dict[str, Any]:
     """Return a sweep file's content with its `finalist_metrics`, and with what a judge implies.
 
-    A judge needs answers, so a sweep with no metric that generates them gets ROUGE-L. As the objective it
-    decides between the finalists, and the search runs on what remains.
+    A judge needs answers, so a sweep with no metric that generates them gets ROUGE-L. As the objective, or as
+    the first metric of a sweep that names none, it decides between the finalists.
     """
-    found, faulty = [], len(listed)
+    found, faulty = list[FinalistMetric](), len(listed)
     for entry in listed:
         with suppress(ValueError):  # checking `metrics` reports it
             found += filter(None, [finalist_metric(entry)])
@@ -59,10 +59,13 @@ def set_apart(given: dict[str, Any], listed: list[Any]) -> dict[str, Any]:
         return given
     if len(found) == len(listed):
         given["metrics"] = [*listed, ROUGE_L.name]
-    if isinstance(search := given.get("search"), dict):
-        objective = search.get("objective")
-        names = objective if isinstance(objective, list) else [objective]
-        if names[:1] == [judge.metric]:
+    if isinstance(search := given.get("search", {}), dict):
+        names = search.get("objective", [])
+        names = names if isinstance(names, list) else [names]
+        is_first = finalist_metric(listed[0]) == judge and search.get("seeds") != 0
+        if names[0] == judge.metric if names else is_first:
             rest = {key: value for key, value in search.items() if key != "objective"}
-            given["search"] = rest | {"decide_by": judge.metric} | ({"objective": names[1:]} if names[1:] else {})
+            given["search"] = (
+                rest | {"decide_by": judge.metric} | ({"objective": names[1:]} if names[1:] else {})
+            )
     return given

@@ -110,6 +110,7 @@ def sweep_schema() -> Schema:
     keys["task"] = {"enum": list(TASKS)}
     del definitions["MetricSpec"]["required"]  # a function names its metric
     of_tasks = [metric.name for task in TASKS.values() for metric in (*task.metrics, *task.observed)]
+    del definitions["Search"]["properties"]["decide_by"]
     for_finalists = keys.pop("finalist_metrics")["items"]["anyOf"]
     keys["metrics"] = _one_or_list(
         _any_of({"enum": [*TASK_METRICS, *LOSSES, *of_tasks]}, _reference("MetricSpec"), *for_finalists)

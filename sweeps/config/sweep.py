@@ -85,7 +85,7 @@ class Search(Checked):
     trials: Annotated[Count | Literal["auto"], BeforeValidator(_count_or_auto)] = "auto"
     max_trials: Count = 8
     objective: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_as_list)] = ("eval_loss",)
-    decide_by: Annotated[Literal["judge"] | None, NoneByName] = None  # between finalists, if not the objective
+    decide_by: Annotated[Literal["judge"] | None, NoneByName] = None  # a sweep file says `objective: judge`
     prune: bool = True
     proxy: Annotated[Proxy | None, NoneByName] = None
     seeds: Annotated[Whole | Literal["auto"], BeforeValidator(_count_or_auto)] = "auto"
@@ -225,9 +225,8 @@ class Sweep(Checked):
 
     @property
     def every_trial_answers(self) -> bool:
-        """Whether search trials generate answers too: if those rank them, or any may be on a Pareto front."""
-        objectives = self.search.objective
-        return len(objectives) > 1 or objectives[0] in [metric.name for metric in self.metrics]
+        """Whether search trials generate answers, to be ranked by them. Otherwise only finalists do."""
+        return any(metric.name in self.search.objective for metric in self.metrics)
 
     @property
     def proxy_model(self) -> str | None:

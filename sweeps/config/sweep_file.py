@@ -221,7 +221,7 @@ def _check_judge(sweep: Sweep, document: Document) -> None:
     if against and not sweep.references.get(against) and not document.doubts(("references",)):
         document.note(("metrics",), f": the judge is against {against}, which is not under references.")
     if sweep.search.decide_by and not sweep.judge:
-        document.note(("search", "decide_by"), " needs a judge under metrics.")
+        document.note(("search", "objective"), ": judge needs a judge under metrics.")
     elif sweep.search.decide_by and not sweep.search.most_seeds:
         document.note(("search", "seeds"), " is 0, so there is no verdict for the judge to decide.")
 

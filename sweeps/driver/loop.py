@@ -20,14 +20,17 @@ from trainables.training.job import Job, Outbox, Record
 Executor = Callable[[Scheduler], None]
 
 
-def drive(scheduler: Scheduler, executor: Executor) -> None:
+def drive(
+    scheduler: Scheduler, executor: Executor, is_interrupted: Callable[[], bool] = lambda: False
+) -> None:
     """Run what is left of a sweep. However that ends, the results get a status and a verdict."""
     try:
-        scheduler.consult_judge()
         if not scheduler.is_done:
             scheduler.open()
         if not scheduler.is_done and not scheduler.must_halt:
             executor(scheduler)
+        if scheduler.is_done:
+            scheduler.judge(is_interrupted)
     finally:
         scheduler.close()
 

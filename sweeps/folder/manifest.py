@@ -195,7 +195,6 @@ class SweepManifest(Part):
             shards_base=self._shards_base(Settings.of(point)),
             gpu_share=self.placement.gpus if self.placement.shares_device else 1.0,
             metrics=sweep.metrics,
-            always_answers=sweep.every_trial_answers,
             benchmarks=sweep.benchmarks,
             import_from=self.base,
             max_new_tokens=sweep.max_new_tokens,

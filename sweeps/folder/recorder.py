@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 
 from search_spaces.space import Point
-from sweeps.folder.judging import Judging
+from sweeps.folder.judging import forget_rulings, judge_finalists
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_code import code_warnings
 from sweeps.folder.results import (
@@ -88,7 +88,6 @@ class Recorder:
                 versions=library_versions(),
                 started_at=time.time(),
             )
-        self._judging = Judging(manifest, storage, self.results)
         self._heard_from: set[str] = set()
         self._timed_at: dict[str, float] = {}  # by trial
         self._saved_at, self._changed = 0.0, False
@@ -109,6 +108,7 @@ class Recorder:
         results.require = dict(manifest.sweep.search.require)
         results.own_metrics = {m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in}
         results.benchmarks = [one.metric for one in manifest.sweep.benchmarks]
+        results.judge_metric = manifest.judge.metric if manifest.judge else None
         decider = manifest.judge and manifest.sweep.search.decide_by
         results.decide_by = Objective(metric=decider, direction="max") if decider else None
 
@@ -123,20 +123,35 @@ class Recorder:
 
     def reopen(self, deadline: float | None) -> None:
         results = self.results
-        results.deadline, results.untrained_scoring = deadline, {}
+        results.deadline, results.untrained_scoring, results.judge_calls = deadline, {}, None
+        forget_rulings(results, self.storage)  # the finalists may change, and the calls are cached
         for trial in results.trials:
             trial.scoring = None
         results.status, results.ended_at, results.halted_by = "running", None, None
         results.warnings = list(dict.fromkeys([*self.manifest.warnings, *results.warnings]))
 
-    def forget_another_judge(self) -> None:
-        self._judging.forget_another_judge()
-        if self.results.halted_by == "judge":
-            self.results.halted_by = None
-
     def judge_finalists(self, is_interrupted: Callable[[], bool]) -> bool:
-        """Have the judge, if there is one, rule on new answers. Return whether the results have changed."""
-        return self._judging.update(is_interrupted)
+        """Have any judge rule on the finalists. Return False if that is still to be done."""
+        results = self.results
+
+        def on_call(made: int, most: int) -> None:
+            if is_interrupted():
+                raise InterruptedError
+            results.judge_calls = made, most
+            self._note_change()
+
+        if results.halted_by == "judge":
+            results.halted_by = None
+        try:
+            judge_finalists(self.manifest, results, self.storage, on_call)
+        except InterruptedError:
+            return False
+        finally:
+            results.judge_calls = None
+        if results.judge and results.judge.unjudged > results.judge.rows / 2:
+            self.halt("judge")
+            return False
+        return True
 
     def halt(self, reason: Halt) -> None:
         self.results.halted_by = reason

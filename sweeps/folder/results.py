@@ -176,7 +176,6 @@ class Judged(Stored):
     metric: str
     model: str
     against: str | None = None  # an entry of `references`, or else each row's own reference
-    fingerprint: str
     split: Literal["eval", "test"]
     rows: int
     unjudged: int = 0  # rows that are left out for every arm, because a call failed
@@ -282,8 +281,10 @@ class Results(Stored):
     metrics: list[str] = []  # the sweep file's
     own_metrics: dict[str, Direction] = {}  # those of them that are the user's
     benchmarks: list[str] = []  # the metrics of lm-evaluation-harness's tasks
-    judge: Judged | None = None
-    decide_by: Objective | None = None  # search.decide_by
+    judge_metric: str | None = None  # if the sweep has a judge
+    judge: Judged | None = None  # once it has been asked
+    judge_calls: tuple[int, int] | None = None  # while it judges: those made, and the most that it needs
+    decide_by: Objective | None = None  # the judge, if it is to decide between the finalists
     require: dict[str, Requirement] = {}  # by metric
     arms: dict[str, Arm]
     dropped_arms: dict[str, Arm] = {}  # as they stood when they left the sweep file
@@ -325,8 +326,8 @@ class Results(Stored):
     @property
     def other_directions(self) -> dict[str, Direction]:
         """The direction of each of the sweep's metrics that is in no table of built-in ones."""
-        for_finalists = [*([self.judge.metric] if self.judge else []), *self.benchmarks]
-        return self.own_metrics | dict.fromkeys(for_finalists, "max")
+        judged = [self.judge.metric] if self.judge else []
+        return self.own_metrics | dict.fromkeys([*judged, *self.benchmarks], "max")
 
     @property
     def kind(self) -> TrialKind:

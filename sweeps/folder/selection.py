@@ -115,7 +115,7 @@ def judged_trials(results: Results, arm: str | None = None) -> list[Trial]:
 
 
 def deciding_objective(results: Results) -> Objective:
-    """Return what decides between the finalists: `search.decide_by` once each has it, or the objective."""
+    """Return what decides between the finalists: the judge once it has ruled on each, or the objective."""
     if (decider := results.decide_by) and (done := finished(judged_trials(results))):
         names = {decider.metric, on_split(decider.metric, "test")}
         if {trial.arm for trial in done} == {trial.arm for trial in done if names & trial.metrics.keys()}:

@@ -26,7 +26,7 @@ from trainables.storage.replica import EVERYTHING, Replica
 from trainables.training.checkpoints import is_checkpoint, saved_checkpoints
 
 Value = TypeVar("Value")
-LOG = "sweep.log"
+LOG, JUDGE_CALLS = "sweep.log", "judge-calls.jsonl"
 _DRIVER_LOCK, _WRITER_LOCK = ".driver.lock", ".writer.lock"
 _GLANCE_SECONDS = 0.5  # `is_claimed` holds a lock for an instant, which must not turn a start away
 _PUBLISH_SECONDS = 10
@@ -36,6 +36,7 @@ _PUBLISHED = (
     "trials/*/curves.jsonl",
     "trials/*/sample.txt",
     LOG,
+    JUDGE_CALLS,
     "trials.csv",
     "predictions.csv",
     "report.html",

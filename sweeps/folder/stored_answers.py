@@ -73,7 +73,7 @@ def charge_raised(results: Results, metrics: Sequence[MetricSpec], storage: Stor
     for metric in (metric for metric in metrics if metric.function):
         cost = Objective(direction=metric.direction).cost
         for answers in (answers for answers in every if answers.folder == newest):
-            if scores := answers.read(storage.folder):
+            if (scores := answers.read(storage.folder)) and metric.name in scores.rows:
                 answers.note(scores, metric.name)
         for split in SPLITS:
             key = on_split(metric.name, split)

@@ -67,13 +67,12 @@ class Costs:
         real = manifest.workload(point)
         small = proxy_point(point, arm, manifest)
         if small:  # its trials only stand in. Under `epochs: auto` the best then gets one long run
-            searching = [self._trials(manifest.workload(small), runs.trials, finalists=0)]
-            searching += [self._trials(real, 1, finalists=1)] if real.settings.finds_length else []
+            searching = [self._trials(manifest.workload(small), runs.trials, 0)]
+            searching += [self._trials(real, 1, 1)] if real.settings.finds_length else []
         else:
             # A trial is scored as a finalist if it is its arm's best so far, and the nth is so once in n.
             records = sum(1 / n for n in range(1, round(runs.trials) + 1))
-            is_every_one = search.keep_models == "all" or search.objective[0] in COSTS
-            searching = [self._trials(real, runs.trials, finalists=runs.trials if is_every_one else records)]
+            searching = [self._trials(real, runs.trials, records, is_tested=search.most_seeds > 0)]
         if real.settings.finds_length:  # it trains past the length that it finds, and cools down on the way
             searching[-1] = searching[-1]._replace(training=searching[-1].training * real.finding_factor)
         loads = 1 if METHODS[real.settings.method].reuses_base else runs.trials + runs.seeds
@@ -98,14 +97,15 @@ class Costs:
             sum(self._trials(work, 1, 1)) + self.durations.reference(work, 1) + self.durations.loading(work)
         )
 
-    def _trials(self, work: Workload, count: float, tested: float) -> Seconds:
-        sweep = self.manifest.sweep
+    def _trials(self, work: Workload, count: float, finalists: float, *, is_tested: bool = True) -> Seconds:
+        sweep, tested = self.manifest.sweep, finalists if is_tested else 0
         # In mid-training, answers are generated only if the objective needs them.
         looks = evaluations(work) if sweep.search.objective[0] in [m.name for m in sweep.metrics] else 1
+        answering = count * looks if sweep.every_trial_answers else finalists
         return Seconds(
             training=count * self.durations.training(work),
             test_losses=tested * self.durations.losses(work, "test"),
-            generating=count * looks * self._answers(work, "eval") + tested * self._answers(work, "test"),
+            generating=answering * self._answers(work, "eval") + tested * self._answers(work, "test"),
         )
 
     def _answers(self, work: Workload, split: str) -> float:

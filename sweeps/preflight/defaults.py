@@ -38,8 +38,8 @@ from trainables.data.readers.sources import resolve_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
 from trainables.models.source import ModelSource
-from trainables.settings import LENGTHS, Settings
 from trainables.scoring.metrics.overlap import ROUGE_L
+from trainables.settings import LENGTHS, Settings
 from trainables.storage.cache import cached_folder, content_key
 from trainables.tasks import TASKS
 from trainables.tasks.finetune import FINETUNE

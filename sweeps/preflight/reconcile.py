@@ -156,7 +156,12 @@ def changed_code(where: str, parts: Sequence[str], reason: str) -> InputError:
 def _searched_for(manifest: SweepManifest) -> object:
     sweep = manifest.sweep
     settings = sweep.model_dump(mode="json", include={"train", "arms"})  # as stored, where a tuple is a list
-    return settings, [metric.name for metric in sweep.metrics], [*manifest.data.benchmarks], sweep.search.objective
+    return (
+        settings,
+        [metric.name for metric in sweep.metrics],
+        [*manifest.data.benchmarks],
+        sweep.search.objective,
+    )
 
 
 def _asks_for_more(earlier: SweepManifest, results: Results, wanted: SweepManifest) -> bool:

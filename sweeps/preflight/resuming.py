@@ -130,6 +130,8 @@ def _on_metrics(results: Results, now: SweepManifest) -> Iterator[str]:
     finalists = [results.trial(arm.finalist) for arm in results.arms.values() if arm.finalist]
     done = finished(trials_of(results, "search")) if now.sweep.every_trial_answers else finalists
     lacking = [name for name in results.benchmarks if any(name not in one.metrics for one in finalists)]
-    if lacking := lacking + [name for name in results.metrics if any(name not in trial.metrics for trial in done)]:
+    if lacking := lacking + [
+        name for name in results.metrics if any(name not in trial.metrics for trial in done)
+    ]:
         again = ", so the finalists are confirmed again" if now.sweep.search.most_seeds else ""
         yield f"Earlier trials stored nothing to score by {listed(lacking)}{again}. New trials measure it."

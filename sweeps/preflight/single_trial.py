@@ -30,7 +30,7 @@ from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.checkpoints import read_state
 
 # Every such folder holds one trial of one arm, whose settings are all fixed.
-_ONE_TRIAL = {"trials": 1, "seeds": 0, "proxy": None}
+_ONE_TRIAL = {"trials": 1, "seeds": 0, "proxy": None, "decide_by": None}
 # Not taken from a checkpoint: the preflight checked the sweep file's own, and the memory here decides FITTED.
 _PREPARED_FOR = {"model", "method", "optimizer", "max_length", *FITTED}
 

@@ -6,6 +6,7 @@ keeps no state of its own that matters: on resuming, a new one is built from the
 
 import errno
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -72,7 +73,7 @@ class Scheduler:
         self._search, self._arms = recorder.manifest.sweep.search, list(standings.coverages)
         self._objectives = self._results.objectives
         self._studies: dict[str, Study] = {}
-        self._has_broken_off = False
+        self._has_broken_off = self._awaits_judge = False
         self._tried = {
             arm: [coverage.as_proposed(trial.point) for trial in standings.trials(arm, "search")]
             for arm, coverage in standings.coverages.items()
@@ -176,7 +177,11 @@ class Scheduler:
             return self._tests and model == self._results.trials[0].settings.get("model")
         if model == self._manifest.sweep.proxy_model:
             return False
-        wanted = {"test_loss" if self._tests else "eval_loss", *self._results.metrics}
+        wanted = {
+            "test_loss" if self._tests else "eval_loss",
+            *self._results.metrics,
+            *self._results.benchmarks,
+        }
         return not wanted <= self._results.untrained.get(model, {}).keys()
 
     @property
@@ -193,6 +198,11 @@ class Scheduler:
         self._standings.decide()
         self._recorder.save()
 
+    def judge(self, is_interrupted: Callable[[], bool]) -> None:
+        """Have the judge, if there is one, rule on the finalists. Call it once every trial has ended."""
+        self._awaits_judge = True
+        self._awaits_judge = not self._recorder.judge_finalists(is_interrupted)
+
     def break_off(self) -> None:
         """Note that the executor has failed, and not a trial."""
         self._has_broken_off = True
@@ -204,7 +214,7 @@ class Scheduler:
         has_ended = results.trials[0].status != "running" if self._manifest.is_single else self.is_done
         if self._has_broken_off or results.halted_by == "same_failure":
             status = "failed"
-        elif has_ended:
+        elif has_ended and not self._awaits_judge:
             status = "finished" if finished(results.trials) else "failed"
         self._recorder.close(status)
         self._standings.decide()
@@ -388,7 +398,12 @@ class Scheduler:
         is_alone = self._manifest.is_single or bool(self._manifest.finishes)
         may_be_judged = trial.stage != "confirm" and self._results.has_verdict and not trial.stands_for
         selective = objective not in COSTS and self._search.keep_models == "best"
-        return {
+        # What does not rank the trials is measured only on one that may be its arm's finalist.
+        ranks_by_answers = self._manifest.sweep.every_trial_answers
+        spared: dict[str, Any] = {"benchmarks": ()} | ({} if ranks_by_answers else {"metrics": ()})
+        return (spared if trial.stands_for else {}) | {
+            "answers_if_best": trial.stage != "confirm" and not ranks_by_answers,
+            "benchmarks_if_best": trial.stage != "confirm",
             "prunable": self._is_prunable(trial),
             "rungs": rungs_for(trial, self._manifest),
             "passed": trial.rungs,

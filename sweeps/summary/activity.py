@@ -5,12 +5,14 @@ from trainables.training.row_counter import Scoring
 
 
 def activities(results: Results) -> list[str]:
-    """Return a line for each untrained model that is being scored, and for each running trial."""
+    """Return a line for each running trial, and for any other work."""
     running = [trial for trial in results.trials if trial.status == "running"]
-    return [*untrained_activities(results), *map(activity, running)]
+    return [*other_activities(results), *map(activity, running)]
 
 
-def untrained_activities(results: Results) -> list[str]:
+def other_activities(results: Results) -> list[str]:
+    if calls := results.judge_calls:
+        return [f"The judge has answered {calls[0]:,} of up to {calls[1]:,} calls"]
     return [
         f"The untrained {model} is scoring {rows_scored(scoring) if scoring else 'its rows'}"
         for model, scoring in results.untrained_scoring.items()

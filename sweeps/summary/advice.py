@@ -145,7 +145,7 @@ def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
 
 def warning_on(results: Results, trial: Trial) -> str | None:
     """Return a warning for a command that hands over `trial`, if it is not worth using or not good enough."""
-    verdict, objective = results.verdict, results.objectives[0]
+    verdict, objective = results.verdict, results.ranked_by
     if trial is final_in_use(results):  # it is no worse than the choice, so it shares that one's warning
         trial = results.trial(str(results.best))
     if trial.arm in results.dropped_arms:

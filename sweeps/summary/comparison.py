@@ -169,8 +169,8 @@ def _wanted(results: Results) -> list[str]:
     task = task_of(results)
     names = [*task_metrics(results), *(metric.name for metric in (*task.metrics, *task.observed))]
     names = [*(names or [task.answer_loss.name]), *(goal.metric for goal in results.objectives)]
-    names += [RETAIN_LOSS.name, *(results.verdict.require if results.verdict else ())]
-    return [name for name in dict.fromkeys(names) if name != results.objectives[0].metric]
+    names += [*results.benchmarks, RETAIN_LOSS.name, *(results.verdict.require if results.verdict else ())]
+    return [name for name in dict.fromkeys(names) if name != results.ranked_by.metric]
 
 
 def _quality_columns(results: Results, arms: list[str]) -> Columns:
@@ -179,7 +179,7 @@ def _quality_columns(results: Results, arms: list[str]) -> Columns:
     deciding = {*(goal.metric for goal in results.objectives), *(verdict.require if verdict else ())}
     names = [name for name in _wanted(results) if name not in COSTS]
     for name in sorted(names, key=lambda name: name not in deciding):
-        key = on_split(name, verdict.split if verdict else "eval")
+        key = on_split(name, verdict.split if verdict and name not in results.benchmarks else "eval")
         if by := verdict and verdict.by(name):
             cells = [with_margin(by.arms[arm]) for arm in arms]
         else:  # a search alone, or the verdict of an earlier release

@@ -37,8 +37,8 @@ def chance(probability: float | None) -> str:
 
 
 def judged_metric(results: Results) -> str:
-    """The first objective, named for the split that the arms are compared on."""
-    return on_split(results.objectives[0].metric, results.verdict.split if results.verdict else "eval")
+    """What ranks the arms, named for the split that the arms are compared on."""
+    return on_split(results.ranked_by.metric, results.verdict.split if results.verdict else "eval")
 
 
 def named(ranking: Ranking) -> str:

@@ -18,6 +18,7 @@ from sweeps.folder.selection import (
 from sweeps.summary import advice, length_notes, preference_notes
 from sweeps.summary.figures import judged_metric, named
 from sweeps.summary.final_notes import on_final_run
+from sweeps.summary.judge_notes import not_yet_judged
 from sweeps.summary.references import not_beaten
 from sweeps.verdict.caveats import FEWEST_ROWS
 from sweeps.wording import counted, listed, number, percent
@@ -34,7 +35,13 @@ def headline(results: Results) -> str:
             return "No verdict yet: no finalist has finished."
         return "There is no winner: no finalist finished on a fresh seed."
     said = advice.on_requirements(verdict) if verdict.require else _judged(results, verdict, verdict.leader)
-    said = not_beaten(results) + said + _disagreement(results, verdict) + _ruin(results)
+    said = (
+        not_yet_judged(results)
+        + not_beaten(results)
+        + said
+        + _disagreement(results, verdict)
+        + _ruin(results)
+    )
     return said if results.status == "finished" else f"So far: {said}"
 
 
@@ -153,7 +160,7 @@ def _won(results: Results, verdict: Verdict, winner: str) -> str:
         return f"{winner} is the only arm, with {score}."
     if not means:
         return f"{winner} wins by default, with {score}: every other arm diverged or finished no trial."
-    name = min(means, key=lambda rival: results.objectives[0].cost(means[rival]))
+    name = min(means, key=lambda rival: results.ranked_by.cost(means[rival]))
     gap = abs(means[name] - (own.mean or 0.0))
     lead = percent(gap / abs(means[name])) if means[name] else number(gap)
     way = "lower" if verdict.direction == "min" else "higher"

@@ -13,7 +13,7 @@ from sweeps.folder.selection import (
     task_of,
     trials_of,
 )
-from sweeps.summary import length_notes, preference_notes, search_notes
+from sweeps.summary import judge_notes, length_notes, preference_notes, search_notes
 from sweeps.summary.figures import judged_metric
 from sweeps.summary.search_notes import proxy_cautions
 from sweeps.verdict.caveats import ASSUMED_NOISE, is_ruined
@@ -28,6 +28,7 @@ def cautions(results: Results) -> list[str]:
     """Return the reasons why the ranking or the costs could mislead."""
     return [
         *_warnings(results),
+        *judge_notes.judge_cautions(results),
         *preference_notes.ruin(results),
         *preference_notes.disagreement(results),
         *results.notes,
@@ -48,6 +49,7 @@ def context(results: Results) -> list[str]:
     """Return notes on what training gained, and on what the figures mean."""
     return [
         *_over_untrained(results),
+        *judge_notes.on_the_judge(results),
         *_forgetting(results),
         *_over_baselines(results),
         *by_field(results),
@@ -189,12 +191,12 @@ def _forgetting(results: Results) -> Iterator[str]:
 
 
 def _over_untrained(results: Results) -> Iterator[str]:
-    objective, metric = results.objectives[0], judged_metric(results)
+    objective, metric = results.ranked_by, judged_metric(results)
     if metric not in COSTS and (changes := _from_untrained(results, objective, metric)):
         yield f"From the untrained model, {metric} went: {changes}."
     split = results.verdict.split if results.verdict else "eval"
     names = [*task_metrics(results), *(metric.name for metric in task_of(results).metrics)]
-    others = [on_split(name, split) for name in names if name != objective.metric]
+    others = [on_split(name, split) for name in names if name != objective.metric] + results.benchmarks
     for model, scores in results.untrained.items():
         if known := [f"{name} {number(scores[name], 3)}" for name in others if name in scores]:
             yield f"Untrained, {model} had {listed(known)}."

@@ -52,7 +52,7 @@ def reference_notes(results: Results) -> Iterator[str]:
             f"The trials of {compared[0].arm} stored no answers to compare with the references. "
             "Add metrics: [accuracy], and run the sweep again."
         )
-    elif compared and compared[0].metric != (objective := results.objectives[0].metric):
+    elif compared and compared[0].metric != (objective := results.ranked_by.metric):
         yield (
             f"A reference has no {objective}, so the references are compared on {compared[0].metric}, "
             f"where {compared[0].arm} has {number(compared[0].arm_mean, 3)}."

@@ -14,7 +14,7 @@ from sweeps.folder.results import Results, Retry, Trial
 from sweeps.folder.selection import trials_of
 from sweeps.folder.storage import load_results
 from sweeps.scheduling.time_left import time_left
-from sweeps.summary.activity import activities, rows_scored, untrained_activities
+from sweeps.summary.activity import activities, other_activities, rows_scored
 from sweeps.summary.search_notes import time_chosen
 from sweeps.terminal.console import Terminal, clock, clock_range, table
 from sweeps.wording import duration, memory, named_setting, number, printable, setting
@@ -85,7 +85,7 @@ def _live_view(results: Results, pace: _Pace, height: int) -> RenderableType:
             ]
         )
     columns = ["trial", "status", "steps", "settings", metric, "memory"]
-    lines = [Text(printable(line)) for line in (*untrained_activities(results), *time_chosen(results))]
+    lines = [Text(printable(line)) for line in (*other_activities(results), *time_chosen(results))]
     return Group(table(columns, rows), Text(pace.describe(results), "bold"), *lines, *_warnings(results))
 
 
@@ -117,7 +117,7 @@ def _activities(results: Results | None, manifest: SweepManifest) -> list[str]:
     """What the sweep is busy with. Never empty."""
     if results is None:
         return ["Starting Ray"]
-    if results.status != "running":
+    if results.status != "running" and not results.judge_calls:
         return ["Writing the report and MLflow's runs"]
     if not results.trials and not results.untrained_scoring:
         return ["Starting Ray" + (", and scoring the untrained model" if manifest.models.sources else "")]

@@ -25,6 +25,7 @@ _HALTS = {
     "time_limit": "Stopped at search.time_limit. The",
     "finish_in": "Stopped, since search.finish_in is too short. With more time, the",
     "disk_full": "A disk is full. What was saved is intact: make room, and the",
+    "judge": "The judge ruled on under half of the rows. Once that is mended, the",
     "same_failure": "Stopped early, since every trial failed in the same way. Once that is mended, the",
 }
 

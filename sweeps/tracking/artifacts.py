@@ -29,7 +29,7 @@ def log_artifacts(
     parent, folder = run_ids[""], storage.folder
     table, experiment = comparison(results), client.get_run(parent).info.experiment_id
     # The best trials of a sweep that was stopped may yet be beaten, and stopping should be quick.
-    has_ended = results.status != "stopped" or bool(results.halted_by)
+    has_ended = results.status != "stopped" or results.halted_by not in (None, "judge")
     trials = [*results.trials, *filter(None, [final_in_use(results)])]
     kept = [trial for trial in trials if has_ended and trial.model_dir and trial.id in run_ids]
     best = next((trial for trial in kept if trial is default_trial(results)), None)

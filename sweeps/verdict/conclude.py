@@ -13,6 +13,7 @@ from sweeps.folder.selection import (
     best_of,
     best_of_arm,
     contenders,
+    deciding_objective,
     finalist_of,
     judged_trials,
     losses_compare,
@@ -50,7 +51,7 @@ def conclude(results: Results, folder: Path, min_difference: float) -> Conclusio
 
 
 def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
-    objective, evidence = results.objectives[0], Evidence(results, folder)
+    objective, evidence = deciding_objective(results), Evidence(results, folder)
     found = evidence.by(objective.metric)
     race = _race(results, found, objective, min_difference)
     verdict = Verdict(**dict(_ranking(results, found, race)), is_bounded=True)
@@ -143,9 +144,10 @@ def _other_metrics(results: Results) -> list[Objective]:
         RETAIN_LOSS.name,
         *costs,
     ]
-    directions = {name: METRICS[name].direction for name in names if name in METRICS} | results.own_metrics
+    directions = {name: METRICS[name].direction for name in names if name in METRICS}
+    directions |= results.other_directions
     directions |= {goal.metric: goal.direction for goal in results.objectives}
-    del directions[results.objectives[0].metric]
+    del directions[results.ranked_by.metric]
     return [Objective(metric=name, direction=direction) for name, direction in directions.items()]
 
 

@@ -31,7 +31,7 @@ def compare_references(
         ours = _exact_answers([read_scores(folder / t.folder, split) for t in evidence_for(results, arm)])
     # What ships is one of the runs that were made, and not a fresh seed's, so only the rows are a sample.
     ours = replace(ours, once=True)
-    direction = results.own_metrics.get(metric) or METRICS[metric].direction
+    direction = results.other_directions.get(metric) or METRICS[metric].direction
     found = {}
     for name, reference in results.references.items():
         scores = None if reference.error else read_scores(folder / reference.folder, split)

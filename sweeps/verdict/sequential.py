@@ -28,8 +28,11 @@ def unsettled_arms(results: Results, folder: Path, min_difference: float, max_se
         return waiting
     race = Race(entered, found.diverged, objective, min_difference, max_seeds)
     arms = [] if why_invalid(results, found.split) else worth_a_seed(race)
-    if results.require and results.status != "finished":  # a finished sweep is only judged anew
-        arms += Requirements(results, evidence, race.order).unsettled(max_seeds)
+    # A judge rules only after the last seed.
+    required = {name: bar for name, bar in results.require.items() if name != results.judge_metric}
+    if required and results.status != "finished":  # a finished sweep is only judged anew
+        without_judge = results.model_copy(update={"require": required})
+        arms += Requirements(without_judge, evidence, race.order).unsettled(max_seeds)
     return arms
 
 

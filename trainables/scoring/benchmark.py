@@ -22,14 +22,12 @@ from trainables.fields import Checked, Count, Whole
 from trainables.storage.cache import content_key
 
 _SEED = 1234  # the harness's own, for numpy and for drawing the shots
-_BYTES_A_TOKEN = 4
 
 
 class BenchmarkRows(Checked):
     """What the preflight found of a benchmark's rows."""
 
     rows: int
-    tokens: int  # roughly, that the model reads
     fingerprint: str  # of the requests and their right answers
 
 
@@ -66,7 +64,7 @@ class Benchmark(Checked):
                     self._score_of(task)
                     task.build_all_requests(limit=self.limit)
                     asked += [
-                        ((task.task_name, one.doc_id), one.args[0], str([one.args, task.doc_to_target(one.doc)]))
+                        ((task.task_name, one.doc_id), str([one.args, task.doc_to_target(one.doc)]))
                         for one in task.instances
                     ]
         except InputError:
@@ -74,18 +72,17 @@ class Benchmark(Checked):
         except Exception as error:  # the harness, a task's own code or the hub may raise anything
             said = without_secrets(f"{type(error).__name__}: {error}").partition("\n")[0]
             raise InputError(f"metrics: lm_eval cannot load the task {self.task}: {said}") from error
-        return BenchmarkRows(
-            rows=len({row for row, _, _ in asked}),
-            tokens=sum(len(str(context).encode()) for _, context, _ in asked) // _BYTES_A_TOKEN,
-            fingerprint=content_key([whole for _, _, whole in asked]),
-        )
+        return BenchmarkRows(rows=len(dict(asked)), fingerprint=content_key([whole for _, whole in asked]))
 
-    def scores(self, model: Any, tokenizer: Any, dtype: Any, base: Path) -> list[float]:
+    def scores(self, model: Any, tokenizer: Any, base: Path) -> list[float]:
         """Return each row's score. The rows of a group's tasks follow each other."""
         import torch
         from lm_eval.evaluator import evaluate
         from lm_eval.models.huggingface import HFLM
 
+        # The harness sets autocast anew, and would turn the trial's off.
+        device = model.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         with _quiet():
             # The harness would tie the head to the embedding, though training may have set them apart.
             model.tie_weights = lambda: None
@@ -95,7 +92,7 @@ class Benchmark(Checked):
                     backend="causal",
                     tokenizer=copy.deepcopy(tokenizer),  # it may be given a padding token
                     batch_size=self.batch_size,
-                    mixed_precision_dtype=None if dtype is torch.float32 else dtype,
+                    mixed_precision_dtype=autocast,
                 )
             finally:
                 del model.tie_weights
@@ -117,7 +114,9 @@ class Benchmark(Checked):
             loaded = _index(is_empty=self._is_file).load([self.task])
         for task in loaded["tasks"].values():
             if getattr(task, "UNSAFE_CODE", False):
-                raise InputError(f"metrics: {self.task} runs the code that a model writes. Choose another task.")
+                raise InputError(
+                    f"metrics: {self.task} runs the code that a model writes. Choose another task."
+                )
             own = task.get_config("num_fewshot")
             task.set_config("num_fewshot", (own or 0) if self.shots is None or own == 0 else self.shots)
             task.set_fewshot_seed(_SEED)

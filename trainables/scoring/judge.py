@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from trainables.endpoint import RETRIES, Endpoint, Messages
 from trainables.errors import InputError
-from trainables.storage.cache import content_key
 
+AGREEMENT, CHARACTERS = "eval_judge_agreement", "eval_answer_characters"  # recorded beside the win rate
 _INSTRUCTIONS = """\
 You compare two answers to one request, by these criteria:
 
@@ -80,11 +80,6 @@ class Judge(Endpoint):
     @property
     def metric(self) -> str:
         return self.name
-
-    @property
-    def fingerprint(self) -> str:
-        """A key that changes with anything that would change the judge's rulings."""
-        return content_key(self.model_dump(exclude={"api_key_env", "concurrency"}), _INSTRUCTIONS)
 
     def check(self) -> None:
         """Have one made-up pair judged, and raise `InputError` if that does not work."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -60,19 +60,34 @@ class Evaluator:
         self._retained: dict[str, RowScores] = {}
 
     def scores(
-        self, split: HeldOut, metrics: Sequence[MetricSpec], *, retains: bool = True, is_final: bool = True
+        self,
+        split: HeldOut,
+        metrics: Sequence[MetricSpec],
+        *,
+        retains: bool = True,
+        is_final: bool = True,
+        answers_if: Callable[[SplitScores], bool] = lambda _: True,
     ) -> SplitScores:
-        """Score each row of a split by the task's losses and by `metrics`.
+        """Score each row of a split by the task's losses, and by `metrics` if the losses pass `answers_if`.
 
         `retains` adds the loss on the job's retain rows, if it has any. Without `is_final`, no answers are
         generated just to measure their lengths.
         """
         with self.counter.scoring(split):
-            return self._scores(split, metrics, retains=retains, is_final=is_final)
+            scores, likeliest = self._without_answers(split, retains=retains, is_final=is_final)
+            if metrics and answers_if(scores):
+                return self._with_task_metrics(scores, split, metrics, likeliest)
+        if likeliest and not metrics:  # references have no loss, so they are compared on this
+            examples = self._data.scoring(split, self._job.settings.max_length)
+            scores.is_exact = [
+                _is_exact(one, examples[one.example], likeliest[one.example])
+                for one in self._data.questions(split)
+            ]
+        return scores
 
-    def _scores(
-        self, split: HeldOut, metrics: Sequence[MetricSpec], *, retains: bool, is_final: bool
-    ) -> SplitScores:
+    def _without_answers(
+        self, split: HeldOut, *, retains: bool, is_final: bool
+    ) -> tuple[SplitScores, list[NDArray[np.bool_]]]:
         likeliest: list[NDArray[np.bool_]] = []
         if own := self._criterion.scores(self._data, split, self.measures(is_final=is_final, split=split)):
             losses = {name: RowScores(**rows._asdict()) for name, rows in own.items()}
@@ -83,14 +98,16 @@ class Evaluator:
                 rows = self._losses(Dataset(self._job.retain_dir), retain.SPLIT)[0]["eval_loss"]
                 self._retained = {RETAIN_LOSS.name: rows}
             losses |= self._retained
-        scores = SplitScores(rows=losses)
-        if likeliest and not metrics:  # references have no loss, so they are compared on this
-            examples = self._data.scoring(split, self._job.settings.max_length)
-            scores.is_exact = [
-                _is_exact(one, examples[one.example], likeliest[one.example])
-                for one in self._data.questions(split)
-            ]
-        return self._with_task_metrics(scores, split, metrics, likeliest) if metrics else scores
+        return SplitScores(rows=losses), likeliest
+
+    def benchmarks(self) -> dict[str, RowScores]:
+        """Score the job's benchmarks. Every worker scores all rows, so that sharded ones keep in step."""
+        job, model, tokenizer = self._job, self._trial_model.model, self._trial_model.tokenizer
+        found = {}
+        for benchmark in job.benchmarks:
+            rows = self._inference.run(partial(benchmark.scores, model, tokenizer, job.import_from))
+            found[benchmark.metric] = RowScores(totals=rows, weights=[1.0] * len(rows))
+        return found
 
     def measures(self, *, is_final: bool, split: HeldOut = "eval") -> Measures:
         generates = is_final and (self._job.measures_lengths or split == "test") and self._data.has_questions

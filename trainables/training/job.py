@@ -19,6 +19,7 @@ from trainables.faults import is_disk_full, is_lost_peer, is_out_of_memory
 from trainables.fields import Checked
 from trainables.forward.passes import MOST_GENERATION_TOKENS
 from trainables.models.source import ModelSource
+from trainables.scoring.benchmark import Benchmark
 from trainables.scoring.labels import Labels
 from trainables.scoring.spec import MetricSpec, Objective
 from trainables.settings import Device, Settings
@@ -59,6 +60,7 @@ class Job(Checked):
     finish_by: float | None = None  # the Unix time by which to have cooled down and finished, under `wsd`
 
     metrics: tuple[MetricSpec, ...] = ()
+    benchmarks: tuple[Benchmark, ...] = ()
     import_from: Path = Path()  # the folder of the user's code
     max_new_tokens: int | None = None
     generation_tokens: int = MOST_GENERATION_TOKENS  # the limit for one batch of generated answers
@@ -71,6 +73,8 @@ class Job(Checked):
     scores_test: bool = False
     times_answers: bool = False
     is_judged_if_best: bool = False  # whether those two are left out if it does not reach `to_beat`
+    answers_if_best: bool = False  # the same for `metrics`
+    benchmarks_if_best: bool = False  # and for `benchmarks`
     measures_lengths: bool = True  # of generated answers, if the task compares them with its reference's
 
     saves_model: bool = True

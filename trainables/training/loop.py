@@ -25,7 +25,7 @@ from trainables.training.job import Job, Outbox, Record, last_record
 from trainables.training.process_group import ProcessGroup
 from trainables.training.schedules import first_pruning_step, rung_places, rung_steps
 from trainables.training.trainer import Trainer
-from trainables.training.trial_files import CurvePoint, write_scores
+from trainables.training.trial_files import CurvePoint, SplitScores, write_scores
 from trainables.training.trial_model import ModelCache
 
 RECORD_SECONDS = 1.5
@@ -262,8 +262,20 @@ def _finish(trainer: Trainer, best: _Best) -> Record:
     """Score the trained model, save it if it is wanted, and return the trial's last record."""
     job, objective = trainer.job, trainer.job.objective
 
+    stored: dict[HeldOut, SplitScores] = {}
+
+    def is_best(metrics: dict[str, float]) -> bool:
+        return job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)
+
     def scored(split: HeldOut) -> dict[str, float]:
-        scores = trainer.evaluator.scores(split, job.metrics)
+        def answers_if(losses: SplitScores) -> bool:
+            return (
+                split == "test"
+                or not job.answers_if_best
+                or is_best(trainer.evaluator.summary(losses, split))
+            )
+
+        stored[split] = scores = trainer.evaluator.scores(split, job.metrics, answers_if=answers_if)
         if trainer.group.leads:
             write_scores(job.folder, split, scores)
         trainer.compare_peaks()
@@ -283,12 +295,17 @@ def _finish(trainer: Trainer, best: _Best) -> Record:
         metrics |= beside_users({"best_step": step}, job.metrics)
     if trainer.step and metrics["eval_loss"] > DIVERGED_RATIO * math.log(trainer.trial_model.vocabulary_size):
         raise DivergedError(f"The loss grew to {metrics['eval_loss']:.3g}, far above that of guessing.")
-    beats = job.to_beat is None or objective.cost(metrics[objective.metric]) <= objective.cost(job.to_beat)
+    beats = is_best(metrics)
     is_judged = beats or not job.is_judged_if_best
     if job.scores_test and is_judged:
         metrics |= scored("test")
     metrics |= beside_users(trainer.evaluator.routing(), job.metrics) | trainer.trial_model.check_base()
     metrics |= trainer.evaluator.serving(times_answers=job.times_answers and is_judged)
+    if job.benchmarks and (beats or not job.benchmarks_if_best):
+        stored["eval"].rows |= (benchmarks := trainer.evaluator.benchmarks())
+        metrics |= {name: rows.value for name, rows in benchmarks.items()}
+        if trainer.group.leads:
+            write_scores(job.folder, "eval", stored["eval"])
     if TASKS[job.task].writes_sample:
         record.sample = trainer.evaluator.sample()
     if job.saves_model and beats:

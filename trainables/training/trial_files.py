@@ -45,6 +45,7 @@ class Prediction(BaseModel):
     generated: str | None = None  # with its reasoning and the template's marks, if it had any
     is_cut: bool = False  # generation stopped at its limit of tokens
     scores: dict[str, float | None] = {}
+    reasons: list[str] = []  # a judge's, one for each order of the two answers
     # Only where `labels` restricts the answer:
     probabilities: dict[str, float] = {}  # of the ten likeliest labels, likeliest first
     confidence: float | None = None  # the probability of the answer given

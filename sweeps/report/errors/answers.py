@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from sweeps.folder.manifest import load_manifest
 from sweeps.folder.results import Results
-from sweeps.folder.selection import evidence_for, ranked_arms
+from sweeps.folder.selection import evidence_for, ranked_arms, task_metrics
 from trainables.data.examples import HeldOut
 from trainables.scoring.metrics import TASK_METRICS
 from trainables.training.task_scores import raised_rows
@@ -27,6 +27,7 @@ class Runs:
     texts: list[list[str]] = field(default_factory=list)
     confidence: list[Floats] = field(default_factory=list)
     scores: list[dict[str, Floats]] = field(default_factory=list)
+    reasons: list[list[list[str]]] = field(default_factory=list)  # a judge's
     raised: list[dict[str, list[int]]] = field(default_factory=list)
     # How far the score is behind the best that a row can have. For right or wrong, 0 or 1.
     shortfall: Floats = field(default_factory=lambda: np.zeros((0, 0)))
@@ -36,6 +37,7 @@ class Runs:
         self.trials.append(trial)
         self.texts.append([answer.prediction.strip() for answer in answers])
         self.confidence.append(np.array([answer.confidence for answer in answers], float))
+        self.reasons.append([answer.reasons for answer in answers])
         names = dict.fromkeys(name for answer in answers for name in answer.scores)
         self.scores.append({name: np.array([a.scores.get(name) for a in answers], float) for name in names})
         self.raised.append({name: raised_rows(stored, name) for name in names if name in stored.rows})
@@ -104,7 +106,9 @@ def _on_split(results: Results, folder: Path, first_arm: str, split: HeldOut) ->
     }
     untrained = {model: own for model, own in untrained.items() if own.texts}
     scored = list(next(iter(arms.values())).scores[0])
-    wanted = [goal.metric for goal in results.objectives] + results.metrics + scored
+    wanted = (
+        [goal.metric for goal in (results.ranked_by, *results.objectives)] + task_metrics(results) + scored
+    )
     if (metric := next((name for name in wanted if name in scored), None)) is None:
         return None
     best, is_graded = _measure([*arms.values(), *untrained.values()], metric, *_aim(results, folder, metric))
@@ -118,6 +122,8 @@ def _aim(results: Results, folder: Path, metric: str) -> tuple[bool, float | Non
     specs = load_manifest(folder).sweep.metrics if (folder / "sweep.json").exists() else ()
     if own := next((spec for spec in specs if spec.name == metric and not spec.is_built_in), None):
         return own.direction == "max", None
+    if metric == results.judge_metric:
+        return True, 1.0
     if ours := TASK_METRICS.get(metric):
         return ours.direction == "max", ours.bounds[ours.direction == "max"]
     return all(goal.direction == "max" for goal in results.objectives if goal.metric == metric), None

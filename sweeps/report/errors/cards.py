@@ -22,6 +22,7 @@ class Said:
     mark: str  # right, wrong, or nothing for a row that was not scored
     details: str
     is_exported: bool  # whether the exported model gave this answer
+    reasons: list[str]  # a judge's
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Card:
     def size(self) -> int:
         said = [*(one for answers, _ in self.arms for one in answers), *self.untrained]
         texts = [self.prompt, self.reference, *self.columns.values(), *(s.text + s.details for s in said)]
+        texts += [reason for one in said for reason in one.reasons]
         return sum(len(text.encode()) + _MARKUP for text in texts)
 
 
@@ -100,7 +102,8 @@ class Cards:
                 details.append(clipped(f"wrong: {', '.join(missed)}", _LONGEST_COLUMN))
             mark = "right" if short[own[0]] == 0 else "wrong" if short[own[0]] > 0 else ""
             text = clipped(runs.texts[own[0]][row], _LONGEST_ANSWER)
-            said.append(Said(text, mark, " · ".join(details), exported in own))
+            reasons = [clipped(reason, _LONGEST_ANSWER) for reason in runs.reasons[own[0]][row]]
+            said.append(Said(text, mark, " · ".join(details), exported in own, reasons))
         return said
 
 

@@ -1,12 +1,12 @@
-"""The judge and the benchmarks in words."""
+"""The judge's work in words."""
 
 from collections.abc import Iterator
 
-from sweeps.folder.judging import AGREEMENT, CHARACTERS
 from sweeps.folder.results import Results
 from sweeps.folder.selection import evidence_for, mean_of, ranked_arms
 from sweeps.summary.figures import judged_metric
-from sweeps.wording import listed, number
+from sweeps.wording import listed
+from trainables.scoring.judge import AGREEMENT, CHARACTERS
 from trainables.scoring.metrics import on_split
 
 _LEAST_AGREEMENT = 0.6  # a coin gives a half
@@ -22,10 +22,10 @@ def not_yet_judged(results: Results) -> str:
 def judge_cautions(results: Results) -> Iterator[str]:
     if not (judge := results.judge):
         return
-    if judge.unjudged:
+    if judge.error:
         yield (
             f"The judge left {judge.unjudged:,} of {judge.rows:,} {judge.split} rows unjudged, for every arm "
-            f"alike, because calls failed: {str(judge.error).rstrip('.')}. "
+            f"alike, because calls failed: {judge.error.rstrip('.')}. "
             "The same command makes only those calls again."
         )
     agreement = _by_arm(results, on_split(AGREEMENT, judge.split))
@@ -49,12 +49,6 @@ def on_the_judge(results: Results) -> Iterator[str]:
         f"{', '.join(f'{arm} {length:,.0f}' for arm, length in lengths.items())}, "
         f"against {judge.rival_characters:,.0f}."
     )
-
-
-def on_benchmarks(results: Results) -> Iterator[str]:
-    for model, scores in results.untrained.items():
-        if known := [f"{name} {number(scores[name], 3)}" for name in results.benchmarks if name in scores]:
-            yield f"Untrained, {model} had {listed(known)}."
 
 
 def _by_arm(results: Results, metric: str) -> dict[str, float]:
