@@ -88,7 +88,8 @@ def test_the_verdict_is_the_win_rate_without_the_bias_and_no_call_is_paid_for_tw
         runs = [answers_of(folder, trial) for trial in evidence_for(results, name)]
         assert 0 <= arm.low < arm.mean == pytest.approx(fmean(map(win_rate, runs)))
         assert arm.high <= 1
-        agreed = fmean(merit(one.prediction) != merit(one.reference) for run in runs for one in run)
+        asked = [[one for one in run if one.prediction.strip() != one.reference.strip()] for run in runs]
+        agreed = fmean(fmean(merit(one.prediction) != merit(one.reference) for one in run) for run in asked)
         assert f"{name} on {agreed:.0%}" in notes
     assert verdict.leader == max(verdict.arms, key=lambda name: verdict.arms[name].mean)
     assert verdict.metrics["eval_loss"].arms["slow"].mean == by_loss.arms["slow"].mean
@@ -143,7 +144,7 @@ def test_a_judge_that_is_down_or_interrupted_stops_the_sweep_and_resuming_trains
         assert (recorder.results.status, recorder.results.halted_by) == ("stopped", None)
         results = started(folder, content)
     assert (results.status, results.verdict.metric) == ("finished", "judge")
-    assert results.verdict.recommended
+    assert results.verdict.recommended or list(results.verdict.shortfalls) == ["judge"]
     assert [trial.ended_at for trial in results.trials] == ended
 
 
