@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 
 from search_spaces.space import Point
+from sweeps.folder.judging import forget_rulings, judge_finalists
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.own_code import code_warnings
 from sweeps.folder.results import (
@@ -31,7 +32,7 @@ from sweeps.folder.results import (
 from sweeps.folder.storage import Storage
 from sweeps.folder.stored_answers import Answers, charge_raised, drop_from_curves
 from trainables.scoring.metrics import COSTS
-from trainables.scoring.spec import MetricSpec
+from trainables.scoring.spec import MetricSpec, Objective
 from trainables.storage.files import replace_text
 from trainables.training.job import Record
 from trainables.training.trial_files import SplitScores, append_points, loss_by_quarter, restart_points
@@ -88,6 +89,7 @@ class Recorder:
                 started_at=time.time(),
             )
         self._heard_from: set[str] = set()
+        self._timed_at: dict[str, float] = {}  # by trial
         self._saved_at, self._changed = 0.0, False
         self._counted_at = time.monotonic()
 
@@ -105,6 +107,10 @@ class Recorder:
         results.keeps_likelihood = manifest.sweep.search.keep_likelihood
         results.require = dict(manifest.sweep.search.require)
         results.own_metrics = {m.name: m.direction for m in manifest.sweep.metrics if not m.is_built_in}
+        results.benchmarks = [one.metric for one in manifest.sweep.benchmarks]
+        results.judge_metric = manifest.judge.metric if manifest.judge else None
+        decider = manifest.judge and manifest.sweep.search.decide_by
+        results.decide_by = Objective(metric=decider, direction="max") if decider else None
 
     def start(self, tracking_uri: str | None) -> None:
         """Drop the warnings of the command before, and note where this one tracks to."""
@@ -115,10 +121,37 @@ class Recorder:
     def track_to(self, uri: str | None) -> None:
         self.results.tracking_uri = uri
 
-    def reopen(self) -> None:
+    def reopen(self, deadline: float | None) -> None:
         results = self.results
+        results.deadline, results.untrained_scoring, results.judge_calls = deadline, {}, None
+        forget_rulings(results, self.storage)  # the finalists may change, and the calls are cached
+        for trial in results.trials:
+            trial.scoring = None
         results.status, results.ended_at, results.halted_by = "running", None, None
         results.warnings = list(dict.fromkeys([*self.manifest.warnings, *results.warnings]))
+
+    def judge_finalists(self, is_interrupted: Callable[[], bool]) -> bool:
+        """Have any judge rule on the finalists. Return False if that is still to be done."""
+        results = self.results
+
+        def on_call(made: int, most: int) -> None:
+            if is_interrupted():
+                raise InterruptedError
+            results.judge_calls = made, most
+            self._note_change()
+
+        if results.halted_by == "judge":
+            results.halted_by = None
+        try:
+            judge_finalists(self.manifest, results, self.storage, on_call)
+        except InterruptedError:
+            return False
+        finally:
+            results.judge_calls = None
+        if results.judge and results.judge.unjudged > results.judge.rows / 2:
+            self.halt("judge")
+            return False
+        return True
 
     def halt(self, reason: Halt) -> None:
         self.results.halted_by = reason
@@ -153,22 +186,35 @@ class Recorder:
             if results.objectives[0].metric in names:
                 trial.rungs = {}
 
+    def follow_arms(self) -> None:
+        """Put away the arms that have left the sweep file, and take out those that are back in it."""
+        results, manifest = self.results, self.manifest
+        known = results.dropped_arms | results.arms
+        results.arms = {name: known[name] for name in manifest.sweep.arms if name in known}
+        results.dropped_arms = {name: arm for name, arm in known.items() if name not in results.arms}
+        # A model that no arm starts from any more must not decide whether training helped.
+        for by_model in (results.untrained, results.untrained_dirs, results.untrained_raised):
+            for model in by_model.keys() - manifest.models.sources.keys():
+                del by_model[model]
+
     def regroup(self, set_aside: Mapping[str, str], baselines: Mapping[str, Point | None]) -> None:
         """Follow a changed sweep file. `set_aside` gives, by search trial, why it does not count now."""
         results, objectives = self.results, self.manifest.sweep.objectives()
         metrics = [metric.name for metric in self.manifest.sweep.metrics]
         trials, first = sorted(results.all_trials, key=lambda trial: trial.started_at), objectives[0].metric
         for trial in trials:
-            is_steered_anew = trial.set_aside or first != results.objectives[0].metric
             origin = results.trial(trial.repeats) if trial.repeats else trial
             trial.set_aside = set_aside.get(origin.extends or origin.id)
-            if is_steered_anew and trial.status != "pruned":
-                trial.rungs = {}
-            elif is_steered_anew and trial.rungs and not trial.set_aside:
-                trial.rungs = {max(trial.rungs): trial.metrics[first]}
-            trial.baseline &= trial.point == baselines[trial.arm]
+            if trial.status != "pruned":
+                trial.rungs = trial.rungs if first == results.objectives[0].metric else {}
+            elif (
+                trial.rungs and not trial.set_aside and trial.rungs[max(trial.rungs)] != trial.metrics[first]
+            ):
+                trial.rungs = {max(trial.rungs): trial.metrics[first]}  # they were another objective's
+            if trial.arm in baselines:
+                trial.baseline &= trial.point == baselines[trial.arm]
             if trial.stage == "confirm" and trial.status == "finished":
-                trial.outdated |= not {*metrics} <= trial.metrics.keys()
+                trial.outdated |= not {*metrics, *results.benchmarks} <= trial.metrics.keys()
         results.trials = [trial for trial in trials if not trial.set_aside]
         results.set_aside = [trial for trial in trials if trial.set_aside]
         results.objectives, results.metrics = objectives, metrics
@@ -232,6 +278,7 @@ class Recorder:
     def begin(self, trial: Trial) -> None:
         """Note that a try of the trial is starting, whether it is the first or a later one."""
         self._heard_from.discard(trial.id)
+        self._timed_at[trial.id], trial.scoring = time.monotonic(), None
         if self.manifest.data.row_sizes:
             trial.metrics["predicted_memory_mb"] = self.manifest.footprint(trial.ran_with).total
         # A remote folder is saved at once, so that MLflow never lists a trial that the stored results lack.
@@ -257,6 +304,12 @@ class Recorder:
             first()
             self._on_first_record = None
             self.save()
+        now = time.monotonic()
+        trial.seconds += now - self._timed_at.get(trial.id, now)
+        self._timed_at[trial.id], trial.scoring = now, record.scoring
+        if record.scoring:
+            self._note_change()
+            return
         folder = self.folder / trial.folder
         folder.mkdir(parents=True, exist_ok=True)
         if trial.id not in self._heard_from and record.total_steps is not None:
@@ -289,14 +342,22 @@ class Recorder:
         elif record.before_checkpoint:
             self.save()
         else:
-            self._changed = True
-            self.save_if_due()
+            self._note_change()
+
+    def _note_change(self) -> None:
+        self._changed = True
+        self.save_if_due()
 
     def take_untrained(self, scoring: Trial, record: Record) -> None:
         """Apply a record of an untrained model's scoring. If that failed, the sweep only gets a warning."""
         model = scoring.settings["model"]
+        if record.status == "running":
+            self.results.untrained_scoring[model] = record.scoring
+            self._note_change()
+            return
+        self.results.untrained_scoring.pop(model, None)
         if record.status == "finished":
-            scores = {*self.manifest.sweep.directions()} - {*COSTS}
+            scores = {*self.manifest.sweep.directions(), *self.results.benchmarks} - {*COSTS}
             self.results.untrained[model] = {
                 name: value
                 for name, value in record.metrics.items()
@@ -305,7 +366,7 @@ class Recorder:
             self.results.untrained_dirs[model] = scoring.id
             self.storage.fetch(scoring.id)
             charge_raised(self.results, self.manifest.sweep.metrics, self.storage, scoring.id)
-        elif record.status != "running":
+        else:
             cause = Cause(kind="untrained", error=str(record.error))
             self.warn(f"The untrained {model} could not be scored: {cause.error}", cause)
 

@@ -23,11 +23,13 @@ from trainables.scoring.spec import Objective
 from trainables.settings import flat
 from trainables.storage.files import replace_text
 from trainables.training.lengths import FoundLength
+from trainables.training.row_counter import Scoring
 
 FORMAT = 1
+DROPPED = "its arm was dropped"  # one of the reasons in a trial's `set_aside`
 COLUMNS = ("id", "arm", "stage", "status", "steps", "baseline", "repeats", "error")
 TrialStatus = Literal["running", "finished", "pruned", "diverged", "out_of_memory", "failed"]
-Halt = Literal["time_limit", "finish_in", "disk_full", "same_failure"]
+Halt = Literal["time_limit", "finish_in", "disk_full", "same_failure", "judge"]
 Stop = Literal["tuned", "behind"]
 SweepStatus = Literal["running", "finished", "stopped", "failed"]
 
@@ -64,6 +66,7 @@ class Trial(Stored):
     error: str | None = None
     total_steps: int | None = None
     reference_rows: int | None = None  # while its reference is scored: the rows done
+    scoring: Scoring | None = None  # while it scores held-out rows
     baseline: bool = False
     repeats: str | None = None  # the finalist that a confirm trial trains again
     extends: str | None = None  # the short trial whose settings a long run trains for as long as they gain
@@ -80,6 +83,7 @@ class Trial(Stored):
     raised: dict[str, int] = {}  # by metric, named as in `metrics`: the answers that it could not score
     started_at: float = 0.0
     ended_at: float | None = None
+    seconds: float = 0.0  # for which it has had a worker, over all its tries
 
     @property
     def folder(self) -> str:
@@ -164,6 +168,19 @@ class TimePlan(Stored):
     seeds: int
     trial_seconds: dict[str, float]  # by arm, as measured
     dropped: list[str] = []  # the arms for which there was no time
+
+
+class Judged(Stored):
+    """How the judging of the finalists went. The win rates are among the trials' metrics."""
+
+    metric: str
+    model: str
+    against: str | None = None  # an entry of `references`, or else each row's own reference
+    split: Literal["eval", "test"]
+    rows: int
+    unjudged: int = 0  # rows that are left out for every arm, because a call failed
+    error: str | None = None  # of the first such call
+    rival_characters: float | None = None  # the mean length of what the answers were compared with
 
 
 class Interval(Stored):
@@ -263,8 +280,14 @@ class Results(Stored):
     objectives: list[Objective]
     metrics: list[str] = []  # the sweep file's
     own_metrics: dict[str, Direction] = {}  # those of them that are the user's
+    benchmarks: list[str] = []  # the metrics of lm-evaluation-harness's tasks
+    judge_metric: str | None = None  # if the sweep has a judge
+    judge: Judged | None = None  # once it has been asked
+    judge_calls: tuple[int, int] | None = None  # while it judges: those made, and the most that it needs
+    decide_by: Objective | None = None  # the judge, if it is to decide between the finalists
     require: dict[str, Requirement] = {}  # by metric
     arms: dict[str, Arm]
+    dropped_arms: dict[str, Arm] = {}  # as they stood when they left the sweep file
     keeps_likelihood: bool = False  # search.keep_likelihood
     has_verdict: bool = False  # whether the sweep is to end in one, which search.seeds: 0 turns off
     has_final_run: bool = False  # search.final_run
@@ -274,9 +297,11 @@ class Results(Stored):
     time_plan: TimePlan | None = None
     untrained_dirs: dict[str, str] = {}  # by model: the folder with its scores and predictions
     untrained_raised: dict[str, dict[str, int]] = {}  # by model: like a trial's `raised`
+    untrained_scoring: dict[str, Scoring | None] = {}  # by model, while it is scored
     data_fingerprint: str = ""
     versions: dict[str, str] = {}
     halted_by: Halt | None = None
+    deadline: float | None = None  # of the latest start's trials, under a limit on time
     tracking_uri: str | None = None  # without credentials; None for the folder's own store
     mlflow_run_id: str | None = None
     mlflow_experiment_id: str | None = None
@@ -290,6 +315,19 @@ class Results(Stored):
     @property
     def all_trials(self) -> list[Trial]:
         return [*self.trials, *self.set_aside]
+
+    @property
+    def ranked_by(self) -> Objective:
+        """What the arms are ranked by: the first objective, unless the judge has decided the verdict."""
+        if self.decide_by and self.verdict and self.verdict.metric == self.decide_by.metric:
+            return self.decide_by
+        return self.objectives[0]
+
+    @property
+    def other_directions(self) -> dict[str, Direction]:
+        """The direction of each of the sweep's metrics that is in no table of built-in ones."""
+        judged = [self.judge.metric] if self.judge else []
+        return self.own_metrics | dict.fromkeys([*judged, *self.benchmarks], "max")
 
     @property
     def kind(self) -> TrialKind:

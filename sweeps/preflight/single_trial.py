@@ -30,7 +30,7 @@ from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.checkpoints import read_state
 
 # Every such folder holds one trial of one arm, whose settings are all fixed.
-_ONE_TRIAL = {"trials": 1, "seeds": 0, "proxy": None}
+_ONE_TRIAL = {"trials": 1, "seeds": 0, "proxy": None, "decide_by": None}
 # Not taken from a checkpoint: the preflight checked the sweep file's own, and the memory here decides FITTED.
 _PREPARED_FOR = {"model", "method", "optimizer", "max_length", *FITTED}
 
@@ -137,6 +137,7 @@ def repeat_of(
     if not (trial_id := trial_id or results.best):
         raise InputError(f"No trial in {storage} has finished. Name one with --trial.")
     original = trial_named(results, trial_id)
+    stored = stored.of_arm(original.arm)
     one = _holding_only(stored, original.arm, original.ran_with)
     # The threads are the original's, since sums taken in another order round differently.
     threads = min(int(original.hardware.get("threads", stored.placement.threads)), Machine.here().cores)

@@ -145,9 +145,11 @@ def handed_over(results: Results, verdict: Verdict) -> Iterator[str]:
 
 def warning_on(results: Results, trial: Trial) -> str | None:
     """Return a warning for a command that hands over `trial`, if it is not worth using or not good enough."""
-    verdict, objective = results.verdict, results.objectives[0]
+    verdict, objective = results.verdict, results.ranked_by
     if trial is final_in_use(results):  # it is no worse than the choice, so it shares that one's warning
         trial = results.trial(str(results.best))
+    if trial.arm in results.dropped_arms:
+        return f"{trial.id} is of {trial.arm}, which was dropped from the sweep, and is not in its verdict."
     if is_barred(results, trial):
         return f"{trial.id} has made the chosen answers far less likely, so it may well write badly."
     is_judged = verdict and trial in evidence_for(results, trial.arm)
