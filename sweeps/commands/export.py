@@ -15,6 +15,7 @@ from sweeps.exports.saved_trial import TORCH_TYPES, SavedTrial
 from sweeps.folder.final_model import default_trial, manifest_for
 from sweeps.folder.results import FinalTrial, Results, Stored, Trial
 from sweeps.folder.selection import trial_named
+from sweeps.folder.serving import save_templates
 from sweeps.folder.storage import load_results, open_storage
 from sweeps.summary.advice import warning_on
 from trainables.errors import InputError, SweepError, suggestion
@@ -82,6 +83,8 @@ def export(
             with checking_on(saved.manifest.sweep.resources.asked_device):
                 chosen, check, widened = _write_checked(chosen, saved, written, quantize)
                 cost = chosen.quantize(saved, written, check)
+            if (written / "sweepwright.json").exists() and saved.data.has_questions:
+                save_templates(saved.manifest.sweep.data_spec, written)
             card = model_card(saved, chosen, check, cost, widened)
             (written / "README.md").write_text(card, encoding="utf-8")
         else:

@@ -28,6 +28,7 @@ from sweeps.resources.ray_job import explaining_missing_files
 from sweeps.scheduling.halting import START_SECONDS
 from sweeps.terminal.console import Terminal
 from sweeps.tracking.writer import writers_for
+from sweeps.verdict.conclude import conclude
 from trainables.errors import InputError
 
 # It drives a sweep of one trial in a folder until it ends or is stopped, and returns its results.
@@ -51,6 +52,10 @@ def train_choice(terminal: Terminal, recorder: Recorder, deadline: float | None,
     final = final.model_copy(update={"status": "stopped", "is_out_of_time": False})
     try:
         recorder.note_final(_trained(terminal, recorder, final, deadline, train))
+        recorder.storage.fetch(final.folder, "trials/*/scores-*")  # references may be compared with its model
+        recorder.note_conclusion(
+            conclude(results, recorder.folder, recorder.manifest.sweep.search.min_difference)
+        )
     except InputError as error:  # once that is mended, the same command goes on
         raise InputError(f"The sweep has its verdict, but its final run cannot start: {error}") from error
     finally:

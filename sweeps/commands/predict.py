@@ -177,6 +177,10 @@ class _ByReference(_Predictor):
     def __init__(self, storage: Storage, manifest: SweepManifest, name: str) -> None:
         super().__init__(storage, manifest)
         self.name, self._reference = name, manifest.references[name]
+        if self._reference.exists:
+            raise InputError(
+                f"The reference {name} is {self._reference.model}, which this sweep only scored. Ask that itself."
+            )
         if self._reference.error:
             raise InputError(failures({name: self._reference})[0])
         for needed in (self._reference.folder, "tokens"):

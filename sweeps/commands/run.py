@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sweeps.commands.final_run import is_due, report_and_log, spare_untrained, train_choice
 from sweeps.commands.opening import OpenSweep, open_sweep
+from sweeps.commands.references_alone import compare_alone
 from sweeps.config.overrides import Overrides, displaced_by
 from sweeps.config.sweep_file import SweepFile, SweepSource
 from sweeps.drafting.sources import read_or_draft
@@ -63,6 +64,9 @@ def run_file(terminal: Terminal, file: SweepFile, storage: Storage, started_at: 
     if search.finish_in and deadline and deadline < time.time():
         raise InputError(too_short(search.finish_in, "starting and closing alone take longer"))
     uri = tracking_uri(file, storage)
+
+    if not file.sweep.arms:
+        return compare_alone(terminal, partial(_check, terminal, file, storage, uri, Site()), storage, uri)
 
     def search_ends(manifest: SweepManifest) -> float | None:
         return deadline_of(search, started_at, final_share(manifest))

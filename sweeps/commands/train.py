@@ -7,7 +7,8 @@ from pathlib import Path
 
 from sweeps.commands.opening import OpenSweep, open_sweep
 from sweeps.config.overrides import Overrides, as_strings
-from sweeps.config.sweep_file import SweepSource, read_sweep
+from sweeps.config.sweep_file import SweepSource
+from sweeps.drafting.sources import read_file
 from sweeps.driver.loop import InProcess, drive, job_for
 from sweeps.folder.manifest import SweepManifest
 from sweeps.folder.opening import begun_sweep, default_folder
@@ -68,7 +69,8 @@ def train_in(
         elif trial:
             raise InputError(f"--trial goes with a sweep's folder, and {sweep} is not one. Use --arm.")
         else:
-            file = read_sweep(sweep, overrides)
+            if not (file := read_file(sweep, overrides)).sweep.arms:
+                raise InputError("This sweep has references alone, so there is nothing to train. Use run.")
             name = f"{file.sweep.name}-{arm or next(iter(file.sweep.arms))}"
             find = partial(_checkpoint_in, _folder(name, out, resume), resume)
             manifest, wanted, notes = first_of_arm(file, arm, _resumed_in(resume, name, out), find)

@@ -20,7 +20,13 @@ ALTERNATIVES = (
 )
 _NOTHING = ("", "null")
 _TEMPLATES = {("data", "prompt"), ("data", "completion"), ("data", "system")}
-_PATHS = {("data", "train"), ("data", "eval"), ("data", "test"), ("data", "tokenizer")}
+_PATHS = {
+    ("data", "train"),
+    ("data", "eval"),
+    ("data", "test"),
+    ("data", "tokenizer"),
+    ("search", "start_from"),
+}
 
 
 def as_strings(overrides: Overrides) -> list[str]:

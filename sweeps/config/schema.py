@@ -101,6 +101,8 @@ def sweep_schema() -> Schema:
     keys["train"] = _object(searchable)
     keys["arms"]["additionalProperties"] = _object(searchable | {"baseline": _object(fixed)})
 
+    keys["arms"]["minProperties"] = 1
+
     good = {"type": "object", "minProperties": 1, "maxProperties": 1}
     definitions["DataSpec"]["properties"]["good"] = _any_of(good, {"const": "all"}, _NULL)
 
@@ -125,7 +127,9 @@ def sweep_schema() -> Schema:
     search |= {name: _any_of(search[name], _DURATION) for name in ("time_limit", "finish_in")}
     # A key with nothing under it is a key left out, and the name is the file's.
     keys |= {name: _any_of(value, _NULL) for name, value in keys.items() if name not in ("arms", "train")}
-    schema |= {"title": "Sweepwright sweep file", "required": ["arms"], "definitions": definitions}
+    schema |= {"title": "Sweepwright sweep file", "definitions": definitions}
+    starts = {"required": ["search"], "properties": {"search": {"required": ["start_from"]}}}
+    schema["anyOf"] = [{"required": ["arms"]}, {"required": ["references"]}, starts]
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema}
 
 

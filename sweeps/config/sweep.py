@@ -90,6 +90,7 @@ class Search(Checked):
     keep_likelihood: bool = True  # of the chosen answers, for preferences
     keep_models: Literal["best", "all"] = "best"
     final_run: bool = False  # end by training the choice on all the rows
+    start_from: Annotated[Annotated[str, Field(min_length=1)] | None, NoneByName] = None  # an earlier sweep
     time_limit: _Duration = None  # of a start
     finish_in: _Duration = None
 
@@ -181,7 +182,7 @@ class Sweep(Checked):
     trust_remote_code: bool = False
     data: DataSpec | None = None  # only a trainer can do without
     train: dict[str, Any] = Field(default_factory=dict)
-    arms: Annotated[dict[str, dict[str, Any]], Field(min_length=1)]
+    arms: dict[str, dict[str, Any]] = Field(default_factory=dict)  # none, if it compares references alone
     metrics: Annotated[tuple[MetricSpec, ...], BeforeValidator(_task_metrics)] = ()
     max_new_tokens: Count | None = None
     labels: Annotated[Literal["auto"] | tuple[str, ...] | None, BeforeValidator(_labels), NoneByName] = None
@@ -264,7 +265,9 @@ class Sweep(Checked):
 
     @property
     def needs_row_text(self) -> bool:
-        """Whether some arm reads the rows as text, as one that prompts does."""
+        """Whether some arm or reference reads the training rows as text, as one that prompts does."""
+        if any(spec and spec.shots for spec in self.references.values()):
+            return True
         return any(self.kind_for(method).needs_row_text for method in self.values_of("method"))
 
     @property
@@ -274,6 +277,8 @@ class Sweep(Checked):
 
     def values_of(self, name: str) -> list[Any]:
         """Every value that a setting takes in any arm that has a use for it; for a range, its bounds."""
+        if not self.arms:
+            return self.model_copy(update={"arms": {"": {}}}).values_of(name)
         found: list[Any] = []
         using = [arm for arm in self.arms if not all(method.ignores(name) for method in self._methods(arm))]
         for arm in using or self.arms:

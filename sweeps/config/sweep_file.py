@@ -6,7 +6,7 @@ The checks then note every mistake on the document, so that the user gets them a
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -45,7 +45,10 @@ class SweepFile:
     final: FinalRun | None = None
 
 
-def read_sweep(source: SweepSource, overrides: Overrides = ()) -> SweepFile:
+def read_sweep(
+    source: SweepSource, overrides: Overrides = (), complete: Callable[[Document, Path], None] | None = None
+) -> SweepFile:
+    """`complete` may add to the document before it is checked. It also gets the folder that paths start from."""
     if isinstance(source, Mapping):
         document, base, name = Document("sweep"), Path.cwd(), "sweep"
         objects = Objects(base)
@@ -58,6 +61,8 @@ def read_sweep(source: SweepSource, overrides: Overrides = ()) -> SweepFile:
     for override in as_strings(objects.named(overrides)):
         with document.noting(()):
             apply_override(document, override)
+    if complete:
+        complete(document, base)
     return SweepFile(_checked(document, name), base, document)
 
 
@@ -83,6 +88,9 @@ def _checked(document: Document, name: str) -> Sweep:
     if "data" in tree:
         tree["data"] = typed_template_options(tree["data"], document)
     sweep = _valid_part(tree, document)
+    if not sweep.arms and not any(sweep.references.values()):
+        document.note(("arms",), " is empty. Give it an arm." if "arms" in tree else " is missing.")
+        document.doubt(("model",))  # the arms might have named it
     if not {"data", "trainer"} & set(tree) and not document.doubts(("data",), ("trainer",)):
         document.note(("data",), " is missing.")
     for arm in sweep.arms:
@@ -124,7 +132,7 @@ def _valid_part(tree: dict[str, Any], document: Document) -> Sweep:
         if isinstance(tree.get(section), dict):
             wrong = {at[1] for at in faulty if at[0] == section and at[1:]}
             rest[section] = {key: value for key, value in tree[section].items() if key not in wrong}
-    if not rest.get("arms"):
+    if not rest.get("arms") and (tree.get("arms") or "references" in sections):
         rest["arms"] = {"any": {}}
         document.doubt(("model",))  # the arms might have named it
     return Sweep.model_validate({"name": "any"} | rest)
@@ -221,12 +229,13 @@ def _check_proxy(sweep: Sweep, document: Document) -> None:
 
 
 def _check_references(sweep: Sweep, document: Document) -> None:
-    for name in (name for name, spec in sweep.references.items() if spec):
+    used = [("references", name) for name, spec in sweep.references.items() if spec]
+    for at in [*used, *([("search", "start_from")] if sweep.search.start_from else [])]:
         if not sweep.kind.is_prepared or sweep.task != FINETUNE.name:
             other = "trainer" if sweep.trainer else f"task: {sweep.task}"
-            document.note(("references", name), f" is for fine-tuning. Remove it, or {other}.")
-        elif name in sweep.arms:
-            document.note(("references", name), " has the name of an arm. Give it another.")
+            document.note(at, f" is for fine-tuning. Remove it, or {other}.")
+        elif at in used and at[1] in sweep.arms:
+            document.note(at, " has the name of an arm. Give it another.")
 
 
 def _check_for_loop(sweep: Sweep, document: Document) -> None:
@@ -235,7 +244,12 @@ def _check_for_loop(sweep: Sweep, document: Document) -> None:
             if getattr(sweep, key):
                 document.note((key,), f" is for fine-tuning. Remove it, or task: {sweep.task}.")
     elif None in sweep.values_of("model") and not document.doubts(("model",)):
-        document.note(("model",), " is missing. Name a hub model or a folder to fine-tune.")
+        purpose = (
+            " to fine-tune"
+            if sweep.arms
+            else ", whose tokenizer measures the rows. Its weights are not needed"
+        )
+        document.note(("model",), f" is missing. Name a hub model or a folder{purpose}.")
     for metric in sweep.metrics:
         if not metric.function and not metric.is_built_in:
             document.note(

@@ -3,14 +3,16 @@
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from sweeps.config.document import read_document
+from sweeps.config.document import Document, read_document
 from sweeps.config.objects import Objects, is_table, table_path
 from sweeps.config.overrides import Overrides
 from sweeps.config.sweep_file import SweepFile, SweepSource, read_sweep
 from sweeps.drafting.draft import ANY_MODEL, Draft, Request
 from sweeps.folder.manifest import SweepManifest
 from sweeps.interop import model_keys
+from sweeps.preflight.existing_models import with_tokenizer
 from sweeps.preflight.preparation import Site, prepare
+from sweeps.preflight.start_from import START_FROM, sources_with, with_earlier_sweep
 from sweeps.resources.placement import RESERVED_MB, Machine
 from sweeps.resources.ray_job import cluster_address
 from sweeps.wording import listed, memory
@@ -37,9 +39,15 @@ def _keys_of(path: Path) -> set[str]:
         return set()
 
 
-def _read(source: SweepSource, overrides: Overrides) -> SweepFile:
+def _complete(document: Document, base: Path) -> None:
+    with_earlier_sweep(document, base)
+    with_tokenizer(document, base)
+
+
+def read_file(source: SweepSource, overrides: Overrides) -> SweepFile:
+    """Read a sweep file, with what it takes from an earlier sweep or from its references."""
     try:
-        return read_sweep(source, overrides)
+        return read_sweep(source, overrides, _complete)
     except InputError as error:
         keys = set() if isinstance(source, Mapping) else _keys_of(Path(source).expanduser())
         if "arms" in keys or keys.isdisjoint(model_keys()):
@@ -53,8 +61,10 @@ def read_or_draft(source: SweepSource, overrides: Overrides, begun: Begun = lamb
     if is_table(source):
         source = path = table_path(source)
     elif isinstance(source, Mapping) or not is_data_file(path := Path(source).expanduser()):
-        return _read(source, overrides)
+        return read_file(source, overrides)
     request = Request.of(Objects(Path.cwd()).named(overrides))
+    if request.value_of(START_FROM):
+        return read_file(_following(path, request).tree, request.overrides)
     if not request.sets("model"):
         raise InputError(f"{source} is data. Name the model to train on it, as in model=Qwen/Qwen3-0.6B.")
     draft = _for_data(path, request, begun)
@@ -72,7 +82,11 @@ def draft_for(path: Path, request: Request) -> Draft:
     from sweeps.drafting.from_config import from_config
     from sweeps.drafting.read_through import read_through
 
-    if is_data := is_data_file(path):
+    if (is_data := is_data_file(path)) and request.value_of(START_FROM):
+        draft = _following(path, request)
+        draft.notes += read_file(draft.tree, request.overrides).document.warnings
+        return draft
+    if is_data:
         draft = _for_data(path, request)
     elif request.inputs or request.answer:
         raise InputError(f"--input and --answer are for a data file, and {path} is none.")
@@ -81,6 +95,15 @@ def draft_for(path: Path, request: Request) -> Draft:
     file = read_sweep(draft.tree | {"model": draft.tree["model"] or ANY_MODEL}, request.overrides)
     is_accounted_for = is_data and not request.sets("data.completion")
     draft.notes += read_through(file, with_notes=not is_accounted_for)
+    return draft
+
+
+def _following(path: Path, request: Request) -> Draft:
+    """Draft a sweep on new rows. It needs nothing else, since the earlier sweep says how they are read."""
+    earlier = str(request.value_of(START_FROM))
+    draft = Draft(f"A sweep on {path.name}, which takes all else from {earlier}.", request)
+    draft.set("name", path.name.partition(".")[0][:100] or "sweep")
+    draft.set("data.train", sources_with(path.absolute(), earlier))
     return draft
 
 

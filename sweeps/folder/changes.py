@@ -30,6 +30,7 @@ _MAY_CHANGE: dict[str, Any] = {
         "keep_models",
         "keep_likelihood",
         "final_run",
+        "start_from",  # it may move. What was taken from it is compared
         "time_limit",
         "finish_in",
     },

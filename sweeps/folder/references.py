@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from sweeps.config.references import ENDPOINT, MODEL
 from trainables.references import REFERENCES
 from trainables.references.reference import Query, Reply
 from trainables.references.texts import Decode, Template
@@ -15,13 +16,19 @@ FITTED = "model"  # within a reference's folder, beside its `scores-SPLIT.json`
 class ScoredReference(BaseModel):
     """One reference of a sweep. It holds no text of any row, since it goes to MLflow."""
 
-    method: str
+    method: str  # or model, or endpoint
     model: str | None = None
     folder: str  # named by all that its scores depend on, so its files never change
     rows: int = 0  # that it learned from
     seconds: float = 0.0  # to learn, and to answer the held-out rows
     metrics: dict[str, float] = {}  # named as a trial's are
+    left_out: dict[str, int] = {}  # the held-out rows that it is not compared on, by the reason
     error: str | None = None  # why it has no scores. The next start tries again
+
+    @property
+    def exists(self) -> bool:
+        """Whether it is a model that was there before the sweep, and did not learn from its rows."""
+        return self.method in (MODEL, ENDPOINT)
 
 
 class FittedReference:

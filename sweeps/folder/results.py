@@ -211,9 +211,9 @@ class Shortfall(Stored):
 class ReferenceVerdict(Interval):
     """One reference's score and 95% interval, and its gap to the choice, where positive is worse."""
 
-    metric: str  # the objective, unless that is a loss or a cost, which no reference has
+    metric: str  # the objective, unless that is a loss or a cost
     split: Literal["eval", "test"]
-    arm: str  # the choice or, without one, the leader
+    arm: str  # the choice or the leader; the final run's trial; or, without arms, the best reference
     arm_mean: float | None = None  # by that metric
     behind_choice: Interval = Interval()
 
@@ -290,6 +290,10 @@ class Results(Stored):
     @property
     def all_trials(self) -> list[Trial]:
         return [*self.trials, *self.set_aside]
+
+    @property
+    def has_references_alone(self) -> bool:
+        return bool(self.references) and not self.arms
 
     @property
     def kind(self) -> TrialKind:

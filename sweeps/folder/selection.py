@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from sweeps.folder.references import ScoredReference
 from sweeps.folder.results import Results, Trial
 from trainables.errors import InputError
 from trainables.scoring.metrics import COSTS, METRICS, TASK_METRICS, on_split
@@ -64,11 +65,14 @@ def task_metrics(results: Results) -> list[str]:
     return [name for name in unique if name in results.metrics or name not in METRICS or name in TASK_METRICS]
 
 
-def reference_metric(results: Results) -> str:
-    """Return the metric on which references are compared. They have answers, but no loss and no costs.
+def reference_metric(results: Results, reference: ScoredReference) -> str:
+    """Return the metric on which a reference is compared.
 
-    It is the first objective that scores answers, or else the first task metric, or else exact answers.
+    It is the first objective that scores answers, or else the first task metric. Failing those, a language
+    model is compared on its bits per byte of free text, and anything else on exact answers.
     """
+    if BITS_PER_BYTE.name in reference.metrics:
+        return BITS_PER_BYTE.name
     names = task_metrics(results)
     objectives = [goal.metric for goal in results.objectives if goal.metric in names]
     return [*objectives, *names, EXACT_MATCH.name][0]
@@ -290,7 +294,9 @@ def recommended_trial(results: Results) -> Trial | None:
 def trial_named(results: Results, name: str) -> Trial:
     """Return the trial with that id or, given an arm's name, that arm's best trial."""
     if name in results.references and all(trial.id != name for trial in results.all_trials):
-        raise InputError(f"{name} is a reference, which only predict answers with. Name a trial or an arm.")
+        raise InputError(
+            f"{name} is a reference, whose weights this sweep does not hold. Name a trial or an arm."
+        )
     if name not in results.arms or any(trial.id == name for trial in results.trials):
         return results.trial(name)
     if (best := best_of_arm(results, name)) is None:

@@ -60,6 +60,11 @@ def writer_lock(folder: Path) -> FileLock:
     return FileLock(folder / ".writer.lock")
 
 
+def _is_small(name: str) -> bool:
+    is_large = any(fnmatch(name, large) for large in ("results.json", *_LARGE))
+    return not is_large or fnmatch(name, "final/*/trials/*/scores-*")
+
+
 def _marker_name() -> str:
     return f".probe-{uuid.uuid4().hex}"
 
@@ -216,7 +221,7 @@ class RemoteStorage(Storage):
     def _fetch_small_files(self) -> None:
         # First, so that all that it names is there. And always, since S3 dates files to the second.
         results = self._remote.read("results.json")
-        self._replica.pull("", lambda name: not any(fnmatch(name, big) for big in ("results.json", *_LARGE)))
+        self._replica.pull("", _is_small)
         if results is not None:
             self.folder.mkdir(parents=True, exist_ok=True)
             replace_text(self.folder / "results.json", results.decode(errors="replace"))

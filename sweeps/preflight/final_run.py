@@ -16,6 +16,7 @@ from sweeps.folder.results import Results, Trial
 from sweeps.folder.selection import trial_named
 from sweeps.folder.storage import Storage, load_results
 from sweeps.preflight.single_trial import within_arm
+from sweeps.preflight.start_from import task_of
 from sweeps.scheduling.halting import START_SECONDS
 from sweeps.scheduling.proxy import proxy_point
 from sweeps.scheduling.spaces import coverage_of
@@ -103,10 +104,11 @@ def _tokens(stored: SweepManifest, folder: Path, *, with_eval: bool) -> dict[str
 
     Which held-out rows are kept depends on all the sweep's tokenizers, so all of them take part.
     """
-    sweep, task = stored.sweep, TASKS[stored.sweep.task]
+    sweep = stored.sweep
     if not (with_eval or sweep.data_spec.limit.train):
         return {model: (folder / tokens).absolute() for model, tokens in stored.data.dirs.items()}
     models = {name: _with_tokenizer(stored.source(name, folder)) for name in stored.models.sources}
+    task = task_of(sweep, stored.base)
     given = sweep.data_spec, stored.base, models, max(sweep.values_of("max_length"))
     as_before = next(iter(task.prepare(*given, prompts=sweep.needs_row_text).values()))
     if task.open(as_before).fingerprint != stored.data.fingerprint:

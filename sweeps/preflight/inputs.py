@@ -9,6 +9,7 @@ from search_spaces.space import Point
 from sweeps.config.sweep import Sweep
 from sweeps.config.sweep_file import SweepFile
 from sweeps.folder.manifest import SweepManifest
+from sweeps.preflight.start_from import task_of
 from sweeps.preflight.tuned_models import find_starting_model
 from trainables.data.examples import HeldOut, TrialData
 from trainables.data.finetune.splits import sources_of
@@ -65,7 +66,7 @@ def within_context(sweep: Sweep, configs: Mapping[str, Any]) -> Sweep:
 
 def tokenize(sweep: Sweep, base: Path, models: Mapping[str, ModelSource]) -> dict[str, Path]:
     longest = max(sweep.values_of("max_length"))
-    return TASKS[sweep.task].prepare(sweep.data_spec, base, models, longest, prompts=sweep.needs_row_text)
+    return task_of(sweep, base).prepare(sweep.data_spec, base, models, longest, prompts=sweep.needs_row_text)
 
 
 def trainers_data_fingerprint(file: SweepFile) -> str:

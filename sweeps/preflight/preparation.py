@@ -123,7 +123,9 @@ def prepare(
 
     # The weights and the placement. They come last, so that a mistake elsewhere never costs a download.
     sweep, points = manifest.sweep, _points(coverages)
-    with_weights = find_models(replace(file, sweep=sweep), manifest, weights=not site.planned_for)
+    with_weights = find_models(
+        replace(file, sweep=sweep), manifest, weights=bool(sweep.arms) and not site.planned_for
+    )
     trials = sum(coverage.budget + sweep.search.most_seeds for coverage in coverages.values())
     placement = placed(trials, needs_of(manifest, on_both_models(points, sweep)))
     manifest = manifest.having(

@@ -3,6 +3,7 @@
 `reconcile` is a pure function of the stored sweep and the wanted one. `resuming.py` carries out its answer.
 """
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -137,9 +138,12 @@ def _for_a_sweep(
 def _refuse_changes(found: list[str], where: str) -> None:
     if found:
         more = f", and {len(found) - _CHANGES_SHOWN} more" if len(found) > _CHANGES_SHOWN else ""
+        is_of_data = any(one.startswith(("data.", "the data's")) for one in found)
         raise InputError(
             f"{where} holds a different sweep: {'; '.join(found[:_CHANGES_SHOWN])}{more}. "
             "Choose another folder with --out."
+            + f" To build on what this one found, add search.start_from={shlex.quote(where)}."
+            * is_of_data
         )
 
 

@@ -74,6 +74,9 @@ class Comparison:
 
 
 def comparison(results: Results) -> Comparison:
+    if results.has_references_alone:
+        notes = list(map(printable, [*results.notes, *reference_notes(results)]))
+        return Comparison(printable(headline(results)), [], [], {}, [], notes, [], reference_table(results))
     arms = ranked_arms(results)
     names = [("arm", arms), ("settings", [settings_of(results, arm) for arm in arms])]
     scores = _filled(_quality_columns(results, arms))

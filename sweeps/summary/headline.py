@@ -18,7 +18,7 @@ from sweeps.folder.selection import (
 from sweeps.summary import advice, length_notes, preference_notes
 from sweeps.summary.figures import judged_metric, named
 from sweeps.summary.final_notes import on_final_run
-from sweeps.summary.references import not_beaten
+from sweeps.summary.references import best_reference, not_beaten, replace_or_keep
 from sweeps.verdict.caveats import FEWEST_ROWS
 from sweeps.wording import counted, listed, number, percent
 from trainables.scoring.metrics import COSTS, LOSSES
@@ -27,6 +27,8 @@ from trainables.scoring.metrics.recorded import BITS_PER_BYTE, EVAL_LOSS
 
 def headline(results: Results) -> str:
     verdict = results.verdict
+    if results.has_references_alone:
+        return best_reference(results)
     if verdict is None:
         return _search_only(results) + _ruin(results)
     if verdict.leader is None:
@@ -40,7 +42,12 @@ def headline(results: Results) -> str:
 
 def reasons(results: Results) -> list[str]:
     """Return the sentences that a reader needs beside the headline, to know what to ship."""
-    return [*length_notes.too_short(results), *_on_the_choice(results), *on_final_run(results)]
+    return [
+        *replace_or_keep(results),
+        *length_notes.too_short(results),
+        *_on_the_choice(results),
+        *on_final_run(results),
+    ]
 
 
 def _on_the_choice(results: Results) -> list[str]:

@@ -57,9 +57,9 @@ def show_summary(terminal: Terminal, results: Results, storage: Storage) -> None
     terminal.line()
     if any(trial.status == "finished" for trial in results.trials):
         _show_arms(terminal, found)
-        if found.references:
-            terminal.console.print(table(found.references[0], found.references[1:]))
-            terminal.line()
+    if found.references:
+        terminal.console.print(table(found.references[0], found.references[1:]))
+        terminal.line()
     terminal.prose(found.headline, "bold")
     for reason in found.reasons:
         terminal.prose(reason)

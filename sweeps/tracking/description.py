@@ -71,7 +71,7 @@ def _lines(
     def table(titles: list[str], *cells: list[str]) -> list[str]:
         return [line(titles), "|" + " --- |" * len(titles), *map(line, cells), ""]
 
-    tables = [*table(columns, *rows), *(table(*references) if references else ())]
+    tables = [*(table(columns, *rows) if columns else ()), *(table(*references) if references else ())]
     return [f"**{_plain(headline)}**", "", *tables, *(f"- {_plain(note)}" for note in notes)]
 
 

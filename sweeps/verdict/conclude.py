@@ -44,9 +44,12 @@ def conclude(results: Results, folder: Path, min_difference: float) -> Conclusio
     verdict = _verdict(results, folder, min_difference) if judged_trials(results) else None
     arm = verdict and (verdict.choice or verdict.leader)
     best = best_of_arm(results, arm) if arm else best_of(search, results.objectives[0])
-    return Conclusion(
-        verdict, [trial.id for trial in front], best.id if best and not best.stands_for else None
-    )
+    chosen = best.id if best and not best.stands_for else None
+    if verdict:
+        verdict.references = compare_references(
+            results.model_copy(update={"verdict": verdict, "best": chosen}), folder
+        )
+    return Conclusion(verdict, [trial.id for trial in front], chosen)
 
 
 def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
@@ -75,7 +78,6 @@ def _verdict(results: Results, folder: Path, min_difference: float) -> Verdict:
         verdict.require = results.require
     if not why_invalid(results, found.split):
         _add_odds(verdict, race)
-    verdict.references = compare_references(results, verdict, evidence, folder)
     return verdict
 
 

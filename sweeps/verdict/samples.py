@@ -76,7 +76,7 @@ class Evidence:
             diverged[arm] = sum(trial.status == "diverged" for trial in trials)
             raised[arm] = sum(trial.raised.get(key, 0) for trial in scored.values())
             tables += rows.values()
-        bounds = self._bounds(metric, samples.values(), tables)
+        bounds = bounds_of(self._results, metric, samples.values(), tables)
         # Of arms with equal means the first leads, and that must not be one whose answers raised.
         in_order = {
             arm: replace(samples[arm], bounds=bounds) for arm in sorted(samples, key=raised.__getitem__)
@@ -97,7 +97,10 @@ class Evidence:
         if rows := self._rows({0: trial}, metric, "eval").get(0):
             pulls, count = self._pulls(trial, metric, "eval", rows), int(np.count_nonzero(rows.weights))
             return replace(
-                sample, pulls={0: pulls}, rows=count, bounds=self._bounds(metric, [sample], [rows])
+                sample,
+                pulls={0: pulls},
+                rows=count,
+                bounds=bounds_of(self._results, metric, [sample], [rows]),
             )
         return sample
 
@@ -123,19 +126,20 @@ class Evidence:
         slope = LOSSES[metric].slope(trial.metrics[on_split(metric, split)]) if metric in LOSSES else 1.0
         return slope * task_pulls(metric, rows, self._read(trial, split))
 
-    def _bounds(self, metric: str, samples: Iterable[Sample], tables: list[RowScores]) -> Bounds:
-        """Return the lowest and highest values that the metric can take.
 
-        A user's metric declares none. It gets 0 and 1, or just a floor of 0, if all its rows keep to them.
-        """
-        if metric in METRICS and metric not in self._results.own_metrics:
-            known, seen = [METRICS[metric].bounds], [v for own in samples for v in own.values.values()]
-        else:
-            known = [(0.0, 1.0), (0.0, math.inf)] if tables else []
-            seen = [end(table.totals) for table in tables for end in (min, max)]
-        # A trainer may return anything under a name of ours.
-        fitting = (one for one in known if all(one[0] - 1e-9 <= value <= one[1] + 1e-9 for value in seen))
-        return next(fitting, UNBOUNDED)
+def bounds_of(results: Results, metric: str, samples: Iterable[Sample], tables: list[RowScores]) -> Bounds:
+    """Return the lowest and highest values that the metric can take.
+
+    A user's metric declares none. It gets 0 and 1, or just a floor of 0, if all its rows keep to them.
+    """
+    if metric in METRICS and metric not in results.own_metrics:
+        known, seen = [METRICS[metric].bounds], [v for own in samples for v in own.values.values()]
+    else:
+        known = [(0.0, 1.0), (0.0, math.inf)] if tables else []
+        seen = [end(table.totals) for table in tables for end in (min, max)]
+    # A trainer may return anything under a name of ours.
+    fitting = (one for one in known if all(one[0] - 1e-9 <= value <= one[1] + 1e-9 for value in seen))
+    return next(fitting, UNBOUNDED)
 
 
 def task_pulls(metric: str, rows: RowScores, scores: SplitScores | None) -> Floats:

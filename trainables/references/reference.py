@@ -24,6 +24,10 @@ class Query(NamedTuple):
 class Reply(NamedTuple):
     answer: str
     probabilities: dict[str, float]  # of the labels, likeliest first. Empty if the reference has none
+    is_cut: bool = False  # it ran out of tokens
+    error: str | None = None  # why there is no answer
+    nats: float | None = None  # a language model's loss on the row's right answers
+    sizes: Sequence[int] = ()  # of each of those, in bytes
 
 
 Answerer = Callable[[Sequence[Query]], list[Reply]]

@@ -2,7 +2,8 @@
 
 The end is what tells a label from a longer one that begins with it. A prompt is read once, and the labels
 follow it in copies of its cache. The tokens that a label shares with one that was read bound its probability
-from above, so the likeliest are read first, and those that cannot matter never are.
+from above, so the likeliest are read first, and those that cannot matter never are. Finding the likeliest
+label takes a few of them, where the whole distribution of an unsure model takes nearly all.
 """
 
 from collections.abc import Sequence
@@ -21,7 +22,8 @@ from trainables.scoring.labels import Labels
 
 NEGLIGIBLE = 1e-3  # the most that the labels which are not read may hold together. They are given 0
 FEW_LABELS = 10  # up to here all are read
-_FIRST_ROUND = 4  # labels; each later round doubles those read
+# Short of the whole distribution, a confidence that may be above SURE is at most SLACK too low.
+SURE, SLACK = 0.5, 0.01
 
 Floats = NDArray[np.float64]
 
@@ -35,8 +37,13 @@ def label_probabilities(
     *,
     reader: Reader | None = None,
     budget: TokenBudget | None = None,
+    is_whole: bool = True,
 ) -> list[dict[str, float]]:
-    """For each prompt, every label, likeliest first. `reader` reads the prompts faster."""
+    """For each prompt, every label, likeliest first. `reader` reads the prompts faster.
+
+    Without `is_whole` the first label is the same, but only the labels that were read are listed, and their
+    probabilities are lower bounds.
+    """
     tree, budget, found = _Tree(labels), budget or TokenBudget(), dict[int, Floats]()
     waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
     longest = max(map(len, labels.ids))
@@ -55,13 +62,17 @@ def label_probabilities(
             batch = waiting[: min(batch_size, copies)]
             try:
                 decoding = Decoding(model, [prompts[row] + tree.opening for row in batch], reader)
-                found.update(zip(batch, _probabilities(decoding, tree, copies), strict=True))
+                found.update(zip(batch, _probabilities(decoding, tree, copies, is_whole), strict=True))
             except (RuntimeError, MemoryError) as error:
                 budget.halve_after(error, copies, width)
                 continue
             del waiting[: len(batch)]
     return [
-        {labels.names[label]: float(found[row][label]) for label in np.argsort(-found[row], kind="stable")}
+        {
+            labels.names[label]: float(found[row][label])
+            for label in np.argsort(-found[row], kind="stable")
+            if is_whole or found[row][label]
+        }
         for row in range(len(prompts))
     ]
 
@@ -78,6 +89,14 @@ class _Tree:
         self.steps = np.full((len(self.ids), self.lengths.max() + 1), len(self._tokens))
         for label, ids in enumerate(self.ids):
             self.steps[label, : len(ids)] = np.searchsorted(self._tokens, ids)
+        # Labels that agree up to a step have the same node there.
+        nodes: dict[tuple[int, ...], int] = {}
+        self.nodes = np.array(
+            [
+                [nodes.setdefault(tuple(steps[: n + 1]), len(nodes)) for n in range(len(steps))]
+                for steps in self.steps.tolist()
+            ]
+        )
 
     def narrowed(self, logits: torch.Tensor) -> Floats:
         """The log-probabilities of the tokens that labels have, and last that of any end."""
@@ -94,18 +113,38 @@ class _Tree:
 class _Search:
     """One prompt's labels. A label's bound is the log-probability of those of its steps that are known."""
 
-    def __init__(self, tree: _Tree, first: Floats) -> None:
-        self._tree, self._first, self._read = tree, first, 0
+    def __init__(self, tree: _Tree, first: Floats, is_whole: bool) -> None:
+        self._tree, self._first, self._is_whole = tree, first, is_whole
         self._bounds, self._known = first[tree.steps[:, 0]], np.ones_like(tree.lengths)
+        self._read = 0
 
     def wanted(self) -> list[int]:
-        """The labels to read next; none once the rest are negligible."""
-        shares = self._shares(self._bounds)
-        unread = np.flatnonzero(self._known <= self._tree.lengths)
-        if len(shares) <= FEW_LABELS:
-            return list(unread)
-        rising = unread[np.argsort(shares[unread], kind="stable")]
-        return list(rising[shares[rising].cumsum() > NEGLIGIBLE][::-1][: max(_FIRST_ROUND, self._read)])
+        """The labels to read next, in rounds that double; none once the rest cannot matter."""
+        if len(self._bounds) <= FEW_LABELS:
+            return list(np.flatnonzero(~self._is_read))
+        branches, shares = self._branches(), self._shares()
+        read = shares[self._is_read]
+        best, spare = read.max(initial=0), NEGLIGIBLE * read.sum()
+        if not self._is_whole and best:
+            highest = best / read.sum()  # the confidence, should the unread labels hold nothing
+            spare = best / (highest - SLACK) - read.sum() if highest > SURE else 1
+        matters = (shares[branches].cumsum() > spare) | (shares[branches] > best)
+        return list(branches[matters][::-1][: max(1, self._read)])
+
+    @property
+    def _is_read(self) -> NDArray[np.bool_]:
+        return self._known > self._tree.lengths
+
+    def _branches(self) -> NDArray[np.intp]:
+        """One label of each unread branch, least likely first. Its bound is that of the whole branch."""
+        unread = np.flatnonzero(~self._is_read)
+        _, firsts = np.unique(self._tree.nodes[unread, self._known[unread] - 1], return_index=True)
+        return unread[firsts][np.argsort(self._bounds[unread[firsts]], kind="stable")]
+
+    def _shares(self) -> Floats:
+        """Each label's bound, over the most that all labels can hold together."""
+        counted = np.r_[self._bounds[self._is_read], self._bounds[self._branches()]]
+        return np.asarray(np.exp(self._bounds - np.logaddexp.reduce(counted)))
 
     def note(self, label: int, after: Floats) -> None:
         """`after[n]` is what the model expects after the label's token n."""
@@ -116,16 +155,13 @@ class _Search:
         self._known = np.maximum(known, self._known)
 
     def probabilities(self) -> Floats:
-        return self._shares(np.where(self._known > self._tree.lengths, self._bounds, -np.inf))
-
-    @staticmethod
-    def _shares(logs: Floats) -> Floats:
-        return np.asarray(np.exp(logs - np.logaddexp.reduce(logs)))
+        shares = np.where(self._is_read, self._shares(), 0)
+        return shares / shares.sum() if self._is_whole else shares
 
 
-def _probabilities(prompts: Decoding, tree: _Tree, copies: int) -> list[Floats]:
+def _probabilities(prompts: Decoding, tree: _Tree, copies: int, is_whole: bool) -> list[Floats]:
     logits = prompts.next_logits()
-    searches, device = [_Search(tree, first) for first in tree.narrowed(logits)], logits.device
+    searches, device = [_Search(tree, first, is_whole) for first in tree.narrowed(logits)], logits.device
     tokens_a_pass = CHUNK_LOGITS[device.type] // logits.shape[-1]
     while pairs := [(row, label) for row, search in enumerate(searches) for label in search.wanted()]:
         pairs.sort(key=lambda pair: -tree.lengths[pair[1]])

@@ -12,6 +12,7 @@ from trainables.tasks.task import Task
 
 if TYPE_CHECKING:
     from trainables.data.examples import Example, TrialData
+    from trainables.data.finetune.earlier import EarlierRows
     from trainables.data.finetune.splits import SampleReader
     from trainables.data.finetune.store import Dataset
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 class Finetune(Task):
     name = "finetune"
     uses = frozenset({"model", "loss_on", "train_rows"})
+
+    def __init__(self, earlier: "EarlierRows | None" = None) -> None:
+        """With an `earlier` sweep, no row that it trained on is held out."""
+        self._earlier = earlier
 
     def prepare(
         self,
@@ -31,7 +36,9 @@ class Finetune(Task):
     ) -> dict[str, Path]:
         from trainables.data.finetune.prepare import prepare_data
 
-        folders = prepare_data(spec, base, list(models.values()), max_length, prompts=prompts)
+        folders = prepare_data(
+            spec, base, list(models.values()), max_length, prompts=prompts, earlier=self._earlier
+        )
         return dict(zip(models, folders, strict=True))
 
     def prepare_all(
@@ -45,7 +52,15 @@ class Finetune(Task):
     ) -> dict[str, Path]:
         from trainables.data.finetune.prepare import prepare_data
 
-        folders = prepare_data(spec, base, [*models.values()], max_length, all_rows=True, with_eval=with_eval)
+        folders = prepare_data(
+            spec,
+            base,
+            [*models.values()],
+            max_length,
+            all_rows=True,
+            with_eval=with_eval,
+            earlier=self._earlier,
+        )
         return dict(zip(models, folders, strict=True))
 
     def folder_names(

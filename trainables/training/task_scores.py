@@ -5,7 +5,8 @@ An answer on which the metric raised has no score in its prediction, and the wor
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from pathlib import Path
 
 from trainables.data.examples import HeldOut, Question
@@ -67,6 +68,17 @@ def _score_fields(scores: SplitScores, metric: TaskMetric) -> None:
         scores.details[name] = sum(row.get(field, 0) for row in rows) / count
         for answer, row in zip(scores.predictions, rows, strict=True):
             answer.scores[name] = row.get(field)
+
+
+def on_rows(scores: SplitScores, metric: str, kept: Iterable[bool]) -> SplitScores:
+    """Return one metric's scores as if the split had only the `kept` rows."""
+    rows, kept = scores.rows[metric], list(kept)
+    answers = list(compress(scores.predictions, kept)) if len(scores.predictions) == len(kept) else []
+    totals = list(compress(rows.totals, kept))
+    if rows.is_linearised and isinstance(whole := TASK_METRICS.get(metric), SplitMetric) and not all(kept):
+        totals = whole.linearised([one.reference for one in answers], [one.prediction for one in answers])
+    rows = rows.model_copy(update={"totals": totals, "weights": list(compress(rows.weights, kept))})
+    return SplitScores(rows={metric: rows}, predictions=answers)
 
 
 def raised_rows(scores: SplitScores, metric: str) -> list[int]:

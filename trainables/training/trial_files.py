@@ -76,6 +76,10 @@ class SplitScores(BaseModel):
     labels: list[str] = []  # for `label_of`; empty unless the sweep has `labels` or a metric that reads them
     is_exact: list[bool] = []  # only without predictions: by row, whether greedy decoding gives its answer
 
+    def scored(self, metric: str) -> list[bool]:
+        """Say for each row whether it has a score."""
+        return [weight > 0 for weight in self.rows[metric].weights]
+
     @property
     def answer_losses(self) -> RowScores:
         """The next-token loss of each row's answer (a pair's chosen one), weighted by its tokens."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from trainables.data.finetune.copies import Digests
 from trainables.data.finetune.splits import Content, Split, copies_of, grouped_with
 from trainables.data.readers.reading import Row
 
@@ -13,6 +14,10 @@ from trainables.data.readers.reading import Row
 @dataclass(kw_only=True)
 class _Joined(Split[Content]):
     more: Split[Content]
+
+    @property
+    def groups(self) -> Digests:
+        return np.append(super().groups, self.more.groups)
 
     def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
         yield from super().__iter__()

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from trainables.data.finetune.conversations import Turn, is_answer
 from trainables.data.finetune.shapes import Plain, Sample
+from trainables.data.readers.reading import Row
+from trainables.data.templates import as_text, find_field
 
 Digests = NDArray[np.uint64]
 NO_GROUP = bytes(8)
@@ -94,3 +96,11 @@ def families(keys: Digests, groups: Digests) -> NDArray[np.integer]:
     linked: NDArray[np.integer] = connected_components(links, directed=False)[1][by_key]
     # A "thank you" from every customer links them all. Then the groups decide, and such rows are not scored.
     return by_group if np.bincount(linked).max() > rows / 2 else linked
+
+
+def group_of(row: Row, name: str | None) -> bytes:
+    found = name and find_field(name, row)
+    value = row[found] if found else None
+    # A spreadsheet writes the id 7 as 7.0 once its column has a gap.
+    text = as_text(value).strip().casefold().removesuffix(".0")
+    return digest(text) if text else NO_GROUP

@@ -16,6 +16,7 @@ from trainables.data.finetune.all_rows import with_all_rows
 from trainables.data.finetune.chat.endings import named_stop_ids
 from trainables.data.finetune.conversations import is_answer
 from trainables.data.finetune.copies import digest
+from trainables.data.finetune.earlier import EarlierRows
 from trainables.data.finetune.scored_spans import same_text
 from trainables.data.finetune.shapes import Plain, Sample
 from trainables.data.finetune.splits import (
@@ -26,7 +27,7 @@ from trainables.data.finetune.splits import (
     make_splits,
     sources_of,
 )
-from trainables.data.finetune.store import NO_ROOM, Manifest, SplitFacts, no_room
+from trainables.data.finetune.store import GROUPS, NO_ROOM, Manifest, SplitFacts, no_room
 from trainables.data.finetune.writer import Writer, split_notes
 from trainables.data.readers.reading import READING, Recipe, Row
 from trainables.data.readers.sources import content_digest, digest_of_files
@@ -59,14 +60,16 @@ def prepare_data(
     prompts: bool = False,
     all_rows: bool = False,
     with_eval: bool = False,
+    earlier: EarlierRows | None = None,
 ) -> list[Path]:
     """Return a prepared folder for each model. When they are all cached, no tokenizer is loaded.
 
     With `prompts` it keeps the rows' text too, of which few-shot prompts are made. `all_rows` lifts the
-    train split's limit, and `with_eval` then adds the eval rows to it.
+    train split's limit, and `with_eval` then adds the eval rows to it. No row that an `earlier` sweep
+    trained on is held out.
     """
     return prepare_with(
-        SampleReader(spec),
+        SampleReader(spec, earlier),
         write_splits,
         base,
         models,
@@ -145,6 +148,7 @@ def _keys(
     # Which held-out rows are kept depends on every tokenizer in the sweep.
     settings = spec.model_dump(exclude={*contents, "retain", "tokenizer", "vocab_size", "show", "copies"})
     settings |= {"copies": spec.copies} if spec.copies != "exact" else {}
+    settings |= {"earlier": reader.earlier.key} if reader.earlier else {}
     settings["limit"].pop("retain", None)
     if not spec.template_options:
         del settings["template_options"]
@@ -249,6 +253,8 @@ def write_manifests(
             notes=list(dict.fromkeys(notes)),
             held_out_notes=[note for name, found in by_split.items() if name != "train" for note in found],
         )
+        if "train" in splits and (groups := np.unique(splits["train"].groups)).any():
+            groups.astype("<u8").tofile(writer.folder / GROUPS)
         writer.encoder.tokenizer.save_pretrained(writer.folder / "tokenizer")
         (writer.folder / "data.json").write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
 

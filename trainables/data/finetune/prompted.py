@@ -35,6 +35,17 @@ class _Loaded(NamedTuple):
         return self.loaded
 
 
+def typical_of(rows: Sequence[Sample]) -> list[Sample]:
+    return list(rows[:: max(1, len(rows) // _TYPICAL_ROWS)])
+
+
+def examples_of(rows: Sequence[Sample], shots: int, seed: int) -> list[Sample]:
+    if shots > len(rows):
+        raise InputError(f"shots is {shots}, and the train split has {len(rows):,} rows.")
+    # NumPy keeps RandomState's stream the same in every version.
+    return [rows[row] for row in np.random.RandomState(seed).permutation(len(rows))[:shots]]
+
+
 class Prompter:
     """Makes few-shot prompts from a folder's train split. `tokenizer` is the one saved there."""
 
@@ -42,7 +53,7 @@ class Prompter:
         if not data.has_questions:
             raise InputError("Prompting needs rows with a prompt and an answer, and the data is plain text.")
         self.data, self.rows = data, data.samples("train")
-        self._typical = list(self.rows[:: max(1, len(self.rows) // _TYPICAL_ROWS)])
+        self._typical = typical_of(self.rows)
         source = _Loaded(str(data.tokenizer_dir), data.tokenizer_dir, tokenizer)
         # Preparing the data gave the notes, and wrote the template's options into it.
         self.encoder = Encoder(source, lambda _: None, 2**31, {})
@@ -50,11 +61,8 @@ class Prompter:
 
     def prompt(self, settings: Settings) -> FewShot:
         """Draw `shots` examples by the trial's seed. With one seed, more shots only add to the fewer."""
-        if settings.shots > len(self.rows):
-            raise InputError(f"shots is {settings.shots}, and the train split has {len(self.rows):,} rows.")
-        # NumPy keeps RandomState's stream the same in every version.
-        chosen = np.random.RandomState(settings.seed).permutation(len(self.rows))[: settings.shots]
-        return FewShot.of(settings.system or "", [self.rows[row] for row in chosen], self._typical)
+        examples = examples_of(self.rows, settings.shots, settings.seed)
+        return FewShot.of(settings.system or "", examples, self._typical)
 
     def longest(self, prompt: FewShot) -> int:
         """Count the tokens of the longest held-out row, with `prompt` before it and its answer included."""

@@ -20,8 +20,10 @@ from trainables.data.finetune.copies import (
     copy_keys,
     digest,
     families,
+    group_of,
     near_digests,
 )
+from trainables.data.finetune.earlier import EarlierRows, Place
 from trainables.data.finetune.preferences import refuse_pairs
 from trainables.data.finetune.shapes import (
     Cells,
@@ -35,9 +37,11 @@ from trainables.data.finetune.store import SAME_PROMPT, SAME_ROW, seen_in
 from trainables.data.readers.reading import BrokenRow, Reading, Row, listed
 from trainables.data.readers.sources import read_rows
 from trainables.data.spec import AnySource, DataSpec
-from trainables.data.templates import as_text, find_field, folded
+from trainables.data.templates import find_field, folded
 from trainables.errors import InputError
 
+_TRAINED_BEFORE = "the sweep of search.start_from trained on the same prompt or group"
+_MOST_NEW_HELD_OUT = 0.25  # of the new rows, for each split that is short of its share
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target")
 Content = TypeVar("Content")
 
@@ -50,6 +54,7 @@ class RowReader(ABC, Generic[Content]):
 
     kind = ""  # sets its folders apart in the cache
     keeps_splits_apart = False  # even where that leaves a split with no rows, which is then refused
+    earlier: EarlierRows | None = None  # a sweep, none of whose training rows may be held out
 
     def __init__(self, spec: DataSpec) -> None:
         self.spec = spec
@@ -80,9 +85,9 @@ class RowReader(ABC, Generic[Content]):
 class SampleReader(RowReader[Sample]):
     """Reads each row as one `Sample`, for fine-tuning."""
 
-    def __init__(self, spec: DataSpec) -> None:
+    def __init__(self, spec: DataSpec, earlier: EarlierRows | None = None) -> None:
         super().__init__(spec)
-        self.bad_answers = BadAnswers(spec)
+        self.bad_answers, self.earlier = BadAnswers(spec), earlier
 
     def begin(self, location: str, row: Row) -> str:
         if self.spec.rejected is not None:
@@ -145,6 +150,10 @@ class Split(Generic[Content]):
     dropped: Counter[str]
     is_trained_on: bool = False  # the train split has a copy of every row
 
+    @property
+    def groups(self) -> Digests:
+        return self.spool.groups[self.chosen]
+
     def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
         self.spool.file.seek(0)
         for chosen in self.chosen:
@@ -184,6 +193,7 @@ def make_splits(
     for spool, keys in zip(spools.values(), copy_keys(prompts, answers), strict=True):
         spool.keys = keys
     total, together = spools["train"].rows, families(spools["train"].keys, spools["train"].groups)
+    places = _earlier_places(reader, spools, pools, together)
     for split, share in (("eval", spec.eval), ("test", spec.test)):
         if isinstance(share, float):
             count, order = max(1, round(share * total)), pools["train"]
@@ -194,7 +204,10 @@ def make_splits(
                 )
             # From opposite ends, so that neither held-out split depends on the other.
             way = 1 if split == "eval" else -1
-            pools[split] = _share(order[::way], count, together)
+            if places is None:
+                pools[split] = _share(order[::way], count, together)
+            else:
+                pools[split] = _share_after(split, order[::way], share, together, places)
             pools["train"] = order[~np.isin(order, pools[split])]
     splits: dict[str, Split[Content]] = {}
     for name in (name for name in ("train", "eval", "test") if name in pools):
@@ -205,6 +218,72 @@ def make_splits(
         split_rows.chosen[split_rows.pool[: getattr(spec.limit, name)]] = True
         splits[name] = split_rows
     return splits
+
+
+def _earlier_places(
+    reader: RowReader[Content],
+    spools: dict[str, Spool],
+    pools: dict[str, NDArray[np.int64]],
+    together: NDArray[np.integer],
+) -> NDArray[np.int8] | None:
+    """Return each train row's `Place` in the earlier sweep, if there is one. Rows `together` share theirs.
+
+    The rows that it trained on are also taken out of the `pools` of held-out files.
+    """
+    if not (earlier := reader.earlier):
+        return None
+    whole = (
+        Split[Content](one, np.ones(one.rows, np.bool_), pools["train"], Counter()) for one in spools.values()
+    )
+    found = earlier.places((row for split in whole for _, row, _ in split), reader.spec.group)
+    own, *others = np.split(found, np.cumsum([spool.rows for spool in spools.values()])[:-1])
+    for name, places in zip(list(spools)[1:], others, strict=True):
+        is_trained = places[pools[name]] == Place.TRAIN
+        if is_trained.all():
+            raise _all_trained(name)
+        spools[name].dropped += Counter({_TRAINED_BEFORE: int(is_trained.sum())})
+        pools[name] = pools[name][~is_trained]
+    family = np.unique(together, return_inverse=True)[1]
+    lowest = np.full(family.max() + 1, Place.NEW, np.int8)
+    np.minimum.at(lowest, family, own)
+    trained, *held_out, new = np.bincount(lowest[family], minlength=len(Place)).tolist()
+    spools["train"].notes.append(
+        f"Of the rows in data.train, the sweep of search.start_from trained on {trained:,}, with their copies "
+        f"and groups, so none of those is held out. It held out {sum(held_out):,}, and {new:,} are new to it."
+    )
+    if 2 * trained < earlier.trained_rows:
+        spools["train"].notes.append(
+            f"Most of the {earlier.trained_rows:,} rows that it trained on are missing. Training starts from the "
+            "base model again, so list the earlier files in data.train too, unless they are to be forgotten."
+        )
+    return lowest[family]
+
+
+def _share_after(
+    split: str,
+    order: NDArray[np.int64],
+    share: float,
+    together: NDArray[np.integer],
+    places: NDArray[np.int8],
+) -> NDArray[np.int64]:
+    """Take the rows that the earlier sweep had in this split, and the split's share of the new ones.
+
+    Drawing anew from all that it did not train on would hold out most of the new rows, and of a new label.
+    """
+    is_kept, fresh = places[order] == Place[split.upper()], order[places[order] == Place.NEW]
+    new, lacking = int((places == Place.NEW).sum()), round(share * len(places)) - int(is_kept.sum())
+    count = max(round(share * new), min(lacking, int(_MOST_NEW_HELD_OUT * new)))
+    taken = order[is_kept | np.isin(order, _share(fresh, count, together) if count and len(fresh) else [])]
+    if not len(taken):
+        raise _all_trained(split)
+    return taken
+
+
+def _all_trained(split: str) -> InputError:
+    return InputError(
+        f"No row is left for data.{split}: the sweep of search.start_from trained on nearly all of them. "
+        f"Add new rows, or give data.{split} a file of rows that it has not seen."
+    )
 
 
 def _leave_out_seen(
@@ -303,14 +382,6 @@ def fill_spool(spool: Spool, split: str, source: AnySource, base: Path, reader: 
         reading.note(f"In the turns, these are not trained on: {listed(sorted(unused_in_turns))}.")
     if unused:
         reading.note(_unused_note(list(unused), spool.shapes))
-
-
-def group_of(row: Row, name: str | None) -> bytes:
-    found = name and find_field(name, row)
-    value = row[found] if found else None
-    # A spreadsheet writes the id 7 as 7.0 once its column has a gap.
-    text = as_text(value).strip().casefold().removesuffix(".0")
-    return digest(text) if text else NO_GROUP
 
 
 def _unused_note(fields: list[str], shapes: list[str]) -> str:

@@ -31,6 +31,7 @@ INDEX = np.dtype(
         )
     ]
 )
+GROUPS = "train.groups"  # under `data.group`: a hash of each group that is trained on
 NO_ROOM = "the prompt fills max_length"
 SAME_ROW, SAME_PROMPT = "prompt and answer", "prompt"
 _SAMPLED_ROWS, _QUANTILES = 2000, 32

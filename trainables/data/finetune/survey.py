@@ -9,9 +9,9 @@ from typing import Generic
 
 import numpy as np
 
-from trainables.data.finetune.copies import copy_keys, families
+from trainables.data.finetune.copies import copy_keys, families, group_of
 from trainables.data.finetune.shapes import Cells, Unusable
-from trainables.data.finetune.splits import Content, RowReader, group_of, sources_of
+from trainables.data.finetune.splits import Content, RowReader, sources_of
 from trainables.data.readers.reading import BrokenRow, Reading, Row
 from trainables.data.readers.sources import read_rows
 from trainables.errors import InputError
