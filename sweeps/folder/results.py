@@ -228,9 +228,9 @@ class Shortfall(Stored):
 class ReferenceVerdict(Interval):
     """One reference's score and 95% interval, and its gap to the choice, where positive is worse."""
 
-    metric: str  # the objective, unless that is a loss or a cost, which no reference has
+    metric: str  # the objective, unless that is a loss or a cost
     split: Literal["eval", "test"]
-    arm: str  # the choice or, without one, the leader
+    arm: str  # the choice or the leader; the final run's trial; or, without arms, the best reference
     arm_mean: float | None = None  # by that metric
     behind_choice: Interval = Interval()
 
@@ -328,6 +328,10 @@ class Results(Stored):
         """The direction of each of the sweep's metrics that is in no table of built-in ones."""
         judged = [self.judge.metric] if self.judge else []
         return self.own_metrics | dict.fromkeys([*judged, *self.benchmarks], "max")
+
+    @property
+    def has_references_alone(self) -> bool:
+        return bool(self.references) and not self.arms
 
     @property
     def kind(self) -> TrialKind:

@@ -76,7 +76,9 @@ class Evaluator:
         with self.counter.scoring(split):
             scores, likeliest = self._without_answers(split, retains=retains, is_final=is_final)
             if metrics and answers_if(scores):
-                return self._with_task_metrics(scores, split, metrics, likeliest)
+                # Only the last split's confidences are reported, and only they need every label read.
+                is_whole = is_final and split == self._data.splits[-1]
+                return self._with_task_metrics(scores, split, metrics, likeliest, is_whole=is_whole)
         if likeliest and not metrics:  # references have no loss, so they are compared on this
             examples = self._data.scoring(split, self._job.settings.max_length)
             scores.is_exact = [
@@ -147,7 +149,7 @@ class Evaluator:
             longest = max(int(example.supervised.sum()) for example in examples)
             began = time.perf_counter()
             if job.labels.ids:
-                self._chosen(questions)
+                self._chosen(questions, is_whole=False)
             else:
                 self._generated(questions, longest, begun=[[] for _ in questions])
             costs[ANSWERS_PER_SECOND.name] = len(questions) / (time.perf_counter() - began)
@@ -196,10 +198,12 @@ class Evaluator:
         split: HeldOut,
         metrics: Sequence[MetricSpec],
         likeliest: list[NDArray[np.bool_]],
+        *,
+        is_whole: bool,
     ) -> SplitScores:
         job, questions = self._job, list(self._data.questions(split))
         if job.labels.ids:
-            scores.predictions, scores.labels = self._chosen(questions), job.labels.names
+            scores.predictions, scores.labels = self._chosen(questions, is_whole=is_whole), job.labels.names
         else:
             examples = self._data.scoring(split, job.settings.max_length)
             begun = [
@@ -220,7 +224,7 @@ class Evaluator:
     def _reader(self) -> Reader | None:
         return self._forward.cache_of if isinstance(self._forward, PackedForward) else None
 
-    def _chosen(self, questions: list[Question]) -> list[Prediction]:
+    def _chosen(self, questions: list[Question], *, is_whole: bool) -> list[Prediction]:
         add_rows, batch = self.counter.begin("answers", len(questions)), GENERATION_ROWS[self._job.device]
 
         def chosen(rows: list[int]) -> list[dict[str, float]]:
@@ -237,6 +241,7 @@ class Evaluator:
                     batch,
                     reader=self._reader,
                     budget=self.budget,
+                    is_whole=is_whole,
                 )
                 found.update(zip(part, probabilities, strict=True))
                 add_rows(len(part))
