@@ -53,7 +53,7 @@ def train_choice(terminal: Terminal, recorder: Recorder, deadline: float | None,
         recorder.note_final(_trained(terminal, recorder, final, deadline, train))
         recorder.storage.fetch(final.folder, "trials/*/scores-*")  # references may be compared with its model
         recorder.note_conclusion(
-            conclude(results, recorder.folder, recorder.manifest.sweep.search.min_difference)
+            conclude(recorder.results, recorder.folder, recorder.manifest.sweep.search.min_difference)
         )
     except InputError as error:  # once that is mended, the same command goes on
         raise InputError(f"The sweep has its verdict, but its final run cannot start: {error}") from error

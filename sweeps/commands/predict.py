@@ -216,7 +216,8 @@ class _ByReference(_Predictor):
         self.name, self._reference = name, manifest.references[name]
         if self._reference.exists:
             raise InputError(
-                f"The reference {name} is {self._reference.model}, which this sweep only scored. Ask that itself."
+                f"The reference {name} is {self._reference.model}, which this sweep only scored. "
+                "Predict with that model itself."
             )
         if self._reference.error:
             raise InputError(failures({name: self._reference})[0])

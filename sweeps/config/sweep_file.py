@@ -48,7 +48,7 @@ class SweepFile:
 def read_sweep(
     source: SweepSource, overrides: Overrides = (), complete: Callable[[Document, Path], None] | None = None
 ) -> SweepFile:
-    """`complete` may add to the document before it is checked. It also gets the folder that paths start from."""
+    """`complete` may add to the document before it is checked. It also gets the folder of the paths."""
     if isinstance(source, Mapping):
         document, base, name = Document("sweep"), Path.cwd(), "sweep"
         objects = Objects(base)

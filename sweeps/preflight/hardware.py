@@ -14,7 +14,7 @@ from trainables.settings import Precision
 
 def needs_of(manifest: SweepManifest, points: list[Point]) -> Needs:
     """Predict the most device memory and host memory that a trial with any of these settings needs."""
-    if not manifest.sweep.kind.is_prepared:
+    if not points or not manifest.sweep.kind.is_prepared:
         return Needs()
     largest = room_for(max(manifest.footprint(point).total for point in points), manifest.placement.device)
     host = max(host_footprint_mb(manifest.workload(point)) for point in points)

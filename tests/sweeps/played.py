@@ -1,7 +1,7 @@
 """Starts of a sweep without Ray: the real way in and the real loop, with trials run in this process."""
 
 from sweeps.commands.opening import open_sweep
-from sweeps.config.sweep_file import read_sweep
+from sweeps.drafting.sources import read_file
 from sweeps.driver.loop import InProcess, drive, job_for
 from sweeps.folder.recorder import Recorder
 from sweeps.folder.storage import Storage
@@ -14,7 +14,7 @@ OWN = {"name": "own", "trainer": "math:hypot", "resources": {"device": "cpu", "c
 
 def opened(folder, content, overrides=()):
     """The recorder of a new start, and its notes on the stored trials."""
-    storage, file = Storage(folder), read_sweep(content, overrides)
+    storage, file = Storage(folder), read_file(content, overrides)
     with open_sweep(storage, lambda earlier: (prepare(file, earlier).manifest, [])) as sweep:
         return Recorder(sweep.write(), storage), sweep.notes
 

@@ -7,7 +7,7 @@ from tests.trainables.scoring.test_generation import OTHER_SHAPES, PROMPTS, RECU
 from trainables.errors import InputError
 from trainables.forward.paths import forward_for
 from trainables.scoring.decoding import TokenBudget
-from trainables.scoring.label_choice import NEGLIGIBLE, label_probabilities
+from trainables.scoring.label_choice import NEGLIGIBLE, SLACK, SURE, label_probabilities
 from trainables.scoring.labels import Labels
 
 
@@ -58,6 +58,22 @@ def test_of_many_labels_only_the_negligible_go_unread_and_each_prompt_is_read_on
     assert sum(token >= 30 for token in read) == sum(map(len, prompts))
     if sureness == 20:
         assert sum(token < 30 for token in read) < sum(map(len, MANY.ids)) * len(prompts) / 2
+
+
+@pytest.mark.parametrize("sureness", [0, 4, 8, 20])
+def test_the_likeliest_label_is_found_without_the_whole_distribution(sureness):
+    model, read = lively_model("llama"), []
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(300).index_fill(0, torch.tensor([0, 12]), sureness))
+    expected = [one_pass_each(model, prompt, MANY) for prompt in PROMPTS[:5]]
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: read.extend(ids[0].flatten().tolist()))
+    for row, whole in zip(
+        label_probabilities(model, PROMPTS[:5], MANY, 4, is_whole=False), expected, strict=True
+    ):
+        best = max(whole, key=whole.get)
+        assert next(iter(row)) == best
+        assert all(share <= whole[label] + 1e-4 for label, share in row.items())
+        assert whole[best] <= SURE or row[best] >= whole[best] - SLACK - 1e-4
+    assert sum(token < 30 for token in read) < sum(map(len, MANY.ids)) * 5 * 2 / 3
 
 
 def test_passes_halve_when_they_do_not_fit():
