@@ -148,9 +148,10 @@ def _rows(
     manifest: SweepManifest, fitting: dict[str, Coverage], whole: dict[str, RowSizes]
 ) -> dict[str, int] | None:
     """Count the training examples: all of them, the most that a trial sees, and those that no run sees."""
+    if not (rows := max((sizes.rows for sizes in whole.values()), default=0)):
+        return None
     works = [manifest.workload(point) for coverage in fitting.values() for point in coverage.points]
-    rows = max((sizes.rows for sizes in whole.values()), default=0)
-    if not rows or not any(work.trains for work in works):
+    if not any(work.trains for work in works):
         return None
     seen = max(min(work.rows, work.steps * work.settings.batch_size) for work in works)
     left_out = 0 if manifest.sweep.search.final_run else max(rows - seen, 0)

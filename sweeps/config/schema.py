@@ -130,6 +130,7 @@ def sweep_schema() -> Schema:
     # A key with nothing under it is a key left out, and the name is the file's.
     keys |= {name: _any_of(value, _NULL) for name, value in keys.items() if name not in ("arms", "train")}
     schema |= {"title": "Sweepwright sweep file", "definitions": definitions}
+    del schema["required"]
     starts = {"required": ["search"], "properties": {"search": {"required": ["start_from"]}}}
     schema["anyOf"] = [{"required": ["arms"]}, {"required": ["references"]}, starts]
     return {"$schema": "http://json-schema.org/draft-07/schema#", **schema}

@@ -213,7 +213,7 @@ def test_it_gets_paths_that_work_anywhere_and_may_report_tensors(with_body, tmp_
         ("1 +", "", r"mine.py:2: mine:train does not import"),
         ("pass", "resources: {workers: 2}", "s.yaml:3: resources.workers does not go with trainer"),
         ("pass", "search: {objective: bleu}", r"metrics: \[{name: bleu, direction: max}\]"),
-        ("pass", "search: {finish_in: 5s}", "finish_in is 5 s, too short for one trial"),
+        ("pass", "search: {finish_in: 5s}", "finish_in is 5 s, too short to train one model"),
         ("pass", "data: {train: typo.csv}", "no such file.*typo.csv"),
         ("pass", "train: {momentum: 0.9}", "go under options"),
     ],

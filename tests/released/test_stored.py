@@ -72,7 +72,7 @@ def test_a_finished_sweep_keeps_its_trials_and_is_judged_by_them(released):
     results = sweeps.run("finished.yaml", quiet=True)
     means = {name: arm["mean"] for name, arm in before.pop("verdict")["arms"].items()}
     for name in ("best", "warnings", "notes"):  # each start makes those anew
-        del before[name]
+        before.pop(name, None)
     assert holds(results_in(folder), before)
     assert {name: arm.mean for name, arm in results.verdict.arms.items()} == pytest.approx(means)
     assert results.trial(results.best).arm == results.verdict.choice

@@ -296,7 +296,7 @@ def test_the_arms_are_those_that_fit_an_8b_model_on_the_card(tmp_path, monkeypat
     card = Gpu(name="card", memory_mb=1024 * gibibytes, precision="bf16")
     monkeypatch.setattr(Machine, "here", lambda: Machine(["cuda", "cpu"], 8, 1, 2e5, lambda: card))
     data = write_csv(tmp_path / "t.csv", table(text="prose", team="label"))
-    begun = SimpleNamespace(sweep=read_or_draft(data, {"model": model}).sweep)
+    begun = SimpleNamespace(sweep=read_or_draft(data, {"model": model}).sweep, dropped={})
     assert list(begun.sweep.arms) == arms
     pairs = write_csv(tmp_path / "p.csv", table(prompt="prose", chosen="label", rejected="level"))
     of_losses = read_or_draft(pairs, {"model": model}).sweep

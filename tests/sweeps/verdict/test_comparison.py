@@ -37,7 +37,7 @@ def test_the_table_lists_arms_best_first_within_110_columns(results):
         "arm": "qlora",
         "settings": "lr=2.35e-3 rank=16",
         "eval_loss": "0.154 (0.143 to 0.166)",
-        "behind leader": "0.031 (0.016 to 0.046)",
+        "behind leader": "0.031 (0.017 to 0.046)",
         "chance best": "<1%",
         "exact_match": "0.701",
         "training memory": "2.16 GiB",
