@@ -34,7 +34,7 @@ def test_two_trials_run_at_once_on_half_a_gpu_each(tiny_model, tmp_path, monkeyp
         tiny_model("gpt2"),
         arms={"lora": {}},
         metrics=[{"function": "where:gpu", "direction": "max"}],
-        search={"trials": 6, "seeds": 0, "prune": False},
+        search={"trials": 6, "seeds": 0, "prune": False, "objective": "gpu"},
     )
     results = sweeps.run(file, out=tmp_path / "out", quiet=True)
     assert [trial.metrics["gpu"] for trial in results.trials] == pytest.approx([1] * 6)
