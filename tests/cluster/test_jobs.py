@@ -132,7 +132,7 @@ def test_the_readmes_job_waits_for_nodes_and_outlives_one(cluster, s3, tracking,
     files = stored(s3, "intents")
     assert not [name for name in files if "checkpoints" in name or name.startswith(".")]
     kept = {trial["model_dir"] for trial in results["trials"]} - {None}
-    assert {name.rpartition("/")[0] for name in files if "/model/" in name} == kept
+    assert {name.rpartition("/")[0] for name in files if re.match("trials/.*/model/", name)} == kept
 
     monkeypatch.chdir(clone)
     # Here, with no Ray and unbroken, the trial that moved gives the same losses.
