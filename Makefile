@@ -48,8 +48,9 @@ lint: install
 
 .PHONY: bench
 bench: .venv/bench-peers/installed
-	$(if $(DATA),,$(error Name the folder that holds alpaca/, banking77/ and preferences/: make bench DATA=folder))
+	$(if $(DATA),,$(error Name the folder that holds alpaca/, banking77/, gretel_sql/ and preferences/: make bench DATA=folder))
 	$(BIN)/python -m benchmarks.side_by_side "$(DATA)" $(ARGS)
+	$(BIN)/python -m benchmarks.side_by_side.to_verdict "$(DATA)"
 
 # The sampler, the priors, pruning and the proxy, on the published searches that benchmarks/README.md lists.
 .PHONY: bench-searches
@@ -58,6 +59,7 @@ bench-searches: install
 	$(if $(wildcard $(DATA)/searches),\
 		$(BIN)/python -m benchmarks.searches.replay "$(DATA)/searches" \
 			&& $(BIN)/python -m benchmarks.searches.priors "$(DATA)/searches" \
+			&& $(BIN)/python -m benchmarks.searches.decisive "$(DATA)/searches" \
 			&& $(BIN)/python -m benchmarks.pruning "$(DATA)" \
 			&& $(BIN)/python -m benchmarks.searches.to_result "$(DATA)" \
 			&& $(BIN)/python -m benchmarks.proxy "$(DATA)",\
