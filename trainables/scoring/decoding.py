@@ -42,7 +42,7 @@ class Decoding:
         # Models that bring their own code still use the older name.
         self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"
         self._cache: Any = None
-        self._decoded = 0
+        self._decoded, self._is_plain = 0, reader is not None
         if reader and min(map(len, prompts)) > 1:
             self._cache = reader([ids[:-1] for ids in prompts])
         width = max(map(len, prompts))
@@ -81,7 +81,26 @@ class Decoding:
             found.append(self._last_logits(part.shape[1]))
         return torch.cat(found, dim=1)
 
-    def _last_logits(self, count: int) -> torch.Tensor:
+    @property
+    def reads_trees(self) -> bool:
+        """Whether a mask alone decides what a token sees. Call `next_logits` first.
+
+        It does for the models that have a `Reader`, unless a layer has a sliding window.
+        """
+        is_masked = self._is_plain and self._model.config.get_text_config()._attn_implementation == "sdpa"
+        return is_masked and not any(self._cache.is_sliding)
+
+    def logits_of_trees(self, tokens: torch.Tensor, sees: torch.Tensor) -> torch.Tensor:
+        """Read several continuations of each row at once, after which the batch cannot go on.
+
+        `sees[row, n]` marks token n itself and those that come before it in its continuation.
+        """
+        of_prompt = self._mask.bool()[:, None].expand(-1, tokens.shape[1], -1)
+        mask = torch.cat([of_prompt, sees], dim=-1)
+        self.append(tokens)
+        return self._last_logits(tokens.shape[1], attention_mask=mask[:, None], position_ids=mask.sum(-1) - 1)
+
+    def _last_logits(self, count: int, **given: torch.Tensor) -> torch.Tensor:
         unread = slice(None) if self._cache is None else slice(-count, None)
         offered = {
             "attention_mask": self._mask if any(self._is_padded) else None,
@@ -89,7 +108,7 @@ class Decoding:
             self._cache_name: self._cache,
             "use_cache": True,
             "logits_to_keep": count,
-        }
+        } | given
         inputs = {name: value for name, value in offered.items() if name in self._accepted}
         # Given the last position as a strided view, torch's CPU matmul copies a frozen head for each row.
         head = self._model.get_output_embeddings()

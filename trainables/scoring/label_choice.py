@@ -1,9 +1,10 @@
 """The probability of each label after a prompt: that of its tokens and then an end, over the labels' sum.
 
 The end is what tells a label from a longer one that begins with it. A prompt is read once, and the labels
-follow it in copies of its cache. The tokens that a label shares with one that was read bound its probability
-from above, so the likeliest are read first, and those that cannot matter never are. Finding the likeliest
-label takes a few of them, where the whole distribution of an unsure model takes nearly all.
+follow it as a tree in one pass or, if the model cannot read trees, each in a copy of its cache. The tokens
+that a label shares with one that was read bound its probability from above, so the likeliest are read first,
+and those that cannot matter never are. Finding the likeliest label takes a few of them, where the whole
+distribution of an unsure model takes nearly all.
 """
 
 from collections.abc import Sequence
@@ -18,12 +19,11 @@ from trainables.errors import InputError
 from trainables.forward.fused_lora import with_fixed_norms
 from trainables.forward.passes import CHUNK_LOGITS
 from trainables.scoring.decoding import Decoding, Reader, TokenBudget, context_of, reads_padding
-from trainables.scoring.labels import Labels
+from trainables.scoring.labels import SURE, Labels
 
 NEGLIGIBLE = 1e-3  # the most that the labels which are not read may hold together. They are given 0
 FEW_LABELS = 10  # up to here all are read
-# Short of the whole distribution, a confidence that may be above SURE is at most SLACK too low.
-SURE, SLACK = 0.5, 0.01
+_SLACK = 0.04  # of a confidence's distance from 1, so that it is never off by over 0.01
 
 Floats = NDArray[np.float64]
 
@@ -41,8 +41,8 @@ def label_probabilities(
 ) -> list[dict[str, float]]:
     """For each prompt, every label, likeliest first. `reader` reads the prompts faster.
 
-    Without `is_whole` the first label is the same, but only the labels that were read are listed, and their
-    probabilities are lower bounds.
+    Without `is_whole` the first label is the same, but only the labels that were read are listed. A
+    confidence above `SURE` is then at most 0.01 too high, and a lower one is a lower bound.
     """
     tree, budget, found = _Tree(labels), budget or TokenBudget(), dict[int, Floats]()
     waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
@@ -127,7 +127,7 @@ class _Search:
         best, spare = read.max(initial=0), NEGLIGIBLE * read.sum()
         if not self._is_whole and best:
             highest = best / read.sum()  # the confidence, should the unread labels hold nothing
-            spare = best / (highest - SLACK) - read.sum() if highest > SURE else 1
+            spare = max(spare, _SLACK * (1 - highest) * read.sum()) if highest > SURE else 1
         matters = (shares[branches].cumsum() > spare) | (shares[branches] > best)
         return list(branches[matters][::-1][: max(1, self._read)])
 
@@ -156,22 +156,63 @@ class _Search:
 
     def probabilities(self) -> Floats:
         shares = np.where(self._is_read, self._shares(), 0)
-        return shares / shares.sum() if self._is_whole else shares
+        return shares / shares.sum() if self._is_whole or shares.max() > SURE * shares.sum() else shares
+
+
+class _Bundle:
+    """Labels that follow one copy of a prompt, with each token that they share only once."""
+
+    def __init__(self, row: int) -> None:
+        self.row, self.ids = row, list[int]()
+        self.places: dict[int, list[int]] = {}  # by label: where its tokens are in `ids`
+        self._by_node: dict[int, int] = {}
+
+    def add(self, label: int, tree: _Tree) -> None:
+        for node, token in zip(tree.nodes[label].tolist(), tree.ids[label], strict=False):
+            if node not in self._by_node:
+                self._by_node[node] = len(self.ids)
+                self.ids.append(token)
+            self.places.setdefault(label, []).append(self._by_node[node])
+
+    def sees(self, length: int) -> NDArray[np.bool_]:
+        """Mark for each token itself and those before it in its labels. Padding sees only itself."""
+        marks = np.eye(length, dtype=bool)
+        for places in self.places.values():
+            marks[np.ix_(places, places)] = np.tri(len(places), dtype=bool)
+        return marks
+
+
+def _bundles(row: int, labels: list[int], tree: _Tree, most_tokens: int) -> list[_Bundle]:
+    """Each bundle has at least one label, and more while they fit in `most_tokens`."""
+    bundles: list[_Bundle] = []
+    for label in sorted(labels, key=tree.ids.__getitem__):
+        if not bundles or len(bundles[-1].ids) + tree.lengths[label] > most_tokens:
+            bundles.append(_Bundle(row))
+        bundles[-1].add(label, tree)
+    return bundles
+
+
+def _logits_after(prompts: Decoding, bundles: list[_Bundle], device: torch.device) -> torch.Tensor:
+    length, rows = len(bundles[0].ids), prompts.copy([bundle.row for bundle in bundles])
+    # What follows a label changes nothing before it, so any token will do as padding.
+    ids = torch.tensor([(bundle.ids * length)[:length] for bundle in bundles], device=device)
+    if all(len(bundle.places) == 1 for bundle in bundles):
+        return rows.logits_after_each(ids)
+    sees = np.stack([bundle.sees(length) for bundle in bundles])
+    return rows.logits_of_trees(ids, torch.from_numpy(sees).to(device))
 
 
 def _probabilities(prompts: Decoding, tree: _Tree, copies: int, is_whole: bool) -> list[Floats]:
     logits = prompts.next_logits()
     searches, device = [_Search(tree, first, is_whole) for first in tree.narrowed(logits)], logits.device
     tokens_a_pass = CHUNK_LOGITS[device.type] // logits.shape[-1]
-    while pairs := [(row, label) for row, search in enumerate(searches) for label in search.wanted()]:
-        pairs.sort(key=lambda pair: -tree.lengths[pair[1]])
-        while pairs:
-            length = int(tree.lengths[pairs[0][1]])
-            count = max(1, min(copies, tokens_a_pass // length))
-            now, pairs = pairs[:count], pairs[count:]
-            # What follows a label changes nothing before it, so any token will do as padding.
-            ids = torch.tensor([(tree.ids[label] * length)[:length] for _, label in now], device=device)
-            found = tree.narrowed(prompts.copy([row for row, _ in now]).logits_after_each(ids))
-            for (row, label), after in zip(now, found, strict=True):
-                searches[row].note(label, after)
+    most = tokens_a_pass if prompts.reads_trees else 0
+    while due := [one for row, own in enumerate(searches) for one in _bundles(row, own.wanted(), tree, most)]:
+        due.sort(key=lambda bundle: -len(bundle.ids))
+        while due:
+            count = max(1, min(copies, tokens_a_pass // len(due[0].ids)))
+            now, due = due[:count], due[count:]
+            for bundle, after in zip(now, tree.narrowed(_logits_after(prompts, now, device)), strict=True):
+                for label, places in bundle.places.items():
+                    searches[bundle.row].note(label, after[places])
     return [search.probabilities() for search in searches]

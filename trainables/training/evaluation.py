@@ -76,9 +76,7 @@ class Evaluator:
         with self.counter.scoring(split):
             scores, likeliest = self._without_answers(split, retains=retains, is_final=is_final)
             if metrics and answers_if(scores):
-                # Only the last split's confidences are reported, and only they need every label read.
-                is_whole = is_final and split == self._data.splits[-1]
-                return self._with_task_metrics(scores, split, metrics, likeliest, is_whole=is_whole)
+                return self._with_task_metrics(scores, split, metrics, likeliest)
         if likeliest and not metrics:  # references have no loss, so they are compared on this
             examples = self._data.scoring(split, self._job.settings.max_length)
             scores.is_exact = [
@@ -149,7 +147,7 @@ class Evaluator:
             longest = max(int(example.supervised.sum()) for example in examples)
             began = time.perf_counter()
             if job.labels.ids:
-                self._chosen(questions, is_whole=False)
+                self._chosen(questions)
             else:
                 self._generated(questions, longest, begun=[[] for _ in questions])
             costs[ANSWERS_PER_SECOND.name] = len(questions) / (time.perf_counter() - began)
@@ -198,12 +196,10 @@ class Evaluator:
         split: HeldOut,
         metrics: Sequence[MetricSpec],
         likeliest: list[NDArray[np.bool_]],
-        *,
-        is_whole: bool,
     ) -> SplitScores:
         job, questions = self._job, list(self._data.questions(split))
         if job.labels.ids:
-            scores.predictions, scores.labels = self._chosen(questions, is_whole=is_whole), job.labels.names
+            scores.predictions, scores.labels = self._chosen(questions), job.labels.names
         else:
             examples = self._data.scoring(split, job.settings.max_length)
             begun = [
@@ -224,7 +220,7 @@ class Evaluator:
     def _reader(self) -> Reader | None:
         return self._forward.cache_of if isinstance(self._forward, PackedForward) else None
 
-    def _chosen(self, questions: list[Question], *, is_whole: bool) -> list[Prediction]:
+    def _chosen(self, questions: list[Question]) -> list[Prediction]:
         add_rows, batch = self.counter.begin("answers", len(questions)), GENERATION_ROWS[self._job.device]
 
         def chosen(rows: list[int]) -> list[dict[str, float]]:
@@ -241,7 +237,7 @@ class Evaluator:
                     batch,
                     reader=self._reader,
                     budget=self.budget,
-                    is_whole=is_whole,
+                    is_whole=False,
                 )
                 found.update(zip(part, probabilities, strict=True))
                 add_rows(len(part))

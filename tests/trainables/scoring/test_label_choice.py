@@ -7,8 +7,8 @@ from tests.trainables.scoring.test_generation import OTHER_SHAPES, PROMPTS, RECU
 from trainables.errors import InputError
 from trainables.forward.paths import forward_for
 from trainables.scoring.decoding import TokenBudget
-from trainables.scoring.label_choice import NEGLIGIBLE, SLACK, SURE, label_probabilities
-from trainables.scoring.labels import Labels
+from trainables.scoring.label_choice import NEGLIGIBLE, label_probabilities
+from trainables.scoring.labels import SURE, Labels
 
 
 def labels_of(ids):
@@ -71,9 +71,23 @@ def test_the_likeliest_label_is_found_without_the_whole_distribution(sureness):
     ):
         best = max(whole, key=whole.get)
         assert next(iter(row)) == best
-        assert all(share <= whole[label] + 1e-4 for label, share in row.items())
-        assert whole[best] <= SURE or row[best] >= whole[best] - SLACK - 1e-4
-    assert sum(token < 30 for token in read) < sum(map(len, MANY.ids)) * 5 * 2 / 3
+        if row[best] > SURE:
+            assert row[best] == pytest.approx(whole[best], abs=0.01)
+        else:
+            assert row[best] - 1e-4 <= whole[best] <= SURE
+    assert sum(token < 30 for token in read) < sum(map(len, MANY.ids)) * 5 * (0.5 if sureness else 0.8)
+
+
+def test_a_rows_labels_are_read_as_one_tree_in_one_pass():
+    model, shapes = lively_model("llama"), []
+    reader = forward_for(model, torch.float32).cache_of
+    expected = [one_pass_each(model, prompt, MANY) for prompt in PROMPTS[1:4]]
+    found = label_probabilities(model, PROMPTS[1:4], MANY, 4, reader=reader)
+    assert found == [pytest.approx(row, abs=NEGLIGIBLE) for row in expected]
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    label_probabilities(model, PROMPTS[1:4], FEW, 4, reader=reader)
+    assert len(shapes) == 3  # the prompts, their last tokens, and the labels
+    assert shapes[-1] == (3, 6)  # after the 4 that all begin with: 5, 5 6, 5 6 7, 8, 6 and 6 5
 
 
 def test_passes_halve_when_they_do_not_fit():

@@ -1,0 +1,46 @@
+"""What `labels: auto` costs beside free answers, in CPU-seconds of a whole `sweepwright train`.
+
+python -m benchmarks.labels banking77/train.csv
+
+banking77's intents are each split in two by the request's length, which gives about 150 labels.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+
+def cpu_seconds(sweep: dict, folder: Path) -> float:
+    (file := folder.with_suffix(".yaml")).write_text(json.dumps(sweep))
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    command = [sys.executable, "-m", "sweeps", "train", file, "--arm", "lora", "--out", folder]
+    subprocess.run(command, check=True, capture_output=True)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def main() -> None:
+    rows = pd.read_csv(sys.argv[1])
+    rows["category"] += rows["text"].str.len().gt(45).map({True: "_long", False: "_short"})
+    with tempfile.TemporaryDirectory() as name:
+        rows.to_csv(data := Path(name) / "rows.csv", index=False)
+        free = {
+            "model": "distilbert/distilgpt2",
+            "data": {"train": str(data), "prompt": "{text}\nIntent:", "completion": " {category}"},
+            "train": {"steps": 100, "max_length": 128},
+            "arms": {"lora": {}},
+            "metrics": ["accuracy"],
+            "resources": {"device": "cpu", "cpus": 1},
+        }
+        free["data"]["limit"] = {"eval": 150, "test": 150}
+        for title, sweep in (("free", free), ("labels", free | {"labels": "auto"})):
+            print(f"{title}: {cpu_seconds(sweep, Path(name) / title):.0f} CPU-seconds", flush=True)
+
+
+if __name__ == "__main__":
+    main()
