@@ -37,7 +37,8 @@ def main() -> None:
             "metrics": ["accuracy"],
             "resources": {"device": "cpu", "cpus": 1},
         }
-        free["data"]["limit"] = {"eval": 150, "test": 150}
+        # With a test split, `train` would score the untrained model too.
+        free["data"] |= {"limit": {"eval": 300}, "test": None}
         for title, sweep in (("free", free), ("labels", free | {"labels": "auto"})):
             print(f"{title}: {cpu_seconds(sweep, Path(name) / title):.0f} CPU-seconds", flush=True)
 
