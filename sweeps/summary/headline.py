@@ -80,7 +80,7 @@ def _disagreement(results: Results, verdict: Verdict) -> str:
         rankings.append(next(losses, None))
     won: dict[str, dict[str, None]] = {}
     for by in rankings:
-        if by and by.winner and by.metric not in COSTS:
+        if by and by.winner and len(by.arms) > 1 and by.metric not in COSTS:
             won.setdefault(by.winner, {})[named(by)] = None
     wins = [f"{arm} wins on {listed(metrics)}" for arm, metrics in won.items()]
     if len(wins) > 1:

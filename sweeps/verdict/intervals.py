@@ -211,6 +211,7 @@ class Gap:
 def gap_between(first: Sample, second: Sample) -> Gap:
     """Return `first` less `second`, which must both have scores. Rows are paired where they are the same."""
     mean, span = first.mean - second.mean, first.bounds[1] - first.bounds[0]
+    mean = 0.0 if math.isclose(first.mean, second.mean, rel_tol=1e-12) else mean  # rounding is no gap
     gap = Gap(mean, Runs.of(first), Runs.of(second), span)
     tables = [by_row for sample in (first, second) if (by_row := sample.by_row) is not None]
     if not tables:

@@ -5,11 +5,12 @@ imported only inside functions.
 """
 
 import copy
+import io
 import logging
 import random
 import re
 from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, redirect_stderr
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -153,6 +154,7 @@ def _quiet() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        yield
+        with redirect_stderr(io.StringIO()):  # its progress bars have no switch
+            yield
     finally:
         logger.setLevel(level)
