@@ -148,6 +148,8 @@ def _precision(dtype: str | None) -> Precision | None:
 def _built_in_trial(results: Results, wanted: str | None, folder: str) -> Trial:
     if results.final and results.final.trial and wanted == results.final.trial.id:
         return results.final.trial
+    if results.has_references_alone:
+        raise InputError(f"The sweep in {folder} only compares references, so it has no model of its own.")
     if not (trial := trial_named(results, wanted) if wanted else default_trial(results)):
         raise InputError(f"No trial in {folder} has finished, so it has no model.")
     if not results.kind_of(trial).export_format:

@@ -39,11 +39,13 @@ def show_plan(terminal: Terminal, plan: dict[str, Any]) -> None:
         tables = [table(["arm", "trials"], [[name, _trials(arm)] for name, arm in arms])]
     if searches := [row for name, arm in arms if arm["fits"] for row in _searched(name, arm)]:
         tables.insert(1, table(["arm", "setting", "first trial", "searched"], searches))
-    for drawn in tables:
+    for drawn in tables if arms else ():
         terminal.line()
         terminal.console.print(drawn)
     terminal.line()
-    if plan["expected"]:
+    if not arms:
+        terminal.line("Nothing is trained. The time to score the references is not predicted.")
+    elif plan["expected"]:
         _show_cost(terminal, plan["expected"], plan["most"])
     if rows := plan["rows"]:
         terminal.line(_on_rows(rows, plan["final_run"]))

@@ -157,7 +157,9 @@ def test_a_sweep_may_be_references_alone(last_week, tiny_model, tmp_path):
     assert headline(results).startswith("api wins, with test_accuracy 1")
     assert list(results.verdict.references) == ["api", "words", "production"]
     assert "api wins" in (tmp_path / "out" / "report.html").read_text()
-    assert sweeps.status(tmp_path / "out")
+    assert sweeps.status(tmp_path / "out")["headline"] == headline(results)
+    with pytest.raises(InputError, match="only compares references"):
+        sweeps.export(tmp_path / "out", tmp_path / "model")
 
 
 def test_a_reference_that_cannot_be_had_costs_the_sweep_nothing(tiny_model, tmp_path):
