@@ -9,8 +9,6 @@ import sys
 # 1,024. They would grow a trial's peak memory step by step, and carry over to the next trial.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
-# An idle thread that spins takes the core from the thread that it waits for, whenever the machine is busy.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Huge pages make the page faults of large CPU tensors cheap.
 if sys.platform == "linux":
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
