@@ -51,7 +51,7 @@ def train_choice(terminal: Terminal, recorder: Recorder, deadline: float | None,
     final = final.model_copy(update={"status": "stopped", "is_out_of_time": False})
     try:
         recorder.note_final(_trained(terminal, recorder, final, deadline, train))
-        recorder.storage.fetch(final.folder, "trials/*/scores-*")  # references may be compared with its model
+        fetch_final_scores(recorder.results, recorder.storage)  # references may be compared with its model
         recorder.note_conclusion(
             conclude(recorder.results, recorder.folder, recorder.manifest.sweep.search.min_difference)
         )

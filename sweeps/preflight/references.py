@@ -17,6 +17,7 @@ from sweeps.folder.references import ScoredReference
 from sweeps.folder.storage import Storage
 from sweeps.folder.stored_answers import SPLITS
 from sweeps.preflight.reference_answers import Answering, answering_for
+from sweeps.verdict.caveats import FEWEST_ROWS
 from trainables.data.examples import HeldOut, Question
 from trainables.errors import InputError, without_secrets
 from trainables.faults import is_disk_full
@@ -32,7 +33,6 @@ from trainables.tasks.finetune import FINETUNE
 from trainables.training.task_scores import on_rows, score_answers
 from trainables.training.trial_files import Prediction, RowScores, SplitScores, write_scores
 
-_FEWEST_KEPT = 3  # rows, on which a gap has an interval
 _SPACES = 2  # bytes by which an answer may differ between templates
 
 
@@ -118,7 +118,7 @@ class _Scorer:
             for split, asked in questions.items():
                 own, replies = replies[: len(asked)], replies[len(asked) :]
                 kept = np.array([not reply.error for reply in own])
-                if kept.sum() < min(_FEWEST_KEPT, len(kept)):
+                if kept.sum() < min(FEWEST_ROWS, len(kept)):
                     why = left_out.most_common(1)[0][0]
                     raise InputError(f"it has too few {split} rows to compare on: {why}")
                 by_loss = self._answering.is_scored_by_loss

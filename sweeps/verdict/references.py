@@ -8,7 +8,7 @@ import numpy as np
 from sweeps.folder.final_model import final_in_use
 from sweeps.folder.references import ScoredReference
 from sweeps.folder.results import ReferenceVerdict, Results, Verdict
-from sweeps.folder.selection import evidence_for, reference_metric
+from sweeps.folder.selection import evidence_for, is_tested_on, reference_metric
 from sweeps.verdict.intervals import mean_interval, paired_interval
 from sweeps.verdict.noise import Sample
 from sweeps.verdict.samples import bounds_of, task_pulls
@@ -34,7 +34,7 @@ def compare_references(results: Results, folder: Path) -> dict[str, ReferenceVer
         rival, trials = (
             (final.id, [final]) if final and reference.exists else (arm, evidence_for(results, arm))
         )
-        is_tested = bool(trials) and all(any(key.startswith("test_") for key in t.metrics) for t in trials)
+        is_tested = bool(trials) and all(map(is_tested_on, trials))
         folders = [folder / trial.folder for trial in trials]
         if one := _compared(results, reference, rival, folders, folder, "test" if is_tested else "eval"):
             found[name] = one
