@@ -41,9 +41,9 @@ def judge_finalists(
         if rival is None:
             judged.error = f"the reference {judge.against} has no answers to compare with"
             return
-        rivals = [one.prediction for one in rival.predictions]
+        rivals, has_rival = [one.prediction for one in rival.predictions], _answered(rival)
     else:
-        rivals = [one.reference for one in answers]
+        rivals, has_rival = [one.reference for one in answers], [True] * len(answers)
     # One prompt for all: a trial's own may hold its few-shot examples.
     storage.fetch("tokens")
     data = manifest.open_data(manifest.sweep.values_of("model")[0], storage.folder)
@@ -63,9 +63,21 @@ def judge_finalists(
     if any(counts):
         judged.rival_characters = fmean(len(text.strip()) for text in rivals)
         for (stored, scores), own in zip(due, zip(*by_row, strict=True), strict=True):
-            _score(scores, judge.metric, own, counts)
+            is_reference = any(one.folder == stored.folder for one in results.references.values())
+            masks = [counts, has_rival, *([_answered(scores)] if is_reference else [])]
+            if not any(kept := list(map(all, zip(*masks, strict=True)))):
+                continue
+            _score(scores, judge.metric, own, kept)
             stored.write(scores, storage)
             stored.note(scores, judge.metric)
+
+
+def _answered(scores: SplitScores) -> list[bool]:
+    """Return which rows a reference has answered. One that it left out is empty, and has no score."""
+    return [
+        bool(answer.prediction) or any(rows.weights[row] for rows in scores.rows.values())
+        for row, answer in enumerate(scores.predictions)
+    ]
 
 
 def forget_rulings(results: Results, storage: Storage) -> None:

@@ -205,3 +205,20 @@ def test_a_folder_that_refuses_new_data_names_start_from(last_week, tmp_path):
 def test_start_from_must_name_a_sweep(tiny_model, tmp_path):
     with pytest.raises(InputError, match=r"search\.start_from: .* is not a sweep's folder"):
         opened(tmp_path / "out", sweep_in(tmp_path, tiny_model(), search={"start_from": str(tmp_path)}))
+
+
+@pytest.mark.parametrize("against", [None, "api"])
+def test_the_judge_counts_no_row_that_a_reference_left_out(tiny_model, tmp_path, against):
+    def flaky(messages):
+        return 400 if messages[-1]["content"].endswith(" n3x7\nIntent:") else oracle(messages)
+
+    with fake_endpoint(flaky) as server, fake_endpoint(lambda _: '{"better": "tie"}') as judge:
+        metric = {"name": "judge", "endpoint": judge.url, "model": "any", "against": against}
+        references = {"api": {"endpoint": server.url, "model": "any"}}
+        content = sweep_in(tmp_path, tiny_model(), references=references, metrics=[metric])
+        results = finished(tmp_path / "out", content).results
+    theirs, ours = (
+        sum(read_scores(tmp_path / "out" / folder, "test").rows["judge"].weights)
+        for folder in (results.references["api"].folder, results.trial(results.best).folder)
+    )
+    assert (theirs, ours) == (29, 29 if against else 30)
