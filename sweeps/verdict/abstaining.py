@@ -18,14 +18,13 @@ from sweeps.folder.stored_answers import SPLITS
 from sweeps.verdict.intervals import ERROR
 from sweeps.verdict.noise import Floats
 from trainables.data.examples import HeldOut
-from trainables.scoring.labels import SURE
 from trainables.scoring.metrics.accuracy import ACCURACY, EXACT_MATCH
 from trainables.training.trial_files import Prediction, read_scores
 
 FEWEST_ANSWERED = 10  # rows, of which an accuracy is worth stating
 # They are short enough to type, so that `predict --min-confidence` gets the very one that was scored.
-# Under `SURE`, a stored confidence may be well below that of `predict`.
-THRESHOLDS = (0.0, *(step / 100 for step in range(round(100 * SURE), 100)), 0.995, 0.998, 0.999, 0.9999)
+# Under 0.3, a stored confidence may be well below that of `predict`.
+THRESHOLDS = (0.0, *(step / 100 for step in range(30, 100)), 0.995, 0.998, 0.999, 0.9999)
 _SHARES = (0.9, 0.75, 0.5)
 _MOST_POINTS = 200
 

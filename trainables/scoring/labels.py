@@ -4,8 +4,6 @@ from collections.abc import Container
 
 from trainables.fields import Checked
 
-SURE = 0.3  # from here up, a held-out row's confidence is that of `predict`, to within 0.01
-
 
 class Labels(Checked):
     """A sweep's labels, for one model. Without `ids` they restrict no answer."""

@@ -199,7 +199,9 @@ class Evaluator:
     ) -> SplitScores:
         job, questions = self._job, list(self._data.questions(split))
         if job.labels.ids:
-            scores.predictions, scores.labels = self._chosen(questions), job.labels.names
+            # A prompted model has not learned to keep to the labels, so a beam may miss what `predict` says.
+            is_whole = split == "test" and not self._trial_model.method.trains
+            scores.predictions, scores.labels = self._chosen(questions, is_whole=is_whole), job.labels.names
         else:
             examples = self._data.scoring(split, job.settings.max_length)
             begun = [
@@ -220,7 +222,7 @@ class Evaluator:
     def _reader(self) -> Reader | None:
         return self._forward.cache_of if isinstance(self._forward, PackedForward) else None
 
-    def _chosen(self, questions: list[Question]) -> list[Prediction]:
+    def _chosen(self, questions: list[Question], *, is_whole: bool = False) -> list[Prediction]:
         add_rows, batch = self.counter.begin("answers", len(questions)), GENERATION_ROWS[self._job.device]
 
         def chosen(rows: list[int]) -> list[dict[str, float]]:
@@ -237,7 +239,7 @@ class Evaluator:
                     batch,
                     reader=self._reader,
                     budget=self.budget,
-                    is_whole=False,
+                    is_whole=is_whole,
                 )
                 found.update(zip(part, probabilities, strict=True))
                 add_rows(len(part))

@@ -6,9 +6,10 @@ from tests.tiny import PACKED_ARCHITECTURES, SHAPES
 from tests.trainables.scoring.test_generation import OTHER_SHAPES, PROMPTS, RECURRENT_SHAPES, lively_model
 from trainables.errors import InputError
 from trainables.forward.paths import forward_for
+from trainables.scoring import label_beam
 from trainables.scoring.decoding import TokenBudget
 from trainables.scoring.label_choice import NEGLIGIBLE, label_probabilities
-from trainables.scoring.labels import SURE, Labels
+from trainables.scoring.labels import Labels
 
 
 def labels_of(ids):
@@ -60,22 +61,34 @@ def test_of_many_labels_only_the_negligible_go_unread_and_each_prompt_is_read_on
         assert sum(token < 30 for token in read) < sum(map(len, MANY.ids)) * len(prompts) / 2
 
 
-@pytest.mark.parametrize("sureness", [0, 4, 8, 20])
-def test_the_likeliest_label_is_found_without_the_whole_distribution(sureness):
-    model, read = lively_model("llama"), []
-    model.lm_head.bias = torch.nn.Parameter(torch.zeros(300).index_fill(0, torch.tensor([0, 12]), sureness))
-    expected = [one_pass_each(model, prompt, MANY) for prompt in PROMPTS[:5]]
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", *RECURRENT_SHAPES])
+def test_a_beam_that_drops_nothing_gives_every_labels_probability(architecture, monkeypatch):
+    monkeypatch.setattr(label_beam, "WIDTH", len(MANY.ids))
+    monkeypatch.setattr(label_beam, "_LEAST_SHARE", 1e-30)
+    model = lively_model(architecture)
+    found = label_probabilities(model, PROMPTS[1:3], MANY, 4, is_whole=False)
+    assert found == [pytest.approx(one_pass_each(model, prompt, MANY), rel=2e-3) for prompt in PROMPTS[1:3]]
+
+
+def test_a_beam_finds_a_taught_models_label_and_confidence_in_a_few_tokens():
+    model, prompts, read = lively_model("llama"), PROMPTS[:5], []
+    # Each prompt is taught three labels, the first most often, and the last in another branch.
+    taught = [[MANY.ids[n] for n in (7 * row + 3, 7 * row + 3, 7 * row + 4, 70 - row)] for row in range(5)]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(40):
+        for prompt, answers in zip(prompts, taught, strict=True):
+            for ids in answers:
+                labels = torch.tensor([[-100] * len(prompt) + [*ids, 0]])
+                model(torch.tensor([[*prompt, *ids, 0]]), labels=labels).loss.mul(len(ids) + 1).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    expected = [one_pass_each(model, prompt, MANY) for prompt in prompts]
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: read.extend(ids[0].flatten().tolist()))
-    for row, whole in zip(
-        label_probabilities(model, PROMPTS[:5], MANY, 4, is_whole=False), expected, strict=True
-    ):
-        best = max(whole, key=whole.get)
-        assert next(iter(row)) == best
-        if row[best] > SURE:
-            assert row[best] == pytest.approx(whole[best], abs=0.01)
-        else:
-            assert row[best] - 1e-4 <= whole[best] <= SURE
-    assert sum(token < 30 for token in read) < sum(map(len, MANY.ids)) * 5 * (0.5 if sureness else 0.8)
+    found = label_probabilities(model, prompts, MANY, 4, is_whole=False)
+    for row, whole, answers in zip(found, expected, taught, strict=True):
+        assert next(iter(row)) == max(whole, key=whole.get) == str(answers[0])
+        assert row == pytest.approx({label: whole[label] for label in row}, abs=0.01)
+    assert len(read) - sum(map(len, prompts)) <= len(prompts) * label_beam.WIDTH * 4
 
 
 def test_a_rows_labels_are_read_as_one_tree_in_one_pass():
