@@ -24,6 +24,13 @@ PRIVATE = [
     ("ray", "ray._private.parameter", "RayParams", "ray.init takes no port for an agent"),
     ("ray", "ray._private.node", "Node.start_raylet", "it would wait only 15 s for the dashboard's agent"),
     ("ray", "ray._private.services", "start_ray_process", "nor can that agent be switched off"),
+    ("ray", "ray._private.utils", "get_dashboard_dependency_error", "it imports that agent's libraries"),
+    (
+        "ray",
+        "ray._private.node",
+        "Node.kill_all_processes",
+        "ray.shutdown would wait a second for the raylet",
+    ),
     ("ray", "ray._raylet", "persist_port", "tells it not to wait"),
     ("ray", "ray.train._internal.storage", "StorageContext", "ExperimentAnalysis needs one in each trial"),
     ("ray", "ray.tune.experiment", "Trial.get_json_state", "the format that ExperimentAnalysis reads"),

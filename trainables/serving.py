@@ -65,7 +65,8 @@ class Completer:
     def __init__(self, serving: Serving, saved: Path, asked: str = "auto") -> None:
         import torch
 
-        from trainables.hardware.devices import DTYPES, device_for
+        from trainables.hardware.detection import device_for
+        from trainables.hardware.devices import DTYPES
         from trainables.models import reloading
 
         self._serving, device = serving, torch.device(device_for(asked))

@@ -18,7 +18,7 @@ from benchmarks.side_by_side.workloads import Workloads
 from sweeps.config.sweep_file import read_sweep
 from sweeps.preflight.preparation import prepare
 from sweeps.scheduling.spaces import coverage_of
-from trainables.hardware.devices import device_name
+from trainables.hardware.detection import device_name
 from trainables.training.loop import run_trial
 from trainables.training.trial_model import ModelCache
 

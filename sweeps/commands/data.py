@@ -9,7 +9,7 @@ from sweeps.preflight.defaults import with_defaults
 from sweeps.preflight.inputs import find_models, tokenize, within_context
 from sweeps.preflight.labels import find_labels
 from trainables.errors import InputError
-from trainables.models.files import empty_model
+from trainables.estimates.outline import outline_of
 from trainables.tasks import TASKS
 
 
@@ -23,7 +23,7 @@ def data(sweep: SweepSource, overrides: Overrides = (), *, rows: int = 3) -> dic
             f"{file.sweep.trainer} reads this sweep's data itself, so there are no tokens to show."
         )
     models = find_models(file, None, weights=False)
-    configs = {name: empty_model(source).config for name, source in models.items()}
+    configs = {name: outline_of(source).config for name, source in models.items()}
     compared = {name: config for name, config in configs.items() if name != file.sweep.proxy_model}
     filled, _, on_defaults = with_defaults(file, models, compared)
     checked = within_context(filled, configs)

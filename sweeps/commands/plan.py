@@ -56,6 +56,7 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
 
     speed = CardSpeed(card) if card else None if absent else Speed(placement.device, placement.threads)
     is_prepared = manifest.sweep.kind.is_prepared
+    whole = whole_sizes(manifest) if is_prepared else {}
     costs = Costs(manifest, Durations(speed, placement.device)) if speed and is_prepared else None
     fitting = {
         name: one for name, one in preparation.coverages.items() if name not in manifest.search.left_out
@@ -102,7 +103,6 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
         notes.append(f"The judge gets up to {calls:,} calls after the last trial. Their time is not counted.")
     for name, benchmark in manifest.data.benchmarks.items():
         notes.append(f"{name} has {counted(benchmark.rows, 'row')}. Its time is not counted.")
-    whole = whole_sizes(manifest) if is_prepared else {}
     rows, final = _rows(manifest, fitting, whole), _final_run(manifest, fitting, whole, costs)
     total = sum(arm["seconds"] or 0 for arm in arms.values())
     return {

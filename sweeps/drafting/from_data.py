@@ -53,8 +53,8 @@ from trainables.data.readers.sources import read_rows
 from trainables.data.spec import DataSpec
 from trainables.data.templates import as_literal, find_field, placeholder
 from trainables.errors import InputError
+from trainables.estimates.outline import outline_of
 from trainables.methods import METHODS
-from trainables.models.files import empty_model
 from trainables.models.loading import four_bit_settings
 from trainables.references.embedding import EMBEDDING
 from trainables.tasks.preference import PREFERENCE
@@ -101,7 +101,7 @@ def from_data(path: Path, request: Request, begun: Callable[[str], SweepManifest
         source = find_starting_model(
             str(given.model), Path.cwd(), revision=given.revision, trust_remote_code=trusted, weights=False
         )
-        config = empty_model(source).config.get_text_config()
+        config = outline_of(source).config.get_text_config()
         if stored := four_bit_settings(source):
             arms = {"prompted": _ARMS["prompted"], "qlora": _ARMS["qlora"] | stored}
         context = getattr(config, "max_position_embeddings", None) or context

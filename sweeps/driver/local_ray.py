@@ -83,6 +83,7 @@ def local_ray(placement: Placement, scratch: Path, may_retry: Callable[[], bool]
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ |= {"HOME": str(scratch), "OMP_NUM_THREADS": str(placement.threads)}
     _leave_out_idle_helpers()
+    _stop_without_waiting()
     try:
         start_ray(
             scratch,
@@ -111,6 +112,14 @@ def _leave_out_idle_helpers() -> None:
     from ray._private.node import Node
 
     Node.start_monitor = Node.start_api_server = lambda *_, **__: None  # the autoscaler; usage statistics
+
+
+def _stop_without_waiting() -> None:
+    """Have `ray.shutdown` kill Ray's processes at once. They hold nothing, and it would wait a second."""
+    from ray._private.node import Node
+
+    kill = Node.kill_all_processes
+    Node.kill_all_processes = lambda node, **options: kill(node, **options | {"allow_graceful": False})
 
 
 def ray_for(

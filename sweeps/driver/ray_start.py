@@ -63,7 +63,7 @@ def _leave_out_dashboard_agent() -> None:
     Nothing here calls the agent, and its imports take a second, or too long on a busy machine. The raylet
     crashes unless each of its two agents names its ports within 15 seconds, so we answer for this one.
     """
-    from ray._private import services
+    from ray._private import services, utils
     from ray._private.node import Node
     from ray._raylet import (  # type: ignore[attr-defined]
         DASHBOARD_AGENT_LISTEN_PORT_NAME,
@@ -84,6 +84,7 @@ def _leave_out_dashboard_agent() -> None:
         return start_process(command, *arguments, **options)
 
     Node.start_raylet, services.start_ray_process = answer_and_start, start_without_agent
+    utils.get_dashboard_dependency_error = lambda: None  # it would import all that the agent needs
 
 
 def _choose_runtime_env_port() -> None:

@@ -9,23 +9,20 @@ from typing import Any
 from search_spaces.distributions import Distribution
 from sweeps.config.sweep import Sweep
 from trainables.errors import InputError
+from trainables.estimates.outline import Outline
 from trainables.methods import METHODS
-from trainables.models.experts import expert_stacks, other_stacks
 from trainables.models.loading import four_bit_settings
 from trainables.models.source import ModelSource
 from trainables.settings import Settings
 
 
 def with_stored_quantization(
-    sweep: Sweep, models: Mapping[str, ModelSource], shapes: Mapping[str, Any]
+    sweep: Sweep, models: Mapping[str, ModelSource], outlines: Mapping[str, Outline]
 ) -> Sweep:
-    """Give each arm on a 4-bit model that model's format, or refuse an arm that needs another.
-
-    `shapes` are the models without their weights.
-    """
+    """Give each arm on a 4-bit model that model's format, or refuse an arm that needs another."""
     stored = {name: found for name, source in models.items() if (found := four_bit_settings(source))}
     for name in stored:
-        if expert_stacks(shapes[name]) or other_stacks(shapes[name]):
+        if outlines[name].targetable.stacks or outlines[name].has_other_stacks:
             raise InputError(
                 f"model: {name} is a mixture of experts, and transformers cannot load experts in 4 bits. "
                 "Give the original model and set quantization: nf4, which quantizes them too."

@@ -18,7 +18,7 @@ from trainables.data.readers.reading import listed
 from trainables.data.readers.sources import READERS, digest_of_files
 from trainables.data.templates import find_field
 from trainables.errors import InputError, MissingFileError
-from trainables.methods.targets import target_names
+from trainables.estimates.outline import Outline
 from trainables.models.source import ModelSource
 from trainables.scoring.metrics import LOSSES, METRICS, TASK_METRICS
 from trainables.scoring.metrics.recorded import BITS_PER_BYTE
@@ -164,12 +164,12 @@ def check_one_loss(file: SweepFile, coverages: Mapping[str, Coverage]) -> None:
             )
 
 
-def check_embedding(name: str, model: Any, tokens: TrialData) -> None:
+def check_embedding(name: str, model: Outline, tokens: TrialData) -> None:
     """Refuse data with a token id that the model's embedding has no row for.
 
     Only the ids in use count, since some published tokenizers have spare tokens beyond their embedding.
     """
-    if (largest := tokens.largest_id()) >= (rows := model.get_input_embeddings().weight.shape[0]):
+    if (largest := tokens.largest_id()) >= (rows := model.embedding_rows):
         raise InputError(
             f"The tokenizer of {name} is larger than its embedding: the data has the token id {largest:,}, "
             f"and the embedding has {rows:,} rows. Use the model's own tokenizer or, if you added tokens, "
@@ -177,7 +177,7 @@ def check_embedding(name: str, model: Any, tokens: TrialData) -> None:
         )
 
 
-def check_targets(points: Iterable[Point], shapes: Mapping[str, Any]) -> None:
-    """Refuse `targets` that do not suit the model. `shapes` are the models without their weights."""
+def check_targets(points: Iterable[Point], outlines: Mapping[str, Outline]) -> None:
+    """Refuse `targets` that do not suit the model."""
     for model, targets in {(point["model"], point["targets"]) for point in points if "targets" in point}:
-        target_names(shapes[model], targets)
+        outlines[model].targetable.chosen_layers(targets)

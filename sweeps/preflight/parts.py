@@ -15,6 +15,7 @@ from trainables.backends.spec import check_backend
 from trainables.errors import InputError
 from trainables.extensions.passed import is_passed
 from trainables.extensions.user_code import describe, is_only_here, load
+from trainables.hardware.detection import available_devices
 from trainables.methods import METHODS
 from trainables.methods.own import OwnMethod
 from trainables.models.files import empty_model
@@ -40,8 +41,6 @@ def try_parts(
 
     A part that fails raises `InputError`, with the line of the sweep file that names it.
     """
-    from trainables.hardware.devices import available_devices
-
     tried, base = TriedParts(), file.base
     if file.sweep.trainer:
         from trainables.training.user_trainer import load_trainer

@@ -42,11 +42,12 @@ from sweeps.resources.placement import Machine, Needs, Node, Placement, place, p
 from sweeps.scheduling.proxy import check_context, on_both_models, proxy_notes, proxy_rates
 from sweeps.scheduling.spaces import coverage_of, memory_limit, pages
 from trainables.errors import InputError
-from trainables.estimates.model_shape import ModelShape
+from trainables.estimates.outline import Outline, outline_of
 from trainables.hardware.cards import card_named
+from trainables.hardware.detection import native_precision
 from trainables.hardware.gpus import Gpu
 from trainables.methods import METHODS
-from trainables.models.files import empty_model, model_fingerprint
+from trainables.models.files import model_fingerprint
 from trainables.models.source import ModelSource
 from trainables.settings import OPTION, Precision
 from trainables.tasks import TASKS
@@ -91,17 +92,17 @@ def prepare(
 
     # The models, without their weights. The sweep's defaults depend on their tokenizers and contexts.
     sources = find_models(file, begun, weights=False)
-    shapes = {name: empty_model(source) for name, source in sources.items()}
-    configs = {name: shape.config for name, shape in shapes.items()}
-    manifest, notes = _outline(file, sources, shapes, placed(1, Needs()), earlier, begun)
+    outlines = {name: outline_of(source) for name, source in sources.items()}
+    configs = {name: outline.config for name, outline in outlines.items()}
+    manifest, notes = _first_manifest(file, sources, outlines, placed(1, Needs()), earlier, begun)
     if file.sweep.resources.gpu and not site.planned_for:
         notes.append(f"resources.gpu is {card_named(file.sweep.resources.gpu).name}, which only plan reads.")
     # The extremes of each arm's space, before its presets are fitted to the model and the memory.
     corners = _coverages(manifest, file)
-    manifest = manifest.having(models=_checked_models(file, manifest, corners, shapes, notes))
+    manifest = manifest.having(models=_checked_models(file, manifest, corners, outlines, notes))
 
     # The data.
-    data, warnings = _prepared_data(file, manifest, shapes, resumed_in, notes)
+    data, warnings = _prepared_data(file, manifest, outlines, resumed_in, notes)
     manifest = manifest.having(data=data, warnings=warnings)
     check_train_rows(manifest, on_both_models(_points(corners), manifest.sweep))
 
@@ -153,10 +154,10 @@ def _placing(
     return partial(place_on_cluster, resources, site.cluster or [], gpu=gpu)
 
 
-def _outline(
+def _first_manifest(
     file: SweepFile,
     sources: dict[str, ModelSource],
-    shapes: Mapping[str, Any],
+    outlines: Mapping[str, Outline],
     placement: Placement,
     earlier: SweepManifest | None,
     begun: SweepManifest | None,
@@ -165,12 +166,10 @@ def _outline(
 
     Its spaces can be listed already.
     """
-    from trainables.hardware.devices import native_precision
-
-    configs = {name: shape.config for name, shape in shapes.items()}
+    configs = {name: outline.config for name, outline in outlines.items()}
     compared = {name: config for name, config in configs.items() if name != file.sweep.proxy_model}
     sweep, implied, notes = with_defaults(file, sources, compared, begun)
-    sweep = with_stored_quantization(within_context(sweep, compared), sources, shapes)
+    sweep = with_stored_quantization(within_context(sweep, compared), sources, outlines)
     check_context(sweep, configs)
     if earlier:
         precision = earlier.search.native_precision
@@ -195,7 +194,7 @@ def _checked_models(
     file: SweepFile,
     manifest: SweepManifest,
     corners: Mapping[str, Coverage],
-    shapes: Mapping[str, Any],
+    outlines: Mapping[str, Outline],
     notes: list[str],
 ) -> Models:
     """Check that the models suit every corner of the arms' spaces, and describe them for the predictions."""
@@ -205,21 +204,21 @@ def _checked_models(
     notes += tried.notes
     if sweep.kind.is_prepared:
         check_one_loss(file, corners)
-        check_targets(on_both_models(_points(corners), sweep), shapes)
+        check_targets(on_both_models(_points(corners), sweep), outlines)
     described = {}
-    for name, shape in shapes.items():
+    for name, outline in outlines.items():
         notes += model_notes(
-            sources[name], shape, (p for p in _points(corners) if p["model"] == name), device
+            sources[name], outline, (p for p in _points(corners) if p["model"] == name), device
         )
         own = {"own_parameters": tried.own_parameters.get(name, {})}
-        described[name] = ModelShape.of(shape).model_copy(update=own)
+        described[name] = outline.shape.model_copy(update=own)
     return manifest.models.having(shapes=described)
 
 
 def _prepared_data(
     file: SweepFile,
     manifest: SweepManifest,
-    shapes: Mapping[str, Any],
+    outlines: Mapping[str, Outline],
     resumed_in: Storage | None,
     notes: list[str],
 ) -> tuple[Data, list[str]]:
@@ -234,14 +233,16 @@ def _prepared_data(
         data, warnings = kept
     if not data.dirs:
         data = data.having(dirs=tokenize(sweep, manifest.base, manifest.models.sources))
-    data = with_retain_rows(manifest.having(data=_described(manifest, data, shapes, notes)), notes)
+    data = with_retain_rows(manifest.having(data=_described(manifest, data, outlines, notes)), notes)
     data = data.having(benchmarks={one.metric: one.check(manifest.base) for one in sweep.benchmarks})
     return data, [*warnings, *(() if file.final else overlap_warnings(data.trained_on))]
 
 
-def _described(manifest: SweepManifest, data: Data, shapes: Mapping[str, Any], notes: list[str]) -> Data:
+def _described(
+    manifest: SweepManifest, data: Data, outlines: Mapping[str, Outline], notes: list[str]
+) -> Data:
     """Open the token folders, check that they suit the sweep, and note what later stages need of them."""
-    sweep, configs = manifest.sweep, {name: shape.config for name, shape in shapes.items()}
+    sweep, configs = manifest.sweep, {name: outline.config for name, outline in outlines.items()}
     opened = {name: TASKS[sweep.task].open(folder) for name, folder in data.dirs.items()}
     compared = {name: tokens for name, tokens in opened.items() if name != sweep.proxy_model}
     on_scores = check_data(sweep, manifest.base, compared)
@@ -251,8 +252,8 @@ def _described(manifest: SweepManifest, data: Data, shapes: Mapping[str, Any], n
     on_scores += labels.cautions
     notes += dict.fromkeys([*(note for tokens in opened.values() for note in tokens.notes), *on_scores])
     notes += labels.advice
-    for name, shape in shapes.items():
-        check_embedding(name, shape, opened[name])
+    for name, outline in outlines.items():
+        check_embedding(name, outline, opened[name])
     first, longest = next(iter(opened.values())), max(sweep.values_of("max_length"))
     return data.having(
         notes=on_scores,

@@ -101,7 +101,7 @@ def _own_answers(
     own = [Settings.of(point) for point in points if point["model"] == name]
     # Held as a trial holds it, so that it fits wherever that trial does.
     settings = min(own, key=lambda one: one.quantization != "none", default=Settings())
-    context = getattr(source.config().get_text_config(), "max_position_embeddings", None) or _LONGEST
+    context = getattr(source.light_config().get_text_config(), "max_position_embeddings", None) or _LONGEST
     key = content_key(
         *(general_prompts(), ANSWER_TOKENS, spec.template_options, tokenizer_keys([source], Recipe())),
         *(manifest.models.fingerprints[name], Quantization.of(settings).model_dump(), settings.precision),

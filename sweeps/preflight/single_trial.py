@@ -24,7 +24,8 @@ from sweeps.preflight.prompts import PromptCheck
 from sweeps.resources.placement import Machine, Needs, place
 from sweeps.scheduling.spaces import coverage_of
 from trainables.errors import InputError, suggestion
-from trainables.models.files import empty_model, find_again
+from trainables.estimates.outline import outline_of
+from trainables.models.files import find_again
 from trainables.settings import FITTED, OPTION, Settings, flat, nested
 from trainables.tasks.task import FROM_SCRATCH
 from trainables.training.checkpoints import read_state
@@ -187,10 +188,10 @@ def repeat_of(
     manifest = manifest.having(code=code_of(manifest))
     notes += [f"{name} has changed since {original.id} ran." for name in edited(stored, manifest.code or {})]
     if changed.kind.is_prepared:
-        shapes = {name: empty_model(source) for name, source in models.items()}
-        check_targets([point], shapes)
+        outlines = {name: outline_of(source) for name, source in models.items()}
+        check_targets([point], outlines)
         check_train_rows(manifest, [point])
-        PromptCheck(manifest, {name: shape.config for name, shape in shapes.items()}).check([point])
+        PromptCheck(manifest, {name: one.config for name, one in outlines.items()}).check([point])
         check_data(
             changed, manifest.base, {model or FROM_SCRATCH: manifest.open_data(model or FROM_SCRATCH, folder)}
         )

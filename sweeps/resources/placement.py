@@ -13,6 +13,7 @@ import psutil
 from sweeps.config.sweep import Resources
 from trainables.errors import InputError
 from trainables.fields import Checked
+from trainables.hardware.detection import available_devices, cuda_gpus
 from trainables.hardware.gpus import Gpu, smallest_gpu
 from trainables.settings import Device
 
@@ -61,16 +62,13 @@ class Machine:
     @classmethod
     def here(cls) -> "Machine":
         import joblib
-        import torch
-
-        from trainables.hardware.devices import available_devices
 
         granted = allocation()
         # joblib counts what a container's quota and the process's affinity leave.
         cores, free_mb = int(min(joblib.cpu_count(), granted.cores)), _free_memory(granted.memory_mb) / 2**20
         if not granted.has_gpus:
-            return cls(["cpu"], cores, 0, free_mb, withheld_gpus=torch.cuda.device_count())
-        return cls(available_devices(), cores, torch.cuda.device_count(), free_mb, cache(smallest_gpu))
+            return cls(["cpu"], cores, 0, free_mb, withheld_gpus=cuda_gpus())
+        return cls(available_devices(), cores, cuda_gpus(), free_mb, cache(smallest_gpu))
 
 
 def _free_memory(granted_mb: float) -> float:

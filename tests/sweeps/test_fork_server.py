@@ -104,8 +104,9 @@ def asked(*_):
     return False
 torch.cuda.is_available = torch.cuda.device_count = torch.cuda._lazy_init = asked
 torch.accelerator.is_available = asked
-from trainables.runners.worker import import_before_fork
-import_before_fork()
+from trainables.runners import worker
+worker.has_gpu_driver = lambda: True
+worker.import_before_fork()
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True

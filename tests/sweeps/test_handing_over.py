@@ -13,7 +13,7 @@ from tests.compatibility.templates import save_tokenizer
 from tests.lookalikes import TEMPLATES
 from tests.tiny import save_tiny_model
 from tests.tiny_sweep import tiny_sweep
-from trainables.hardware import devices
+from trainables.hardware import detection
 
 SYSTEM = 'Shop help. Quote with """ and {{ "x" }}\n\\é'
 
@@ -62,7 +62,7 @@ def test_scoring_counts_the_answers_that_it_cut(taught):
 
 
 def test_predict_keeps_to_the_sweeps_device(taught, monkeypatch):
-    monkeypatch.setattr(devices, "available_devices", lambda: ["cuda", "cpu"])
+    monkeypatch.setattr(detection, "available_devices", lambda: ["cuda", "cpu"])
     assert sweeps.predict(taught[0], ["train"])[0]["finish_reason"] == "stop"
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, Self
 
@@ -43,23 +44,28 @@ class ModelShape(Checked):
     @classmethod
     def of(cls, model: Any) -> Self:
         """From a model, which needs no weights."""
-        config, family = model.config.get_text_config(), family_of(model)
-        layers = family.target_layers(model).items()
-        matrices = _by_kind({name: Matrix(*(layer_shape(layer) or (0, 0)), 1) for name, layer in layers})
-        blocks, towers = layer_configs(model), tower_parameters(model)
+        family, towers = family_of(model), tower_parameters(model)
+        layers = {name: layer_shape(layer) or (0, 0) for name, layer in family.target_layers(model).items()}
+        dense = cls.dense(model.config, family, layers, model.num_parameters() - towers)
+        experts = {"stacks": _by_kind(expert_stacks(model)), "active_share": active_share(model)}
+        return dense.model_copy(update=experts | {"tower_parameters": towers})
+
+    @classmethod
+    def dense(
+        cls, whole: Any, family: Family, layers: Mapping[str, tuple[int, int]], parameters: int
+    ) -> Self:
+        """From a configuration, and the inputs and outputs of each linear layer in the blocks."""
+        config, blocks = whole.get_text_config(), layer_configs(whole)
         heads = getattr(blocks[0], "num_attention_heads", 0)
         return cls(
-            parameters=model.num_parameters() - towers,
-            tower_parameters=towers,
+            parameters=parameters,
             vocabulary=config.vocab_size,
             layers=config.num_hidden_layers,
             width=config.hidden_size,
             heads=heads,
             head_size=round(fmean(map(head_size, blocks))),
             key_value_heads=getattr(blocks[0], "num_key_value_heads", None) or heads,
-            matrices=matrices,
-            stacks=_by_kind(expert_stacks(model)),
-            active_share=active_share(model),
+            matrices=_by_kind({name: Matrix(*size, 1) for name, size in layers.items()}),
             attention_dropout=getattr(config, "attn_pdrop", None)
             or getattr(config, "attention_dropout", None)
             or 0,

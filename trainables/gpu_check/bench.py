@@ -16,7 +16,8 @@ from trainables.gpu_check.outcome import Check, Figures, require
 from trainables.gpu_check.rig import Rig, Rows, Shape, finished
 from trainables.gpu_check.stock_loop import StockLoop
 from trainables.hardware.cards import known_card
-from trainables.hardware.devices import DTYPES, device_name, synchronize
+from trainables.hardware.detection import device_name
+from trainables.hardware.devices import DTYPES, synchronize
 from trainables.hardware.memory import MIB, PeakMemory, release_memory
 from trainables.models.loading import from_config
 from trainables.models.quantization.base import Base

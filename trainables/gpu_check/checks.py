@@ -9,7 +9,7 @@ from trainables.capabilities import has_bitsandbytes
 from trainables.gpu_check import agreement, endurance
 from trainables.gpu_check.outcome import Check, Figures
 from trainables.gpu_check.rig import ARCHITECTURES, Rig, Rows, Shape
-from trainables.hardware.devices import native_precision
+from trainables.hardware.detection import native_precision
 from trainables.methods import METHODS
 from trainables.optimizers import OPTIMIZERS
 from trainables.settings import Device, Precision, Settings

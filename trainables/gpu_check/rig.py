@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from trainables.capabilities import has_bitsandbytes
 from trainables.data.spec import DataSpec
 from trainables.gpu_check.outcome import SkippedError
-from trainables.hardware.devices import native_precision
+from trainables.hardware.detection import native_precision
 from trainables.models.adapters import import_peft
 from trainables.models.quantization.spec import BITSANDBYTES_FORMATS
 from trainables.models.source import ModelSource

@@ -69,7 +69,7 @@ def check(device: Literal["cuda", "cpu"], *, bench: bool = False, out: Path | No
 
 
 def _empty_report(device: Device) -> Report:
-    from trainables.hardware.devices import device_name
+    from trainables.hardware.detection import device_name
     from trainables.hardware.gpus import smallest_gpu
 
     gpu = smallest_gpu() if device == "cuda" else None

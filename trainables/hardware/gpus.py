@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from trainables.errors import InputError
 from trainables.fields import Checked
 from trainables.hardware.cards import CUDA_CONTEXT_MB
+from trainables.hardware.detection import available_devices, native_precision
 from trainables.settings import Precision
 
 _PROBE = "from trainables.hardware.gpus import _print_probed; _print_probed()"
@@ -30,8 +31,6 @@ _GPUS = TypeAdapter(list[Gpu])
 def probe_gpus() -> list[Gpu]:
     """Computes on each that this process sees. A card that is too old for torch fails only then."""
     import torch
-
-    from trainables.hardware.devices import native_precision
 
     found = []
     for index in range(torch.cuda.device_count()):
@@ -54,9 +53,7 @@ def _print_probed() -> None:
 
 def smallest_gpu() -> Gpu | None:
     """Raises if there is a GPU that torch cannot use. A child computes, and frees the GPU as it ends."""
-    import torch
-
-    if not torch.cuda.is_available():
+    if "cuda" not in available_devices():
         if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1", "NoDevFiles") and _driver_sees():
             raise unusable("it finds no CUDA device")
         return None

@@ -65,9 +65,9 @@ def linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
-def layer_configs(model: Any) -> list[Any]:
+def layer_configs(whole: Any) -> list[Any]:
     """One for each block. Gemma 4's differ, and its own configuration refuses to speak for all."""
-    config = model.config.get_text_config()
+    config = whole.get_text_config()
     return list(config.per_layer_config) if config.is_heterogeneous else [config] * config.num_hidden_layers
 
 

@@ -42,7 +42,7 @@ def _is_four_bit(stored: Mapping[str, Any]) -> bool:
 
 
 def _stored_quantization(source: ModelSource) -> Mapping[str, Any]:
-    stored = getattr(source.config(), "quantization_config", None) or {}
+    stored = getattr(source.light_config(), "quantization_config", None) or {}
     refuse_unusable_quantization(source.name, stored)
     return stored
 

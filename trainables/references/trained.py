@@ -95,7 +95,9 @@ class TrainedModel:
         if not rows:
             raise InputError(f"The chat template of {self.name} refuses every row.")
         labels = self._labels(encoder, samples[next(iter(rows))])
-        context = getattr(self.weights.source.config().get_text_config(), "max_position_embeddings", None)
+        context = getattr(
+            self.weights.source.light_config().get_text_config(), "max_position_embeddings", None
+        )
         most = (context or math.inf) - max(map(len, labels.ids), default=1)
         rows = {number: row for number, row in rows.items() if row[-1].spans[-1][0] <= most}
         sizes = (sum(end - start for one in row for start, end in one.spans) for row in rows.values())

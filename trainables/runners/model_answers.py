@@ -24,13 +24,8 @@ def _replies(job: ModelJob) -> ModelReplies:
     import torch
     import transformers
 
-    from trainables.hardware.devices import (
-        DTYPES,
-        autocast,
-        device_for,
-        native_precision,
-        without_cudnn_attention,
-    )
+    from trainables.hardware.detection import device_for, native_precision
+    from trainables.hardware.devices import DTYPES, autocast, without_cudnn_attention
     from trainables.models.families import overflows_fp16
     from trainables.scoring.generation import Written, write_answers
     from trainables.scoring.label_choice import label_probabilities

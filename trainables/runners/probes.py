@@ -14,7 +14,7 @@ from trainables.storage.remote import Remote, is_uri
 
 def hardware_here(device: Device) -> tuple[Precision, Gpu | None] | str:
     """Return what `precision: auto` means on this node and its GPU, or a text saying why it is unusable."""
-    from trainables.hardware.devices import native_precision
+    from trainables.hardware.detection import native_precision
 
     try:
         gpu = smallest_gpu() if device == "cuda" else None

@@ -8,6 +8,7 @@ from typing import Any
 
 from trainables.errors import without_secrets
 from trainables.faults import is_memory_kill
+from trainables.hardware.detection import has_gpu_driver
 from trainables.runners import USER_HOME
 from trainables.settings import Settings
 from trainables.training.job import Job, Record
@@ -48,17 +49,24 @@ def enter_worker() -> None:
     if why := os.environ.get("SWEEPWRIGHT_NOT_FORKED"):  # by sweeps/driver/fork_client.py
         print(f"This worker imports its libraries itself, which is slower: {why}.")
     with importing():
-        import trainables.runners.staging  # noqa: F401
-        from trainables.models.adapters import import_peft
-
-        import_peft()
+        _import_trial_libraries()
 
 
 def import_before_fork() -> None:
-    """Import torch and transformers, but not bitsandbytes or peft, which set up any GPU on import."""
+    """Import torch and transformers, and without a GPU bitsandbytes and peft, which set one up on import."""
     from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: F401
 
     import trainables.forward.paths  # noqa: F401
+
+    if not has_gpu_driver():
+        _import_trial_libraries()
+
+
+def _import_trial_libraries() -> None:
+    import trainables.runners.staging  # noqa: F401
+    from trainables.models.adapters import import_peft
+
+    import_peft()
 
 
 @contextmanager

@@ -48,7 +48,8 @@ class FlopCounter:
             for name, layer in linear_layers(model).items()
         )
         widths = (
-            getattr(config, "num_attention_heads", 0) * head_size(config) for config in layer_configs(model)
+            getattr(config, "num_attention_heads", 0) * head_size(config)
+            for config in layer_configs(model.config)
         )
         return cls(
             per_token=round(layers + share * stacks),

@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from trainables.data.examples import TrialData
-from trainables.hardware.devices import device_name
+from trainables.hardware.detection import device_name
 from trainables.methods import METHODS
 from trainables.models.quantization.checkpoint import weights_identity
 from trainables.models.quantization.spec import Quantization

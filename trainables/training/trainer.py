@@ -16,7 +16,8 @@ from trainables.errors import InputError
 from trainables.forward.micro_batches import MicroBatch
 from trainables.forward.paths import forward_for
 from trainables.forward.prefixes import KeptPrompt
-from trainables.hardware.devices import DTYPES, device_name, synchronize
+from trainables.hardware.detection import device_name
+from trainables.hardware.devices import DTYPES, synchronize
 from trainables.hardware.memory import PeakMemory
 from trainables.hardware.sharing import SharedDevice, WholeDevice, is_timed
 from trainables.methods import METHODS

@@ -17,7 +17,7 @@ import torch
 
 from trainables.errors import InputError, without_secrets
 from trainables.extensions.user_code import UserFunction, describe, load
-from trainables.hardware.devices import device_name
+from trainables.hardware.detection import device_name
 from trainables.hardware.memory import release_memory
 from trainables.training.job import Job, Outbox, Record, last_record
 from trainables.training.schedules import next_reported_rung
