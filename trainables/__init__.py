@@ -9,6 +9,10 @@ import sys
 # 1,024. They would grow a trial's peak memory step by step, and carry over to the next trial.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "48")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "48")
+# By default an idle OpenMP thread spins a hundred times as long. On a busy machine that keeps the core from
+# the very thread that it waits for. Not spinning at all slows a quiet machine by half.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 # Huge pages make the page faults of large CPU tensors cheap.
 if sys.platform == "linux":
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -5,6 +5,7 @@ Logged models name this module and `_load_pyfunc`, so neither can move.
 
 from functools import cached_property, partial
 from pathlib import Path
+from threading import Lock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trainables.data.examples import AnswerFrame
@@ -15,15 +16,17 @@ from trainables.data.finetune.tokens import Encoder
 from trainables.data.readers.reading import BrokenRow
 from trainables.errors import InputError
 from trainables.fields import Checked
+from trainables.forward.passes import GENERATION_ROWS
+from trainables.methods import METHODS
 from trainables.models.files import find_again
 from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 
 if TYPE_CHECKING:
+    from trainables.scoring.decoding import Reader
     from trainables.scoring.generation import Written
 
 SERVING = "serving.json"
-_BATCH = 16
 _FIRST_TOKENS = (
     256  # few answers take more, and a batch must leave each of its rows the room that it may take
 )
@@ -65,6 +68,7 @@ class Completer:
     def __init__(self, serving: Serving, saved: Path, asked: str = "auto") -> None:
         import torch
 
+        from trainables.forward.paths import forward_for
         from trainables.hardware.detection import device_for
         from trainables.hardware.devices import DTYPES
         from trainables.models import reloading
@@ -79,6 +83,9 @@ class Completer:
         if (self._prompt or reloading.holds_adapter(saved)) and serving.base and serving.base_fingerprint:
             base = find_again(serving.base, serving.base_fingerprint)
         self.model = reloading.as_trained(saved, base, device, trusted=remote_code)
+        self._forward = forward_for(self.model, self._dtype, fuses=METHODS[note.method].can_fuse)
+        self._batch = GENERATION_ROWS[device.type]
+        self._one_at_a_time = Lock()  # a server may call from several threads, and a pass adapts the model
 
     def predict(self, given: Any, params: dict[str, Any] | None = None) -> list[Any]:
         """MLflow's call. A string is a formatted prompt; rows and chat messages are formatted here."""
@@ -108,12 +115,16 @@ class Completer:
 
         serving, encoded = self._serving, list(map(self._encoded, requests))
         prompts, ids = [text for text, _ in encoded], [ids for _, ids in encoded]
-        with autocast(self.model.device, self._dtype):
+        with (
+            self._one_at_a_time,
+            autocast(self.model.device, self._dtype),
+            self._forward.decoding() as reader,
+        ):
             if serving.labels.ids:
-                found = label_probabilities(self.model, ids, serving.labels, _BATCH)
+                found = label_probabilities(self.model, ids, serving.labels, self._batch, reader=reader)
                 return list(map(_likeliest, prompts, found))
             room = serving.max_new_tokens if max_new_tokens is None else max_new_tokens
-            written = self._written(ids, room)
+            written = self._written(ids, room, reader)
         return [
             {
                 "prompt": prompt,
@@ -123,7 +134,7 @@ class Completer:
             for (_, content), prompt, one in zip(requests, prompts, written, strict=True)
         ]
 
-    def _written(self, prompts: list[list[int]], room: int) -> "list[Written]":
+    def _written(self, prompts: list[list[int]], room: int, reader: "Reader | None") -> "list[Written]":
         from trainables.scoring.generation import write_answers
 
         write = partial(
@@ -131,7 +142,8 @@ class Completer:
             self.model,
             self.tokenizer,
             stop_ids=self._serving.stop_ids,
-            batch_size=_BATCH,
+            batch_size=self._batch,
+            reader=reader,
             stop_texts=self._prompt.stop if self._prompt else (),
         )
         found = write(prompts, max_new_tokens=min(room, _FIRST_TOKENS))

@@ -1,6 +1,6 @@
-"""Save a Llama with random weights: the tests' tiny one, or TinyLlama's shape with SmolLM2's tokenizer.
+"""Save a Llama with random weights: the tests' tiny one, or a larger one with SmolLM2's tokenizer.
 
-python -m benchmarks.side_by_side.random_llama tiny|1b|one-layer FOLDER
+python -m benchmarks.side_by_side.random_llama tiny|13m|1b|one-layer FOLDER
 """
 
 import sys
@@ -14,15 +14,17 @@ from tests.tiny import save_tiny_model
 from trainables.storage.files import new_folder
 
 
-def save_large_llama(folder: Path, layers: int) -> None:
+def save_large_llama(folder: Path, layers: int, heads: int = 32) -> None:
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
-        hidden_size=2048,
-        intermediate_size=5632,
+        hidden_size=64 * heads,
+        intermediate_size=176 * heads,
         num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=4,
+        num_attention_heads=heads,
+        num_key_value_heads=min(heads, 4),
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
         tie_word_embeddings=True,
     )
     torch.manual_seed(0)
@@ -35,7 +37,7 @@ def main() -> None:
         if sys.argv[1] == "tiny":
             save_tiny_model(folder, "llama", max_position_embeddings=512)
         else:
-            save_large_llama(folder, {"1b": 22, "one-layer": 1}[sys.argv[1]])
+            save_large_llama(folder, *{"1b": (22,), "one-layer": (1,), "13m": (9, 3)}[sys.argv[1]])
 
 
 if __name__ == "__main__":

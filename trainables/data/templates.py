@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 _BRACES = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}|[{}]')
@@ -32,6 +33,7 @@ def as_literal(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
+@lru_cache(maxsize=4096)  # every row asks for the same few
 def folded(name: str) -> str:
     return re.sub(r'[\s_{}"-]+', "_", name.strip()).casefold()
 

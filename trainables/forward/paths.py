@@ -1,7 +1,7 @@
 """From a micro-batch to its loss: packed for the families that we know, padded for any other."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,10 @@ class PaddedForward:
     def active(self) -> AbstractContextManager[None]:
         """Enter around the passes, forward and backward."""
         return without_cudnn_attention()
+
+    def decoding(self) -> AbstractContextManager[Callable[[list[list[int]]], Any] | None]:
+        """Enter around generating. It gives a faster reader of prompts, if there is one."""
+        return nullcontext()
 
     def token_scores(self, micro_batch: MicroBatch) -> TokenScores:
         if self.head is None:
@@ -118,6 +122,11 @@ class PackedForward(PaddedForward):
             _sparse_lookups(self.model),
         ):
             yield
+
+    @contextmanager
+    def decoding(self) -> Iterator[Callable[[list[list[int]]], Any]]:
+        with fused_lora.fused([layer for layer in self._adapted if not fused_lora.is_dora(layer)]):
+            yield self.cache_of
 
     def cache_of(self, texts: list[list[int]]) -> Any:
         """The cache that the model would have after reading these rows, padded on the left."""

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ from trainables.forward.passes import GENERATION_ROWS, answer_room, prompted_row
 from trainables.forward.paths import PackedForward
 from trainables.forward.router_loss import router_loss
 from trainables.hardware.sharing import WholeDevice
-from trainables.scoring.decoding import Reader, TokenBudget
+from trainables.scoring.decoding import TokenBudget
 from trainables.scoring.generation import Written, sample_text, write_answers
 from trainables.scoring.label_choice import label_probabilities
 from trainables.scoring.metrics import on_split
@@ -26,6 +27,7 @@ from trainables.tasks import TASKS
 from trainables.tasks.criterion import Measures
 from trainables.training.inference import Inference
 from trainables.training.job import Job
+from trainables.training.parallel import Value
 from trainables.training.process_group import ProcessGroup
 from trainables.training.step import Stepper
 from trainables.training.task_scores import score_answers
@@ -218,9 +220,9 @@ class Evaluator:
 
         return self._group.from_lead(graded)
 
-    @property
-    def _reader(self) -> Reader | None:
-        return self._forward.cache_of if isinstance(self._forward, PackedForward) else None
+    def _decoded(self, decode: Callable[..., Value], *arguments: Any, **options: Any) -> Value:
+        with self._forward.decoding() as reader:
+            return decode(self._trial_model.model, *arguments, reader=reader, budget=self.budget, **options)
 
     def _chosen(self, questions: list[Question], *, is_whole: bool = False) -> list[Prediction]:
         add_rows, batch = self.counter.begin("answers", len(questions)), GENERATION_ROWS[self._job.device]
@@ -232,13 +234,11 @@ class Evaluator:
             found: dict[int, dict[str, float]] = {}
             for start in range(0, len(order), size):
                 part = order[start : start + size]
-                probabilities = label_probabilities(
-                    self._trial_model.model,
+                probabilities = self._decoded(
+                    label_probabilities,
                     [questions[row].prompt_ids for row in part],
                     self._job.labels,
                     batch,
-                    reader=self._reader,
-                    budget=self.budget,
                     is_whole=is_whole,
                 )
                 found.update(zip(part, probabilities, strict=True))
@@ -255,16 +255,14 @@ class Evaluator:
         add_rows = self.counter.begin("answers", len(questions))
         return self._inference.dealt(
             len(questions),
-            lambda rows: write_answers(
-                trial_model.model,
+            lambda rows: self._decoded(
+                write_answers,
                 trial_model.tokenizer,
                 [questions[row].prompt_ids for row in rows],
                 self._data.stop_ids,
                 most_tokens,
                 batch_size=GENERATION_ROWS[job.device],
                 begun=[begun[row] for row in rows],
-                reader=self._reader,
-                budget=self.budget,
                 stop_texts=self._data.stop_texts,
                 add_rows=add_rows,
             ),

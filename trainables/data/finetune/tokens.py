@@ -51,6 +51,7 @@ class Encoder:
             raise InputError(f"The tokenizer of {model.name} cannot be loaded: {error}") from None
         if self.tokenizer.eos_token is None:
             raise InputError(f"The tokenizer of {model.name} has no end token. Give it an eos_token.")
+        self._is_direct = _only_wraps_backend(self.tokenizer)
         self._note, self._max_length, self._options = note, max_length, template_options
         self.eos: str = self.tokenizer.eos_token
         named = [token for token in named_stop_ids(model.path) if 0 <= token < len(self.tokenizer)]
@@ -161,16 +162,28 @@ class Encoder:
         for index, text in enumerate(texts):
             batch += [index] if text else []
             if batch and ((size := size + len(text)) > _CHARACTERS_AT_ONCE or index + 1 == len(texts)):
-                encoded = self.tokenizer(
-                    [texts[n] for n in batch],
-                    add_special_tokens=False,
-                    return_attention_mask=False,
-                    verbose=False,
-                )
-                for n, found in zip(batch, encoded["input_ids"], strict=True):
+                for n, found in zip(batch, self._batch_ids([texts[n] for n in batch]), strict=True):
                     ids[n] = found
                 batch, size = [], 0
         return ids
+
+    def _batch_ids(self, texts: list[str]) -> list[list[int]]:
+        """Many texts go straight to the tokenizers library, which then computes no offsets."""
+        plain = {"add_special_tokens": False}
+        found = self.tokenizer(texts[:1] if self._is_direct else texts, verbose=False, **plain)["input_ids"]
+        if self._is_direct and texts[1:]:  # that call has switched off any stored padding and truncation
+            found += [
+                one.ids for one in self.tokenizer.backend_tokenizer.encode_batch_fast(texts[1:], **plain)
+            ]
+        return list(found)
+
+
+def _only_wraps_backend(tokenizer: Any) -> bool:
+    """Whether no class of the tokenizer's own changes how transformers calls the tokenizers library."""
+    owners = (
+        getattr(tokenizer, name).__qualname__.partition(".")[0] for name in ("__call__", "_encode_plus")
+    )
+    return tokenizer.is_fast and set(owners) <= {"PreTrainedTokenizerBase", "TokenizersBackend"}
 
 
 def _texts(run: list[Answer]) -> list[_Text]:

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from trainables.scoring.grading import Grader, Unscorable
@@ -33,11 +32,23 @@ def word_f1(
     return grade
 
 
+class _WordsAlone(dict[int, int | str]):
+    """For `str.translate`: all but letters, numbers and marks become spaces.
+
+    A regular expression's \\w would cut Hindi words at their vowel signs.
+    """
+
+    def __missing__(self, code: int) -> int | str:
+        self[code] = code if unicodedata.category(chr(code))[0] in "LNM" else " "
+        return self[code]
+
+
+_WORDS_ALONE = _WordsAlone()
+
+
 def _words(text: str) -> list[str]:
     spaced = _UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", text).casefold())
-    # Letters, numbers and marks: a regular expression's \w would cut Hindi words at their vowel signs.
-    runs = groupby(spaced, key=lambda character: unicodedata.category(character)[0] in "LNM")
-    return ["".join(run) for is_word, run in runs if is_word]
+    return spaced.translate(_WORDS_ALONE).split()
 
 
 def _words_and_figures(text: str) -> list[str]:
