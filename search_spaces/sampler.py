@@ -255,8 +255,7 @@ class _Ranking:
         ended = [trial for trial in earlier if trial.has_ended]
         running = [trial for trial in earlier if not trial.has_ended]
         numeric, settings = len(self._coordinates.numeric), self._coordinates.settings
-        order, half = np.argsort(costs, kind="stable"), _MOST_TRIALS // 2
-        kept = [*order[:half], *order[half :: max(1, math.ceil(len(order[half:]) / half))]]
+        kept = thinned(costs, _MOST_TRIALS)
         seen = Observed(self._places([ended[i] for i in kept]), costs[kept], doubts[kept], numeric, settings)
         return expected_improvement(seen, places, self._places(running), beyond)
 
@@ -269,6 +268,12 @@ class _Ranking:
         if RATE in self._coordinates.numeric and ended and all(trial.diverged for trial in ended):
             scores += 10 * (places[:, 0] < tried[:, 0].min() - _RATE_STEP / 2)
         return np.asarray(scores)
+
+
+def thinned(costs: Array, most: int) -> list[int]:
+    """Return up to `most` indexes: half for the lowest costs, and half spread evenly over the others."""
+    order, half = np.argsort(costs, kind="stable").tolist(), most // 2
+    return [*order[:half], *order[half :: max(1, math.ceil(len(order[half:]) / half))]]
 
 
 def _distances(places: Array, others: Array) -> Array:

@@ -1,21 +1,24 @@
 """One arm's search: which settings to try next, given what the earlier trials showed."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
 
+import numpy as np
 import optuna
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from search_spaces.coverage import Coverage
 from search_spaces.distributions import Distribution
 from search_spaces.domain import DeclaredDomain
-from search_spaces.sampler import PriorSampler, SpaceExhausted
+from search_spaces.sampler import PriorSampler, SpaceExhausted, thinned
 from search_spaces.space import RATE, Point, Space
 
 _BLOWN_UP = 0.5  # of the best cost: a trial that is further behind has blown up
+_MOST_RESULTS = 48  # that a proposal rests on, so that a late one takes no longer than an early one
 _END = 1 / 3  # of a range: nearer a bound than this, the sampler's model can judge what lies beyond
 
 
@@ -152,13 +155,17 @@ class Study:
         domain = DeclaredDomain(space, searched, partial(self._accepts, cell, tried))
         sampler = PriorSampler(start, seed=f"{self._seed}/{len(tried)}", domain=domain)
         study = optuna.create_study(sampler=sampler, directions=["minimize"] * self._objectives)
-        study.add_trials(result.as_trial(domain) for result in self._results_of(cell, space, tried))
+        study.add_trials(
+            result.as_trial(domain) for result in _most_telling(self._results_of(cell, space, tried))
+        )
         return study, sampler, domain
 
     def _results_of(self, cell: Point, space: Space, tried: Sequence[Point]) -> list[_Result]:
         """Return the results that bear on this cell. A point that was tried and has none is still running."""
-        known = [result.point for result in self._ended]
-        running = [_Result(point) for point in tried if point not in known]
+        by_rate = defaultdict(list)  # points cannot be hashed
+        for result in self._ended:
+            by_rate[result.point.get(RATE)].append(result.point)
+        running = [_Result(point) for point in tried if point not in by_rate[point.get(RATE)]]
         results = [result for result in self._ended + running if self._coverage.cell_of(result.point) == cell]
         baseline = self._coverage.baseline
         others = [result for result in results if result.point != baseline]
@@ -184,6 +191,15 @@ class Study:
             usable = costs and pruned_at is None and all(map(math.isfinite, costs))
             values = costs if usable else [math.inf] * self._objectives
             self._ended.append(_Result(point, TrialState.COMPLETE, values, dict(rungs or {})))
+
+
+def _most_telling(results: list[_Result]) -> list[_Result]:
+    """Thin out a long search's results. Those that are running count as the best, and pruned as the worst."""
+    if len(results) <= _MOST_RESULTS:
+        return results
+    unscored = {TrialState.RUNNING: -math.inf, TrialState.PRUNED: math.inf}
+    costs = np.array([one.costs[0] if one.costs else unscored[one.state] for one in results])
+    return [results[index] for index in sorted(thinned(costs, _MOST_RESULTS))]
 
 
 def _is_flanked(best: float, tried: Sequence[float | None], distribution: Distribution) -> bool:

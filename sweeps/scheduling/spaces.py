@@ -6,6 +6,7 @@ checked.
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -154,6 +155,7 @@ def _without_auto(entry: Any, auto: Precision) -> Any:
 _FACTOR = 4  # for a bound of a loguniform range
 
 
+@lru_cache(maxsize=256)  # each candidate of a proposal asks
 def wider(distribution: Distribution, side: int) -> Distribution:
     """Return the range extended at the top (`side` 1) or at the bottom (-1).
 

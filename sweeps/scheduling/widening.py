@@ -41,12 +41,17 @@ def widenings(standings: Standings, arm: str) -> Iterator[Widening]:
             if distribution.is_listed
             else abs(share - 0.5) > 0.5 - _EDGE
         )
-        ahead = [(side * (trial.point[name] - best[name]), trial.status) for trial in alike]
+        if not at_edge:
+            continue
+        ahead = [
+            (side * ((trial.stands_for or trial.settings)[name] - best[name]), trial.status)
+            for trial in alike
+        ]
         # It has beaten a trial further in, and none has been further out.
         slopes_out = max(by for by, _ in ahead) <= 0 and any(
             by < 0 and status in ("finished", "pruned", "diverged") for by, status in ahead
         )
-        if at_edge and slopes_out and (further := wider(distribution, side)) != distribution:
+        if slopes_out and (further := wider(distribution, side)) != distribution:
             beyond = best | {name: (max if side > 0 else min)(further.values)}
             if _has_room(standings, arm, space.finish(beyond, space.given) if space.finish else beyond):
                 yield Widening(method=best["method"], setting=name, side=side, trial=leader.id)
