@@ -51,6 +51,8 @@ bench: .venv/bench-peers/installed
 	$(if $(DATA),,$(error Name the folder that holds alpaca/, banking77/, gretel_sql/ and preferences/: make bench DATA=folder))
 	$(BIN)/python -m benchmarks.side_by_side "$(DATA)" $(ARGS)
 	$(BIN)/python -m benchmarks.side_by_side.to_verdict "$(DATA)"
+	$(BIN)/python -m benchmarks.labels "$(DATA)/banking77/train.csv"
+	$(BIN)/python -m benchmarks.wide "$(DATA)"
 
 # The sampler, the priors, pruning and the proxy, on the published searches that benchmarks/README.md lists.
 .PHONY: bench-searches

@@ -2,7 +2,8 @@
 
 python -m benchmarks.labels banking77/train.csv
 
-banking77's intents are each split in two by the request's length, which gives about 150 labels.
+banking77's intents are each split in two by the request's length, which gives about 150 labels. Last, the
+trial's answers are compared with those of `predict`, which reads the whole distribution.
 """
 
 import json
@@ -11,8 +12,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
+
+import sweeps
+from trainables.training.trial_files import read_scores
 
 
 def cpu_seconds(sweep: dict, folder: Path) -> float:
@@ -22,6 +27,15 @@ def cpu_seconds(sweep: dict, folder: Path) -> float:
     subprocess.run(command, check=True, capture_output=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def agreement(folder: Path) -> str:
+    found = read_scores(folder / sweeps.load_results(folder).trials[0].folder, "eval").predictions[-100:]
+    whole = sweeps.predict(folder, [{"text": one.prompt.removesuffix("\nIntent:")} for one in found])
+    pairs = list(zip(found, whole, strict=True))
+    same = sum(one.prediction == row["answer"] for one, row in pairs)
+    gap = fmean(abs(one.confidence - row["confidence"]) for one, row in pairs)
+    return f"{same} of {len(pairs)} answers are the same, and the confidence differs by {gap:.3f} on average"
 
 
 def main() -> None:
@@ -41,6 +55,7 @@ def main() -> None:
         free["data"] |= {"limit": {"eval": 300}, "test": None}
         for title, sweep in (("free", free), ("labels", free | {"labels": "auto"})):
             print(f"{title}: {cpu_seconds(sweep, Path(name) / title):.0f} CPU-seconds", flush=True)
+        print(agreement(Path(name) / "labels"))
 
 
 if __name__ == "__main__":

@@ -121,7 +121,11 @@ class Completer:
             self._forward.decoding() as reader,
         ):
             if serving.labels.ids:
-                found = label_probabilities(self.model, ids, serving.labels, self._batch, reader=reader)
+                # A tuned model's likeliest label is the one that its trial found. A prompted model has
+                # not learned to keep to the labels, so only the trial's search gives the scored answer.
+                found = label_probabilities(
+                    self.model, ids, serving.labels, self._batch, reader=reader, is_whole=not self._prompt
+                )
                 return list(map(_likeliest, prompts, found))
             room = serving.max_new_tokens if max_new_tokens is None else max_new_tokens
             written = self._written(ids, room, reader)

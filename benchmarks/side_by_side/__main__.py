@@ -22,6 +22,7 @@ from benchmarks.side_by_side.workloads import Workloads
 # The most important first. `product` is unquantized; nf4 and figquant are the product too.
 TOOLS = {
     "alpaca": ("product", "expert", "nf4", "figquant"),
+    "instructions": ("product", "expert"),
     "twelve": ("product", "expert", "stock"),
     "pairs": ("product", "expert"),
     "replay": ("product", "expert", "hyperband"),
@@ -39,7 +40,7 @@ UNTIMED = ("pruning", "long_rows", "pair_memory", "large_llama")
 
 def options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds alpaca/, banking77/ and preferences/")
+    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--only", nargs="+", choices=TOOLS, default=list(TOOLS), help="run these measures")
     for flag, names, text in (
@@ -58,7 +59,7 @@ def options() -> argparse.Namespace:
         size.add_argument(flag, dest="sizes", action="store_const", const=chosen, help=text)
     parser.set_defaults(sizes=sizes.USUAL)
     found = parser.parse_args()
-    for name in ("alpaca", "banking77", "preferences"):
+    for name in ("alpaca", "banking77", "gretel_sql", "preferences"):
         if not (found.data / name).is_dir():
             parser.error(f"{found.data} has no folder {name}.")
     return found

@@ -32,12 +32,22 @@ class Measures:
     def prepare(self) -> None:
         """Before any clock runs: fetch the models, and write the peers' plans."""
         workloads = self._workloads
-        supervised = [workloads.alpaca(), workloads.long_rows(), workloads.twelve_trials()]
+        supervised = [
+            workloads.alpaca(),
+            workloads.instructions(),
+            workloads.long_rows(),
+            workloads.twelve_trials(),
+        ]
         self._tools.prepare([*supervised, workloads.pairs(), workloads.one_pair_trial()])
 
     def alpaca(self, tool: str, out: Path, _: int) -> dict:
+        return self._on_each_core(tool, self._workloads.alpaca(**_QUANTIZATIONS.get(tool, {})), out)
+
+    def instructions(self, tool: str, out: Path, _: int) -> dict:
+        return self._on_each_core(tool, self._workloads.instructions(), out)
+
+    def _on_each_core(self, tool: str, content: dict, out: Path) -> dict:
         """One trial on each core at once, each in a fresh process."""
-        content = self._workloads.alpaca(**_QUANTIZATIONS.get(tool, {}))
         found = self._alone(tool, content, [out / str(core) for core in range(CORES)])
         rows = content["train"]["steps"] * content["train"]["batch_size"]
         return found | {"rows_per_second": sum(rows / trial["train_seconds"] for trial in found["trials"])}

@@ -23,7 +23,7 @@ from trainables.training.schedules import lr_factor, rows_of_step
 
 # The peers' fastest split of a step, by the sweep's name. A packed pass pays for attention across its rows,
 # and DPOTrainer, which cannot pack, pays for padding.
-ROWS_A_PASS = {"alpaca": 2, "intents": 8, "pairs": 1}
+ROWS_A_PASS = {"alpaca": 2, "instructions": 8, "intents": 8, "pairs": 1}
 
 
 def labelled(example: Example) -> dict:

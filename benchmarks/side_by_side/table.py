@@ -98,7 +98,10 @@ class Rows:
             f"Rows/s for the machine, SmolLM2 LoRA on {sizes.alpaca_steps * sizes.alpaca_batch} Alpaca rows"
         )
         yield self._compared(title, "alpaca", expert, *speed, Target(2.5, True))
-        yield self._compared("Peak memory of that trial", "alpaca", expert, *peak, Target(0.7, False))
+        yield self._compared(
+            "The same on short instructions", "instructions", expert, *speed, Target(3, True)
+        )
+        yield self._compared("Peak memory of the Alpaca trial", "alpaca", expert, *peak, Target(0.7, False))
         title = f"Peak memory with rows of {sizes.long_row:,} tokens"
         yield self._compared(title, "long_rows", expert, *peak, Target(0.7, False))
         for kind in ("nf4", "figquant"):
@@ -107,7 +110,7 @@ class Rows:
             title = f"Peak memory with {name}, {sizes.large_llama.replace('b', 'B')} Llama"
             yield self._compared(title, "large_llama", tools, *peak, Target(0.8, False))
         title = f"{len(sizes.full_rates + sizes.lora_rates)} banking77 trials of {sizes.intent_steps} steps"
-        for peer, bound in (("expert", 2.5), ("stock", 4)):
+        for peer, bound in (("expert", 3), ("stock", 4)):
             wall = (lambda line: line["seconds"], "{:.0f} s", Target(bound, True))
             yield self._compared(f"{title}, command to exit", "twelve", ("product", peer), *wall)
         started = (_seconds_to_first_step, "{:.1f} s", Target(1, True))
@@ -164,7 +167,9 @@ def _unmeasured(title: str, target: Target) -> list[str]:
 
 
 def _loss_checks(rows: Rows) -> Iterator[str]:
-    for measure, peer in product(("alpaca", "long_rows", "twelve", "pairs"), ("expert", "stock")):
+    for measure, peer in product(
+        ("alpaca", "instructions", "long_rows", "twelve", "pairs"), ("expert", "stock")
+    ):
         if gaps := [loss_gaps(*pair) for pair in rows.pairs(measure, "product", peer)]:
             first, last = ([gap for round_ in side for gap in round_] for side in zip(*gaps, strict=True))
             yield (

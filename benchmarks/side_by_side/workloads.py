@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import joblib
+import pandas as pd
 
 from benchmarks.side_by_side import curves
 from benchmarks.side_by_side.sizes import Sizes
@@ -70,6 +71,14 @@ class Workloads:
             "search": _UNPRUNED,
             "resources": {"device": "cpu", "cpus": 1},
         }
+
+    def instructions(self) -> dict:
+        """The same trial on short rows: Gretel's questions, each answered with its kind of task."""
+        content, table = self.alpaca(), pd.read_parquet(next((self.data / "gretel_sql").glob("*.parquet")))
+        rows = table[["sql_prompt", "sql_task_type"]].set_axis(["instruction", "output"], axis=1)
+        count = self.sizes.alpaca_steps * self.sizes.alpaca_batch
+        content["data"]["train"] = self._written(f"instructions-{count}", rows[:count].to_dict("records"))
+        return content | {"name": "instructions"}
 
     def long_rows(self) -> dict:
         """The same trial, for two steps of one row that fills `max_length`."""

@@ -79,7 +79,7 @@ def _command_rows(sized: list[Inputs], only: list[str]) -> Iterator[list[str]]:
             ours, way = _in_process("sweeps", *table[name].arguments), table[name].plain
             theirs = way and _in_process(plain.__name__, way, inputs.folder, _OUT)["seconds"]
             row.append(_cell(ours["seconds"], theirs))
-            print(name, row[-1], file=sys.stderr)
+            print(f"{name}, {inputs.scale}×: {row[-1]}", file=sys.stderr)
             peaks[name].append(f"{ours['peak_mb']:,.0f}")
     _import_libraries()
     for name, row in rows.items():

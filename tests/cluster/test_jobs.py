@@ -220,6 +220,20 @@ def test_own_code_is_found_beside_the_sweep_file_on_every_node(cluster, s3, own_
     assert results.warnings == []
 
 
+def test_the_final_run_trains_on_all_rows_and_its_model_is_exported_from_s3(
+    cluster, s3, own_folder, tmp_path
+):
+    with_two_workers(cluster)
+    save_tiny_model(own_folder / "model", "llama")
+    in_folder(own_folder, train=TRAIN | {"steps": 2}, arms={"lora": {"lr": 3e-3}})
+    uri, small = f"s3://{BUCKET}/final", ["data.limit.train=10", "search.final_run=true", "search.seeds=0"]
+    ended(submit(cluster, own_folder, "sweep.yaml", *small, "--out", uri))
+    final = sweeps.load_results(uri).final
+    assert (final.status, final.trial.hardware["runner"]) == ("finished", "train")
+    assert 10 < final.rows <= 5 * final.trial.steps
+    assert sweeps.export(uri, tmp_path / "exported", format="adapter").trial == final.trial.id
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -148,8 +148,8 @@ def test_trials_outside_a_changed_range_still_guide_the_search():
 
 
 def test_a_long_search_stays_near_the_best_rate_and_repeats_nothing():
-    tried = search({"lr": RATES, "rank": 8}, 40, cost=valley)
-    assert len({point["lr"] for point in tried}) == 40
+    tried = search({"lr": RATES, "rank": 8}, 80, cost=valley)  # more than a proposal rests on
+    assert len({point["lr"] for point in tried}) == 80
     assert median(map(valley, tried[-15:])) < 0.5**2  # at random, 1.4 ** 2
 
 

@@ -119,3 +119,13 @@ def test_a_trial_invents_answers_unless_it_has_labels(sweep, tmp_path, labels):
     for row in rows if labels else ():
         assert sum(row.probabilities[name] for name in NAMES) == pytest.approx(1, abs=1e-5)
         assert row.confidence == row.probabilities[row.prediction] == max(row.probabilities.values())
+
+
+def test_a_prompt_among_many_labels_predicts_the_answers_that_were_scored(sweep, tmp_path):
+    names = [f"{first} {second}" for first in "abcdefgh" for second in ("card", "money order")]
+    content = sweep(names * 4, names, labels=names, metrics=["accuracy"], arms={"p": {"method": "prompt"}})
+    (trial,) = sweeps.train(content, arm="p", out=tmp_path / "out", quiet=True).trials
+    scored = read_scores(tmp_path / "out" / trial.folder, "eval").predictions
+    found = sweeps.predict(tmp_path / "out", tmp_path / "eval.csv")
+    assert [row["answer"] for row in found] == [one.prediction for one in scored]
+    assert [row["confidence"] for row in found] == pytest.approx([one.confidence for one in scored], abs=1e-4)

@@ -201,9 +201,7 @@ class Evaluator:
     ) -> SplitScores:
         job, questions = self._job, list(self._data.questions(split))
         if job.labels.ids:
-            # A prompted model has not learned to keep to the labels, so a beam may miss what `predict` says.
-            is_whole = split == "test" and not self._trial_model.method.trains
-            scores.predictions, scores.labels = self._chosen(questions, is_whole=is_whole), job.labels.names
+            scores.predictions, scores.labels = self._chosen(questions), job.labels.names
         else:
             examples = self._data.scoring(split, job.settings.max_length)
             begun = [
@@ -224,7 +222,7 @@ class Evaluator:
         with self._forward.decoding() as reader:
             return decode(self._trial_model.model, *arguments, reader=reader, budget=self.budget, **options)
 
-    def _chosen(self, questions: list[Question], *, is_whole: bool = False) -> list[Prediction]:
+    def _chosen(self, questions: list[Question]) -> list[Prediction]:
         add_rows, batch = self.counter.begin("answers", len(questions)), GENERATION_ROWS[self._job.device]
 
         def chosen(rows: list[int]) -> list[dict[str, float]]:
@@ -239,7 +237,7 @@ class Evaluator:
                     [questions[row].prompt_ids for row in part],
                     self._job.labels,
                     batch,
-                    is_whole=is_whole,
+                    is_whole=False,
                 )
                 found.update(zip(part, probabilities, strict=True))
                 add_rows(len(part))
