@@ -7,6 +7,7 @@ import pytest
 from tests.commands import ROOT
 from tests.tiny import save_tiny_model
 from trainables.estimates import outline
+from trainables.models.families.layouts import LIKE_LLAMA
 
 BIASES = {"attention_bias": True, "mlp_bias": True}
 
@@ -14,7 +15,7 @@ BIASES = {"attention_bias": True, "mlp_bias": True}
 @pytest.mark.parametrize(
     "changes", [{}, BIASES | {"tie_word_embeddings": True, "head_dim": 24, "n_inner": 40}]
 )
-@pytest.mark.parametrize("architecture", ["gpt2", *outline._LIKE_LLAMA])
+@pytest.mark.parametrize("architecture", ["gpt2", *LIKE_LLAMA])
 def test_a_plain_familys_configuration_tells_what_the_built_model_shows(
     architecture, changes, tmp_path, monkeypatch
 ):
