@@ -121,7 +121,7 @@ class Completer:
             self._forward.decoding() as reader,
         ):
             if serving.labels.ids:
-                # A tuned model's likeliest label is the one that its trial found. A prompted model has
+                # As a rule a tuned model's likeliest label is its trial's answer. A prompted model has
                 # not learned to keep to the labels, so only the trial's search gives the scored answer.
                 found = label_probabilities(
                     self.model, ids, serving.labels, self._batch, reader=reader, is_whole=not self._prompt
