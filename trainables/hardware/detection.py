@@ -8,13 +8,8 @@ from pathlib import Path
 
 from trainables.settings import Device, Precision
 
-_DRIVERS = (
-    "/dev/nvidiactl",
-    "/proc/driver/nvidia",
-    "/dev/kfd",
-    "/dev/dxg",
-    "/dev/nvmap",
-)  # also ROCm, WSL, Jetson
+# Two of NVIDIA's, and then those of ROCm, WSL and Jetson.
+_DRIVERS = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/kfd", "/dev/dxg", "/dev/nvmap")
 
 
 def may_have_gpu() -> bool:
@@ -58,12 +53,12 @@ def device_for(asked: str) -> Device:
 def native_precision(device: Device) -> Precision:
     """What `precision: auto` means here. Emulated bf16 is slower than the types it would replace."""
     if device == "cuda":
-        if not may_have_gpu():
+        if "cuda" not in available_devices():  # a plan may be for an absent GPU
             return "bf16"
         import torch
 
-        # torch.cuda.is_bf16_supported() also counts emulation, as on a T4. A plan may be for an absent GPU.
-        return "fp16" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 8 else "bf16"
+        # torch.cuda.is_bf16_supported() also counts emulation, as on a T4.
+        return "fp16" if torch.cuda.get_device_capability()[0] < 8 else "bf16"
     if device == "cpu" and {"avx512_bf16", "amx_bf16"} & set(_processor_fact("flags").split()):
         return "bf16"
     return "fp32"

@@ -1,4 +1,4 @@
-"""transformers for configurations and tokenizers alone, which loads in a fifth of the time.
+"""transformers for configurations and tokenizers alone, which loads much sooner.
 
 Where torch is installed, transformers' configurations import it and its compiler. Where it is not, they give
 the same results. So a process that has not needed torch yet gets a copy of transformers that was imported
