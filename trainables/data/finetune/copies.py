@@ -20,7 +20,7 @@ Digests = NDArray[np.uint64]
 NO_GROUP = bytes(8)
 # A prompt with this share of the rows and this many answers is a standing request, such as "Write a poem".
 _STANDING_SHARE, _STANDING_ANSWERS = 0.05, 5
-_NUMBERS = re.compile(r"-?\d(?:[\W_]*\d)*")
+_NUMBERS = re.compile(r"[-\d](?:(?<=\d)|\d)(?:[\W_]*\d)*")  # a class at the start is searched for quickly
 _NUMBER_PARTS = re.compile(r"\d+|\S")
 
 
@@ -34,6 +34,7 @@ class _WithoutMarks(dict[int, int | None]):
 
 
 _WITHOUT_MARKS = _WithoutMarks()
+_ASCII_MARKS = bytes(code for code in range(128) if _WITHOUT_MARKS[code] is None)
 
 
 def digest(content: object) -> bytes:
@@ -53,7 +54,13 @@ def near_digest(content: str | Sequence[Turn]) -> bytes:
     text = content if isinstance(content, str) else "\nturn\n".join(map(_said, content))
     text = unicodedata.normalize("NFKC", text).casefold()
     numbers = [_NUMBER_PARTS.findall(run) for run in _NUMBERS.findall(text)]
-    return digest((text.translate(_WITHOUT_MARKS), numbers))
+    # Bytes are translated several times as fast.
+    bare = (
+        text.encode().translate(None, _ASCII_MARKS).decode()
+        if text.isascii()
+        else text.translate(_WITHOUT_MARKS)
+    )
+    return digest((bare, numbers))
 
 
 def _said(turn: Turn) -> str:

@@ -157,15 +157,14 @@ class Encoder:
         return next((end for end in ends if end in self._added), "\n" if before and self._adds_space else "")
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        ids: list[list[int]] = [[] for _ in texts]
-        batch, size = [], 0
-        for index, text in enumerate(texts):
-            batch += [index] if text else []
-            if batch and ((size := size + len(text)) > _CHARACTERS_AT_ONCE or index + 1 == len(texts)):
-                for n, found in zip(batch, self._batch_ids([texts[n] for n in batch]), strict=True):
-                    ids[n] = found
-                batch, size = [], 0
-        return ids
+        """A text that comes again, as what follows every answer does, is tokenized once."""
+        found: dict[str, list[int]] = {"": []}
+        new, start, size = [text for text in dict.fromkeys(texts) if text], 0, 0
+        for end, text in enumerate(new, 1):
+            if (size := size + len(text)) > _CHARACTERS_AT_ONCE or end == len(new):
+                found.update(zip(new[start:end], self._batch_ids(new[start:end]), strict=True))
+                start, size = end, 0
+        return [found[text].copy() for text in texts]
 
     def _batch_ids(self, texts: list[str]) -> list[list[int]]:
         """Many texts go straight to the tokenizers library, which then computes no offsets."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -34,11 +35,11 @@ class JsonMatch(TaskMetric):
 
 def _parsed(text: str) -> Any:
     """The whole text, or else its first Markdown code block."""
-    for candidate in (text, *_FENCED.findall(text)[:1]):
-        try:
-            return json.loads(candidate, parse_int=_number, parse_float=_number, parse_constant=_refuse)
-        except (ValueError, ArithmeticError, RecursionError):
-            continue
+    with suppress(ValueError, ArithmeticError, RecursionError):
+        return _DECODER.decode(text)
+    with suppress(ValueError, ArithmeticError, RecursionError):
+        if fenced := _FENCED.search(text):
+            return _DECODER.decode(fenced[1])
     return _NOT_JSON
 
 
@@ -49,6 +50,9 @@ def _number(text: str) -> tuple[Decimal]:
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"JSON has no {constant}")
+
+
+_DECODER = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=_refuse)
 
 
 def _fields(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -1,10 +1,11 @@
 """PostgreSQL, MySQL and T-SQL as SQLite. sqlglot does most of it; dates and schemas are done here."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 from sqlglot import ErrorLevel, exp
 
-from trainables.scoring.sql.text import readings
+from trainables.scoring.sql.text import DIALECTS, statements_in
 
 _PARTS = {
     "year": "CAST(STRFTIME('%Y', {date}) AS INTEGER)",
@@ -38,19 +39,22 @@ _SHIFTS = {
 
 def translations(statement: str) -> Iterator[str]:
     """What one statement means in SQLite, for each dialect that it could be in."""
-    for trees in readings(statement):
-        try:
-            (tree,) = trees
-            if isinstance(tree, exp.Use) or (
-                isinstance(tree, exp.Create) and tree.kind in ("SCHEMA", "DATABASE")
-            ):
-                yield ""  # all tables go into one schema
-                continue
-            for node in reversed(list(tree.walk())):  # children before their parents
-                node.replace(_for_sqlite(node))
-            yield tree.sql(dialect="sqlite", unsupported_level=ErrorLevel.IGNORE)
-        except Exception:  # a unit of time that is not above, or a tree that sqlglot cannot write
-            continue
+    return (found for dialect in DIALECTS if (found := _translated(statement, dialect)) is not None)
+
+
+@lru_cache(maxsize=10_000)  # a row's tables are built again for every answer to it
+def _translated(statement: str, dialect: str) -> str | None:
+    try:
+        (tree,) = statements_in(statement, dialect)
+        if isinstance(tree, exp.Use) or (
+            isinstance(tree, exp.Create) and tree.kind in ("SCHEMA", "DATABASE")
+        ):
+            return ""  # all tables go into one schema
+        for node in reversed(list(tree.walk())):  # children before their parents
+            node.replace(_for_sqlite(node))
+        return tree.sql(dialect="sqlite", unsupported_level=ErrorLevel.IGNORE, copy=False)
+    except Exception:  # not one statement, a unit of time that is not above, or what sqlglot cannot write
+        return None
 
 
 def _for_sqlite(node: exp.Expr) -> exp.Expr:

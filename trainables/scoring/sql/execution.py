@@ -61,7 +61,7 @@ def outcome(context: str, sql: str, ordered: list[bool] | None) -> tuple[str, li
     try:
         with closing(Sandbox()) as database:
             database.run(context)
-            before = _contents(database)
+            before = _contents(database) if ordered is None else None
             failure = "the reference does not run"
             answers = database.run(sql)
             after = _contents(database)

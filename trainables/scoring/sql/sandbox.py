@@ -114,7 +114,8 @@ def _statements(script: str) -> Iterator[str]:
         if sqlite3.complete_statement(statement := script[start : semicolon.end()]):
             yield statement
             start = semicolon.end()
-    yield script[start:]
+    if script[start:].strip():
+        yield script[start:]
 
 
 def _authorize(action: int, _first: str | None, name: str | None, *_rest: str | None) -> int:

@@ -1,7 +1,6 @@
 """SQL as text: finding it in an answer, parsing it, and `sql_match`."""
 
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from trainables.data.examples import Question
 from trainables.scoring.grading import Grader, Unscorable
 from trainables.scoring.sql.isolation import isolated
 
-_DIALECTS = ("postgres", "mysql", "tsql", "sqlite")
+DIALECTS = ("postgres", "mysql", "tsql", "sqlite")
 _MAX_NODES = 20_000  # also ends the parser's backtracking, which a run of JOINs makes exponential
 _FENCED = re.compile(r"```(?:[a-z]*sql[a-z]*\b|\w*[ \t]*\r?\n)?(.*?)(?:```|\Z)", re.DOTALL | re.IGNORECASE)
 # Strings and comments, which stay as they are, and then names in backticks or in brackets.
@@ -28,16 +27,13 @@ def sql_in(answer: str) -> str:
     return (fenced[1] if fenced else answer).strip()
 
 
-def readings(sql: str) -> Iterator[list[exp.Expr]]:
-    """The statements of `sql`, in each dialect that can parse it."""
-    for dialect in _DIALECTS:
-        try:
-            parsed = sqlglot.parse(sql, read=dialect, max_nodes=_MAX_NODES)
-        except Exception:  # on broken SQL, sqlglot raises more kinds of error than its own
-            continue
-        statements = [tree for tree in parsed if tree and not isinstance(tree, exp.Semicolon)]
-        if statements:
-            yield statements
+def statements_in(sql: str, dialect: str) -> list[exp.Expr]:
+    """Empty if the dialect cannot parse it."""
+    try:
+        parsed = sqlglot.parse(sql, read=dialect, max_nodes=_MAX_NODES)
+    except Exception:  # on broken SQL, sqlglot raises more kinds of error than its own
+        return []
+    return [tree for tree in parsed if tree and not isinstance(tree, exp.Semicolon)]
 
 
 class Forms(NamedTuple):
@@ -59,6 +55,8 @@ def match_grader(question: Question) -> Grader:
     wanted = _reference_forms(question.reference)
 
     def grade(prediction: str) -> float:
+        if prediction.strip() == question.reference.strip():
+            return 1.0
         try:
             given = Forms(*isolated(normal_forms, sql_in(prediction)))
         except Unscorable:
@@ -82,11 +80,13 @@ def normal_forms(sql: str) -> Forms:
     requoted = _QUOTED.sub(
         lambda found: f'"{_NAME}{found[1] or found[2]}"' if found.lastindex else found[0], sql
     )
-    for statements in readings(requoted):
+    for statements in filter(None, (statements_in(requoted, dialect) for dialect in DIALECTS)):
         # A lone word or "two words" parses too, as a column with an alias.
         if any(isinstance(tree, exp.Condition | exp.Alias) for tree in statements):
             continue
         try:
+            if '"' not in sql:
+                return Forms(written := _written(statements), written, quotes_names=False)
             strings = [tree.transform(_as_string) for tree in statements]
             quotes_names = any(map(_has_double_quotes, _names_in(strings)))
             return Forms(_written(strings), _written(statements), quotes_names)
@@ -120,4 +120,4 @@ def _written(statements: list[exp.Expr]) -> str:
         name.set("quoted", True)
     for term in (term for tree in statements for term in tree.find_all(exp.Ordered)):
         term.set("desc", term.args.get("desc") or None)  # ASC is the default
-    return "; ".join(tree.sql(dialect="postgres", comments=False) for tree in statements)
+    return "; ".join(tree.sql(dialect="postgres", comments=False, copy=False) for tree in statements)
