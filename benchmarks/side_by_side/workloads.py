@@ -92,7 +92,10 @@ class Workloads:
         return content
 
     def pairs(self) -> dict:
-        """DPO on SmolLM2 with the default LoRA, for each rate and β."""
+        """DPO on SmolLM2 with the default LoRA, for each rate and β.
+
+        It is in fp32, since on so few pairs the rounding of bf16 hides whether the tools agree.
+        """
         sizes = self.sizes
         train = {"steps": sizes.pair_steps, "batch_size": sizes.pair_batch, "max_length": sizes.pair_length}
         return {
@@ -105,7 +108,7 @@ class Workloads:
                 "test": None,
                 "limit": {"eval": sizes.pair_eval_rows},
             },
-            "train": train | {"method": "lora", "rank": 16, "loss": "dpo"},
+            "train": train | {"method": "lora", "rank": 16, "loss": "dpo", "precision": "fp32"},
             "arms": {"dpo": {"lr": {"grid": sizes.pair_rates}, "beta": {"grid": sizes.betas}}},
             "search": _UNPRUNED | {"trials": len(sizes.pair_rates) * len(sizes.betas)},
             "resources": {"device": "cpu", "cpus": 1},
