@@ -23,7 +23,7 @@ from trainables.models.source import ModelSource
 from trainables.scoring.labels import Labels
 
 if TYPE_CHECKING:
-    from trainables.scoring.decoding import Reader
+    from trainables.forward.paths import Reader
     from trainables.scoring.generation import Written
 
 SERVING = "serving.json"

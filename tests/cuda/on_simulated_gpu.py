@@ -1,6 +1,7 @@
 """Whole trials with `device: cuda`. test_cuda.py runs this file."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from tests.cuda.simulated import GPU
 from tests.jobs import finish, make_job
 from tests.preference_jobs import preference_job
 from tests.tiny_sweep import tiny_sweep
-from trainables.forward import attention
+from trainables.forward import attention, head_loss, replayed_decoding
+from trainables.forward.paths import forward_for
 from trainables.gpu_check import bench, checks
 from trainables.gpu_check.outcome import outcome_of
 from trainables.gpu_check.rig import Rows
@@ -20,9 +22,11 @@ from trainables.methods import METHODS
 from trainables.models import reference_pass
 from trainables.models.loading import load_stock
 from trainables.scoring.decoding import Decoding
-from trainables.scoring.generation import generate
+from trainables.scoring.generation import generate, write_answers
 from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
+from trainables.training import replayed_passes
+from trainables.training.checkpoints import checkpoint_path
 from trainables.training.loop import run_trial
 from trainables.training.refusals import refusal
 from trainables.training.trainer import Trainer
@@ -50,7 +54,7 @@ CASES = [
 def gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(placement, "smallest_gpu", lambda: probe_gpus()[0])  # a child would not have it
     monkeypatch.setenv("SWEEPWRIGHT_CACHE", str(tmp_path / "cache"))  # so that each test quantizes
-    GPU.seen, GPU.fraction, GPU.capability = set(), 1.0, (8, 9)
+    GPU.seen, GPU.fraction, GPU.capability, GPU.replays = set(), 1.0, (8, 9), 0
     attention._has_flash.cache_clear()
     with GPU:
         yield GPU
@@ -192,6 +196,98 @@ def test_generating_seldom_waits_for_the_gpu_and_gives_the_cpus_answers(tiny_mod
     assert len(looks) <= 10
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mistral", "gemma3_text"])
+def test_replayed_answers_are_the_cpus_also_once_rows_have_ended(tiny_model, gpu, monkeypatch, architecture):
+    source, chance = tiny_model(architecture), random.Random(0)
+    model, tokenizer = load_stock(source, torch.float32).eval(), source.tokenizer()
+    # Or it would repeat one token, whatever it attends to.
+    for weight in model.parameters():
+        weight.data *= 8 if weight.ndim == 2 else 1
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.data.flip(0))
+    model.config.final_logit_softcapping = None  # under which such logits would tie
+    prompts = [chance.sample(range(5, 200), chance.randint(2, 12)) for _ in range(12)]
+    stops = [
+        one.ids[3 + row] for row, one in enumerate(write_answers(model, tokenizer, prompts[:8], [], 20, 12))
+    ]
+    expected = write_answers(model, tokenizer, prompts, stops, 20, 12)
+    assert len({len(one.ids) for one in expected}) >= 3
+    monkeypatch.setattr(replayed_decoding, "_FEWEST_DROPPED", 2)
+    with forward_for(model.cuda(), torch.float32).decoding() as reader:
+        assert write_answers(model, tokenizer, prompts, stops, 20, 12, reader=reader) == expected
+    assert gpu.replays
+
+
+def test_a_trial_that_replays_its_passes_is_the_one_that_does_not(tiny_model, tmp_path, gpu, monkeypatch):
+    settings = {
+        "steps": 6,
+        "precision": "fp16",
+        "micro_batch_size": 3,
+        "eval_every": 3,
+        "checkpoint_every": 3,
+    }
+    job = on("cuda", make_job(tiny_model("llama"), tmp_path, **settings)).model_copy(update={"metrics": ()})
+    wanted, wanted_losses = finish(job.model_copy(update={"folder": tmp_path / "plain"}))
+    assert not gpu.replays
+    monkeypatch.setattr(replayed_passes, "_FEWEST_STEPS", 6)
+    record, losses = finish(job)
+    assert gpu.replays >= 6
+    assert losses == pytest.approx(wanted_losses, rel=1e-3)
+    assert record.metrics["eval_loss"] == pytest.approx(wanted.metrics["eval_loss"], rel=1e-3)
+    for count in ("train_tokens", "backend_products"):
+        assert record.metrics[count] == wanted.metrics[count]
+    resumed = {"resume_from": checkpoint_path(job.folder, 3), "folder": tmp_path / "resumed"}
+    assert finish(job.model_copy(update=resumed))[1] == {step: losses[step] for step in (4, 5, 6)}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("llama", {"quantization": "int8"}),
+        ("llama", {"adapter_dropout": 0.1}),
+        ("llama", {"gradient_checkpointing": True}),
+        ("llama", {"micro_batch_tokens": 64}),
+        ("llama", {"precision": "fp32"}),
+        ("llama", {"method": "full"}),
+        ("gpt2", {"dropout": 0.1}),
+        ("qwen3_moe", {}),
+        ("gemma2", {}),
+    ],
+    ids=str,
+)
+def test_what_a_recording_cannot_stand_for_is_not_replayed(tiny_model, tmp_path, gpu, architecture, settings):
+    job = make_job(tiny_model(architecture), tmp_path, **{"steps": 100, "precision": "bf16"} | settings)
+    trainer = Trainer(on("cuda", job), ModelCache())
+    for _ in range(2):
+        trainer.take_step()
+    assert not gpu.replays
+
+
+@pytest.mark.parametrize(("held", "is_kept"), [(0.4, True), (0.6, False)])
+def test_recordings_give_way_to_an_evaluation_where_memory_is_short(
+    tiny_model, tmp_path, gpu, monkeypatch, held, is_kept
+):
+    job = make_job(tiny_model("llama"), tmp_path, steps=100, precision="bf16")
+    trainer = Trainer(on("cuda", job), ModelCache())
+    for _ in range(2):
+        trainer.take_step()
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: held * gpu.total)
+    before = gpu.allocated
+    trainer.evaluator.scores("eval", [])
+    assert (gpu.allocated >= before) == is_kept
+
+
+def test_the_bf16_loss_and_gradient_hold_from_a_sure_target_to_an_impossible_one(gpu):
+    others = torch.randn(6, 512, generator=torch.Generator().manual_seed(0))
+    others[:, 0] = torch.tensor([20.0, 14, 9, 6, 0, -60])
+    logits, wanted = others.bfloat16(), torch.zeros(6, 1, dtype=torch.long)
+    exact = logits.double().requires_grad_()
+    exact_losses = torch.nn.functional.cross_entropy(exact, wanted[:, 0], reduction="none")
+    exact_losses.sum().backward()
+    losses, gradient = head_loss._in_bf16(logits.cuda(), wanted.cuda())
+    torch.testing.assert_close(losses[:, 0].cpu().double(), exact_losses.detach(), rtol=3e-3, atol=0)
+    torch.testing.assert_close(gradient.cpu().double(), exact.grad, rtol=1e-2, atol=0)
+
+
 def test_a_small_pass_takes_the_fused_four_bit_product(tiny_model, tmp_path, gpu):
     Trainer(on("cuda", make_job(tiny_model("llama"), tmp_path, quantization="nf4")), ModelCache()).take_step()
     assert "bitsandbytes.gemm_4bit" in gpu.seen
@@ -215,6 +311,8 @@ def test_the_card_is_the_limit_and_an_arm_too_large_for_it_never_loads(
         *("out of memory in training, llama fp32", "out of memory in generation, llama fp32"),
         *("gradients, llama full bf16 bf16", "resuming, gpt2 full bf16 bf16"),
         *("gradients, llama lora simpo", "gradients, llama full simpo"),
+        *(f"replayed gradients, {name}" for name in ("gpt2 lora", "mistral lora", "llama fp16", "llama nf4")),
+        *("answers and export, gpt2 lora", "answers and export, mistral lora"),
         *("ten trials in one process", "predicted memory, llama nf4"),
     ],
 )

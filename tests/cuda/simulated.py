@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainables.models.adapters import import_peft
 
@@ -51,6 +51,7 @@ class Gpu(TorchDispatchMode):
         self.sync_debug_mode, self.seen = 0, set()
         self.random = torch.Generator()
         self._sizes = {}
+        self.recording, self.replays = None, 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, given = dict(kwargs or {}), tensors((args, kwargs))
@@ -58,6 +59,13 @@ class Gpu(TorchDispatchMode):
         lands = bool(on_gpu) if asked is None else asked.type == "cuda"
         if not (on_gpu or lands):
             return operator(*args, **kwargs)
+        if graph := self.recording:
+            self.recording, before, self.sync_debug_mode = None, self.sync_debug_mode, "error"
+            try:
+                with self:
+                    return graph.note(operator, args, kwargs)
+            finally:
+                self.recording, self.sync_debug_mode = graph, before
         self.seen.add(str(operator.overloadpacket))
         self._check(operator, args, kwargs, given, lands)
         if asked is not None and lands:
@@ -118,6 +126,42 @@ class Gpu(TorchDispatchMode):
         self.allocated -= self._sizes.pop(key)
 
 
+class Graph:
+    """As a CUDA graph: the same operators on the same tensors, of which recording alone changes none."""
+
+    def capture_begin(self, pool, mode):
+        self._calls, self._changed = [], []
+        GPU.recording = self
+
+    def note(self, operator, args, kwargs):
+        given = tensors((args, kwargs))
+        assert not any(tensor.is_cpu and tensor.ndim for tensor in given), f"{operator} reads from the host"
+        if torch.Tag.inplace_view in operator.tags or operator.is_view:
+            return operator(*args, **kwargs)
+        kept = tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
+        if operator._schema.is_mutable:
+            self._changed += [(tensor, tensor.clone()) for tensor in tensors(kept[0][0])]
+        output = operator(*args, **kwargs)
+        made = [] if operator._schema.is_mutable else list(map(torch.detach, tensors(output)))
+        self._calls.append((operator, *kept, made))
+        return output
+
+    def capture_end(self):
+        GPU.recording = None
+        while self._changed:
+            torch.Tensor.copy_(*self._changed.pop())
+
+    def replay(self):
+        GPU.replays += 1
+        with torch.no_grad(), torch.autocast("cuda", enabled=False):
+            for operator, args, kwargs, made in self._calls:
+                for place, found in zip(made, tensors(operator(*args, **kwargs)), strict=False):
+                    place.copy_(found)
+
+    def pool(self):
+        return 0, 0
+
+
 def _attention_weights(query, key, boundaries, scale, window):
     """Of the variable-length kernel, as its documentation defines it: [heads, tokens, tokens]."""
     places = torch.arange(len(query))
@@ -136,7 +180,8 @@ def _by_head(tensor, query):
 
 def _varlen(query, key, value, boundaries, _, longest, __, is_causal, scale, window, *rest):
     assert query.dtype == key.dtype == value.dtype != torch.float32
-    assert (boundaries.dtype, int(boundaries.diff().max())) == (torch.int32, longest)
+    assert (boundaries.dtype, int(boundaries[-1])) == (torch.int32, len(query))
+    assert 0 <= boundaries.diff().min() <= boundaries.diff().max() <= longest
     output = _attention_weights(query, key, boundaries, scale, window) @ _by_head(value, query)
     sums = torch.zeros(query.shape[1], len(query))
     return output.transpose(0, 1).to(query.dtype).contiguous(), sums, torch.zeros(2, dtype=torch.uint64)
@@ -231,6 +276,10 @@ def _plugged_in():
         "max_memory_reserved": lambda *_: gpu.peak,
         "reset_peak_memory_stats": lambda *_: setattr(gpu, "peak", gpu.allocated),
         "set_per_process_memory_fraction": lambda share, *_: setattr(gpu, "fraction", share),
+        "get_per_process_memory_fraction": lambda *_: gpu.fraction,
+        "CUDAGraph": Graph,
+        "Stream": object,
+        "stream": contextlib.nullcontext,
         "get_sync_debug_mode": lambda: gpu.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpu, "sync_debug_mode", mode),
         "manual_seed_all": gpu.random.manual_seed,

@@ -1,6 +1,6 @@
 """A trial's peak memory, predicted by counting its tensors. Importing this loads no torch.
 
-`benchmarks/memory_prediction.py` compares it with measured peaks. Nothing here has been measured on a GPU.
+`benchmarks/memory_prediction.py` compares it with measured peaks on the CPU, and `check-gpu` on a GPU.
 """
 
 import math
@@ -13,6 +13,7 @@ from trainables.forward.passes import (
     MOST_GENERATION_TOKENS,
     QUERY_TILE,
     SHORT_ROW,
+    WIDE_LOGITS,
     chunk_logits,
     prompted_rows,
 )
@@ -218,7 +219,13 @@ def _scratch(work: Workload, device: Device, tokens: float) -> float:
     full, head = work.base_learns, model.vocabulary * model.width
     targets = tokens * work.target_share * model.vocabulary
     chunk = min(targets, chunk_logits(device, full))
-    logits = chunk * ((2 * size if device == "cpu" else size + 8) + 8 * model.traits.caps_scores)
+    is_narrow = device == "cuda" and settings.precision == "bf16"  # its softmax is one more chunk in bf16
+    wide = (
+        size * chunk
+        if device == "cpu"
+        else max(8 * min(chunk, WIDE_LOGITS[device]), size * chunk * is_narrow)
+    )
+    logits = chunk * (size + 8 * model.traits.caps_scores) + wide
     if model.stacks and settings.quantization != "none":
         # One block's experts, dense, with their activations and gradients. The logits are gone by then.
         dense = size * sum(map(math.prod, model.stacks.values())) / model.layers

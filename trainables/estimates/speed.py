@@ -13,10 +13,20 @@ _BYTES_AN_UPDATE = 48  # read and written for a weight that learns: its gradient
 _MEASURED_SECONDS = 0.15
 # Between the shares of their cards' peaks that PEFT's and torchtune's published runs reach: 0.24 and 0.84.
 _CARD_EFFICIENCY = 0.45
-LAUNCH_SECONDS = 0.002  # assumed, for Python to launch a block's kernels, forward and backward
+# For Python to launch a block's kernels, forward and backward, as measured on the Xeon beside an H100.
+LAUNCH_SECONDS = 0.005
 # A quantized base is dequantized for every product. On an RTX 4090, torchtune's README gives Llama 3.1 8B
 # 3,083 tokens a second with LoRA, and 2,413 with QLoRA.
 QUANTIZED_SLOWDOWN = 1.28
+
+
+_UNKNOWN_CARD_FLOPS = 1e14
+
+
+def waits_for_python(block_flops: float, card: Card | None, precision: str) -> bool:
+    """Whether the card does one block's products of a training pass sooner than Python can launch them."""
+    rate = card.flop_rate(precision) if card else _UNKNOWN_CARD_FLOPS
+    return block_flops / rate / _CARD_EFFICIENCY < LAUNCH_SECONDS
 
 
 class CardSpeed:

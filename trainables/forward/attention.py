@@ -19,6 +19,7 @@ from trainables.forward.passes import QUERY_TILE, SHORT_ROW
 from trainables.forward.prefixes import KeptPrompt, Sharing
 
 NAME = "sweepwright_packed"
+Remembered = dict[int, tuple[Tensor, Tensor]]  # by block, its keys and values as [tokens, heads, size]
 
 
 class PackedRows:
@@ -38,10 +39,17 @@ class PackedRows:
         # A GPU pays for each launch, a CPU for each padded token.
         self.one_call = device.type != "cpu" if one_call is None else one_call
         # A dict here gets the keys and values of each block that makes its own.
-        self.remembered: dict[int, tuple[Tensor, Tensor]] | None = None
+        self.remembered: Remembered | None = None
         self.asking = sharing.new_by_row if sharing else lengths  # the tokens of each row that have a query
         self._tiles: dict[tuple[int, int | None], list[short_attention.Tile]] = {}
         self._masks: dict[tuple[object, ...], Tensor] = {}
+
+    @classmethod
+    def between(cls, boundaries: Tensor, tokens: int) -> "PackedRows":
+        """Rows whose lengths only the GPU knows. Only the variable-length kernel can attend to them."""
+        rows = cls([tokens], boundaries.device)  # the kernel wants a bound on their lengths
+        rows.boundaries = boundaries
+        return rows
 
     @cached_property
     def places(self) -> Tensor:
@@ -113,9 +121,7 @@ def packed_attention(
 ) -> tuple[Tensor, None]:
     """transformers' attention interface: [1, heads, tokens, size] in, [1, tokens, heads, size] out."""
     rows, lengths = packed_rows, packed_rows.lengths
-    kinds = getattr(getattr(module, "config", None), "layer_types", None)
-    if sliding_window is None and kinds and kinds[module.layer_idx] == "sliding_attention":
-        sliding_window = module.config.sliding_window  # Qwen2-MoE leaves its window to the mask
+    sliding_window = window_of(module, sliding_window)
     options = _Options(
         dropout, query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux
     )
@@ -147,6 +153,13 @@ def packed_attention(
         by_row = zip(*(tensor.unsqueeze(0).split(size, dim=1) for tensor, size in sizes), strict=True)
         return torch.cat([_causal(list(row), rows, options) for row in by_row if row[0].numel()], dim=1), None
     return output.unsqueeze(0), None
+
+
+def window_of(module: Any, given: int | None) -> int | None:
+    kinds = getattr(getattr(module, "config", None), "layer_types", None)
+    if given is None and kinds and kinds[module.layer_idx] == "sliding_attention":
+        return int(module.config.sliding_window)  # Qwen2-MoE leaves its window to the mask
+    return given
 
 
 def _tiles_pay(lengths: list[int]) -> bool:
@@ -245,10 +258,10 @@ AttentionInterface.register(NAME, torch.compiler.disable(packed_attention))
 
 
 @contextmanager
-def packed(model: Any) -> Iterator[None]:
+def implemented_by(model: Any, name: str = NAME) -> Iterator[None]:
     """Keep this open through the backward pass too: gradient checkpointing runs the layers again there."""
     stock = model.config._attn_implementation
-    model.config._attn_implementation = NAME
+    model.config._attn_implementation = name
     try:
         yield
     finally:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainables.forward.passes import chunk_logits
+from trainables.forward.passes import WIDE_LOGITS, chunk_logits
 
-CACHED_LOGITS = 2**18
 CACHED_WEIGHTS = 2**20
 
 
@@ -148,7 +147,9 @@ def _with_gradients(
         for chunk in _chunks(hidden, weight, weight_learns):
             states, wanted, times = hidden[chunk], targets[chunk, None], counts[chunk, None]
             logits, slope = _logits(states, weight, bias, wanted, cap)
-            losses.append(_losses_and_gradient(logits, wanted) * times)
+            is_narrow = logits.is_cuda and logits.dtype == torch.bfloat16
+            own, logits = (_in_bf16 if is_narrow else _losses_and_gradient)(logits, wanted)
+            losses.append(own * times)
             gradient = (logits if slope is None else logits.mul_(slope)).to(dtype)
             if hidden_learns:
                 of_hidden.append(torch.mm(gradient, weight).float() * times)
@@ -170,8 +171,8 @@ def _chunks(hidden: Tensor, weight: Tensor, head_learns: bool) -> list[slice]:
 
 
 def _blocks(logits: Tensor, wanted: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """On the CPU, a few rows at a time keep the fp32 copy in the processor's cache."""
-    rows = max(1, CACHED_LOGITS // logits.shape[1]) if logits.device.type == "cpu" else len(logits)
+    """A few rows at a time keep the fp32 copy small."""
+    rows = max(1, WIDE_LOGITS[logits.device.type] // logits.shape[1])
     return [(logits[at : at + rows], wanted[at : at + rows]) for at in range(0, len(logits), rows)]
 
 
@@ -194,15 +195,27 @@ def _losses(logits: Tensor, probabilities: Tensor, wanted: Tensor) -> Tensor:
     )
 
 
-def _losses_and_gradient(logits: Tensor, wanted: Tensor) -> Tensor:
-    """Returns the losses, and overwrites `logits` with their gradient: softmax - one_hot(target)."""
+def _losses_and_gradient(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient is softmax - one_hot(target). It overwrites `logits`."""
     losses = []
     for block, target in _blocks(logits, wanted):
         wide = block.float()
         probabilities = wide.softmax(-1)
         losses.append(_losses(wide, probabilities, target))
         block.copy_(probabilities.scatter_(1, target, torch.expm1(-losses[-1])))
-    return torch.cat(losses)
+    return torch.cat(losses), logits
+
+
+def _in_bf16(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The same without a copy in fp32, which would be most of what a GPU moves. The kernel sums in fp32.
+
+    bf16 cannot tell a probability of 0.999 from 1, so a likely target's comes from the sum of the others'.
+    """
+    probabilities = logits.softmax(-1)
+    own = probabilities.gather(1, wanted).float().clamp(min=torch.finfo(torch.bfloat16).tiny)
+    others = probabilities.scatter_(1, wanted, 0).sum(-1, keepdim=True, dtype=torch.float32)
+    losses = -torch.where(own > 0.5, torch.log1p(-others), own.log())
+    return losses, probabilities.scatter_(1, wanted, -others.to(logits.dtype))
 
 
 def _logits(

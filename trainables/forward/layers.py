@@ -61,6 +61,9 @@ class RMSNorm(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self.weight * (states * _inverse_rms(states.float(), self.epsilon)).to(states.dtype)
+        if states.is_cuda and states.dtype == self.weight.dtype:  # one kernel each way
+            with torch.autocast("cuda", enabled=False):
+                return functional.rms_norm(states, self.weight.shape, self.weight, self.epsilon)
         normed: Tensor = _RMSNorm.apply(states, self.weight, self.epsilon)  # type: ignore[no-untyped-call]
         return normed
 

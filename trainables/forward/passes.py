@@ -1,6 +1,8 @@
 """How much goes through the model at once. The loop and the prediction of its memory both read this."""
 
 CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**26}
+# Of a chunk, those in fp32 at once. On the CPU they stay in the processor's cache.
+WIDE_LOGITS = {"cpu": 2**18, "mps": 2**25, "cuda": 2**24}
 SHORT_ROW = 384  # up to here the CPU keeps a row's attention weights for the backward pass
 QUERY_TILE = 64
 # A batch of generated answers has at most so many rows, and so many tokens with its prompts and padding.
@@ -30,3 +32,11 @@ def answer_room(longest_reference: float) -> int:
 def prompted_rows(tokens: int, longest: float) -> int:
     """The rows that one pass scores behind a few-shot prompt. Each has a copy of its keys and values."""
     return min(max(int(tokens // longest), 1), 64)
+
+
+def unread_tokens(decoded: int) -> int:
+    """How many more tokens a GPU decodes before the host waits for it, to see which rows have ended.
+
+    Short answers are the usual kind, so the first looks come soon.
+    """
+    return min(1 + decoded // 2, 8)

@@ -1,8 +1,9 @@
 """From a micro-batch to its loss: packed for the families that we know, padded for any other."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +18,22 @@ from trainables.forward.head_loss import TokenScores
 from trainables.forward.layers import replace_layers
 from trainables.forward.micro_batches import MicroBatch, from_host, to_device
 from trainables.forward.prefixes import KeptPrompt, Predictions, Sharing
+from trainables.forward.recording import can_record
+from trainables.forward.replayed_decoding import ReplayedDecoding
+from trainables.hardware.cuda_graphs import Graphs
 from trainables.hardware.devices import without_cudnn_attention
 from trainables.models.experts import experts_of
 from trainables.models.families import family_of
 from trainables.models.layers import layer_shape, text_model
+
+
+class Reader(NamedTuple):
+    """The packed path's faster ways to begin generating."""
+
+    # From rows of ids to the model's cache of them, as if they were padded on the left.
+    cache_of: Callable[[list[list[int]]], Any]
+    # From prompts, and the tokens that they may grow by. It is there if the model can be recorded.
+    replayed: Callable[[list[list[int]], int], ReplayedDecoding] | None = None
 
 
 class PaddedForward:
@@ -29,16 +42,20 @@ class PaddedForward:
     name = "padded"
     shares_beginnings = False  # in training
     prompt: KeptPrompt | None = None  # for rows behind a few-shot prompt. Only the packed path keeps it
+    records = False  # whether its passes may be CUDA graphs
 
     def __init__(self, model: Any, dtype: torch.dtype, head: HeadForm | None) -> None:
         """Without a `head`, the model makes the logits itself, for every position."""
         self.model, self.dtype, self.head = model, dtype, head
+        self.graphs = Graphs("training")
+        # Entered around replayed tokens, which no hook on the model sees.
+        self.turn: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def active(self) -> AbstractContextManager[None]:
         """Enter around the passes, forward and backward."""
         return without_cudnn_attention()
 
-    def decoding(self) -> AbstractContextManager[Callable[[list[list[int]]], Any] | None]:
+    def decoding(self) -> AbstractContextManager[Reader | None]:
         """Enter around generating. It gives a faster reader of prompts, if there is one."""
         return nullcontext()
 
@@ -65,7 +82,10 @@ class PaddedForward:
     def summed_loss(self, micro_batch: MicroBatch) -> Tensor:
         if self.head is None:
             return functional.cross_entropy(self._logits(micro_batch), micro_batch.targets, reduction="sum")
-        hidden, asked = self._predicting(micro_batch)
+        return self._summed(*self._predicting(micro_batch))
+
+    def _summed(self, hidden: Tensor, asked: Predictions) -> Tensor:
+        assert self.head
         hidden, weight, bias = self._learning_operands(hidden, self.head.scale)
         return head_loss.summed_loss(
             hidden, weight, asked.targets, self.head.cap, self.dtype, asked.counts, bias
@@ -110,13 +130,14 @@ class PackedForward(PaddedForward):
         self._family, self._text = family, text = family_of(model), text_model(model)
         self.shares_beginnings = not any(map(_drops, text.modules()))
         self._adapted = fused_lora.fusable_layers(model) if fuses else []
+        self.records = can_record(model, self._adapted)
         replace_layers(text, family)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with (
             super().active(),
-            attention.packed(self._text),
+            attention.implemented_by(self._text),
             fused_lora.fused(self._adapted),
             _last_mlp_where_read(*self._family.last_block(self.model)),
             _sparse_lookups(self.model),
@@ -124,12 +145,18 @@ class PackedForward(PaddedForward):
             yield
 
     @contextmanager
-    def decoding(self) -> Iterator[Callable[[list[list[int]]], Any]]:
-        with fused_lora.fused([layer for layer in self._adapted if not fused_lora.is_dora(layer)]):
-            yield self.cache_of
+    def decoding(self) -> Iterator[Reader]:
+        with (
+            fused_lora.fused([layer for layer in self._adapted if not fused_lora.is_dora(layer)]),
+            closing(Graphs("decoding")) as graphs,
+        ):
+            yield Reader(self.cache_of, partial(self._replayed, graphs) if self.records else None)
 
-    def cache_of(self, texts: list[list[int]]) -> Any:
-        """The cache that the model would have after reading these rows, padded on the left."""
+    def _replayed(self, graphs: Graphs, prompts: list[list[int]], room: int) -> ReplayedDecoding:
+        read = self._read([ids[:-1] for ids in prompts])
+        return ReplayedDecoding(self.model, self.dtype, prompts, read, room, graphs, self.turn)
+
+    def _read(self, texts: list[list[int]]) -> attention.Remembered:
         device, lengths = self.model.device, [len(ids) for ids in texts]
         ids = to_device(torch.tensor([token for ids in texts for token in ids]), device)
         positions = to_device(torch.cat([torch.arange(length) for length in lengths]), device)
@@ -137,14 +164,24 @@ class PackedForward(PaddedForward):
         rows.remembered = {}
         with self.active():
             self._hidden(ids, positions, rows, read=positions[:1])
+        return rows.remembered
+
+    def cache_of(self, texts: list[list[int]]) -> Any:
+        """The cache that the model would have after reading these rows, padded on the left."""
+        device, lengths, read = self.model.device, [len(ids) for ids in texts], self._read(texts)
         # Padding repeats the row's first token, and is masked.
         ends = np.cumsum(lengths)[:, None]
         sources = np.maximum(ends + np.arange(-max(lengths), 0), ends - np.array(lengths)[:, None])
         grid, cache = from_host(sources, device), DynamicCache(config=self.model.config)
-        for block in list(rows.remembered):
-            key, value = (tensor[grid].transpose(1, 2) for tensor in rows.remembered.pop(block))
+        for block in list(read):
+            key, value = (tensor[grid].transpose(1, 2) for tensor in read.pop(block))
             cache.update(key, value, block)
         return cache
+
+    def fixed_loss(self, ids: Tensor, positions: Tensor, boundaries: Tensor, asked: Predictions) -> Tensor:
+        """`summed_loss` from tensors on the GPU alone, so that one recording serves any rows that fit."""
+        hidden = self._hidden(ids, positions, PackedRows.between(boundaries, len(ids)), asked.read)
+        return self._summed(hidden.index_select(0, asked.places), asked)
 
     def _rows(
         self, texts: list[list[int]], device: torch.device, kept: int, *, has_pairs: bool = False

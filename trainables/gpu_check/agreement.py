@@ -1,6 +1,7 @@
 """A trial's gradients, answers and export, against stock transformers and peft."""
 
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ _LOSS_SCALE = 256.0  # keeps small fp16 gradients from vanishing; the scaler's o
 _NEAR_TIE = 0.3  # in deviations of the logits. A token picked at random is over 3 behind
 
 
-def gradients_agree(job: Job, *, may_wait: bool) -> Figures:
+def gradients_agree(job: Job, *, may_wait: bool, replayed: bool = False) -> Figures:
     """With a padded loop in exact fp32 on the CPU. Then, whether a step waits for the GPU."""
     trainer = Trainer(
         job.model_copy(update={"settings": job.settings.model_copy(update={"steps": 3})}), ModelCache()
@@ -51,6 +52,8 @@ def gradients_agree(job: Job, *, may_wait: bool) -> Figures:
     for name, weight in trainer.weights().items():
         if "lora_B" in name:  # zero at first, which would leave A without a gradient
             weight.copy_(0.02 * torch.randn(weight.shape, generator=chance))
+    if replayed:
+        _record_on_other_rows(trainer)
     loss = trainer.stepper.gradients(trainer.next_micro_batches())
     ours = _flat(loss, trainer.trial_model.trainable, updater.scaler.get_scale())
     plain = _plain_gradients(trainer, trainer.device, DTYPES[job.settings.precision])
@@ -66,6 +69,15 @@ def gradients_agree(job: Job, *, may_wait: bool) -> Figures:
         figures["waits for the GPU"] = waits = _waits(trainer)
         require(may_wait or waits == "no", "a step stalls the GPU's queue", figures)
     return figures
+
+
+def _record_on_other_rows(trainer: Trainer) -> None:
+    """As many tokens as the trial's rows, so that those are computed by the same recording."""
+    stepper, others = trainer.stepper, [Example(row.ids[::-1], row.supervised) for row in trainer.rows][::-1]
+    stepper.replay_passes()
+    for _ in range(2):
+        stepper.gradients(stepper.micro_batches(others))
+    trainer.trial_model.model.zero_grad(set_to_none=False)
 
 
 def _tolerance(settings: Settings) -> float:
@@ -119,7 +131,8 @@ def _simpo_loss(model: Any, pairs: list[Preference], settings: Settings) -> Tens
 def _waits(trainer: Trainer) -> str:
     trainer.take_step()  # the first makes the optimizer's state
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         trainer.take_step()
     except RuntimeError as error:
@@ -141,7 +154,7 @@ def _behind_likeliest(model: Any, prompt: list[int], answer: list[int]) -> list[
 
 def answers_and_export_agree(job: Job) -> Figures:
     """Each token of a trial's answers is the saved model's likeliest, and its export has the trial's loss."""
-    update = {"metrics": (MetricSpec(name="token_f1"),), "max_new_tokens": 6, "saves_model": True}
+    update = {"metrics": (MetricSpec(name="token_f1"),), "max_new_tokens": 8, "saves_model": True}
     record, _ = finished(job := job.model_copy(update=update))
     assert job.source is not None
     saved, method, data = job.folder / "model", METHODS[job.settings.method], job.open_data()

@@ -1,4 +1,4 @@
-"""`check-gpu --bench`: LoRA's speed and memory beside a stock loop, and trials side by side on one card."""
+"""`check-gpu --bench`: LoRA's steps and answers beside stock libraries, and trials that share a card."""
 
 import multiprocessing
 import time
@@ -12,15 +12,17 @@ import torch
 
 from trainables.capabilities import set_gradient_checkpointing
 from trainables.faults import is_out_of_memory
+from trainables.forward.passes import GENERATION_ROWS
 from trainables.gpu_check.outcome import Check, Figures, require
 from trainables.gpu_check.rig import Rig, Rows, Shape, finished
 from trainables.gpu_check.stock_loop import StockLoop
 from trainables.hardware.cards import known_card
 from trainables.hardware.detection import device_name
-from trainables.hardware.devices import DTYPES, synchronize
+from trainables.hardware.devices import DTYPES, autocast, synchronize
 from trainables.hardware.memory import MIB, PeakMemory, release_memory
 from trainables.models.loading import from_config
 from trainables.models.quantization.base import Base
+from trainables.scoring.generation import generate
 from trainables.settings import Device
 from trainables.training.job import Job
 from trainables.training.schedules import rows_of_step
@@ -32,7 +34,7 @@ _8B = Shape(32, 4096, 32, 8, 14_336, 128_256, deviation=0.02)  # Llama 3.1
 _WARM_STEPS, _TIMED_STEPS = 2, 6
 _BATCH = 16
 _SMALL_TRIAL_MB = 5000  # of 1B with short rows, context and margin included
-_SIDE_BY_SIDE_TARGET = 3.0
+_SIDE_BY_SIDE_TARGET, _ANSWERS_TARGET = 3.0, 2.0
 
 
 class Sizes(NamedTuple):
@@ -40,12 +42,13 @@ class Sizes(NamedTuple):
     longest_row: int
     short_row: int
     short_steps: int
+    answer_tokens: int
     at_once: int
 
 
 SIZES = {
-    "cuda": Sizes({"1B": _1B, "8B": _8B}, 1024, 64, 100, 4),
-    "cpu": Sizes({"1B": Shape(tied=True), "8B": Shape(layers=3)}, 48, 16, 8, 2),
+    "cuda": Sizes({"1B": _1B, "8B": _8B}, 1024, 64, 100, 64, 4),
+    "cpu": Sizes({"1B": Shape(tied=True), "8B": Shape(layers=3)}, 48, 16, 8, 4, 2),
 }
 _TARGETS = {"1B": (1.5, 0.6), "8B": (1.2, None)}  # our speed and memory, as multiples of the stock loop's
 
@@ -65,12 +68,22 @@ def all_measures(device: Device, folder: Path) -> dict[str, Check]:
         source = rig.model("llama", sizes.shapes[size], weights=False)
         return rig.job(source, Rows(256, longest), lr=1e-5, **settings)
 
-    def beside_stock(size: str) -> Figures:
-        steps = _WARM_STEPS + _TIMED_STEPS
-        return _beside_stock(job(size, sizes.longest_row, batch_size=_BATCH, steps=steps), *_TARGETS[size])
+    def long_rows(size: str) -> Figures:
+        long = job(size, sizes.longest_row, batch_size=_BATCH, steps=_WARM_STEPS + _TIMED_STEPS)
+        return _beside_stock(long, [8, 4, 2, 1], *_TARGETS[size])
 
+    def short_rows(size: str) -> Figures:
+        short = job(size, sizes.short_row, batch_size=_BATCH, steps=sizes.short_steps)
+        return _beside_stock(short, [_BATCH], _TARGETS[size][0], None)
+
+    def answers(size: str) -> Figures:
+        return _answers_beside_stock(job(size, sizes.short_row), sizes.answer_tokens)
+
+    kinds = {"LoRA on {}": long_rows, "LoRA on {}, short rows": short_rows, "answers of {}": answers}
     measures: dict[str, Check] = {
-        f"LoRA on {stand_in}{size}": partial(beside_stock, size) for size in sizes.shapes
+        name.format(stand_in + size): partial(measure, size)
+        for name, measure in kinds.items()
+        for size in sizes.shapes
     }
     measures[f"trials side by side, {stand_in}1B"] = lambda: _side_by_side(
         job("1B", sizes.short_row, batch_size=8, steps=sizes.short_steps), sizes.at_once
@@ -96,10 +109,10 @@ class _RandomBases(ModelCache):
         return super().take(key) or Base(_random_base(self._job), {})
 
 
-def _beside_stock(job: Job, speed_target: float, memory_target: float | None) -> Figures:
+def _beside_stock(job: Job, packs: list[int], speed_target: float, memory_target: float | None) -> Figures:
     flops_a_token = list[float]()
     ours = _fastest(job, partial(_ours, job, flops_a_token), [None, 2, 1], first_that_fits=True)
-    stock = _fastest(job, partial(_stock, job), [8, 4, 2, 1], first_that_fits=False)
+    stock = _fastest(job, partial(_stock, job), packs, first_that_fits=False)
     figures: Figures = {}
     card = known_card(device_name(job.device))
     for who, timing in (("", ours), ("stock ", stock)):
@@ -179,7 +192,7 @@ def _timed(job: Job, step: Callable[[list[Any]], None]) -> tuple[float, float]:
     settings, device = job.settings, torch.device(job.device)
     rows, steps = (
         job.open_data().training(settings.max_length, settings.loss_on),
-        range(1, 1 + _WARM_STEPS + _TIMED_STEPS),
+        range(1, 1 + (settings.steps or 0)),
     )
     batches = [
         [rows[row] for row in rows_of_step(n, len(rows), settings.batch_size, settings.seed)] for n in steps
@@ -194,6 +207,36 @@ def _timed(job: Job, step: Callable[[list[Any]], None]) -> tuple[float, float]:
     synchronize(device)
     tokens = sum(len(row.ids) - 1 for batch in batches[_WARM_STEPS:] for row in batch)
     return tokens / (time.perf_counter() - start), memory.metrics()["peak_memory_mb"]
+
+
+def _answers_beside_stock(job: Job, tokens: int) -> Figures:
+    """One batch of greedy answers that never end early, with the adapter unmerged."""
+    device = torch.device(job.device)
+    rows = job.open_data().training(job.settings.max_length, job.settings.loss_on)
+    prompts = [rows[row].ids[:-1].tolist() for row in range(GENERATION_ROWS[job.device])]
+
+    def speed(answer: Callable[[], object]) -> float:
+        answer()
+        synchronize(device)
+        start = time.perf_counter()
+        answer()
+        synchronize(device)
+        return len(prompts) * tokens / (time.perf_counter() - start)
+
+    def ours(trainer: Trainer) -> None:
+        model, forward = trainer.trial_model.model.eval(), trainer.forward
+        with autocast(device, forward.dtype), forward.decoding() as reader:
+            generate(model, trainer.trial_model.tokenizer, prompts, [], tokens, len(prompts), reader=reader)
+
+    try:
+        own = speed(partial(ours, Trainer(job, _RandomBases(job))))
+        release_memory(device)
+        stock = speed(partial(StockLoop(_random_base(job), job.settings).answer, prompts, tokens))
+    except torch.OutOfMemoryError:
+        return {"result": "does not fit this card"}
+    figures: Figures = {"tokens/s": own, "stock tokens/s": stock, "speed ratio": own / stock}
+    target = {f"target of {_ANSWERS_TARGET:g}×": _met(own / stock >= _ANSWERS_TARGET)}
+    return figures | (target if job.device == "cuda" else {})
 
 
 def _side_by_side(job: Job, most: int) -> Figures:

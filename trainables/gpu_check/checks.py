@@ -57,6 +57,15 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
     for method in ("lora", "full"):
         add("gradients", never_waits, "llama", method=method, loss="simpo")
 
+    if device == "cuda" and not lacks_bf16:
+        replayed = partial(add, "replayed gradients", partial(never_waits, replayed=True))
+        for architecture in ("gpt2", "llama", "mistral"):
+            replayed(architecture, method="lora")
+        replayed("llama", precision="fp16")
+        replayed("llama", method="dora")
+        for quantization in ("nf4", "figquant"):
+            replayed("llama", quantization=quantization)
+
     in_bf16 = {"method": "full", "precision": "bf16", "weight_precision": "bf16"}
     if "bf16" in precisions:
         add("gradients", never_waits, "llama", **in_bf16)
@@ -67,7 +76,9 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
         answers("llama", method=method)
     for quantization in _QUANTIZATIONS:
         answers("llama", method="dora", quantization=quantization)
-    for architecture in ("gpt2", "gemma2", "gpt_oss"):
+    for quantization in ("nf4", "figquant"):
+        answers("llama", method="lora", quantization=quantization)
+    for architecture in ("gpt2", "mistral", "gemma2", "gpt_oss"):
         answers(architecture, method="lora")
 
     for name, optimizer in OPTIMIZERS.items():

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from trainables.data.examples import Example
-from trainables.hardware.devices import DTYPES, autocast
+from trainables.hardware.devices import DTYPES, autocast, without_cudnn_attention
 from trainables.models.adapters import import_peft
 from trainables.settings import Settings
 
@@ -46,6 +47,19 @@ class StockLoop:
         self._scaler.step(self._optimizer)
         self._scaler.update()
         return torch.stack(losses).sum()
+
+    def answer(self, prompts: list[list[int]], tokens: int) -> None:
+        """Greedily, for so many tokens. Token 0 pads them."""
+        ids = pad_sequence(list(map(torch.tensor, prompts)), True, 0, "left").to(self.model.device)
+        # cuDNN's attention would plan anew for every token.
+        with autocast(ids.device, DTYPES[self._settings.precision]), without_cudnn_attention():
+            self.model.eval().generate(
+                input_ids=ids,
+                attention_mask=ids > 0,
+                max_new_tokens=tokens,
+                min_new_tokens=tokens,
+                pad_token_id=0,
+            )
 
 
 def _packed(rows: list[Example], width: int) -> torch.Tensor:

@@ -3,19 +3,15 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 
 from trainables.faults import is_out_of_memory
-from trainables.forward.passes import MOST_GENERATION_TOKENS
+from trainables.forward.passes import MOST_GENERATION_TOKENS, unread_tokens
+from trainables.forward.paths import Reader
 from trainables.hardware.devices import without_cudnn_attention
-
-# From rows of ids to the model's cache of them, as if they were padded on the left.
-Reader = Callable[[list[list[int]]], Any]
-_MOST_UNREAD = 8  # tokens that a GPU decodes before the host looks which rows have ended
 
 
 @dataclass
@@ -44,7 +40,7 @@ class Decoding:
         self._cache: Any = None
         self._decoded, self._is_plain = 0, reader is not None
         if reader and min(map(len, prompts)) > 1:
-            self._cache = reader([ids[:-1] for ids in prompts])
+            self._cache = reader.cache_of([ids[:-1] for ids in prompts])
         width = max(map(len, prompts))
         self._ids = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=model.device)
         mask = [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]
@@ -59,12 +55,8 @@ class Decoding:
         return self._last_logits(1)[:, 0]
 
     def greedy_tokens(self, most: int) -> list[list[int]]:
-        """Append each row's next likeliest tokens, up to `most`, and return them by row.
-
-        Reading a token waits for the GPU, so there a few are decoded at once. Short answers are the usual
-        kind, so the first looks come soon.
-        """
-        count = 1 if self._ids.is_cpu else min(most, 1 + self._decoded // 2, _MOST_UNREAD)
+        """Append each row's next likeliest tokens, up to `most`, and return them by row."""
+        count = 1 if self._ids.is_cpu else min(most, unread_tokens(self._decoded))
         for _ in range(count):
             self.append(self.next_logits().argmax(-1))
         self._decoded += count

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from trainables.forward.fused_lora import with_fixed_norms
-from trainables.scoring.decoding import Decoding, Reader, TokenBudget, context_of, reads_padding
+from trainables.forward.paths import Reader
+from trainables.forward.replayed_decoding import ReplayedDecoding
+from trainables.scoring.decoding import Decoding, TokenBudget, context_of, reads_padding
 
 _SAMPLE_TEMPERATURE = 0.8
 
@@ -80,7 +82,7 @@ def write_answers(
             batch = [row for row in batch if room_after(row) == room]
             try:
                 found = _greedy(
-                    Decoding(model, [texts[row] for row in batch], reader),
+                    _decoding(model, [texts[row] for row in batch], room, reader),
                     stops,
                     [rooms[row] for row in batch],
                     [partial(has_ended, row) for row in batch],
@@ -100,6 +102,14 @@ def write_answers(
         )
         for row, ids in enumerate(answers)
     ]
+
+
+def _decoding(
+    model: Any, prompts: list[list[int]], room: int, reader: Reader | None
+) -> Decoding | ReplayedDecoding:
+    if reader and reader.replayed and min(map(len, prompts)) > 1:
+        return reader.replayed(prompts, room)
+    return Decoding(model, prompts, reader)
 
 
 def _before(text: str, stop_texts: Sequence[str]) -> str:
@@ -128,7 +138,10 @@ def sample_text(model: Any, tokenizer: Any, prompt_ids: list[int], new_tokens: i
 
 
 def _greedy(
-    decoding: Decoding, stop_ids: set[int], rooms: list[int], has_ended: list[Callable[[list[int]], bool]]
+    decoding: Decoding | ReplayedDecoding,
+    stop_ids: set[int],
+    rooms: list[int],
+    has_ended: list[Callable[[list[int]], bool]],
 ) -> list[list[int]]:
     answers: list[list[int]] = [[] for _ in rooms]
     unfinished = list(range(len(rooms)))

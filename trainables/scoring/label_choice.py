@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from trainables.errors import InputError
 from trainables.forward.fused_lora import with_fixed_norms
 from trainables.forward.passes import CHUNK_LOGITS
-from trainables.scoring.decoding import Decoding, Reader, TokenBudget, context_of, reads_padding
+from trainables.forward.paths import Reader
+from trainables.scoring.decoding import Decoding, TokenBudget, context_of, reads_padding
 from trainables.scoring.label_beam import WIDTH, beam_probabilities
 from trainables.scoring.label_tree import Floats, LabelTree
 from trainables.scoring.labels import Labels

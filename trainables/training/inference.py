@@ -36,7 +36,8 @@ class Inference:
         self._forward, self.counter = parallel.forward, RowCounter(group.size)
 
     def run(self, work: Callable[[], Value]) -> Value:
-        model = self._forward.model.eval()
+        model, self._forward.turn = self._forward.model.eval(), self._turns.turn
+        self._forward.graphs.make_room()
         try:
             with (
                 torch.no_grad(),

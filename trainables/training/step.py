@@ -9,7 +9,7 @@ import torch
 
 from trainables.backends.attach import attach_backend
 from trainables.forward.micro_batches import MicroBatch
-from trainables.forward.paths import PaddedForward
+from trainables.forward.paths import PackedForward, PaddedForward
 from trainables.hardware.devices import autocast
 from trainables.hardware.sharing import WholeDevice
 from trainables.methods import METHODS
@@ -19,6 +19,7 @@ from trainables.tasks.task import Task
 from trainables.training.inference import Inference
 from trainables.training.parallel import Alone, Replicated
 from trainables.training.process_group import ProcessGroup
+from trainables.training.replayed_passes import ReplayedPasses
 from trainables.training.updater import Updater
 
 
@@ -58,6 +59,12 @@ class Stepper:
         self.updater = Updater(
             model, settings, self.device, import_from, keeps_gradients=self.parallel.keeps_gradients
         )
+        self._replayed: ReplayedPasses | None = None
+
+    def replay_passes(self) -> None:
+        """Take the passes from now on as CUDA graphs."""
+        assert isinstance(self.parallel.forward, PackedForward)
+        self._replayed = ReplayedPasses(self.parallel.forward, self.backend, self.updater)
 
     def micro_batches(self, rows: list[Any]) -> list[MicroBatch]:
         """Split a step's rows into micro-batches, and return those of all workers."""
@@ -86,6 +93,8 @@ class Stepper:
 
     def backward(self, micro_batch: MicroBatch, step_terms: int, *, counts: bool = True) -> torch.Tensor:
         """Add this micro-batch's share of the step's mean loss to the gradients, and return that share."""
+        if self._replayed:
+            return self._replayed.backward(micro_batch, step_terms)
         forward = self.parallel.forward
         with forward.active(), self.backend.active():
             with autocast(self.device, forward.dtype):

@@ -32,6 +32,7 @@ from trainables.training.evaluation import Evaluator
 from trainables.training.job import Job
 from trainables.training.meter import Meter, Work
 from trainables.training.process_group import ProcessGroup
+from trainables.training.replayed_passes import replaying_pays
 from trainables.training.schedules import rows_of_step, steps_per_epoch
 from trainables.training.shared_start import SharedStart
 from trainables.training.step import Stepper
@@ -81,6 +82,7 @@ class Trainer:
                 model, DTYPES[self.settings.precision], fuses=self.trial_model.method.can_fuse
             )
         self.forward.prompt = None if trains else KeptPrompt()
+        self.forward.records &= self.group.size == 1
         self.flops = FlopCounter.of(model)
         self.meter, self.memory = Meter(self.device), PeakMemory(self.device, cache.host_memory_mb)
         self.step = 0
@@ -120,6 +122,8 @@ class Trainer:
         if state:
             self._restore(state)
         del state
+        if trains and replaying_pays(self.forward, self.settings, self.rows, self.total_steps):
+            self.stepper.replay_passes()
         self.resumed_at = self.step
         self.memory.restart()
 
@@ -321,5 +325,6 @@ class Trainer:
             torch.get_device_module(self.device).set_rng_state(random[self.device.type])
 
     def close(self) -> None:
+        self.forward.graphs.close()
         self.stepper.backend.detach()
         self.trial_model.return_to_cache()

@@ -29,7 +29,7 @@ class Updater:
         *,
         keeps_gradients: bool = False,
     ) -> None:
-        self._keeps_gradients = keeps_gradients
+        self.keeps_gradients = keeps_gradients
         self._parameters = [p for p in model.parameters() if p.requires_grad]
         self._clip = settings.clip
         self._optimizers = _optimizers(model, settings, import_from)
@@ -47,7 +47,7 @@ class Updater:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_ratio"]
             self.scaler.step(optimizer)
-            optimizer.zero_grad(set_to_none=not self._keeps_gradients)
+            optimizer.zero_grad(set_to_none=not self.keeps_gradients)
         self.scaler.update()
         return norm
 

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.jobs import LABELS, make_job
 from tests.tiny import PACKED_ARCHITECTURES, SHAPES, tiny_tokenizer
-from trainables.forward.paths import forward_for
+from trainables.forward.paths import Reader, forward_for
 from trainables.scoring import generation
 from trainables.scoring.decoding import TokenBudget, reads_padding
 from trainables.scoring.generation import generate, sample_text
@@ -95,7 +95,7 @@ def test_known_beginnings_and_packed_prompts_change_no_answer(architecture):
     expected = [one_at_a_time(model, prompt, stop_ids, 8) for prompt in prompts]
     # These run on past a stop token, and past the limit.
     endless = [list(map(int, one_at_a_time(model, prompt, [], 10).split())) for prompt in prompts]
-    reader = forward_for(model, torch.float32).cache_of
+    reader = Reader(forward_for(model, torch.float32).cache_of)
     for known in (0, 2, 10):
         begun = [ids[: known + row % 2] for row, ids in enumerate(endless)]
         assert generate(model, Numbers(), prompts, stop_ids, 8, 4, begun=begun, reader=reader) == expected

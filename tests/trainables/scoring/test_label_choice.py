@@ -5,7 +5,7 @@ import torch
 from tests.tiny import PACKED_ARCHITECTURES, SHAPES
 from tests.trainables.scoring.test_generation import OTHER_SHAPES, PROMPTS, RECURRENT_SHAPES, lively_model
 from trainables.errors import InputError
-from trainables.forward.paths import forward_for
+from trainables.forward.paths import Reader, forward_for
 from trainables.scoring import label_beam
 from trainables.scoring.decoding import TokenBudget
 from trainables.scoring.label_choice import NEGLIGIBLE, label_probabilities
@@ -39,7 +39,7 @@ def test_probabilities_are_those_of_a_plain_pass_for_each_label(architecture):
     model, prompts = lively_model(architecture), PROMPTS[:3]
     expected = [one_pass_each(model, prompt, FEW) for prompt in prompts]
     packs = architecture in PACKED_ARCHITECTURES
-    for reader in [None, *([forward_for(model, torch.float32).cache_of] if packs else [])]:
+    for reader in [None, *([Reader(forward_for(model, torch.float32).cache_of)] if packs else [])]:
         found = label_probabilities(model, prompts, FEW, 4, reader=reader)
         assert found == [pytest.approx(row, rel=2e-3) for row in expected]
         assert all(list(row.values()) == sorted(row.values(), reverse=True) for row in found)
@@ -93,7 +93,7 @@ def test_a_beam_finds_a_taught_models_label_and_confidence_in_a_few_tokens():
 
 def test_a_rows_labels_are_read_as_one_tree_in_one_pass():
     model, shapes = lively_model("llama"), []
-    reader = forward_for(model, torch.float32).cache_of
+    reader = Reader(forward_for(model, torch.float32).cache_of)
     expected = [one_pass_each(model, prompt, MANY) for prompt in PROMPTS[1:4]]
     found = label_probabilities(model, PROMPTS[1:4], MANY, 4, reader=reader)
     assert found == [pytest.approx(row, abs=NEGLIGIBLE) for row in expected]
