@@ -24,6 +24,7 @@ from trainables.estimates.model_shape import ModelShape
 from trainables.estimates.workload import Workload, can_shard
 from trainables.fields import Checked
 from trainables.forward.passes import MOST_GENERATION_TOKENS
+from trainables.hardware.cards import known_card
 from trainables.methods.priors import Prior
 from trainables.models.source import ModelSource
 from trainables.scoring.benchmark import BenchmarkRows
@@ -149,7 +150,8 @@ class SweepManifest(Part):
         shards = workers > 1 and self.sweep.resources.parallel != "ddp"
         is_sharded = shards and can_shard(settings, frozen_base=self._shards_base(settings))
         room = self.memory_limit_mb and most_predicted(self.memory_limit_mb, self.placement.device)
-        work = Workload(settings, shape, sizes, workers, is_sharded, room)
+        card = known_card(self.placement.gpu.name) if self.placement.gpu else None
+        work = Workload(settings, shape, sizes, workers, is_sharded, room, card)
         if (
             settings.end_on != "best"
             or settings.finds_length

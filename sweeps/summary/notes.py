@@ -130,7 +130,10 @@ def _hardware(results: Results) -> Iterator[str]:
         where = "; ".join(f"{listed(arms)} on {machine}" for machine, arms in machines.items())
         yield f"Times and memory come from different hardware, so they do not compare: {where}."
     if shared := {trial.arm: None for trial in shown if trial.hardware.get("shared_device") == "true"}:
-        yield f"Trials of {listed(shared)} ran on a shared device, so their times include waiting for others."
+        yield (
+            f"Trials of {listed(shared)} ran on a shared device. Their times include waiting for others, "
+            "except for the training time of a built-in method."
+        )
 
 
 def _split(results: Results) -> Iterator[str]:

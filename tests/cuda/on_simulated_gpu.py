@@ -12,6 +12,9 @@ from tests.cuda.simulated import GPU
 from tests.jobs import finish, make_job
 from tests.preference_jobs import preference_job
 from tests.tiny_sweep import tiny_sweep
+from trainables.estimates import replaying
+from trainables.estimates.model_shape import ModelShape
+from trainables.estimates.workload import Workload
 from trainables.forward import attention, head_loss, replayed_decoding
 from trainables.forward.paths import forward_for
 from trainables.gpu_check import bench, checks
@@ -20,12 +23,12 @@ from trainables.gpu_check.rig import Rows
 from trainables.hardware.gpus import probe_gpus
 from trainables.methods import METHODS
 from trainables.models import reference_pass
+from trainables.models.files import empty_model
 from trainables.models.loading import load_stock
 from trainables.scoring.decoding import Decoding
 from trainables.scoring.generation import generate, write_answers
 from trainables.scoring.spec import MetricSpec
 from trainables.settings import Settings
-from trainables.training import replayed_passes
 from trainables.training.checkpoints import checkpoint_path
 from trainables.training.loop import run_trial
 from trainables.training.refusals import refusal
@@ -68,6 +71,11 @@ def on(device, job):
         "saves_model": device == "cuda",
     }
     return job.model_copy(update=update | {"metrics": (MetricSpec(name="token_f1"),) * (device == "cuda")})
+
+
+def planned(job):
+    sizes = job.open_data().sizes(job.settings.max_length)
+    return Workload(job.settings, ModelShape.of(empty_model(job.source)), sizes)
 
 
 def agrees_with_the_cpu(job):
@@ -217,7 +225,12 @@ def test_replayed_answers_are_the_cpus_also_once_rows_have_ended(tiny_model, gpu
     assert gpu.replays
 
 
-def test_a_trial_that_replays_its_passes_is_the_one_that_does_not(tiny_model, tmp_path, gpu, monkeypatch):
+@pytest.mark.parametrize(("method", "is_short"), [("lora", False), ("lora", True), ("full", True)])
+def test_a_trial_that_replays_its_passes_is_the_one_that_does_not(
+    tiny_model, tmp_path, gpu, monkeypatch, method, is_short
+):
+    if is_short:  # of memory, so that each evaluation drops the recordings and the gradients
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0.6 * gpu.total)
     settings = {
         "steps": 6,
         "precision": "fp16",
@@ -225,12 +238,16 @@ def test_a_trial_that_replays_its_passes_is_the_one_that_does_not(tiny_model, tm
         "eval_every": 3,
         "checkpoint_every": 3,
     }
-    job = on("cuda", make_job(tiny_model("llama"), tmp_path, **settings)).model_copy(update={"metrics": ()})
+    job = on("cuda", make_job(tiny_model("llama"), tmp_path, method=method, **settings)).model_copy(
+        update={"metrics": ()}
+    )
     wanted, wanted_losses = finish(job.model_copy(update={"folder": tmp_path / "plain"}))
     assert not gpu.replays
-    monkeypatch.setattr(replayed_passes, "_FEWEST_STEPS", 6)
+    monkeypatch.setattr(replaying, "_FEWEST_STEPS", 6)
     record, losses = finish(job)
     assert gpu.replays >= 6
+    assert planned(job).is_replayed("cuda")
+    assert 0 < record.metrics["compile_seconds"] < record.metrics["train_seconds"]
     assert losses == pytest.approx(wanted_losses, rel=1e-3)
     assert record.metrics["eval_loss"] == pytest.approx(wanted.metrics["eval_loss"], rel=1e-3)
     for count in ("train_tokens", "backend_products"):
@@ -247,7 +264,7 @@ def test_a_trial_that_replays_its_passes_is_the_one_that_does_not(tiny_model, tm
         ("llama", {"gradient_checkpointing": True}),
         ("llama", {"micro_batch_tokens": 64}),
         ("llama", {"precision": "fp32"}),
-        ("llama", {"method": "full"}),
+        ("llama", {"method": "ia3"}),
         ("gpt2", {"dropout": 0.1}),
         ("qwen3_moe", {}),
         ("gemma2", {}),
@@ -260,6 +277,7 @@ def test_what_a_recording_cannot_stand_for_is_not_replayed(tiny_model, tmp_path,
     for _ in range(2):
         trainer.take_step()
     assert not gpu.replays
+    assert not planned(job).is_replayed("cuda")
 
 
 @pytest.mark.parametrize(("held", "is_kept"), [(0.4, True), (0.6, False)])
@@ -311,7 +329,10 @@ def test_the_card_is_the_limit_and_an_arm_too_large_for_it_never_loads(
         *("out of memory in training, llama fp32", "out of memory in generation, llama fp32"),
         *("gradients, llama full bf16 bf16", "resuming, gpt2 full bf16 bf16"),
         *("gradients, llama lora simpo", "gradients, llama full simpo"),
-        *(f"replayed gradients, {name}" for name in ("gpt2 lora", "mistral lora", "llama fp16", "llama nf4")),
+        *(
+            f"replayed gradients, {name}"
+            for name in ("gpt2 lora", "mistral lora", "llama full", "llama fp16", "llama nf4")
+        ),
         *("answers and export, gpt2 lora", "answers and export, mistral lora"),
         *("ten trials in one process", "predicted memory, llama nf4"),
     ],

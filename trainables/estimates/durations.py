@@ -9,6 +9,8 @@ from trainables.forward.passes import GENERATION_ROWS, answer_room
 from trainables.settings import Device
 
 _LOADED_BYTES_A_SECOND = 5e8  # assumed, from a local disk to the device
+# On an H100: the passes that Python still launches or records, and how much sooner the smallest one replays.
+_RECORDINGS, _REPLAYED_GAIN = 6, 8
 
 
 def trial_flops(work: Workload) -> float:
@@ -36,8 +38,11 @@ class Durations:
         updates = work.steps * work.model.trainable_parameters(work.settings)
         own_updates = updates / work.workers if work.is_sharded and work.base_learns else updates
         computing = self._computing(work, trial_flops(work), own_updates)
-        # With short rows a GPU waits for Python.
-        return max(computing, self._launching(work, work.steps * work.passes_a_step(self._device)))
+        passes = work.steps * work.passes_a_step(self._device)
+        if work.is_replayed(self._device):
+            replaying = self._launching(work, min(passes, _RECORDINGS) + passes / _REPLAYED_GAIN)
+            return max(computing, replaying)
+        return max(computing, self._launching(work, passes))  # with short rows a GPU waits for Python
 
     def reference(self, work: Workload, seeds: int) -> float:
         """Predict a preference loss's reference scores. Trials with one seed share them."""
@@ -64,7 +69,10 @@ class Durations:
         cached = rows / work.workers * answer * (prompt + answer / 2) * per_token
         read = (batches * steps * model.parameters + cached) * work.settings.value_bytes
         # A forward pass launches a third of the kernels of a step.
-        waiting = max(self._speed.reading(read), self._launching(work, batches * steps) / 3)
+        launched = (
+            min(steps, _RECORDINGS + steps / _REPLAYED_GAIN) if work.can_record(self._device) else steps
+        )
+        waiting = max(self._speed.reading(read), self._launching(work, batches * launched) / 3)
         return self._forward(work, self._tokens(work, split)) + waiting
 
     @staticmethod

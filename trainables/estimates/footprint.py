@@ -64,7 +64,14 @@ def footprint(work: Workload, device: Device, *, generates: bool) -> Footprint:
     activations = _HOLES[device] * tokens * _saved_per_token(work, device)
     scratch = _scratch(work, device, tokens)
     copies = 2 * model.block_weights * _casts(work)
-    if device == "cuda" and work.workers == 1 and work.steps and work.has_one_pass(device):
+    is_replayed = work.is_replayed(device)  # its gradients then stay in place
+    if (
+        device == "cuda"
+        and work.workers == 1
+        and work.steps
+        and work.has_one_pass(device)
+        and not is_replayed
+    ):
         # A step's only pass frees what it kept as the gradients come. The CPU's heap stays as large.
         if gradients > activations + copies:
             activations = copies = 0
@@ -79,8 +86,9 @@ def footprint(work: Workload, device: Device, *, generates: bool) -> Footprint:
         # What is gathered gets a whole gradient, and an fp32 copy of that is summed across the workers.
         scratch += (settings.value_bytes + 4) * _gathered(work) - 4 * model.vocabulary * model.width
     generates = generates or not work.trains or settings.loss is not None  # for the change in length
-    if generates and (cache := _generating(work, device)) > gradients + activations + scratch:
-        gradients, activations, scratch = 0, 0, cache
+    kept = gradients * is_replayed
+    if generates and kept + (cache := _generating(work, device)) > gradients + activations + scratch:
+        gradients, activations, scratch = kept, 0, cache
     sizes = (weights, gradients, optimizer, activations, scratch)
     return Footprint(_RUNTIME_MB[device], *(size / _MIB for size in sizes))
 

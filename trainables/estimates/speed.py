@@ -20,15 +20,6 @@ LAUNCH_SECONDS = 0.005
 QUANTIZED_SLOWDOWN = 1.28
 
 
-_UNKNOWN_CARD_FLOPS = 1e14
-
-
-def waits_for_python(block_flops: float, card: Card | None, precision: str) -> bool:
-    """Whether the card does one block's products of a training pass sooner than Python can launch them."""
-    rate = card.flop_rate(precision) if card else _UNKNOWN_CARD_FLOPS
-    return block_flops / rate / _CARD_EFFICIENCY < LAUNCH_SECONDS
-
-
 class CardSpeed:
     def __init__(self, card: Card) -> None:
         self._card = card

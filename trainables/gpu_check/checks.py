@@ -57,12 +57,14 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
     for method in ("lora", "full"):
         add("gradients", never_waits, "llama", method=method, loss="simpo")
 
-    if device == "cuda" and not lacks_bf16:
+    if replays := device == "cuda" and not lacks_bf16:
         replayed = partial(add, "replayed gradients", partial(never_waits, replayed=True))
         for architecture in ("gpt2", "llama", "mistral"):
             replayed(architecture, method="lora")
         replayed("llama", precision="fp16")
         replayed("llama", method="dora")
+        for architecture in ("gpt2", "llama"):
+            replayed(architecture, method="full")
         for quantization in ("nf4", "figquant"):
             replayed("llama", quantization=quantization)
 
@@ -94,9 +96,18 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
 
     shape, rows, passes = MEASURED[device]
 
-    def is_predicted(large: Job) -> Figures:
-        return endurance.is_predicted(large, tiny=job(), **passes)
+    def is_predicted(large: Job, **length: int) -> Figures:
+        return endurance.is_predicted(large, tiny=job(), **passes, **length)
 
     for kind in (*kinds, {"quantization": "int8"}, {"gradient_checkpointing": True}):
         add("predicted memory", is_predicted, "llama", shape, rows, **kind)
+    for method in ("lora", "full") if replays else ():
+        add(
+            "predicted memory of replays",
+            partial(is_predicted, steps=8),
+            "llama",
+            shape,
+            rows,
+            method=method,
+        )
     return checks

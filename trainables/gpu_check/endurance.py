@@ -12,6 +12,8 @@ from trainables.estimates.model_shape import ModelShape
 from trainables.estimates.workload import Workload
 from trainables.gpu_check.outcome import Figures, require
 from trainables.gpu_check.rig import finished
+from trainables.hardware.cards import known_card
+from trainables.hardware.detection import device_name
 from trainables.hardware.devices import autocast
 from trainables.hardware.host_memory import anonymous_mb, status_mb
 from trainables.hardware.memory import MIB, release_memory
@@ -116,10 +118,11 @@ def stays_level(jobs: list[Job]) -> Figures:
 
 
 def _predicted_and_measured(job: Job, **settings: object) -> tuple[float, dict[str, float]]:
-    job = _changed(job, "measured", steps=2, **settings)  # the second has the optimizer's state
+    job = _changed(job, "measured", **{"steps": 2} | settings)  # the second has the optimizer's state
     assert job.source is not None
     sizes = job.open_data().sizes(job.settings.max_length)
-    work = Workload(job.settings, ModelShape.of(empty_model(job.source)), sizes)
+    card = known_card(device_name(job.device))
+    work = Workload(job.settings, ModelShape.of(empty_model(job.source)), sizes, card=card)
     return footprint(work, job.device, generates=False).total, finished(job)[0].metrics
 
 

@@ -1,6 +1,7 @@
 """NVIDIA's figures for its cards, to plan for one that is not there. Importing this loads no torch."""
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 from trainables.errors import InputError
@@ -59,6 +60,7 @@ CARDS = (
 _FILLERS = re.compile(r"nvidia|geforce|tesla|rtx|generation|sxm\d?|hbm\w*|[^a-z0-9]")
 
 
+@cache
 def known_card(name: str) -> Card | None:
     """By a name as people type it, or as the driver gives it. Without its size, the smaller card is meant."""
     typed = _FILLERS.sub("", name.lower())

@@ -37,7 +37,8 @@ class Inference:
 
     def run(self, work: Callable[[], Value]) -> Value:
         model, self._forward.turn = self._forward.model.eval(), self._turns.turn
-        self._forward.graphs.make_room()
+        if self._forward.graphs.make_room():
+            model.zero_grad()  # the recordings' gradients, which are zeros between steps
         try:
             with (
                 torch.no_grad(),

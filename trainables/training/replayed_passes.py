@@ -1,10 +1,11 @@
-"""An adapter's training passes as CUDA graphs, for rows so short that the GPU would wait for Python.
+"""Training passes as CUDA graphs, for rows so short that the GPU would wait for Python.
 
 A micro-batch is padded to one of a few shapes, by a last row that carries no loss. Each shape is recorded
 when it first comes, from the forward pass to the sum of the gradients.
 """
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,43 +14,33 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainables.backends.backend import Backend
-from trainables.estimates.speed import waits_for_python
+from trainables.estimates.replaying import replaying_pays
 from trainables.forward.attention import has_varlen_kernel
 from trainables.forward.micro_batches import MicroBatch
-from trainables.forward.passes import pass_tokens
 from trainables.forward.paths import PackedForward, PaddedForward
 from trainables.forward.prefixes import Predictions
 from trainables.hardware.cards import known_card
 from trainables.hardware.detection import device_name
 from trainables.hardware.devices import autocast
-from trainables.methods import METHODS
 from trainables.models.layers import head_size, layer_configs
 from trainables.settings import Settings
 from trainables.training.budget import FlopCounter
 from trainables.training.updater import Updater
 
-_FEWEST_STEPS = 40  # that pay for the recordings
 _SAMPLE = 64  # rows, for their mean length
 
 
-def replaying_pays(forward: PaddedForward, settings: Settings, rows: Sequence[Any], steps: int) -> bool:
-    """It depends on the trial and the card alone, so a resumed trial decides alike."""
-    is_plain = settings.loss is None and settings.backend == "eager" and forward.shares_beginnings
-    # Where memory is short, the recordings would keep what the evaluation needs.
-    has_room = not (settings.gradient_checkpointing or settings.micro_batch_tokens)
-    is_long = steps >= _FEWEST_STEPS or settings.finds_length
-    if not (forward.records and METHODS[settings.method].is_adapter and is_plain and has_room and is_long):
+def is_replayed(forward: PaddedForward, settings: Settings, rows: Sequence[Any], steps: int) -> bool:
+    # Dropout and the lack of the variable-length kernel both need the rows' lengths on the host.
+    if not (forward.records and forward.shares_beginnings and settings.loss is None):
         return False
     model = forward.model
     blocks = layer_configs(model.config)
     if not has_varlen_kernel(torch.empty(head_size(blocks[0]), dtype=forward.dtype, device=model.device)):
         return False
-    length = np.mean([len(rows[row].ids) for row in range(0, len(rows), -(-len(rows) // _SAMPLE))])
-    tokens = min(length * settings.batch_size, pass_tokens("cuda", base_learns=False))
-    if settings.micro_batch_size:
-        tokens = length * min(settings.micro_batch_size, settings.batch_size)
-    flops = tokens * FlopCounter.of(model).per_token / len(blocks)
-    return waits_for_python(flops, known_card(device_name("cuda")), settings.precision)
+    length = fmean(len(rows[row].ids) for row in range(0, len(rows), -(-len(rows) // _SAMPLE)))
+    flops = FlopCounter.of(model).per_token / len(blocks)
+    return replaying_pays(settings, steps, length, flops, known_card(device_name("cuda")))
 
 
 class _Shape(NamedTuple):
@@ -99,14 +90,14 @@ class ReplayedPasses:
         self._forward, self._backend, self._updater = forward, backend, updater
         self._weights = [weight for weight in forward.model.parameters() if weight.requires_grad]
         updater.keeps_gradients = True
-        self._gradients = [torch.zeros_like(weight) for weight in self._weights]
-        for weight, gradient in zip(self._weights, self._gradients, strict=True):
-            weight.grad = gradient
         self._loss = torch.zeros((), device=forward.model.device)
         self._inputs: dict[_Shape, Tensor] = {}
         self._products: int | None = None  # of one pass
 
     def backward(self, micro_batch: MicroBatch, step_terms: int) -> Tensor:
+        if self._weights[0].grad is None:  # at first, and after the recordings have made room
+            for weight in self._weights:
+                weight.grad = torch.zeros_like(weight)
         shape = _Shape.of(micro_batch)
         if shape not in self._inputs:
             self._inputs[shape] = torch.empty(sum(shape.columns), dtype=torch.int64, device=self._loss.device)
@@ -128,6 +119,5 @@ class ReplayedPasses:
         with forward.active(), self._backend.active():
             with autocast(ids.device, forward.dtype):
                 loss = forward.fixed_loss(ids, positions, boundaries.int(), asked) / terms[0]
-            found = torch.autograd.grad(self._updater.scaler.scale(loss), self._weights)
-        torch._foreach_add_(self._gradients, found)
+            self._updater.scaler.scale(loss).backward()
         self._loss.copy_(loss.detach())

@@ -66,6 +66,11 @@ class Stepper:
         assert isinstance(self.parallel.forward, PackedForward)
         self._replayed = ReplayedPasses(self.parallel.forward, self.backend, self.updater)
 
+    def metrics(self) -> dict[str, float]:
+        """Return the backend's. Recording counts as compiling, which the rates leave out."""
+        recording = {"compile_seconds": self.parallel.forward.graphs.seconds} if self._replayed else {}
+        return self.backend.metrics() | recording
+
     def micro_batches(self, rows: list[Any]) -> list[MicroBatch]:
         """Split a step's rows into micro-batches, and return those of all workers."""
         workers, examples = self._group.size, self.criterion.examples

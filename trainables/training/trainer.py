@@ -32,7 +32,7 @@ from trainables.training.evaluation import Evaluator
 from trainables.training.job import Job
 from trainables.training.meter import Meter, Work
 from trainables.training.process_group import ProcessGroup
-from trainables.training.replayed_passes import replaying_pays
+from trainables.training.replayed_passes import is_replayed
 from trainables.training.schedules import rows_of_step, steps_per_epoch
 from trainables.training.shared_start import SharedStart
 from trainables.training.step import Stepper
@@ -122,7 +122,7 @@ class Trainer:
         if state:
             self._restore(state)
         del state
-        if trains and replaying_pays(self.forward, self.settings, self.rows, self.total_steps):
+        if trains and is_replayed(self.forward, self.settings, self.rows, self.total_steps):
             self.stepper.replay_passes()
         self.resumed_at = self.step
         self.memory.restart()
@@ -171,7 +171,7 @@ class Trainer:
 
     def _uncompiled_clock(self) -> float:
         synchronize(self.device)
-        return time.perf_counter() - self.stepper.backend.metrics().get("compile_seconds", 0)
+        return time.perf_counter() - self.stepper.metrics().get("compile_seconds", 0)
 
     def compare_peaks(self) -> None:
         """Set the trial's peak memory to the highest of its workers'. All workers call this together."""
@@ -195,8 +195,7 @@ class Trainer:
 
     def _backend_metrics(self) -> dict[str, float]:
         return {
-            name: now + self._earlier_backend.get(name, 0)
-            for name, now in self.stepper.backend.metrics().items()
+            name: now + self._earlier_backend.get(name, 0) for name, now in self.stepper.metrics().items()
         }
 
     def hardware(self) -> dict[str, str]:
