@@ -43,6 +43,7 @@ PRIVATE = [
     ("torch", "torch.fx.experimental._config", "use_duck_shape", "equal sizes must not be tied together"),
     ("torch", "torch.utils._python_dispatch", "TorchDispatchMode", "routes products to an outside library"),
     ("torch", "torch", "ops.aten._softmax_backward_data", "one kernel for softmax's gradient"),
+    ("torch", "torch", "_foreach_add_", "adds a pass's gradients in a few kernels"),
     ("transformers", "transformers", "PreTrainedConfig._attn_implementation", "switched for each pass"),
     ("transformers", "transformers", "PreTrainedModel._no_split_modules", "the blocks that FSDP shards"),
     ("transformers", "transformers", "PreTrainedModel._get_dtype_plan", "the tensors that stay fp32"),

@@ -225,7 +225,7 @@ def test_replayed_answers_are_the_cpus_also_once_rows_have_ended(tiny_model, gpu
     assert gpu.replays
 
 
-@pytest.mark.parametrize(("method", "is_short"), [("lora", False), ("lora", True), ("full", True)])
+@pytest.mark.parametrize(("method", "is_short"), [("lora", False), ("dora", True)])
 def test_a_trial_that_replays_its_passes_is_the_one_that_does_not(
     tiny_model, tmp_path, gpu, monkeypatch, method, is_short
 ):
@@ -265,6 +265,7 @@ def test_a_trial_that_replays_its_passes_is_the_one_that_does_not(
         ("llama", {"micro_batch_tokens": 64}),
         ("llama", {"precision": "fp32"}),
         ("llama", {"method": "ia3"}),
+        ("llama", {"method": "full"}),
         ("gpt2", {"dropout": 0.1}),
         ("qwen3_moe", {}),
         ("gemma2", {}),
@@ -329,10 +330,7 @@ def test_the_card_is_the_limit_and_an_arm_too_large_for_it_never_loads(
         *("out of memory in training, llama fp32", "out of memory in generation, llama fp32"),
         *("gradients, llama full bf16 bf16", "resuming, gpt2 full bf16 bf16"),
         *("gradients, llama lora simpo", "gradients, llama full simpo"),
-        *(
-            f"replayed gradients, {name}"
-            for name in ("gpt2 lora", "mistral lora", "llama full", "llama fp16", "llama nf4")
-        ),
+        *(f"replayed gradients, {name}" for name in ("gpt2 lora", "mistral lora", "llama fp16", "llama nf4")),
         *("answers and export, gpt2 lora", "answers and export, mistral lora"),
         *("ten trials in one process", "predicted memory, llama nf4"),
     ],

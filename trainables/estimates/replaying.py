@@ -18,12 +18,15 @@ def replaying_pays(
     `block_flops` are those of one token. No time is measured, so a resumed trial decides alike.
     """
     is_plain = settings.loss is None and settings.backend == "eager" and settings.precision != "fp32"
-    # Where memory is short, the recordings would keep what the evaluation needs.
-    has_room = not (settings.gradient_checkpointing or settings.micro_batch_tokens)
+    # Where memory is short, the recordings would keep what the evaluation needs. A pass also holds its
+    # gradients twice, which only an adapter can afford.
+    has_room = METHODS[settings.method].is_adapter and not (
+        settings.gradient_checkpointing or settings.micro_batch_tokens
+    )
     if not (is_plain and has_room and (steps >= _FEWEST_STEPS or settings.finds_length)):
         return False
     tokens = row_tokens * min(settings.micro_batch_size or settings.batch_size, settings.batch_size)
     if not settings.micro_batch_size:
-        tokens = min(tokens, pass_tokens("cuda", not METHODS[settings.method].is_adapter))
+        tokens = min(tokens, pass_tokens("cuda", base_learns=False))
     seconds = CardSpeed(card or _UNKNOWN_CARD).seconds(tokens * block_flops, 0, settings.precision)
     return seconds < LAUNCH_SECONDS

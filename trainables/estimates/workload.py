@@ -210,7 +210,7 @@ class Workload:
         settings, model = self.settings, self.model
         drops = model.attention_dropout if settings.dropout is None else settings.dropout
         has_kernel = not drops and model.head_size <= 128 and (not self.card or self.card.precision == "bf16")
-        flops = (6 if self.base_learns else 4) * model.block_weights / model.layers
+        flops = 4 * model.block_weights / model.layers
         pays = replaying_pays(settings, self.steps, self.mean_length, flops, self.card)
         return self.trains and self.can_record(device) and has_kernel and pays
 

@@ -63,8 +63,6 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
             replayed(architecture, method="lora")
         replayed("llama", precision="fp16")
         replayed("llama", method="dora")
-        for architecture in ("gpt2", "llama"):
-            replayed(architecture, method="full")
         for quantization in ("nf4", "figquant"):
             replayed("llama", quantization=quantization)
 
@@ -101,13 +99,8 @@ def all_checks(device: Device, folder: Path) -> dict[str, Check]:
 
     for kind in (*kinds, {"quantization": "int8"}, {"gradient_checkpointing": True}):
         add("predicted memory", is_predicted, "llama", shape, rows, **kind)
-    for method in ("lora", "full") if replays else ():
+    if replays:
         add(
-            "predicted memory of replays",
-            partial(is_predicted, steps=8),
-            "llama",
-            shape,
-            rows,
-            method=method,
+            "predicted memory of replays", partial(is_predicted, steps=8), "llama", shape, rows, method="lora"
         )
     return checks

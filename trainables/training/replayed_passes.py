@@ -1,4 +1,4 @@
-"""Training passes as CUDA graphs, for rows so short that the GPU would wait for Python.
+"""An adapter's training passes as CUDA graphs, for rows so short that the GPU would wait for Python.
 
 A micro-batch is padded to one of a few shapes, by a last row that carries no loss. Each shape is recorded
 when it first comes, from the forward pass to the sum of the gradients.
@@ -119,5 +119,6 @@ class ReplayedPasses:
         with forward.active(), self._backend.active():
             with autocast(ids.device, forward.dtype):
                 loss = forward.fixed_loss(ids, positions, boundaries.int(), asked) / terms[0]
-            self._updater.scaler.scale(loss).backward()
+            found = torch.autograd.grad(self._updater.scaler.scale(loss), self._weights)
+        torch._foreach_add_([weight.grad for weight in self._weights], found)
         self._loss.copy_(loss.detach())
