@@ -9,8 +9,8 @@ from trainables.forward.passes import GENERATION_ROWS, answer_room
 from trainables.settings import Device
 
 _LOADED_BYTES_A_SECOND = 5e8  # assumed, from a local disk to the device
-# On an H100: the passes that Python still launches or records, and how much sooner the smallest one replays.
-_RECORDINGS, _REPLAYED_GAIN = 6, 8
+# On an H100: the passes that Python still launches or records, and how much sooner a short one replays.
+_RECORDINGS, _REPLAYED_GAIN = 6, 5
 
 
 def trial_flops(work: Workload) -> float:
