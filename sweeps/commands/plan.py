@@ -98,9 +98,7 @@ def plan(sweep: SweepSource, overrides: Overrides = ()) -> dict[str, Any]:
             "as bf16. Name the card, as in resources.gpu='RTX 4090'."
         )
     if placement.device != "cpu" and manifest.sweep.kind.is_prepared:
-        notes.append(
-            "Predictions for a GPU have been checked on an H100 alone, and are unverified on others."
-        )
+        notes.append("Predictions for a GPU are unverified, beyond a few measurements on an H100.")
     if calls := _judge_calls(manifest, arms):
         notes.append(f"The judge gets up to {calls:,} calls after the last trial. Their time is not counted.")
     for name, benchmark in manifest.data.benchmarks.items():
