@@ -47,6 +47,7 @@ PRIVATE = [
     ("transformers", "transformers", "PreTrainedConfig._attn_implementation", "switched for each pass"),
     ("transformers", "transformers", "PreTrainedModel._no_split_modules", "the blocks that FSDP shards"),
     ("transformers", "transformers", "PreTrainedModel._get_dtype_plan", "the tensors that stay fp32"),
+    ("transformers", "transformers.utils.chat_template_utils", "_compile_jinja_template", "renders sooner"),
     ("transformers", "transformers.integrations.moe", "_grouped_mm", "picks the kernel that a device has"),
     (
         "transformers",

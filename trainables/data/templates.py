@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -33,15 +33,18 @@ def as_literal(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-@lru_cache(maxsize=4096)  # every row asks for the same few
+@lru_cache(maxsize=4096)
 def folded(name: str) -> str:
     return re.sub(r'[\s_{}"-]+', "_", name.strip()).casefold()
 
 
-def find_field(name: str, fields: Iterable[str]) -> str | None:
+def find_field(name: str, fields: Collection[str]) -> str | None:
     """The field called `name`, or else the only one that differs from it in case or spacing."""
-    if name in fields:
-        return name
+    return name if name in fields else _alike(name, tuple(fields))
+
+
+@lru_cache(maxsize=4096)  # every row asks for the same few
+def _alike(name: str, fields: tuple[str, ...]) -> str | None:
     alike = [field for field in fields if folded(field) == folded(name)]
     return alike[0] if len(alike) == 1 else None
 

@@ -42,9 +42,14 @@ def is_answer(turn: Turn) -> bool:
     return turn["role"] == "assistant" and turn.get("weight") != 0 and has_content
 
 
+def is_prose(value: Any) -> bool:
+    """Say whether `value` is text that cannot be a stored list or object."""
+    return isinstance(value, str) and not value.lstrip().startswith(("[", "{"))
+
+
 def parsed(value: Any) -> Any:
     """Parse a list or object that was stored as JSON text, as in a CSV cell. Other values are unchanged."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+    if not isinstance(value, str) or is_prose(value):
         return value
     try:
         found = json.loads(value)

@@ -10,6 +10,7 @@ from trainables.data.finetune.conversations import (
     Turn,
     as_turns,
     is_answer,
+    is_prose,
     joined,
     parsed,
     tools_of,
@@ -95,10 +96,10 @@ class Cells:
 
     def as_turns(self, *names: str) -> list[Any] | None:
         """Return a field's messages, or None if it holds no conversation."""
-        return as_turns(self.opened(self.optional(*names)))
+        return None if is_prose(value := self.optional(*names)) else as_turns(self.opened(value))
 
     def beside_turns(self, *names: str) -> Any:
-        return self.optional(*names) or Cells(self.wrapped).optional(*names)
+        return self.optional(*names) or (Cells(self.wrapped).optional(*names) if self.wrapped else None)
 
     def turns(self, value: Any) -> list[Turn]:
         return turns_of(value, self.unused_in_turns)

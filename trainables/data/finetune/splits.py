@@ -360,8 +360,9 @@ def fill_spool(spool: Spool, split: str, source: AnySource, base: Path, reader: 
                 raise InputError(f"{location}: {problem} Name these in the templates.") from None
             reading.broken(location, problem)
             continue
-        empty.update(cells.empty)
-        unused |= dict.fromkeys(name for name in row if name not in cells.used and row[name] is not None)
+        for name in cells.empty:
+            empty[name] += 1
+        unused |= {name: None for name in row if name not in cells.used and row[name] is not None}
         unused_in_turns |= cells.unused_in_turns
         for note in cells.notes:
             reading.note(note)

@@ -153,8 +153,10 @@ class Encoder:
 
     def _lead(self, before: str) -> str:
         # An added token may swallow the white space after it, or bring a space back.
-        ends = (before[-length:] for length in self._added_lengths.get(before[-1:], ()))
-        return next((end for end in ends if end in self._added), "\n" if before and self._adds_space else "")
+        for length in self._added_lengths.get(before[-1:], ()):
+            if before[-length:] in self._added:
+                return before[-length:]
+        return "\n" if before and self._adds_space else ""
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
         """A text that comes again, as what follows every answer does, is tokenized once."""

@@ -1,7 +1,7 @@
 """Paths into a field that holds a list or an object, such as `answers.text.0`."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +9,7 @@ from trainables.data.readers.reading import BrokenRow
 from trainables.data.templates import as_text, find_field
 
 
-def find_holder(name: str, fields: Iterable[str]) -> str | None:
+def find_holder(name: str, fields: Collection[str]) -> str | None:
     """The field that a path such as `answers.text.0` starts in, unless a field has that whole name."""
     return find_field(name.partition(".")[0], fields) if find_field(name, fields) is None else None
 

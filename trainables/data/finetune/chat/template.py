@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 
 from trainables.data.finetune.conversations import Turn
 from trainables.errors import InputError
+from trainables.models.without_torch import light_transformers
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
@@ -29,6 +30,7 @@ WORDS, FUNCTION, ARGUMENT, RESULT, CALL_ID = (
 USER: Turn = {"role": "user", "content": "Hello4f1c"}
 ANSWER: Turn = {"role": "assistant", "content": WORDS}
 RETURNED: Turn = {"role": "tool", "content": RESULT, "name": FUNCTION, "tool_call_id": CALL_ID}
+_PLAIN_KEYS = {"role", "content", "weight"}
 
 
 class Template:
@@ -59,6 +61,7 @@ class Template:
         )
         # Some templates of models that see images read only lists of parts, and skip plain text.
         self._wants_parts = False
+        self._render_plain: Callable[[list[Turn], bool], str] | None = None
         self._wants_parts = WORDS not in self.tried([USER, ANSWER])
         try:
             self.opening = self.render([USER], opening=True)
@@ -71,6 +74,10 @@ class Template:
         if WORDS not in whole or USER["content"] not in self.opening:
             raise InputError("The model's chat template leaves out the text of a plain question or answer.")
         self._head = _shared(self.opening, whole)
+        if _renders_as_transformers_does(tokenizer):
+            plain = _plain_renderer(tokenizer)
+            if not self._wants_parts and (plain([USER], True), plain([USER, ANSWER], False)) == (self.opening, whole):
+                self._render_plain = plain
 
     def reads(self, name: str) -> bool:
         code = re.sub(r"\{#.*?#\}", "", self.source, flags=re.DOTALL)
@@ -80,6 +87,8 @@ class Template:
         self, turns: list[Turn], tools: list[Any] | None = None, *, opening: bool = False, **options: Any
     ) -> str:
         """With `opening`, what a server would send for the next answer."""
+        if self._render_plain and not tools and not options and turns and all(map(_is_plain, turns)):
+            return self._render_plain(turns, opening)
         if self._wants_parts:
             turns = [_with_parts(turn) for turn in turns]
         render = self._tokenizer.apply_chat_template
@@ -100,6 +109,32 @@ class Template:
         """The text from the start of `answer` on, as it is written in reply to a first question."""
         text = self.tried([USER, answer, *after])
         return text[len(self.opening if text.startswith(self.opening) else _shared(self._head, text)) :]
+
+
+def _is_plain(turn: Turn) -> bool:
+    return turn.keys() <= _PLAIN_KEYS and isinstance(turn["content"], str)
+
+
+def _renders_as_transformers_does(tokenizer: Any) -> bool:
+    return bool(tokenizer.apply_chat_template.__qualname__.startswith("PreTrainedTokenizerBase."))
+
+
+def _plain_renderer(tokenizer: Any) -> Callable[[list[Turn], bool], str]:
+    """Return a function that runs transformers' compiled template, in its sandbox, on turns of plain text.
+
+    `apply_chat_template` takes four times as long, in copying and converting what such turns do not have.
+    """
+    with light_transformers():
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        compiled = _compile_jinja_template(tokenizer.get_chat_template())
+    fixed = {**compiled.globals, **tokenizer.special_tokens_map, "tools": None, "documents": None}
+
+    def render(turns: list[Turn], opening: bool) -> str:
+        given = {**fixed, "messages": turns, "add_generation_prompt": opening}
+        return "".join(compiled.root_render_func(compiled.new_context(given, shared=True)))
+
+    return render
 
 
 def _with_parts(turn: Turn) -> Turn:

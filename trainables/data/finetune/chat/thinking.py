@@ -97,6 +97,8 @@ class Thinking:
 
     def apart(self, turn: Turn) -> tuple[Turn, str]:
         """The turn without its reasoning, and that reasoning."""
+        if "reasoning" not in turn and _CLOSE not in turn["content"]:
+            return turn, ""
         bare = {key: value for key, value in turn.items() if key != "reasoning"}
         thought, closed, words = turn["content"].partition(_CLOSE)
         thought = thought.strip().removeprefix(_OPEN)
