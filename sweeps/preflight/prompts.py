@@ -26,6 +26,7 @@ class PromptCheck:
     def __init__(self, manifest: SweepManifest, configs: Mapping[str, Any]) -> None:
         self._manifest, self._configs = manifest, configs
         self._prompters: dict[str, Prompter] = {}
+        self._lengths: dict[tuple[Any, ...], int] = {}
 
     def preset(self, coverage: Coverage, method: str) -> Prior:
         """Return the method's preset, less any numbers of shots that the data or model has no room for."""
@@ -38,7 +39,7 @@ class PromptCheck:
             return all(
                 (tokens := self._longest(point)) <= self._context(point)
                 and tokens - self._manifest.data.row_sizes[point["model"]].longest <= _MOST_PRESET_TOKENS
-                for point in _distinct(each)
+                for point in each
             )
 
         fewest, *more = METHODS[method].prior.searched["shots"]["choice"]
@@ -52,9 +53,7 @@ class PromptCheck:
                 raise file.document.error(("arms", arm), f": {error}") from error
 
     def check(self, points: Iterable[Point]) -> None:
-        for point in _distinct(
-            point for point in points if self._manifest.sweep.kind_for(point["method"]).needs_row_text
-        ):
+        for point in (one for one in points if self._manifest.sweep.kind_for(one["method"]).needs_row_text):
             if (tokens := self._longest(point)) > (context := self._context(point)):
                 remedies = (["Lower shots"] if point["shots"] else []) + (
                     ["Shorten system"] if point.get("system") else []
@@ -66,6 +65,11 @@ class PromptCheck:
                 )
 
     def _longest(self, point: Point) -> int:
+        if (key := _prompt_of(point)) not in self._lengths:
+            self._lengths[key] = self._measured(point)
+        return self._lengths[key]
+
+    def _measured(self, point: Point) -> int:
         sweep, prompter = self._manifest.sweep, self._prompter(point["model"])
         fresh = range(sweep.first_fresh_seed, sweep.first_fresh_seed + sweep.search.most_seeds)
         seeds = [point["seed"], *(fresh if point["shots"] else ())]
@@ -86,5 +90,5 @@ class PromptCheck:
         return self._prompters[model]
 
 
-def _distinct(points: Iterable[Point]) -> list[Point]:
-    return list({(p["model"], p["shots"], p.get("system"), p["seed"]): p for p in points}.values())
+def _prompt_of(point: Point) -> tuple[Any, ...]:
+    return point["model"], point["shots"], point.get("system"), point["seed"]

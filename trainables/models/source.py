@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from trainables.fields import Checked
-from trainables.models.without_torch import light_transformers
+from trainables.without_torch import light_transformers
 
 
 class ModelSource(Checked):

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal, Self, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from trainables.data.examples import HeldOut, Question
 from trainables.errors import InputError
@@ -44,10 +44,12 @@ class Prediction(BaseModel):
     prediction: str
     generated: str | None = None  # with its reasoning and the template's marks, if it had any
     is_cut: bool = False  # generation stopped at its limit of tokens
-    scores: dict[str, float | None] = {}
-    reasons: list[str] = []  # a judge's, one for each order of the two answers
+    scores: dict[str, float | None] = Field(default_factory=dict)
+    reasons: list[str] = Field(default_factory=list)  # a judge's, one for each order of the two answers
     # Only where `labels` restricts the answer:
-    probabilities: dict[str, float] = {}  # of the ten likeliest labels, likeliest first
+    probabilities: dict[str, float] = Field(
+        default_factory=dict
+    )  # of the ten likeliest labels, likeliest first
     confidence: float | None = None  # the probability of the answer given
 
     @classmethod

@@ -22,13 +22,14 @@ class JsonMatch(TaskMetric):
     def grader(self, question: "Question", context: str | None) -> Grader:
         if (reference := _parsed(question.reference)) is _NOT_JSON:
             raise Unscorable("the reference is not JSON")
-        return lambda prediction: float(_parsed(prediction) == reference)
+        return lambda prediction: float(prediction == question.reference or _parsed(prediction) == reference)
 
     def fields(self, reference: str, answer: str) -> dict[str, float]:
-        given = dict(_fields(_parsed(answer)))
+        wanted = dict(_fields(_parsed(reference)))
+        given = wanted if answer == reference else dict(_fields(_parsed(answer)))
         return {
             ".".join(path): float(path in given and given[path] == value)
-            for path, value in _fields(_parsed(reference))
+            for path, value in wanted.items()
             if path
         }
 

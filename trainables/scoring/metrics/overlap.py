@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 # Thai, Lao, Burmese, Khmer, kana and Han put no spaces between words, so each character counts as one.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 # A date, a version or a number, with its sign, in the group that `split` keeps.
-_FIGURE = re.compile(r"((?<![a-z\d])-?\d+(?:[-.,:/]\d+)+|(?<![a-z\d])-\d+)")
+# It starts with a class, since that is searched for quickly.
+_FIGURE = re.compile(r"([-\d](?<![a-z\d].)(?:(?<=-)\d+(?:[-.,:/]\d+)*|(?<=\d)\d*(?:[-.,:/]\d+)+))")
 
 
 def word_f1(
@@ -26,6 +27,8 @@ def word_f1(
         raise Unscorable("the reference has no words")
 
     def grade(prediction: str) -> float:
+        if prediction == reference:
+            return 1.0
         given = words(prediction)
         return 2 * shared(wanted, given) / (len(wanted) + len(given))
 
@@ -47,7 +50,8 @@ _WORDS_ALONE = _WordsAlone()
 
 
 def _words(text: str) -> list[str]:
-    spaced = _UNSPACED.sub(r" \g<0> ", unicodedata.normalize("NFKC", text).casefold())
+    text = unicodedata.normalize("NFKC", text).casefold()
+    spaced = text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)
     return spaced.translate(_WORDS_ALONE).split()
 
 
@@ -58,7 +62,8 @@ def _words_and_figures(text: str) -> list[str]:
 
 
 def _in_common(first: list[str], second: list[str]) -> int:
-    return (Counter(first) & Counter(second)).total()
+    one, other = Counter(first), Counter(second)
+    return sum(min(one[word], other[word]) for word in one.keys() & other.keys())
 
 
 class TokenF1(TaskMetric):

@@ -15,7 +15,7 @@ class SqlMatch(TaskMetric):
     def grader(self, question: "Question", context: str | None) -> Grader:
         from trainables.scoring.sql.text import match_grader
 
-        return match_grader(question)
+        return match_grader(question.reference)
 
 
 SQL_MATCH = SqlMatch("sql_match", reserved=True)

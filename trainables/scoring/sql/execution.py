@@ -4,34 +4,36 @@ import hashlib
 import re
 import sqlite3
 from contextlib import closing
-from functools import lru_cache
+from typing import TYPE_CHECKING
 
-from trainables.data.examples import Question
 from trainables.errors import InputError
 from trainables.scoring.grading import Grader, Unscorable
 from trainables.scoring.sql.isolation import isolated
 from trainables.scoring.sql.sandbox import OverLimit, Rows, Sandbox
 from trainables.scoring.sql.text import sql_in
 
+if TYPE_CHECKING:  # the child process imports this module too
+    from trainables.data.examples import Question
+
 _QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/""", re.DOTALL)
 
 
-def execution_grader(question: Question, field: str | None) -> Grader:
+def execution_grader(question: "Question", field: str | None) -> Grader:
     context = _context(question, field)
-    wanted, ordered = _reference_outcome(context, question.reference)
+    wanted, ordered = isolated(outcome, context, sql_in(question.reference), None)
 
     def grade(prediction: str) -> float:
         if prediction.strip() == question.reference.strip():
             return 1.0
         try:
-            return float(isolated(outcome, context, sql_in(prediction), ordered)[0] == wanted)
+            return float(isolated(outcome, context, sql_in(prediction), tuple(ordered))[0] == wanted)
         except Unscorable:
             return 0.0
 
     return grade
 
 
-def _context(question: Question, field: str | None) -> str:
+def _context(question: "Question", field: str | None) -> str:
     wanted = [field] if field else ["sql_context", "context"]
     fields = {name.lower(): value for name, value in question.row.items()} | question.row
     for name in wanted:
@@ -44,12 +46,6 @@ def _context(question: Question, field: str | None) -> str:
         f"metrics: sql_execution builds each row's tables from the field {' or '.join(wanted)}, but a row "
         f"has only: {', '.join(question.row)}. Name the field: {{name: sql_execution, context: FIELD}}."
     )
-
-
-@lru_cache(maxsize=10_000)
-def _reference_outcome(context: str, reference: str) -> tuple[str, list[bool]]:
-    digest, ordered = isolated(outcome, context, sql_in(reference), None)
-    return digest, ordered
 
 
 def outcome(context: str, sql: str, ordered: list[bool] | None) -> tuple[str, list[bool]]:

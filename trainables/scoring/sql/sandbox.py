@@ -26,6 +26,7 @@ _DENIED_FUNCTIONS = {"load_extension", "fts3_tokenizer", "random", "randomblob"}
 _CLOCKS = {"current_date": NOW[:10], "curdate": NOW[:10], "current_time": NOW[11:]} | dict.fromkeys(
     ("current_timestamp", "now", "getdate"), NOW
 )
+_NO_TABLE = re.compile(r"no such table: \w+")  # with no schema in its name, no translation mends that
 _calendar = sqlite3.connect(":memory:")  # SQLite's own date functions, which a sandbox's hide
 
 Rows = list[tuple[Any, ...]]
@@ -65,6 +66,8 @@ class Sandbox:
                     columns, rows = self._fetch(spelling)
                 except sqlite3.Error as error:
                     failure = failure or error
+                    if _NO_TABLE.fullmatch(str(failure)):
+                        raise
                     continue
                 if columns:
                     answers.append((spelling, rows))

@@ -1,13 +1,11 @@
 """SQL as text: finding it in an answer, parsing it, and `sql_match`."""
 
 import re
-from functools import lru_cache
 from typing import NamedTuple
 
 import sqlglot
 from sqlglot import exp
 
-from trainables.data.examples import Question
 from trainables.scoring.grading import Grader, Unscorable
 from trainables.scoring.sql.isolation import isolated
 
@@ -51,14 +49,14 @@ class Forms(NamedTuple):
         return self.with_strings == self.with_names
 
 
-def match_grader(question: Question) -> Grader:
-    wanted = _reference_forms(question.reference)
+def match_grader(reference: str) -> Grader:
+    wanted = _forms_of(reference)
 
     def grade(prediction: str) -> float:
-        if prediction.strip() == question.reference.strip():
+        if prediction.strip() == reference.strip():
             return 1.0
         try:
-            given = Forms(*isolated(normal_forms, sql_in(prediction)))
+            given = _forms_of(prediction)
         except Unscorable:
             return 0.0
         # Names lose their case, so two queries that may both hold strings are never compared as names.
@@ -70,9 +68,8 @@ def match_grader(question: Question) -> Grader:
     return grade
 
 
-@lru_cache(maxsize=10_000)
-def _reference_forms(reference: str) -> Forms:
-    return Forms(*isolated(normal_forms, sql_in(reference)))
+def _forms_of(answer: str) -> Forms:
+    return Forms(*isolated(normal_forms, sql_in(answer)))
 
 
 def normal_forms(sql: str) -> Forms:

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from trainables.data.finetune.conversations import Turn
 from trainables.errors import InputError
-from trainables.models.without_torch import light_transformers
+from trainables.without_torch import light_transformers
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
@@ -76,7 +76,10 @@ class Template:
         self._head = _shared(self.opening, whole)
         if _renders_as_transformers_does(tokenizer):
             plain = _plain_renderer(tokenizer)
-            if not self._wants_parts and (plain([USER], True), plain([USER, ANSWER], False)) == (self.opening, whole):
+            if not self._wants_parts and (plain([USER], True), plain([USER, ANSWER], False)) == (
+                self.opening,
+                whole,
+            ):
                 self._render_plain = plain
 
     def reads(self, name: str) -> bool:
