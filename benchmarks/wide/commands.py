@@ -1,5 +1,6 @@
 """The commands: each one's arguments, its Python twin, and its plain way in `plain.py`."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import sweeps
 from benchmarks.side_by_side.workloads import SMOL
 from benchmarks.wide.inputs import NEW_TOKENS, Inputs
+from benchmarks.wide.plain import CONVERTER
 
 
 class Command(NamedTuple):
@@ -19,6 +21,7 @@ class Command(NamedTuple):
 def commands(inputs: Inputs, out: Path) -> dict[str, Command]:
     """`out` does not exist yet."""
     rows, many, store = inputs / "rows.yaml", inputs / "many", f"sqlite:///{out}.db"
+    converting = "convert_and_check" if shutil.which(CONVERTER) else None
 
     def train(sweep: str, size: str, plain: str | None = None) -> Command:
         file = inputs / f"{sweep}.yaml"
@@ -68,7 +71,7 @@ def commands(inputs: Inputs, out: Path) -> dict[str, Command]:
         "predict, labels": predict("labels", "requests.csv", "2 rows", "rank_labels"),
         "export adapter": export("adapter", "copy_and_check"),
         "export merged": export("merged", "merge_and_check"),
-        "export gguf": export("gguf"),
-        "export ollama": export("ollama"),
+        "export gguf": export("gguf", converting),
+        "export ollama": export("ollama", converting),
         "export trl": export("trl"),
     }

@@ -57,22 +57,20 @@ def features(inputs: Inputs, out: Path) -> dict[str, Feature]:
 
 
 def _metrics(inputs: Inputs) -> dict[str, Feature]:
-    """Every other answer is that of the row before."""
-    rows = inputs.queries(200 * inputs.scale).to_dict("records")
+    """Every other answer is wrong: it is that of a row which is not scored, so no cache has seen it."""
+    rows = inputs.queries(400 * inputs.scale).to_dict("records")
+    rows, others = rows[::2], rows[1::2]
     tables = [row["sql_context"] for row in rows]
 
     def metric(name: str, reference_of: Callable[[dict], str], plain: Callable) -> tuple[str, Feature]:
         references = list(map(reference_of, rows))
-        answers = [references[n - n % 2] for n in range(len(rows))]
+        answers = [reference_of((others if n % 2 else rows)[n]) for n in range(len(rows))]
         asked = [Question([], "", reference, row) for reference, row in zip(references, rows, strict=True)]
-
-        def ours() -> None:
-            said = zip(references, answers, strict=True)
-            scores = SplitScores(
-                rows={}, predictions=[Prediction(prompt="", reference=r, prediction=a) for r, a in said]
-            )
-            score_answers(scores, "eval", MetricSpec(name=name), asked, Path())
-
+        said = zip(references, answers, strict=True)
+        scores = SplitScores(
+            rows={}, predictions=[Prediction(prompt="", reference=r, prediction=a) for r, a in said]
+        )
+        ours = partial(score_answers, scores, "eval", MetricSpec(name=name), asked, Path())
         return name, Feature("200 rows", ours, partial(plain, references, answers))
 
     def each(score: Callable) -> Callable:
@@ -127,9 +125,24 @@ def _parsed(query: str) -> object:
 
 
 def _same_rows(tables: str, *queries: str) -> bool:
+    """Compare what the queries return and leave in the tables. What SQLite refuses is translated."""
+
+    def run(database: sqlite3.Connection, script: str) -> Counter:
+        found = Counter()
+        for statement in filter(str.strip, script.split(";")):
+            try:
+                found.update(database.execute(statement))
+            except sqlite3.Error:
+                found.update(database.execute(sqlglot.transpile(statement, "postgres", "sqlite")[0]))
+        return found
+
     def rows(query: str) -> object:
-        with closing(sqlite3.connect(":memory:")) as database, suppress(sqlite3.Error):
-            return Counter(database.executescript(tables).execute(query))
+        with (
+            closing(sqlite3.connect(":memory:")) as database,
+            suppress(sqlite3.Error, sqlglot.errors.SqlglotError),
+        ):
+            run(database, tables)
+            return run(database, query), sorted(database.iterdump())
 
     return rows(queries[0]) == rows(queries[1])
 

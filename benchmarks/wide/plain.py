@@ -7,9 +7,11 @@ Each function imports what a script for it would, and nothing of Sweepwright's.
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
+CONVERTER = "convert_hf_to_gguf.py"  # llama.cpp's. Unless it is on the PATH, GGUF is compared with nothing
 _BATCH, _NEW_TOKENS = 16, 32
 
 
@@ -114,6 +116,23 @@ def merge_and_check(inputs: Path, out: Path) -> None:
 
     merge(inputs, out)
     _loss(AutoModelForCausalLM.from_pretrained(out), inputs, out)
+
+
+def convert_and_check(inputs: Path, out: Path) -> None:
+    from transformers import AutoModelForCausalLM
+
+    merge(inputs, out)
+    command = [
+        sys.executable,
+        shutil.which(CONVERTER),
+        out,
+        "--outtype",
+        "f16",
+        "--outfile",
+        out / "model.gguf",
+    ]
+    subprocess.run(command, check=True)
+    _loss(AutoModelForCausalLM.from_pretrained(out, gguf_file="model.gguf", dtype="float32"), inputs, out)
 
 
 def copy_and_check(inputs: Path, out: Path) -> None:

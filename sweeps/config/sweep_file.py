@@ -91,6 +91,9 @@ def _checked(document: Document, name: str) -> Sweep:
     if not sweep.arms and not any(sweep.references.values()):
         document.note(("arms",), " is empty. Give it an arm." if "arms" in tree else " is missing.")
         document.doubt(("model",))  # the arms might have named it
+    elif not sweep.arms and sweep.finalist_metrics:
+        name = sweep.finalist_metrics[0].name
+        document.note(("metrics",), f" has {name}, which scores only arms. Remove it, or add an arm.")
     if not {"data", "trainer"} & set(tree) and not document.doubts(("data",), ("trainer",)):
         document.note(("data",), " is missing.")
     for arm in sweep.arms:

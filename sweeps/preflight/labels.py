@@ -12,7 +12,7 @@ from trainables.data.examples import HeldOut, TrialData
 from trainables.data.finetune.answer_set import answer_tokens, training_answers
 from trainables.errors import InputError
 from trainables.models.source import ModelSource
-from trainables.scoring.labels import Labels
+from trainables.scoring.labels import FEW_LABELS, Labels
 from trainables.scoring.metrics import TASK_METRICS
 
 MOST_LABELS = 1000  # to which answers can be restricted
@@ -55,10 +55,19 @@ def find_labels(
     for name, tokens in data.items():
         ids, ends = answer_tokens(names, tokens, models[name], max_length)
         _check_room(name, tokens, max(map(len, ids)), configs[name])
-        by_model[name] = Labels(names=names, ids=ids, ends=ends)
+        by_model[name] = Labels(names=names, ids=ids, ends=ends, by_beam=len(ids) > FEW_LABELS)
     return FoundLabels(
         by_model, names, [f"Answers are restricted to {_some(names)}.{_scoring(sweep)}"], cautions
     )
+
+
+def answered_as(earlier: Mapping[str, Labels], labels: Mapping[str, Labels]) -> dict[str, Labels]:
+    """Keep the beam out of a sweep whose trials have read every label, so that later ones compare."""
+    reads_all = any(one.ids and not one.by_beam for one in earlier.values())
+    return {
+        name: one.model_copy(update={"by_beam": one.by_beam and not reads_all})
+        for name, one in labels.items()
+    }
 
 
 def _unrestricted(sweep: Sweep, answers: Counter[str] | None, data: Mapping[str, TrialData]) -> FoundLabels:

@@ -33,7 +33,7 @@ from sweeps.preflight.inputs import (
     within_context,
 )
 from sweeps.preflight.kept_tokens import kept_tokens
-from sweeps.preflight.labels import find_labels
+from sweeps.preflight.labels import answered_as, find_labels
 from sweeps.preflight.parts import try_parts
 from sweeps.preflight.priors import priors_of
 from sweeps.preflight.prompts import PromptCheck
@@ -103,6 +103,7 @@ def prepare(
 
     # The data.
     data, warnings = _prepared_data(file, manifest, outlines, resumed_in, notes)
+    data = data.having(labels=answered_as(earlier.data.labels if earlier else {}, data.labels))
     manifest = manifest.having(data=data, warnings=warnings)
     check_train_rows(manifest, on_both_models(_points(corners), manifest.sweep))
 

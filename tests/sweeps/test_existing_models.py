@@ -162,6 +162,20 @@ def test_a_sweep_may_be_references_alone(last_week, tiny_model, tmp_path):
         sweeps.export(tmp_path / "out", tmp_path / "model")
 
 
+@pytest.mark.parametrize(
+    "metric",
+    [
+        {"name": "judge", "endpoint": "http://127.0.0.1:1/v1", "model": "any"},
+        {"name": "lm_eval", "task": "any"},
+    ],
+)
+def test_references_alone_refuse_a_metric_that_would_not_score_them(tiny_model, tmp_path, metric):
+    content = sweep_in(tmp_path, tiny_model(), references={"words": "tfidf"}, metrics=[metric])
+    del content["arms"]
+    with pytest.raises(InputError, match=f"metrics has {metric['name']}, which scores only arms"):
+        read_or_draft(content, ())
+
+
 def test_a_reference_that_cannot_be_had_costs_the_sweep_nothing(tiny_model, tmp_path):
     with fake_endpoint(lambda _: 400) as server:
         references = {"gone": {"model": "./nowhere"}, "api": {"endpoint": server.url, "model": "any"}}

@@ -61,6 +61,17 @@ def test_labels_have_the_tokens_that_are_trained(sweep, tmp_path, chat):
     assert {trained[0][-1], *tokenizer.encode("\n", add_special_tokens=False)} <= set(labels.ends)
 
 
+def test_a_sweep_that_began_by_reading_every_label_goes_on_without_the_beam(sweep):
+    names = [f"card {letter}" for letter in "abcdefghijk"]
+    file = read_sweep(sweep(train=names * 2, held_out=names, labels="auto"))
+    manifest = prepare(file).manifest
+    stored = manifest.model_dump(mode="json")
+    (labels,) = stored["data"]["labels"].values()
+    assert labels.pop("by_beam")  # format 2 was released without it
+    for earlier, by_beam in ((manifest, True), (type(manifest).model_validate(stored), False)):
+        assert [one.by_beam for one in prepare(file, earlier).manifest.data.labels.values()] == [by_beam]
+
+
 def test_answers_that_reason_first_cannot_be_restricted(sweep, tmp_path):
     content = sweep(labels=NAMES, model=str(save_tiny_model(tmp_path / "m", vocab_size=400).path))
     save_tokenizer(tmp_path / "m", TEMPLATE, ["<|eos|>"])

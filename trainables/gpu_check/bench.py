@@ -232,7 +232,9 @@ def _answers_beside_stock(job: Job, tokens: int) -> Figures:
         own = speed(partial(ours, Trainer(job, _RandomBases(job))))
         release_memory(device)
         stock = speed(partial(StockLoop(_random_base(job), job.settings).answer, prompts, tokens))
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         return {"result": "does not fit this card"}
     figures: Figures = {"tokens/s": own, "stock tokens/s": stock, "speed ratio": own / stock}
     target = {f"target of {_ANSWERS_TARGET:g}×": _met(own / stock >= _ANSWERS_TARGET)}

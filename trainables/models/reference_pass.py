@@ -6,9 +6,10 @@ type, on the GPU if there is room and else on the host, and is widened only whil
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
 
 from trainables.data.examples import Example
 from trainables.hardware.devices import CPU, without_cudnn_attention
@@ -92,21 +94,41 @@ def _multiply_in_fp32(layer: Any) -> None:
     layer.forward = lambda input: functional.linear(input, layer.dequantize(), layer.bias)
 
 
+class _OneDnnProducts(TorchFunctionMode):
+    """In fp32 torch multiplies with MKL, which takes twice as long on AMD's processors with AVX-512."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.linear and args and args[0].numel() and args[0].dtype == torch.float32:
+            return func(args[0].to_mkldnn(), *args[1:], **kwargs or {}).to_dense()
+        return func(*args, **kwargs or {})
+
+
+def last_logits(model: Any, ids: Tensor, count: int) -> Tensor:
+    """Those of at least the last `count` places. A prompt's own logits can take gigabytes."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    narrowed = {"logits_to_keep": count} if "logits_to_keep" in signature(inner.forward).parameters else {}
+    logits: Tensor = model(input_ids=ids, use_cache=False, **narrowed).logits
+    return logits
+
+
 @torch.no_grad()
 def token_losses(model: Any, examples: Sequence[Example]) -> list[NDArray[np.float64]]:
     """The loss of each supervised token, by example. It shares no code with the training loop."""
     device, found = checking_device(), {}
+    uses_onednn = device == CPU and torch.backends.mkldnn.is_available()
     waiting = sorted(range(len(examples)), key=lambda row: -len(examples[row].ids))
     while waiting:
         count = max(1, _PASS_TOKENS[device.type] // len(examples[waiting[0]].ids))
         rows, waiting = waiting[:count], waiting[count:]
         # No token looks to its right, so padding there needs no mask.
         ids = pad_sequence([torch.from_numpy(examples[row].ids) for row in rows], batch_first=True).to(device)
-        with without_cudnn_attention():
-            logits = model(input_ids=ids[:, :-1], use_cache=False).logits
-        for row, own, of_row in zip(rows, ids, logits, strict=True):
-            places = torch.from_numpy(np.flatnonzero(examples[row].supervised[1:])).to(device)
-            losses = functional.cross_entropy(of_row[places].float(), own[places + 1], reduction="none")
+        places = [torch.from_numpy(np.flatnonzero(examples[row].supervised[1:])).to(device) for row in rows]
+        length = ids.shape[1] - 1
+        first = min((int(own[0]) for own in places if len(own)), default=0)
+        with without_cudnn_attention(), _OneDnnProducts() if uses_onednn else nullcontext():
+            logits = last_logits(model, ids[:, :-1], length - first)
+        for row, own, at, of_row in zip(rows, ids, places, logits, strict=True):
+            losses = functional.cross_entropy(of_row[at - length].float(), own[at + 1], reduction="none")
             found[row] = losses.cpu().double().numpy()
     return [found[row] for row in range(len(examples))]
 

@@ -25,7 +25,7 @@ from trainables.forward.passes import answer_room
 from trainables.models.quantization.spec import Quantization
 from trainables.models.source import ModelSource
 from trainables.references.reference import Reply
-from trainables.scoring.labels import Labels
+from trainables.scoring.labels import FEW_LABELS, Labels
 from trainables.settings import Precision
 
 Spans = list[tuple[int, int]]
@@ -135,7 +135,7 @@ class TrainedModel:
         is_line = not any("\n" in name for name in self.labels.names)
         breaks = encoder.following(self.labels.names[0], ["\n", "\n\n"] if is_line else [])
         ends = dict.fromkeys([*encoder.stop_ids, *(found[0] for found in breaks if len(found) == 1)])
-        return Labels(names=self.labels.names, ids=ids, ends=list(ends))
+        return Labels(names=self.labels.names, ids=ids, ends=list(ends), by_beam=len(ids) > FEW_LABELS)
 
 
 def _encoded(encoder: Encoder, sample: Sample) -> list[Tokens]:

@@ -1,6 +1,5 @@
 """Answer with a reference's model. This runs in its own process, so its memory is freed at the end."""
 
-import inspect
 import math
 from typing import Any
 
@@ -73,14 +72,13 @@ def _nats(model: Any, ids: list[int], spans: Spans) -> float:
     """Return the loss summed over the answers' tokens, or NaN if they do not fit in the context."""
     import torch
 
+    from trainables.models.reference_pass import last_logits
     from trainables.scoring.decoding import context_of
 
     if len(ids) > context_of(model):
         return math.nan
     row = torch.tensor([ids], device=model.device)
     targets = torch.tensor([place for span in spans for place in range(*span)], device=model.device)
-    can_narrow = "logits_to_keep" in inspect.signature(model.forward).parameters
-    kept = len(ids) - spans[0][0] + 1  # a prompt's logits can take gigabytes
-    logits = model(input_ids=row, use_cache=False, **{"logits_to_keep": kept} if can_narrow else {}).logits[0]
+    logits = last_logits(model, row, len(ids) - spans[0][0] + 1)[0]
     before = logits[targets - 1 - len(ids)].float()
     return float(torch.nn.functional.cross_entropy(before, row[0, targets], reduction="sum"))

@@ -21,10 +21,9 @@ from trainables.forward.paths import Reader
 from trainables.scoring.decoding import Decoding, TokenBudget, context_of, reads_padding
 from trainables.scoring.label_beam import WIDTH, beam_probabilities
 from trainables.scoring.label_tree import Floats, LabelTree
-from trainables.scoring.labels import Labels
+from trainables.scoring.labels import FEW_LABELS, Labels
 
 NEGLIGIBLE = 1e-3  # the most that the labels which are not read may hold together. They are given 0
-FEW_LABELS = 10  # up to here all are read
 
 
 @torch.no_grad()
@@ -40,7 +39,7 @@ def label_probabilities(
 ) -> list[dict[str, float]]:
     """For each prompt, every label, likeliest first. `reader` reads the prompts faster.
 
-    Without `is_whole`, many labels are decoded by a beam search, and only those that it reaches are listed.
+    Without `is_whole`, labels may be decoded `by_beam`, and only those that it reaches are listed.
     """
     tree, budget, found = LabelTree(labels), budget or TokenBudget(), dict[int, Floats]()
     waiting = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
@@ -50,7 +49,7 @@ def label_probabilities(
             f"A prompt of {len(prompts[waiting[0]]):,} tokens and a label of {longest} do not fit in the "
             f"model's context of {context_of(model):,}."
         )
-    decodes = not is_whole and len(labels.ids) > FEW_LABELS
+    decodes = not is_whole and labels.by_beam
     if reads_padding(model):
         batch_size = 1
     with with_fixed_norms(model):

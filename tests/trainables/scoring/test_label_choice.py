@@ -13,7 +13,7 @@ from trainables.scoring.labels import Labels
 
 
 def labels_of(ids):
-    return Labels(names=list(map(str, ids)), ids=ids, ends=[0, 9])
+    return Labels(names=list(map(str, ids)), ids=ids, ends=[0, 9], by_beam=True)
 
 
 # All begin alike, and some are the beginning of another.

@@ -1,9 +1,10 @@
 """Tokenize a sweep's data once for each tokenizer, into the cache."""
 
+import gc
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -29,7 +30,7 @@ from trainables.data.finetune.splits import (
 )
 from trainables.data.finetune.store import GROUPS, NO_ROOM, Manifest, SplitFacts, no_room
 from trainables.data.finetune.writer import Writer, split_notes
-from trainables.data.readers.reading import READING, Recipe, Row
+from trainables.data.readers.reading import READING, Recipe
 from trainables.data.readers.sources import content_digest, digest_of_files
 from trainables.data.spec import DataSpec
 from trainables.errors import InputError
@@ -48,7 +49,7 @@ _TOKENIZER_FILES = (
     ),
     *("chat_template*", "additional_chat_templates/*"),
 )
-_BATCH_ROWS, _BATCH_CHARACTERS = 512, 500_000
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def prepare_data(
@@ -100,6 +101,9 @@ def prepare_with(
 
     def fill(folders: dict[str, Path]) -> None:
         with ExitStack() as stack:
+            # A batch's many lists would set off full collections, which are slow beside torch's objects.
+            stack.callback(gc.set_threshold, *gc.get_threshold())
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             splits = make_splits(reader, base, cache_root() / "data", stack)
             if contents_of(spec, base) != contents:
                 raise InputError("The data changed while it was being read. Run the command again.")
@@ -266,7 +270,7 @@ def _write_split(
     with ExitStack() as stack:
         for writer in writers:
             stack.enter_context(writer.writing(name))
-        for batch in batches(split):
+        for batch in split.batches():
             for (_, row, sample), *results in zip(batch, *(w.encode(batch) for w in writers), strict=True):
                 # Metrics may read any field of a held-out row.
                 content.update(ascii(sample if name == "train" else (sample, row)).encode())
@@ -293,15 +297,3 @@ def _write_split(
         reasons = [note for writer in writers for note in writer.reading.notes]
         raise InputError(" ".join([f"The chat template refuses every row of the {name} split.", *reasons]))
     return kept
-
-
-def batches(split: Split[Content]) -> Iterator[list[tuple[str, Row, Content]]]:
-    batch, size = [], 0
-    for record in split:
-        batch.append(record)
-        size += len(repr(record[2]))
-        if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

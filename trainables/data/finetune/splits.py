@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import IO, Generic, TypeVar
 
@@ -43,6 +44,7 @@ from trainables.errors import InputError
 _TRAINED_BEFORE = "the sweep of search.start_from trained on the same prompt or group"
 _MOST_NEW_HELD_OUT = 0.25  # of the new rows, for each split that is short of its share
 _LABELS = ("label", "labels", "category", "class", "intent", "sentiment", "target")
+_BATCH_ROWS, _BATCH_BYTES = 512, 500_000
 Content = TypeVar("Content")
 
 
@@ -155,13 +157,22 @@ class Split(Generic[Content]):
         return self.spool.groups[self.chosen]
 
     def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
-        self.spool.file.seek(0)
+        return chain.from_iterable(self.batches())
+
+    def batches(self) -> Iterator[list[tuple[str, Row, Content]]]:
+        file, batch, held = self.spool.file, [], 0
+        file.seek(0)
         for chosen in self.chosen:
-            size = int.from_bytes(self.spool.file.read(4))
-            if chosen:
-                yield pickle.loads(self.spool.file.read(size))
-            else:
-                self.spool.file.seek(size, 1)
+            size = int.from_bytes(file.read(4))
+            if not chosen:
+                file.seek(size, 1)
+                continue
+            batch.append(pickle.loads(file.read(size)))
+            if (held := held + size) > _BATCH_BYTES or len(batch) == _BATCH_ROWS:
+                yield batch
+                batch, held = [], 0
+        if batch:
+            yield batch
 
 
 def copies_of(spool: Spool, other: Spool, rows: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trainables.data.examples import TokenizerSource
-from trainables.data.finetune.prepare import Kept, batches, prepare_with, write_manifests
+from trainables.data.finetune.prepare import Kept, prepare_with, write_manifests
 from trainables.data.finetune.scored_spans import ScoredSpan, same_text
 from trainables.data.finetune.shapes import Chat, Sample
 from trainables.data.finetune.splits import Split
@@ -72,7 +72,7 @@ class _SplitWriter:
             for part, writers in zip((name, rejected_of(name)), self._sides, strict=True):
                 for writer in writers:
                     stack.enter_context(writer.writing(part))
-            for batch in batches(split):
+            for batch in split.batches():
                 answers = [(place, row, one) for place, row, judged in batch for one in judged if one]
                 encoded = zip(*(writer.encode(answers) for writer in self._writers), strict=True)
                 for place, row, judged in batch:
