@@ -170,7 +170,7 @@ def test_a_sweep_may_be_references_alone(last_week, tiny_model, tmp_path):
     ],
 )
 def test_references_alone_refuse_a_metric_that_would_not_score_them(tiny_model, tmp_path, metric):
-    content = sweep_in(tmp_path, tiny_model(), references={"words": "tfidf"}, metrics=[metric])
+    content = sweep_in(tmp_path, tiny_model(), references={"words": {"method": "tfidf"}}, metrics=[metric])
     del content["arms"]
     with pytest.raises(InputError, match=f"metrics has {metric['name']}, which scores only arms"):
         read_or_draft(content, ())

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tests.tiny import END, tiny_tokenizer
+from trainables.data.finetune.chat.template import Template
 from trainables.data.finetune.shapes import Chat
 from trainables.data.finetune.tokens import Encoder
 from trainables.errors import InputError
@@ -128,6 +129,31 @@ def test_masks_equal_those_from_generation_markers(tokenizer_model, content):
         assert mask == expected["assistant_masks"]
 
     check()
+
+
+def test_plain_turns_get_all_that_transformers_gives_a_template():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = {
+        "default": "{{ [eos_token, tools, documents, add_generation_prompt, messages] | tojson }}"
+        "{% if messages | length > 3 %}{{ raise_exception('too long') }}{% endif %}",
+        "tool_use": "Tools",
+    }
+    found, turns = Template(tokenizer, False, {}, print), talk("é", "b", "c")
+    for opening in (False, True):
+        expected = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opening)
+        assert found.render(turns, opening=opening) == expected
+    assert found.tried(turns * 2) == ""
+    tokenizer.chat_template = "Replaced"
+    assert found.render(turns) == "Replaced"
+
+
+def test_a_tokenizers_own_way_to_render_is_kept():
+    class Shouting(PreTrainedTokenizerFast):
+        def apply_chat_template(self, *arguments, **options):
+            return super().apply_chat_template(*arguments, **options).replace("quiet", "LOUD")
+
+    tokenizer = Shouting(tokenizer_object=tiny_tokenizer().backend_tokenizer, eos_token=END)
+    assert "LOUD" in Template(tokenizer, False, {}, print).render(talk("quiet"))
 
 
 def test_an_answer_keeps_its_indent_and_a_turn_weighted_zero_carries_no_loss(

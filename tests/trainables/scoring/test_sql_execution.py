@@ -123,6 +123,14 @@ def test_a_call_that_no_counter_sees_is_ended_and_the_next_row_is_scored(monkeyp
     assert scored("SELECT 2 - 1", "SELECT 1") == 1
 
 
+def test_a_second_evaluation_asks_the_child_nothing(monkeypatch):
+    questions = [question("SELECT 7"), question("SELECT no_such_column")]
+    first = grade(METRIC, ["SELECT 3 + 4", "SELECT 1"], questions, Path())
+    monkeypatch.setattr(isolation, "_CHILD", None)
+    assert grade(METRIC, ["SELECT 3 + 4", "SELECT 1"], questions, Path()) == first
+    assert first.values == [1, None]
+
+
 def test_the_note_counts_the_rows_left_out():
     questions = [question("SELECT 1"), question("SELECT x"), question("SELECT y"), question("SELECT 1", None)]
     assert check_metric(METRIC, questions, Path()) == (

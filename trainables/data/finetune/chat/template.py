@@ -61,7 +61,7 @@ class Template:
         )
         # Some templates of models that see images read only lists of parts, and skip plain text.
         self._wants_parts = False
-        self._render_plain: Callable[[list[Turn], bool], str] | None = None
+        self._compiled_from: object = None  # the template that `_render_plain` runs. An export replaces it
         self._wants_parts = WORDS not in self.tried([USER, ANSWER])
         try:
             self.opening = self.render([USER], opening=True)
@@ -74,13 +74,10 @@ class Template:
         if WORDS not in whole or USER["content"] not in self.opening:
             raise InputError("The model's chat template leaves out the text of a plain question or answer.")
         self._head = _shared(self.opening, whole)
-        if _renders_as_transformers_does(tokenizer):
-            plain = _plain_renderer(tokenizer)
-            if not self._wants_parts and (plain([USER], True), plain([USER, ANSWER], False)) == (
-                self.opening,
-                whole,
-            ):
-                self._render_plain = plain
+        if _renders_as_transformers_does(tokenizer) and not self._wants_parts:
+            self._render_plain = plain = _plain_renderer(tokenizer)
+            if (plain([USER], True), plain([USER, ANSWER], False)) == (self.opening, whole):
+                self._compiled_from = tokenizer.chat_template
 
     def reads(self, name: str) -> bool:
         code = re.sub(r"\{#.*?#\}", "", self.source, flags=re.DOTALL)
@@ -90,7 +87,8 @@ class Template:
         self, turns: list[Turn], tools: list[Any] | None = None, *, opening: bool = False, **options: Any
     ) -> str:
         """With `opening`, what a server would send for the next answer."""
-        if self._render_plain and not tools and not options and turns and all(map(_is_plain, turns)):
+        is_compiled = self._tokenizer.chat_template is self._compiled_from
+        if is_compiled and not tools and not options and turns and all(map(_is_plain, turns)):
             return self._render_plain(turns, opening)
         if self._wants_parts:
             turns = [_with_parts(turn) for turn in turns]
