@@ -115,7 +115,9 @@ def last_logits(model: Any, ids: Tensor, count: int) -> Tensor:
 def token_losses(model: Any, examples: Sequence[Example]) -> list[NDArray[np.float64]]:
     """The loss of each supervised token, by example. It shares no code with the training loop."""
     device, found = checking_device(), {}
-    uses_onednn = device == CPU and torch.backends.mkldnn.is_available()
+    uses_onednn = (
+        device == CPU and torch.backends.mkldnn.is_available() and not torch.is_autocast_enabled("cpu")
+    )
     waiting = sorted(range(len(examples)), key=lambda row: -len(examples[row].ids))
     while waiting:
         count = max(1, _PASS_TOKENS[device.type] // len(examples[waiting[0]].ids))

@@ -19,9 +19,9 @@ class _Joined(Split[Content]):
     def groups(self) -> Digests:
         return np.append(super().groups, self.more.groups)
 
-    def __iter__(self) -> Iterator[tuple[str, Row, Content]]:
-        yield from super().__iter__()
-        yield from self.more
+    def batches(self) -> Iterator[list[tuple[str, Row, Content]]]:
+        yield from super().batches()
+        yield from self.more.batches()
 
 
 def with_all_rows(splits: dict[str, Split[Content]], *, with_eval: bool) -> dict[str, Split[Content]]:
