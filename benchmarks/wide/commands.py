@@ -23,10 +23,10 @@ def commands(inputs: Inputs, out: Path) -> dict[str, Command]:
     rows, many, store = inputs / "rows.yaml", inputs / "many", f"sqlite:///{out}.db"
     converting = "convert_and_check" if shutil.which(CONVERTER) else None
 
-    def train(sweep: str, size: str, plain: str | None = None) -> Command:
+    def train(sweep: str, size: str, plain: str | None = None, arm: str = "lora") -> Command:
         file = inputs / f"{sweep}.yaml"
-        arguments = ["train", file, "--arm", "lora", "--out", out]
-        return Command(size, arguments, lambda: sweeps.train(file, arm="lora", out=out, quiet=True), plain)
+        arguments = ["train", file, "--arm", arm, "--out", out]
+        return Command(size, arguments, lambda: sweeps.train(file, arm=arm, out=out, quiet=True), plain)
 
     def predict(sweep: str, file: str, size: str, plain: str) -> Command:
         folder, path = inputs / sweep, inputs / file
@@ -52,6 +52,7 @@ def commands(inputs: Inputs, out: Path) -> dict[str, Command]:
         "train": train("steps", "4 steps", "train"),
         "train, preferences": train("pairs", "4 steps"),
         "train, retain": train("retain", "50 rows"),
+        "train, prompt": train("prompt", "5 rows", "prompt", arm="prompt"),
         "run": Command(
             "4 trials",
             ["run", inputs / "many.yaml", "--out", out],

@@ -88,6 +88,13 @@ class Inputs:
                 "metrics": ["accuracy"],
                 "labels": "auto",
             },
+            "prompt": {
+                "model": SMOL,
+                "data": intents | {"test": None, "limit": {"eval": 5 * self.scale}},
+                "arms": {"prompt": {"method": "prompt", "shots": 32}},
+                "metrics": ["accuracy"],
+                "labels": "auto",
+            },
             "many": {
                 "model": str(self.scratch / "tiny"),
                 "data": intents | {"eval": 0.01, "test": None},

@@ -87,6 +87,22 @@ def generate(inputs: Path, _: Path) -> None:
         print(tokenizer.batch_decode(written[:, batch["input_ids"].shape[1] :], skip_special_tokens=True))
 
 
+def prompt(inputs: Path, _: Path) -> None:
+    """Free answers of up to eight tokens, behind the same examples."""
+    import pandas as pd
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    sweep, rows = json.loads((inputs / "prompt.yaml").read_text()), pd.read_csv(inputs / "intents.csv")
+    tokenizer = AutoTokenizer.from_pretrained(sweep["model"], padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(sweep["model"])
+    examples = rows.head(sweep["arms"]["prompt"]["shots"]).to_numpy()
+    shots = "".join(f"{text}\nIntent: {label}\n\n" for text, label in examples)
+    texts = [f"{shots}{text}\nIntent:" for text in rows["text"].tail(sweep["data"]["limit"]["eval"])]
+    for start in range(0, len(texts), _BATCH):
+        batch = tokenizer(texts[start : start + _BATCH], padding=True, return_tensors="pt")
+        print(model.generate(**batch, max_new_tokens=8, do_sample=False)[:, -8:])
+
+
 def rank_labels(inputs: Path, _: Path) -> None:
     """One batch for each row, with every label behind it."""
     import pandas as pd

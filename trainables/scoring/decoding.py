@@ -3,12 +3,15 @@
 import copy
 import inspect
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from transformers import DynamicCache
 
 from trainables.faults import is_out_of_memory
+from trainables.forward.cached_attention import cached_attention
 from trainables.forward.passes import MOST_GENERATION_TOKENS, unread_tokens
 from trainables.forward.paths import Reader
 from trainables.hardware.devices import without_cudnn_attention
@@ -73,21 +76,14 @@ class Decoding:
             found.append(self._last_logits(part.shape[1]))
         return torch.cat(found, dim=1)
 
-    @property
-    def reads_trees(self) -> bool:
-        """Whether a mask alone decides what a token sees. Call `next_logits` first.
-
-        It does for the models that have a `Reader`, unless a layer has a sliding window.
-        """
-        is_masked = self._is_plain and self._model.config.get_text_config()._attn_implementation == "sdpa"
-        return is_masked and not any(self._cache.is_sliding)
-
     def logits_of_trees(self, tokens: torch.Tensor, sees: torch.Tensor) -> torch.Tensor:
-        """Read several continuations of each row at once, after which the batch cannot go on.
+        """Read several continuations of each row at once. After that, only this call can add to the batch.
 
-        `sees[row, n]` marks token n itself and those that come before it in its continuation.
+        `sees[row, n]` marks token n itself and those that come before it in its continuation, among the
+        tokens of earlier calls and then these.
         """
-        of_prompt = self._mask.bool()[:, None].expand(-1, tokens.shape[1], -1)
+        prompt = self.length + tokens.shape[1] - sees.shape[2]
+        of_prompt = self._mask.bool()[:, None, :prompt].expand(-1, tokens.shape[1], -1)
         mask = torch.cat([of_prompt, sees], dim=-1)
         self.append(tokens)
         return self._last_logits(tokens.shape[1], attention_mask=mask[:, None], position_ids=mask.sum(-1) - 1)
@@ -107,6 +103,7 @@ class Decoding:
         with (
             head.register_forward_pre_hook(lambda _, states: states[0].contiguous()),
             without_cudnn_attention(),
+            cached_attention(self._model) if self._is_plain and self._cache is not None else nullcontext(),
         ):
             output = self._model(input_ids=self._ids[:, unread], **inputs)
         self._cache = getattr(output, self._cache_name, None) if self._cache_name in inputs else None
@@ -133,6 +130,15 @@ class Decoding:
         self._is_padded = [self._is_padded[row] for row in rows]
         if self._cache is not None:
             self._cache.reorder_cache(kept)
+
+
+def reads_trees(model: Any, reader: Reader | None) -> bool:
+    """Whether a mask alone decides what a token sees.
+
+    It does for the models that have a `Reader`, unless a layer has a sliding window.
+    """
+    is_masked = reader is not None and model.config.get_text_config()._attn_implementation == "sdpa"
+    return is_masked and not any(DynamicCache(config=model.config).is_sliding)
 
 
 def reads_padding(model: Any) -> bool:

@@ -5,15 +5,19 @@ sum over all labels is estimated: a branch that is dropped is taken to lose as m
 tree as those that were followed. `benchmarks/README.md` says how near that comes to reading every label.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainables.scoring.decoding import Decoding
 from trainables.scoring.label_tree import Floats, LabelTree
 
 WIDTH = 4
+# From so many tokens on, copying a prompt for each branch costs more than padding to the widest beam.
+LONG_PROMPT = 256
 _LEAST_SHARE = 1 / 1024  # of a branch that is worth following. The likeliest of 1,000 labels has more
 _log_sum = np.logaddexp.reduce
 
@@ -53,10 +57,39 @@ class _Beam:
         return np.asarray(np.exp(self._ended - np.logaddexp(_log_sum(self._ended), self._dropped)))
 
 
-def beam_probabilities(prompts: Decoding, tree: LabelTree) -> list[Floats]:
+class _SharedRows:
+    """Reads a prompt's branches as one tree behind it, so that its keys and values are never copied."""
+
+    def __init__(self, prompts: Decoding, rows: int) -> None:
+        self._prompts = prompts
+        # For each branch: its prompt's row, and which of the tokens behind that prompt are its own.
+        self._rows, self._own = np.arange(rows), np.zeros((rows, 0), bool)
+
+    def logits_after(self, parents: list[int], tokens: Tensor) -> Tensor:
+        kept, rows = np.unique(self._rows[parents], return_inverse=True)
+        if len(kept) <= self._rows.max():
+            self._prompts.keep(kept.tolist())
+        places = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        width = int(places.max()) + 1
+        self._rows, self._own = rows, np.hstack([self._own[parents], np.eye(width, dtype=bool)[places]])
+        sees = np.zeros((len(kept), width, self._own.shape[1]), bool)
+        sees[rows, places] = self._own
+        ids, at = tokens.new_zeros(len(kept), width), (rows.tolist(), places.tolist())
+        ids[at] = tokens
+        return self._prompts.logits_of_trees(ids, torch.from_numpy(sees).to(ids.device))[at]
+
+
+def _in_own_rows(prompts: Decoding, parents: list[int], tokens: Tensor) -> Tensor:
+    prompts.keep(parents)
+    prompts.append(tokens)
+    return prompts.next_logits()
+
+
+def beam_probabilities(prompts: Decoding, tree: LabelTree, *, shares_rows: bool) -> list[Floats]:
     """Return each prompt's probabilities, with 0 for the labels that were not reached."""
     logits = prompts.next_logits()
     beams = [_Beam(tree, row) for row in range(len(logits))]
+    after = _SharedRows(prompts, len(logits)).logits_after if shares_rows else partial(_in_own_rows, prompts)
     for depth in range(tree.steps.shape[1]):
         expected, row = tree.narrowed(logits), 0
         for beam in beams:
@@ -65,7 +98,6 @@ def beam_probabilities(prompts: Decoding, tree: LabelTree) -> list[Floats]:
             row += count
         if not (branches := [one for beam in beams for one in beam.branches]):
             break
-        prompts.keep([one.parent for one in branches])
-        prompts.append(torch.tensor([tree.ids[one.label][depth] for one in branches], device=logits.device))
-        logits = prompts.next_logits()
+        tokens = torch.tensor([tree.ids[one.label][depth] for one in branches], device=logits.device)
+        logits = after([one.parent for one in branches], tokens)
     return [beam.probabilities() for beam in beams]

@@ -18,8 +18,8 @@ from trainables.errors import InputError
 from trainables.forward.fused_lora import with_fixed_norms
 from trainables.forward.passes import CHUNK_LOGITS
 from trainables.forward.paths import Reader
-from trainables.scoring.decoding import Decoding, TokenBudget, context_of, reads_padding
-from trainables.scoring.label_beam import WIDTH, beam_probabilities
+from trainables.scoring.decoding import Decoding, TokenBudget, context_of, reads_padding, reads_trees
+from trainables.scoring.label_beam import LONG_PROMPT, WIDTH, beam_probabilities
 from trainables.scoring.label_tree import Floats, LabelTree
 from trainables.scoring.labels import FEW_LABELS, Labels
 
@@ -49,7 +49,7 @@ def label_probabilities(
             f"A prompt of {len(prompts[waiting[0]]):,} tokens and a label of {longest} do not fit in the "
             f"model's context of {context_of(model):,}."
         )
-    decodes = not is_whole and labels.by_beam
+    decodes, has_trees = not is_whole and labels.by_beam, reads_trees(model, reader)
     if reads_padding(model):
         batch_size = 1
     with with_fixed_norms(model):
@@ -57,12 +57,16 @@ def label_probabilities(
             # Half of the budget is for the prompts, and half for their copies.
             width = 2 * (len(prompts[waiting[0]]) + longest)
             copies = max(1, budget.tokens // width)
-            batch = waiting[: min(batch_size, max(1, copies // WIDTH) if decodes else copies)]
+            shares_rows = has_trees and len(prompts[waiting[0]]) >= LONG_PROMPT
+            batch = waiting[
+                : min(batch_size, max(1, copies // WIDTH) if decodes and not shares_rows else copies)
+            ]
             try:
                 decoding = Decoding(model, [prompts[row] + tree.opening for row in batch], reader)
-                rows = (
-                    beam_probabilities(decoding, tree) if decodes else _probabilities(decoding, tree, copies)
-                )
+                if decodes:
+                    rows = beam_probabilities(decoding, tree, shares_rows=shares_rows)
+                else:
+                    rows = _probabilities(decoding, tree, copies, has_trees=has_trees)
                 found.update(zip(batch, rows, strict=True))
             except (RuntimeError, MemoryError) as error:
                 budget.halve_after(error, copies, width)
@@ -167,11 +171,11 @@ def _logits_after(prompts: Decoding, bundles: list[_Bundle], device: torch.devic
     return rows.logits_of_trees(ids, torch.from_numpy(sees).to(device))
 
 
-def _probabilities(prompts: Decoding, tree: LabelTree, copies: int) -> list[Floats]:
+def _probabilities(prompts: Decoding, tree: LabelTree, copies: int, *, has_trees: bool) -> list[Floats]:
     logits = prompts.next_logits()
     searches, device = [_Search(tree, first) for first in tree.narrowed(logits)], logits.device
     tokens_a_pass = CHUNK_LOGITS[device.type] // logits.shape[-1]
-    most = tokens_a_pass if prompts.reads_trees else 0
+    most = tokens_a_pass if has_trees else 0
     while due := [one for row, own in enumerate(searches) for one in _bundles(row, own.wanted(), tree, most)]:
         due.sort(key=lambda bundle: -len(bundle.ids))
         while due:

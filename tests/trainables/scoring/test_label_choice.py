@@ -6,7 +6,7 @@ from tests.tiny import PACKED_ARCHITECTURES, SHAPES
 from tests.trainables.scoring.test_generation import OTHER_SHAPES, PROMPTS, RECURRENT_SHAPES, lively_model
 from trainables.errors import InputError
 from trainables.forward.paths import Reader, forward_for
-from trainables.scoring import label_beam
+from trainables.scoring import label_beam, label_choice
 from trainables.scoring.decoding import TokenBudget
 from trainables.scoring.label_choice import NEGLIGIBLE, label_probabilities
 from trainables.scoring.labels import Labels
@@ -68,6 +68,18 @@ def test_a_beam_that_drops_nothing_gives_every_labels_probability(architecture, 
     model = lively_model(architecture)
     found = label_probabilities(model, PROMPTS[1:3], MANY, 4, is_whole=False)
     assert found == [pytest.approx(one_pass_each(model, prompt, MANY), rel=2e-3) for prompt in PROMPTS[1:3]]
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_behind_a_long_prompt_a_beams_branches_share_one_row(architecture, monkeypatch):
+    model, rows = lively_model(architecture), []
+    reader = Reader(forward_for(model, torch.float32).cache_of)
+    copied = label_probabilities(model, PROMPTS[1:5], MANY, 4, is_whole=False)
+    monkeypatch.setattr(label_choice, "LONG_PROMPT", 1)
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: rows.append(len(ids[0])))
+    shared = label_probabilities(model, PROMPTS[1:5], MANY, 4, reader=reader, is_whole=False)
+    assert shared == [pytest.approx(row, rel=2e-3) for row in copied]
+    assert max(rows) == 4
 
 
 def test_a_beam_finds_a_taught_models_label_and_confidence_in_a_few_tokens():
